@@ -1,0 +1,77 @@
+cmake_minimum_required(VERSION 3.20)
+project(glufuse LANGUAGES CXX)
+
+option(GLUFUSE_WERROR "Treat warnings as errors" OFF)
+option(GLUFUSE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(GLUFUSE_TESTING "Build the test driver, and the 16-lane code for any processor" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+include_directories(${PROJECT_SOURCE_DIR})
+
+# Only explicit FMAs: one that the compiler forms in a loop but not in its tail changes bits.
+add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow)
+if(GLUFUSE_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(GLUFUSE_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
+  add_compile_definitions(GLUFUSE_ROLLED)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+add_library(ops OBJECT kernels/dispatch.cc ops/cumsum.cc ops/elementwise.cc ops/mlp.cc
+                       ops/mlp_block.cc ops/op.cc ops/operands.cc ops/xor_sum.cc)
+set(objects ops)
+
+# Compiles kernels/<kind>_kernels.cc into the table <kind>_<name>, for each of `kinds`.
+macro(add_kernels name header kinds)
+  foreach(kind ${kinds})
+    add_library(${kind}_${name} OBJECT kernels/${kind}_kernels.cc)
+    target_compile_options(${kind}_${name} PRIVATE ${ARGN})
+    target_compile_definitions(${kind}_${name} PRIVATE GLUFUSE_TABLE=${kind}_${name}
+                               GLUFUSE_ISA_HEADER="kernels/isa/${header}.h")
+    list(APPEND objects ${kind}_${name})
+  endforeach()
+endmacro()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_kernels(neon neon "float;integer")
+  add_kernels(neondot neon integer -march=armv8.2-a+dotprod)
+else()
+  add_kernels(baseline portable "float;integer")
+endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64)$")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernels(avx2 avx2 "float;integer" ${avx2})
+  add_kernels(avx512 avx512 "float;integer" ${avx512})
+  add_kernels(avx512vnni avx512 integer ${avx512} -mavx512vnni)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavxvnni GLUFUSE_HAS_AVXVNNI)
+  if(GLUFUSE_HAS_AVXVNNI)
+    add_kernels(avx2vnni avx2 integer ${avx2} -mavxvnni)
+    target_compile_definitions(ops PRIVATE GLUFUSE_AVXVNNI)
+  endif()
+endif()
+
+if(GLUFUSE_TESTING)
+  add_kernels(portable16 portable "float;integer" -DGLUFUSE_LANES=16 -DGLUFUSE_ROLLED -Wno-psabi)
+  target_compile_definitions(ops PRIVATE GLUFUSE_PORTABLE16)
+  find_package(Threads REQUIRED)
+  add_executable(driver testing/driver.cc)
+  target_link_libraries(driver PRIVATE ${objects} Threads::Threads)
+endif()
+
+add_library(glufuse MODULE ort/entry.cc ort/host.cc ort/shape_inference.cc)
+target_link_libraries(glufuse PRIVATE ${objects})
+set_target_properties(glufuse PROPERTIES SUFFIX .so)
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  # nodelete: ONNX Runtime unloads the library with the session's options, but keeps its ops.
+  target_link_options(glufuse PRIVATE LINKER:-z,nodelete LINKER:-z,defs
+                      LINKER:--version-script=${PROJECT_SOURCE_DIR}/ort/exports.map)
+endif()
+install(TARGETS glufuse LIBRARY DESTINATION glufuse)

@@ -1,0 +1,109 @@
+// The activations, each as a function of one vector of gates and one of values.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace glufuse {
+namespace {
+
+constexpr double kLog2e = 1.4426950408889634;
+
+template <size_t Terms>
+GLUFUSE_INLINE Floats Polynomial(Floats x, const float (&ascending)[Terms]) {
+  Floats sum = Splat(ascending[Terms - 1]);
+  GLUFUSE_UNROLL
+  for (size_t i = Terms - 1; i > 0; --i) sum = Fma(sum, x, Splat(ascending[i - 1]));
+  return sum;
+}
+
+// 2^t as fraction * power, for t in [-127, 128]. The ends give exactly zero and infinity.
+struct Exp2 {
+  GLUFUSE_INLINE explicit Exp2(Floats t) {
+    // Minimax on [-0.5, 0.5]: relative error 9.2e-8.
+    constexpr float kFit[] = {1.0f,          0.693147004f,   0.240222424f,
+                              0.0555073358f, 0.00967151672f, 0.00132647366f};
+    const Floats biased = t + (kRounder + 127);
+    fraction = Polynomial(t - (biased - (kRounder + 127)), kFit);
+    power = (Floats)((Words)biased << 23);
+  }
+  Floats fraction, power;
+};
+
+// x / (1 + 2^t). Dividing by infinity gives the right limit for huge negative gates.
+GLUFUSE_INLINE Floats DivideByOnePlusExp2(Floats x, Floats t) {
+  const Floats high = Splat(128), low = Splat(-64);
+  t = t < high ? t : high;
+  const Exp2 e(t > low ? t : low);
+  return x / Fma(e.fraction, e.power, Splat(1));
+}
+
+struct SwishGate {
+  explicit SwishGate(const Activation& activation)
+      : slope(Splat(float(-kLog2e * activation.alpha))) {}
+  GLUFUSE_INLINE Floats operator()(Floats x) const { return DivideByOnePlusExp2(x, x * slope); }
+  GLUFUSE_INLINE Floats operator()(Floats gate, Floats value) const { return (*this)(gate)*value; }
+  Floats slope;
+};
+
+struct ClampedSwishGate {
+  explicit ClampedSwishGate(const Activation& activation)
+      : swish(activation),
+        gate_max(Splat(activation.gate_max)),
+        value_min(Splat(activation.value_min)),
+        value_max(Splat(activation.value_max)),
+        value_offset(Splat(activation.value_offset)) {}
+  GLUFUSE_INLINE Floats operator()(Floats gate, Floats value) const {
+    return swish(AtMost(gate, gate_max),
+                 AtMost(AtLeast(value, value_min), value_max) + value_offset);
+  }
+  SwishGate swish;
+  Floats gate_max, value_min, value_max, value_offset;
+};
+
+struct ReluGate {
+  GLUFUSE_INLINE Floats operator()(Floats gate, Floats value) const {
+    return AtLeast(gate, Floats{}) * value;
+  }
+};
+
+struct GeluGate {
+  GLUFUSE_INLINE Floats operator()(Floats gate, Floats value) const {
+    // log2 of the normal distribution's tail, fitted for an absolute error of 4.9e-8 in the tail
+    // itself. It falls without bound, so huge gates need no case of their own.
+    constexpr float kFit[] = {-1.0f,           -1.1511097f,    -0.459156215f,
+                              -0.0526865683f,  0.00737689668f, -0.000399084034f,
+                              -7.16558206e-5f, 1.47316177e-5f, -7.96066502e-7f};
+    const Floats t = Polynomial(Abs(gate), kFit), low = Splat(-127);
+    const Exp2 e(t > low ? t : low);
+    const Floats tail = e.fraction * e.power;
+    return gate * (gate > 0 ? 1 - tail : tail) * value;
+  }
+};
+
+// (1 + tanh(u)) / 2 is the sigmoid of 2u.
+struct TanhGeluGate {
+  GLUFUSE_INLINE Floats operator()(Floats gate, Floats value) const {
+    constexpr double kLinear = -2 * 0.7978845608028654 * kLog2e;
+    constexpr float kSlope[] = {float(kLinear), float(kLinear * 0.044715)};
+    return DivideByOnePlusExp2(gate, gate * Polynomial(gate * gate, kSlope)) * value;
+  }
+};
+
+template <class Body>
+GLUFUSE_INLINE void WithGate(const Activation& activation, Body body) {
+  switch (activation.gate) {
+    case Gate::kSwish:
+      return body(SwishGate(activation));
+    case Gate::kClampedSwish:
+      return body(ClampedSwishGate(activation));
+    case Gate::kRelu:
+      return body(ReluGate{});
+    case Gate::kGelu:
+      return body(GeluGate{});
+    case Gate::kTanhGelu:
+      return body(TanhGeluGate{});
+  }
+}
+
+}  // namespace
+}  // namespace glufuse

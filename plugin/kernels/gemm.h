@@ -1,0 +1,158 @@
+// Rows times a weight panel in float32, and the two epilogues of a gated MLP.
+#pragma once
+
+#include "kernels/activations.h"
+#include "kernels/panels.h"
+
+namespace glufuse {
+namespace {
+
+constexpr size_t kTileSums = kTileRows * kTileVectors;
+
+// Few rows take the panel's whole width in one pass, so its weights are read in order.
+constexpr size_t VectorsFor(size_t rows) {
+  return rows * kPanelVectors <= kTileSums ? kPanelVectors : kTileVectors;
+}
+
+// Independent sums keep one row's FMAs from waiting on each other, and lose less to rounding.
+constexpr size_t kLoneRowChains = kTileSums >= 4 * kPanelVectors ? 4 : 2;
+
+struct Tile {
+  const FloatChunk* rows;
+  size_t depth;
+  float* sums;
+  bool accumulate;
+  float* decoded;
+};
+
+// The microkernel. With Keep it also saves the weights that it decodes, for the tiles after it.
+template <size_t Rows, size_t Chains, bool Keep, size_t FetchBytes, class Chunk>
+__attribute__((noinline)) void MultiplyTile(const Chunk& chunk, const Tile tile,
+                                            Lookahead& shared_lookahead) {
+  constexpr size_t kVectors = VectorsFor(Rows);
+  // A chunk that is only a pointer is copied, so that the pointer stays in a register.
+  const std::conditional_t<sizeof(Chunk) == sizeof(void*), Chunk, const Chunk&> weights = chunk;
+  Lookahead lookahead = shared_lookahead;
+  for (size_t first = 0; first < kPanelColumns; first += kVectors * kLanes) {
+    Floats sums[Rows * Chains][kVectors] = {};
+    uintptr_t next_rows = reinterpret_cast<uintptr_t>(tile.rows + Rows);
+    for (size_t k = 0; k < tile.depth; k += kDepthStep) {
+      lookahead.Step<FetchBytes>();
+      if constexpr (Rows == kTileRows) {
+        GLUFUSE_UNROLL
+        for (size_t line = 0; line < (Rows + 1) / 2; ++line, next_rows += kCacheLine) {
+          Prefetch(next_rows);
+        }
+      }
+      GLUFUSE_UNROLL
+      for (size_t j = 0; j < kDepthStep; ++j) {
+        Floats w[kVectors];
+        GLUFUSE_UNROLL
+        for (size_t v = 0; v < kVectors; ++v) {
+          const size_t column = first + v * kLanes;
+          w[v] = weights.At(k, j, column);
+          if constexpr (Keep) Store(w[v], tile.decoded + (k + j) * kPanelColumns + column);
+        }
+        GLUFUSE_UNROLL
+        for (size_t row = 0; row < Rows; ++row) {
+          const Floats x = Splat(tile.rows[row].values[k + j]);
+          auto& chain = sums[row * Chains + j % Chains];
+          GLUFUSE_UNROLL
+          for (size_t v = 0; v < kVectors; ++v) chain[v] = Fma(x, w[v], chain[v]);
+        }
+      }
+    }
+    GLUFUSE_UNROLL
+    for (size_t row = 0; row < Rows; ++row) {
+      GLUFUSE_UNROLL
+      for (size_t v = 0; v < kVectors; ++v) {
+        float* total = tile.sums + row * kPanelColumns + first + v * kLanes;
+        Floats sum = sums[row * Chains][v];
+        GLUFUSE_UNROLL
+        for (size_t chain = 1; chain < Chains; ++chain) sum += sums[row * Chains + chain][v];
+        Store(tile.accumulate ? sum + Load<Floats>(total) : sum, total);
+      }
+    }
+  }
+  shared_lookahead = lookahead;
+}
+
+template <size_t FetchBytes, class Chunk>
+GLUFUSE_INLINE void MultiplyRows(const Chunk& chunk, Tile tile, size_t rows, Lookahead& lookahead) {
+  while (rows > 0) {
+    // Two middling tiles keep the FMA units busier than a full one and a sliver.
+    const size_t count = rows <= kTileRows ? rows : Least(kTileRows, (rows + 1) / 2);
+    WithCount<kTileRows>(count, [&](auto constant) {
+      MultiplyTile<decltype(constant)::value, 1, false, FetchBytes>(chunk, tile, lookahead);
+    });
+    tile.rows += count;
+    tile.sums += count * kPanelColumns;
+    rows -= count;
+  }
+}
+
+template <class Chunk>
+void MultiplyAs(const Product& product) {
+  using Decoded = DenseChunk<Float32>;
+  constexpr size_t kFetch = Chunk::kStepBytes;
+  const size_t rows = product.row_count;
+  const size_t tiles = (rows + kTileRows - 1) / kTileRows;
+  const bool keep = product.decoded && rows >= 2 * kTileRows;
+  Lookahead lookahead = LookAhead(product, tiles * kPanelVectors / VectorsFor(rows));
+  for (size_t done = 0; done < product.depth; done += kChunkDepth) {
+    Tile tile{static_cast<const FloatChunk*>(product.rows) + done / kChunkDepth * rows,
+              Least(kChunkDepth, product.depth - done), product.sums,
+              product.accumulate || done > 0, product.decoded};
+    const Chunk chunk(product.panel, product.begin + done, tile.depth);
+    if (product.lone_row) {
+      MultiplyTile<1, kLoneRowChains, false, kFetch>(chunk, tile, lookahead);
+    } else if (keep && !std::is_same_v<Chunk, Decoded>) {
+      MultiplyTile<kTileRows, 1, true, kFetch>(chunk, tile, lookahead);
+      tile.rows += kTileRows;
+      tile.sums += kTileRows * kPanelColumns;
+      MultiplyRows<kFetch>(Decoded(product.decoded), tile, rows - kTileRows, lookahead);
+    } else {
+      MultiplyRows<kFetch>(chunk, tile, rows, lookahead);
+    }
+  }
+}
+
+void Multiply(const Product& product) {
+  if (product.panel.zero_points) return MultiplyAs<DequantizedChunk<true>>(product);
+  if (product.panel.scales) return MultiplyAs<DequantizedChunk<false>>(product);
+  WithFormat(product.panel.type,
+             [&](auto format) { MultiplyAs<DenseChunk<decltype(format)>>(product); });
+}
+
+GLUFUSE_INLINE Floats Apply(Affine affine, const float* sums, size_t column) {
+  return Fma(Load<Floats>(sums + column), Splat(affine.scale), Load<Floats>(affine.bias + column));
+}
+
+void Activate(const Activation& activation, const float* gate, Affine gate_affine,
+              const float* value, Affine value_affine, size_t rows, float* out, size_t out_stride) {
+  WithGate(activation, [=](const auto function) {
+    for (size_t row = 0; row < rows; ++row) {
+      for (size_t column = 0; column < kPanelColumns; column += kLanes) {
+        const Floats result = function(Apply(gate_affine, gate + row * kPanelColumns, column),
+                                       Apply(value_affine, value + row * kPanelColumns, column));
+        Store(result, out + row * out_stride + column);
+      }
+    }
+  });
+}
+
+void Finish(const float* sums, Affine affine, size_t rows, size_t columns, Type type, void* output,
+            size_t out_stride) {
+  WithFormat(type, [=](auto format) {
+    using Format = decltype(format);
+    for (size_t row = 0; row < rows; ++row) {
+      auto* out = static_cast<typename Format::Element*>(output) + row * out_stride;
+      ForEachVector(columns, [=](size_t column, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+        Write<Format>(Apply(affine, sums + row * kPanelColumns, column), out + column, lanes);
+      });
+    }
+  });
+}
+
+}  // namespace
+}  // namespace glufuse

@@ -1,0 +1,60 @@
+// AVX2 with FMA and F16C, and optionally AVX-VNNI.
+#pragma once
+
+#include <immintrin.h>
+
+#define GLUFUSE_LANES 8
+#include "kernels/isa/vectors.h"
+
+namespace glufuse {
+namespace {
+
+// 12 sums, 2 vectors of weights and a broadcast in 16 registers.
+constexpr size_t kTileRows = 6;
+constexpr size_t kTileVectors = 2;
+constexpr size_t kDotRows = 4;
+constexpr size_t kDotVectors = 2;
+
+GLUFUSE_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+GLUFUSE_INLINE Words Load16(const void* from) {
+  return (Words)_mm256_cvtepu16_epi32(Load<__m128i>(from));
+}
+
+GLUFUSE_INLINE void Store16(Words words, void* to) {
+  const __m256i both = (__m256i)words;
+  Store(_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)), to);
+}
+
+GLUFUSE_INLINE Floats LoadFloat16(const void* from) { return _mm256_cvtph_ps(Load<__m128i>(from)); }
+
+GLUFUSE_INLINE void StoreFloat16(Floats values, void* to) {
+  Store(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT), to);
+}
+
+#ifdef __AVXVNNI__
+GLUFUSE_INLINE Ints DotBegin(Ints start) { return start; }
+
+GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)values);
+}
+
+GLUFUSE_INLINE Ints DotEnd(Ints sum, Ints) { return sum; }
+#else
+// One group's products fit 16 bits: 16 of them, at most 15 * 127 each, in either half of a lane.
+GLUFUSE_INLINE Ints DotBegin(Ints) { return Ints{}; }
+
+GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {
+  sum = (Ints)((Shorts)sum + (Shorts)_mm256_maddubs_epi16((__m256i)weights, (__m256i)values));
+  // Stops the compiler from regrouping the additions, which spills the products to memory.
+  __asm__("" : "+x"(sum));
+  return sum;
+}
+
+GLUFUSE_INLINE Ints DotEnd(Ints sum, Ints start) {
+  return start + (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1));
+}
+#endif
+
+}  // namespace
+}  // namespace glufuse

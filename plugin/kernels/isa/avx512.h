@@ -1,0 +1,66 @@
+// AVX-512 F, BW, DQ and VL, and optionally VNNI.
+#pragma once
+
+#include <immintrin.h>
+
+#define GLUFUSE_LANES 16
+#include "kernels/isa/vectors.h"
+
+namespace glufuse {
+namespace {
+
+// 24 sums leave 8 of the 32 registers for decoding weights.
+constexpr size_t kTileRows = 12;
+constexpr size_t kTileVectors = 2;
+constexpr size_t kDotRows = 12;
+constexpr size_t kDotVectors = 2;
+
+// The unmasked intrinsics trip GCC 12's warning about uninitialized values.
+constexpr __mmask16 kAllLanes = 0xffff;
+
+GLUFUSE_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+GLUFUSE_INLINE Words Load16(const void* from) {
+  return (Words)_mm512_maskz_cvtepu16_epi32(kAllLanes, Load<__m256i>(from));
+}
+
+GLUFUSE_INLINE void Store16(Words words, void* to) {
+  Store(_mm512_maskz_cvtepi32_epi16(kAllLanes, (__m512i)words), to);
+}
+
+GLUFUSE_INLINE Floats LoadFloat16(const void* from) {
+  return _mm512_maskz_cvtph_ps(kAllLanes, Load<__m256i>(from));
+}
+
+GLUFUSE_INLINE void StoreFloat16(Floats values, void* to) {
+  Store(_mm512_maskz_cvtps_ph(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT), to);
+}
+
+#ifdef __AVX512VNNI__
+GLUFUSE_INLINE Ints DotBegin(Ints start) { return start; }
+
+// GCC 12 copies the sum to another register around each use of the intrinsic.
+GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(values));
+  return sum;
+}
+
+GLUFUSE_INLINE Ints DotEnd(Ints sum, Ints) { return sum; }
+#else
+// One group's products fit 16 bits: 16 of them, at most 15 * 127 each, in either half of a lane.
+GLUFUSE_INLINE Ints DotBegin(Ints) { return Ints{}; }
+
+GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {
+  sum = (Ints)((Shorts)sum + (Shorts)_mm512_maddubs_epi16((__m512i)weights, (__m512i)values));
+  // Stops the compiler from regrouping the additions, which spills the products to memory.
+  __asm__("" : "+v"(sum));
+  return sum;
+}
+
+GLUFUSE_INLINE Ints DotEnd(Ints sum, Ints start) {
+  return start + (Ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1));
+}
+#endif
+
+}  // namespace
+}  // namespace glufuse

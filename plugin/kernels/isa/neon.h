@@ -1,0 +1,58 @@
+// AArch64 NEON, and optionally its dot product.
+#pragma once
+
+#include <arm_neon.h>
+
+#define GLUFUSE_LANES 4
+#include "kernels/isa/vectors.h"
+
+namespace glufuse {
+namespace {
+
+// 20 sums, 4 vectors of weights and 5 broadcasts in 32 registers.
+constexpr size_t kTileRows = 5;
+constexpr size_t kTileVectors = 4;
+constexpr size_t kDotRows = 4;
+constexpr size_t kDotVectors = 4;
+
+GLUFUSE_INLINE Floats Fma(Floats a, Floats b, Floats c) {
+  return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+
+GLUFUSE_INLINE Words Load16(const void* from) { return (Words)vmovl_u16(Load<uint16x4_t>(from)); }
+
+GLUFUSE_INLINE void Store16(Words words, void* to) { Store(vmovn_u32((uint32x4_t)words), to); }
+
+GLUFUSE_INLINE Floats LoadFloat16(const void* from) {
+  return (Floats)vcvt_f32_f16(vreinterpret_f16_u16(Load<uint16x4_t>(from)));
+}
+
+GLUFUSE_INLINE void StoreFloat16(Floats values, void* to) {
+  Store(vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)values)), to);
+}
+
+#ifdef __ARM_FEATURE_DOTPROD
+GLUFUSE_INLINE Ints DotBegin(Ints start) { return start; }
+
+GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {
+  return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)values);
+}
+
+GLUFUSE_INLINE Ints DotEnd(Ints sum, Ints) { return sum; }
+#else
+// One group's products fit 16 bits: 16 of them, at most 15 * 127 each, in either half of a lane.
+GLUFUSE_INLINE Ints DotBegin(Ints) { return Ints{}; }
+
+GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {
+  const int8x16_t a = (int8x16_t)weights, b = (int8x16_t)values;
+  const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
+  return (Ints)vaddq_s16((int16x8_t)sum, vpaddq_s16(low, vmull_high_s8(a, b)));
+}
+
+GLUFUSE_INLINE Ints DotEnd(Ints sum, Ints start) {
+  return (Ints)vpadalq_s16((int32x4_t)start, (int16x8_t)sum);
+}
+#endif
+
+}  // namespace
+}  // namespace glufuse

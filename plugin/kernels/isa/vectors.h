@@ -1,0 +1,42 @@
+// The vector types, for the width that the instruction set's header has chosen.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// Every instruction set compiles the same names, so they must not reach the linker.
+namespace glufuse {
+namespace {
+
+constexpr size_t kLanes = GLUFUSE_LANES;
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+
+#define GLUFUSE_INLINE inline __attribute__((always_inline))
+// Test builds keep their loops: unrolled, they take many minutes to compile.
+#ifdef GLUFUSE_ROLLED
+#define GLUFUSE_UNROLL _Pragma("GCC unroll 1")
+#else
+#define GLUFUSE_UNROLL _Pragma("GCC unroll 32")
+#endif
+
+template <class Vector>
+GLUFUSE_INLINE Vector Load(const void* from) {
+  Vector vector;
+  __builtin_memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+GLUFUSE_INLINE void Store(Vector vector, void* to) {
+  __builtin_memcpy(to, &vector, sizeof vector);
+}
+
+// Subtracting zero keeps every value, -0 included, so this compiles to a bare broadcast.
+GLUFUSE_INLINE Floats Splat(float value) { return value - Floats{}; }
+
+}  // namespace
+}  // namespace glufuse

@@ -1,0 +1,105 @@
+// Reading one chunk of a weight panel, in each stored format. docs/ops.md has the layouts.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace glufuse {
+namespace {
+
+template <class Format>
+class DenseChunk {
+ public:
+  using Element = typename Format::Element;
+  static constexpr size_t kStepBytes = kDepthStep * kPanelColumns * sizeof(Element);
+
+  explicit DenseChunk(const Element* weights) : weights_(weights) {}
+  DenseChunk(const Panel& panel, size_t begin, size_t)
+      : weights_(static_cast<const Element*>(panel.weights) + begin * kPanelColumns) {}
+
+  // The weights at depth k + j, where k is a multiple of kDepthStep.
+  GLUFUSE_INLINE Floats At(size_t k, size_t j, size_t column) const {
+    return Format::Read(weights_ + (k + j) * kPanelColumns + column);
+  }
+
+ private:
+  const Element* weights_;
+};
+
+class FourBitChunk {
+ public:
+  static constexpr size_t kStepBytes = kDepthStep * kPanelColumns / 2;
+
+  GLUFUSE_INLINE FourBitChunk(const Panel& panel, size_t begin, size_t depth)
+      : words_(static_cast<const uint8_t*>(panel.weights) + begin / kDepthStep * kStepBytes) {
+    const int block_shift = __builtin_ctzll(panel.block_size);
+    WithFormat(panel.type, [&](auto format) GLUFUSE_INLINE_LAMBDA {
+      using Format = decltype(format);
+      const auto* scales = static_cast<const typename Format::Element*>(panel.scales);
+      for (size_t group = 0; group * kGroupDepth < depth; ++group) {
+        const size_t block = (begin + group * kGroupDepth) >> block_shift;
+        for (size_t column = 0; column < kPanelColumns; column += kLanes) {
+          Store(Format::Read(scales + block * kPanelColumns + column), &scales_[group][column]);
+        }
+        if (!panel.zero_points) continue;
+        const uint8_t* pairs = panel.zero_points + block / 2 * kPanelColumns;
+        for (size_t column = 0; column < kPanelColumns; ++column) {
+          zero_points_[group][column] = (uint32_t{pairs[column]} >> (block % 2 * 4)) & 15;
+        }
+      }
+    });
+  }
+
+  // Each lane holds one column's weights at depths k to k + 7, lowest bits first.
+  GLUFUSE_INLINE Words Nibbles(size_t k, size_t column) const {
+    return Load<Words>(words_ + k / kDepthStep * kStepBytes + column * sizeof(uint32_t));
+  }
+  GLUFUSE_INLINE Floats Scales(size_t k, size_t column) const {
+    return Load<Floats>(&scales_[k / kGroupDepth][column]);
+  }
+  GLUFUSE_INLINE Words ZeroPoints(size_t k, size_t column) const {
+    return Load<Words>(&zero_points_[k / kGroupDepth][column]);
+  }
+
+ private:
+  const uint8_t* words_;
+  alignas(kCacheLine) float scales_[kChunkGroups][kPanelColumns];
+  alignas(kCacheLine) uint32_t zero_points_[kChunkGroups][kPanelColumns];
+};
+
+// 4-bit weights as float32: (weight - zero point) * scale.
+template <bool HasZeroPoints>
+class DequantizedChunk : public FourBitChunk {
+ public:
+  using FourBitChunk::FourBitChunk;
+
+  GLUFUSE_INLINE Floats At(size_t k, size_t j, size_t column) const {
+    // An integer in the low bits of 2^23 is that much more than 2^23: no conversion is needed.
+    const Words base = (Words)Splat(0x1p23f);
+    const Words weight = ((Nibbles(k, column) >> (4 * j)) & 15) | base;
+    const Words zero = HasZeroPoints ? ZeroPoints(k, column) | base : base | 8;
+    return ((Floats)weight - (Floats)zero) * Scales(k, column);
+  }
+};
+
+// Spreads the prefetch of the weights that come next evenly over the steps that use these.
+struct Lookahead {
+  template <size_t StepBytes>
+  GLUFUSE_INLINE void Step() {
+    GLUFUSE_UNROLL
+    for (size_t line = 0; line < StepBytes / kCacheLine; ++line) Line();
+  }
+  GLUFUSE_INLINE void Line() {
+    Prefetch(address);
+    address += stride;
+  }
+  uintptr_t address;
+  size_t stride;
+};
+
+// `passes` is how many times the product steps through its weights.
+GLUFUSE_INLINE Lookahead LookAhead(const Product& product, size_t passes) {
+  return {product.next_read, (kCacheLine + passes - 1) / passes};
+}
+
+}  // namespace
+}  // namespace glufuse

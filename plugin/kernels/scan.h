@@ -1,0 +1,145 @@
+// Running sums. Every lane follows a sum of its own in the plain order, so rounding, overflow and
+// NaN fall exactly where they do in a scalar loop. A prefix tree within a vector would move them.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace glufuse {
+namespace {
+
+// Exchanges the two off-diagonal blocks of each square of 2 * Size rows and lanes.
+template <size_t Size, bool Lower>
+struct SwapBlocks {
+  static constexpr uint32_t At(size_t lane) {
+    const size_t from_other = lane & Size ? kLanes - Size : 0;
+    return uint32_t(lane + from_other + (Lower ? Size : 0));
+  }
+};
+
+template <size_t Size = kLanes / 2>
+GLUFUSE_INLINE void Transpose(Floats (&square)[kLanes]) {
+  GLUFUSE_UNROLL
+  for (size_t row = 0; row < kLanes; ++row) {
+    if (row & Size) continue;
+    const Floats upper = square[row], lower = square[row + Size];
+    square[row] = Shuffle<SwapBlocks<Size, false>>(upper, lower);
+    square[row + Size] = Shuffle<SwapBlocks<Size, true>>(upper, lower);
+  }
+  if constexpr (Size > 1) Transpose<Size / 2>(square);
+}
+
+// -0 is the one value that adds to any other without changing it.
+GLUFUSE_INLINE float EmptySum(const Scan& scan) { return scan.exclusive ? 0.0f : -0.0f; }
+
+template <class Sum>
+GLUFUSE_INLINE Sum Advance(Sum& sum, Sum next, bool exclusive) {
+  const Sum before = sum;
+  sum += next;
+  return exclusive ? before : sum;
+}
+
+// Calls step(start, count) on the pieces of [0, length), in the direction of the scan.
+template <bool Reverse, class Step>
+GLUFUSE_INLINE void ForEachPiece(size_t length, size_t piece, Step step) {
+  size_t done = 0;
+  for (; done + piece <= length; done += piece) step(Reverse ? length - done - piece : done, piece);
+  if (done < length) step(Reverse ? 0 : done, length % piece);
+}
+
+// One row in each lane: a square is transposed, summed vector by vector, and transposed back.
+template <class Format, bool Reverse>
+void ScanRowsInLanes(const Scan scan, size_t first_row, size_t rows, size_t segment) {
+  using Element = typename Format::Element;
+  const Element* in = static_cast<const Element*>(scan.in) + first_row * scan.stride;
+  Element* out = static_cast<Element*>(scan.out) + first_row * scan.stride;
+  Floats sum = Splat(EmptySum(scan));
+  const auto scan_square = [&](size_t start, size_t columns) GLUFUSE_INLINE_LAMBDA {
+    Floats square[kLanes];
+    GLUFUSE_UNROLL
+    for (size_t row = 0; row < kLanes; ++row) {
+      square[row] = row < rows ? Read<Format>(in + row * scan.stride + start, columns) : Floats{};
+    }
+    Transpose(square);
+    GLUFUSE_UNROLL
+    for (size_t step = 0; step < kLanes; ++step) {
+      const size_t column = Reverse ? kLanes - 1 - step : step;
+      if (column < columns) square[column] = Advance(sum, square[column], scan.exclusive);
+    }
+    Transpose(square);
+    GLUFUSE_UNROLL
+    for (size_t row = 0; row < kLanes; ++row) {
+      if (row < rows) Write<Format>(square[row], out + row * scan.stride + start, columns);
+    }
+  };
+  ForEachPiece<Reverse>(scan.length, segment, [&](size_t base, size_t length) {
+    ForEachPiece<Reverse>(length, kLanes, [&](size_t start, size_t columns) GLUFUSE_INLINE_LAMBDA {
+      scan_square(base + start, columns);
+    });
+  });
+}
+
+// Too few rows to fill the lanes: one addition after another.
+template <class Format, bool Reverse>
+void ScanOneRow(const Scan scan, size_t row) {
+  using Element = typename Format::Element;
+  const Element* in = static_cast<const Element*>(scan.in) + row * scan.stride;
+  Element* out = static_cast<Element*>(scan.out) + row * scan.stride;
+  float sum = EmptySum(scan);
+  ForEachPiece<Reverse>(scan.length, kLanes, [&](size_t start, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+    Floats values = Read<Format>(in + start, lanes);
+    GLUFUSE_UNROLL
+    for (size_t step = 0; step < kLanes; ++step) {
+      const size_t lane = Reverse ? kLanes - 1 - step : step;
+      if (lane < lanes) values[lane] = Advance<float>(sum, values[lane], scan.exclusive);
+    }
+    Write<Format>(values, out + start, lanes);
+  });
+}
+
+template <class Format, bool Reverse>
+void ScanRowsAs(const Scan& scan, size_t rows, size_t segment) {
+  constexpr size_t kFewestRowsForLanes = 3;
+  size_t row = 0;
+  for (; row + kFewestRowsForLanes <= rows; row += kLanes) {
+    ScanRowsInLanes<Format, Reverse>(scan, row, Least(kLanes, rows - row), segment);
+  }
+  for (; row < rows; ++row) ScanOneRow<Format, Reverse>(scan, row);
+}
+
+void ScanRows(const Scan& scan, size_t rows, size_t segment) {
+  WithFormat(scan.type, [&](auto format) {
+    using Format = decltype(format);
+    scan.reverse ? ScanRowsAs<Format, true>(scan, rows, segment)
+                 : ScanRowsAs<Format, false>(scan, rows, segment);
+  });
+}
+
+template <class Format>
+void ScanColumnsAs(const Scan scan, size_t columns, float* sums) {
+  using Element = typename Format::Element;
+  constexpr bool kOutputHoldsSums = sizeof(Element) == sizeof(float);
+  const auto offset = [=](size_t step) {
+    return (scan.reverse ? scan.length - 1 - step : step) * scan.stride;
+  };
+  for (size_t step = 0; step < scan.length; ++step) {
+    Element* out = static_cast<Element*>(scan.out) + offset(step);
+    const bool adds = step > 0 || !scan.exclusive;
+    const Element* in =
+        static_cast<const Element*>(scan.in) + offset(adds ? step - scan.exclusive : 0);
+    const float* previous = sums;
+    if (kOutputHoldsSums && step > 0) previous = static_cast<float*>(scan.out) + offset(step - 1);
+    ForEachVector(columns, [=](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+      Floats sum = adds ? Read<Format>(in + i, lanes) : Floats{};
+      if (step > 0) sum += Read<Float32>(previous + i, lanes);
+      if (!kOutputHoldsSums) Write<Float32>(sum, sums + i, lanes);
+      Write<Format>(sum, out + i, lanes);
+    });
+  }
+}
+
+void ScanColumns(const Scan& scan, size_t columns, float* sums) {
+  WithFormat(scan.type, [&](auto format) { ScanColumnsAs<decltype(format)>(scan, columns, sums); });
+}
+
+}  // namespace
+}  // namespace glufuse

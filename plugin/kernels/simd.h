@@ -1,0 +1,118 @@
+// Vector helpers that are the same at every width. The instruction set's header supplies the
+// tile sizes, Fma, the 16-bit loads and stores, and Dot: each lane's four 4-bit weights times its
+// four signed bytes, summed between DotBegin and DotEnd over at most one group.
+#pragma once
+
+#include <utility>
+
+#include GLUFUSE_ISA_HEADER
+#include "kernels/kernels.h"
+
+namespace glufuse {
+namespace {
+
+constexpr size_t kPanelVectors = kPanelColumns / kLanes;
+constexpr size_t kCacheLine = 64;
+
+constexpr size_t Least(size_t a, size_t b) { return a < b ? a : b; }
+
+// A NaN passes through both.
+GLUFUSE_INLINE Floats AtMost(Floats x, Floats high) { return high < x ? high : x; }
+GLUFUSE_INLINE Floats AtLeast(Floats x, Floats low) { return low > x ? low : x; }
+
+GLUFUSE_INLINE Floats Abs(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+GLUFUSE_INLINE Floats ToFloats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// Adding this rounds a float below 2^22 to an integer, and leaves that integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// An address, not a pointer: it may lie past the end of the tensor.
+GLUFUSE_INLINE void Prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
+struct Float32 {
+  using Element = float;
+  static GLUFUSE_INLINE Floats Read(const float* from) { return Load<Floats>(from); }
+  static GLUFUSE_INLINE void Write(Floats values, float* to) { Store(values, to); }
+};
+
+struct Float16 {
+  using Element = uint16_t;
+  static GLUFUSE_INLINE Floats Read(const uint16_t* from) { return LoadFloat16(from); }
+  static GLUFUSE_INLINE void Write(Floats values, uint16_t* to) { StoreFloat16(values, to); }
+};
+
+struct Bfloat16 {
+  using Element = uint16_t;
+  static GLUFUSE_INLINE Floats Read(const uint16_t* from) { return (Floats)(Load16(from) << 16); }
+  static GLUFUSE_INLINE void Write(Floats values, uint16_t* to) {
+    const Words bits = (Words)values;
+    const Words nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
+    Store16((values != values ? bits | 0x400000 : nearest_even) >> 16, to);
+  }
+};
+
+// A tail goes through the same arithmetic as a full vector, so it gets the same bits.
+template <class Format>
+GLUFUSE_INLINE Floats Read(const typename Format::Element* from, size_t lanes) {
+  if (lanes == kLanes) return Format::Read(from);
+  typename Format::Element padded[kLanes] = {};
+  __builtin_memcpy(padded, from, lanes * sizeof *from);
+  return Format::Read(padded);
+}
+
+template <class Format>
+GLUFUSE_INLINE void Write(Floats values, typename Format::Element* to, size_t lanes) {
+  if (lanes == kLanes) return Format::Write(values, to);
+  typename Format::Element padded[kLanes];
+  Format::Write(values, padded);
+  __builtin_memcpy(to, padded, lanes * sizeof *to);
+}
+
+#define GLUFUSE_INLINE_LAMBDA __attribute__((always_inline))
+
+// Calls step(index, lanes) for each full vector, then for the tail.
+template <class Step>
+GLUFUSE_INLINE void ForEachVector(size_t count, Step step) {
+  size_t index = 0;
+  for (; index + kLanes <= count; index += kLanes) step(index, kLanes);
+  if (index < count) step(index, count % kLanes);
+}
+
+template <class Body>
+GLUFUSE_INLINE void WithFormat(Type type, Body body) {
+  if (type == Type::kFloat32) return body(Float32{});
+  if (type == Type::kFloat16) return body(Float16{});
+  body(Bfloat16{});
+}
+
+// Calls body with `count`, from 1 to Most, as a compile-time constant.
+template <size_t Most, class Body>
+GLUFUSE_INLINE void WithCount(size_t count, Body body) {
+  if (count == Most) return body(std::integral_constant<size_t, Most>{});
+  if constexpr (Most > 1) WithCount<Most - 1>(count, body);
+}
+
+// Lane i of the result is lane Pick::At(i) of a followed by b.
+template <class Pick, size_t... Lane>
+GLUFUSE_INLINE Floats Shuffle(Floats a, Floats b, std::index_sequence<Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pick::At(Lane)...);
+#else
+  return __builtin_shuffle(a, b, Words{Pick::At(Lane)...});
+#endif
+}
+
+template <class Pick>
+GLUFUSE_INLINE Floats Shuffle(Floats a, Floats b) {
+  return Shuffle<Pick>(a, b, std::make_index_sequence<kLanes>{});
+}
+
+template <size_t Parity>
+struct EveryOther {
+  static constexpr uint32_t At(size_t lane) { return uint32_t(2 * lane + Parity); }
+};
+
+}  // namespace
+}  // namespace glufuse

@@ -1,0 +1,35 @@
+// The gates. Each row gives an op in every form: two inputs, packed, and whole MLP.
+#pragma once
+
+#include "ops/op.h"
+
+namespace glufuse {
+
+struct GateDefinition {
+  const char* name;
+  Gate gate;
+  size_t scratch_per_element;  // of a 16-bit tile, in bytes, as the workspace model counts it
+};
+
+constexpr GateDefinition kGates[] = {
+    {"SwiGLU", Gate::kSwish, 12},      {"ClampedSwiGLU", Gate::kClampedSwish, 12},
+    {"ReGLU", Gate::kRelu, 12},        {"GeGLU", Gate::kGelu, 8},
+    {"TanhGeGLU", Gate::kTanhGelu, 8},
+};
+
+inline Activation ReadActivation(Gate gate, const Attributes& attributes) {
+  Activation activation;
+  activation.gate = gate;
+  if (gate == Gate::kSwish || gate == Gate::kClampedSwish) {
+    activation.alpha = attributes.Float("alpha");
+  }
+  if (gate == Gate::kClampedSwish) {
+    activation.gate_max = attributes.Float("gate_max");
+    activation.value_min = attributes.Float("value_min");
+    activation.value_max = attributes.Float("value_max");
+    activation.value_offset = attributes.Float("value_offset");
+  }
+  return activation;
+}
+
+}  // namespace glufuse

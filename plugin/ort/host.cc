@@ -1,0 +1,126 @@
+#include "ort/host.h"
+
+#include <cstdio>
+#include <exception>
+
+namespace glufuse::ort {
+
+Runtime::Runtime(const Slot* table, const char* version) : Api(table) {
+  int major = 0, minor = 0;
+  std::sscanf(version, "%d.%d", &major, &minor);
+  saturates_int32_sums = std::pair(major, minor) >= std::pair(1, 27);
+  Check(CreateCpuMemoryInfo(kArenaAllocator, kDefaultMemory, &cpu_memory));
+}
+
+void Runtime::Check(Status* status) const {
+  if (!status) return;
+  const Owned<Status> owned(status, ReleaseStatus);
+  throw std::runtime_error(GetErrorMessage(status));
+}
+
+bool Runtime::Succeeded(Status* status) const {
+  if (!status) return true;
+  ReleaseStatus(status);
+  return false;
+}
+
+Type Runtime::TypeOf(const TensorInfo* info) const {
+  int type = 0;
+  Check(GetTensorElementType(info, &type));
+  return Type(type);
+}
+
+Shape Runtime::ShapeOf(const TensorInfo* info) const {
+  size_t rank = 0;
+  Check(GetDimensionsCount(info, &rank));
+  Shape shape(rank);
+  Check(GetDimensions(info, shape.data(), rank));
+  return shape;
+}
+
+Tensor Runtime::Read(const Value* value) const {
+  TensorInfo* info = nullptr;
+  Check(GetTensorTypeAndShape(value, &info));
+  const Owned<TensorInfo> owned(info, ReleaseTensorTypeAndShapeInfo);
+  void* data = nullptr;
+  Check(GetTensorMutableData(const_cast<Value*>(value), &data));
+  return {TypeOf(info), ShapeOf(info), data};
+}
+
+std::optional<int64_t> NodeAttributes::FindInt(const char* name) const {
+  int64_t value = 0;
+  if (!runtime_.Succeeded(runtime_.KernelInfoGetAttribute_int64(info_, name, &value))) return {};
+  return value;
+}
+
+std::optional<std::vector<double>> NodeAttributes::FindTensor(const char* name, Type type) const {
+  constexpr size_t kMostValues = 8;
+  Allocator* allocator = nullptr;
+  runtime_.Check(runtime_.GetAllocatorWithDefaultOptions(&allocator));
+  Value* value = nullptr;
+  if (!runtime_.Succeeded(runtime_.KernelInfoGetAttribute_tensor(info_, name, allocator, &value))) {
+    return {};
+  }
+  const Owned<Value> owned(value, runtime_.ReleaseValue);
+  const Tensor tensor = runtime_.Read(value);
+  const size_t count = ElementCount(tensor.shape);
+  if (tensor.type != type || count > kMostValues) return {};
+  const auto values = [&](const auto* first) { return std::vector<double>(first, first + count); };
+  if (type == Type::kFloat32) return values(static_cast<const float*>(tensor.data));
+  return values(static_cast<const int64_t*>(tensor.data));
+}
+
+Tensor RunContext::Input(size_t index) {
+  const Value* value = nullptr;
+  runtime_.Check(runtime_.KernelContext_GetInput(context_, index, &value));
+  if (!value) Fail("input " + std::to_string(index) + " is missing");
+  return runtime_.Read(value);
+}
+
+void* RunContext::Output(const Shape& shape) {
+  Value* value = nullptr;
+  runtime_.Check(runtime_.KernelContext_GetOutput(context_, 0, shape.data(), shape.size(), &value));
+  if (!value) Fail("the output is missing");
+  void* data = nullptr;
+  runtime_.Check(runtime_.GetTensorMutableData(value, &data));
+  return data;
+}
+
+// KernelContext_GetScratchBuffer crashes on the CPU up to ONNX Runtime 1.22; this is the same
+// arena.
+void* RunContext::Allocate(size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  if (!allocator_) {
+    Allocator* allocator = nullptr;
+    runtime_.Check(runtime_.KernelContext_GetAllocator(context_, runtime_.cpu_memory, &allocator));
+    allocator_.reset(allocator);
+  }
+  void* block = nullptr;
+  runtime_.Check(runtime_.AllocatorAlloc(allocator_.get(), bytes, &block));
+  if (!block) throw std::bad_alloc();
+  return block;
+}
+
+void RunContext::Free(void* block) noexcept {
+  runtime_.Succeeded(runtime_.AllocatorFree(allocator_.get(), block));
+}
+
+// An exception must not unwind through the pool's threads, so it is carried back to this one.
+void RunContext::ParallelFor(size_t tasks, const std::function<void(size_t)>& task) {
+  std::exception_ptr failure;
+  auto guarded = [&](size_t index) {
+    try {
+      task(index);
+    } catch (...) {
+      const std::lock_guard lock(mutex_);
+      failure = std::current_exception();
+    }
+  };
+  const auto call = [](void* body, size_t index) {
+    (*static_cast<decltype(guarded)*>(body))(index);
+  };
+  runtime_.Check(runtime_.KernelContext_ParallelFor(context_, call, tasks, 0, &guarded));
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace glufuse::ort

@@ -1,0 +1,61 @@
+// ONNX Runtime as the host of our ops.
+#pragma once
+
+#include <mutex>
+
+#include "ops/op.h"
+#include "ort/abi.h"
+
+namespace glufuse::ort {
+
+// One copy of ONNX Runtime. A process can hold several, such as Python's and onnxruntime-genai's.
+struct Runtime : Api {
+  Runtime(const Slot* table, const char* version);
+
+  // Both release the status. Check throws its message.
+  void Check(Status* status) const;
+  bool Succeeded(Status* status) const;
+
+  Type TypeOf(const TensorInfo* info) const;
+  Shape ShapeOf(const TensorInfo* info) const;
+  Tensor Read(const Value* value) const;
+
+  MemoryInfo* cpu_memory = nullptr;
+  bool saturates_int32_sums;
+};
+
+template <class Object>
+using Owned = std::unique_ptr<Object, void (*)(Object*)>;
+
+class NodeAttributes : public Attributes {
+ public:
+  NodeAttributes(const Runtime& runtime, const KernelInfo* info) : runtime_(runtime), info_(info) {}
+  std::optional<int64_t> FindInt(const char* name) const override;
+  std::optional<std::vector<double>> FindTensor(const char* name, Type type) const override;
+
+ private:
+  const Runtime& runtime_;
+  const KernelInfo* info_;
+};
+
+class RunContext : public Context {
+ public:
+  RunContext(const Runtime& runtime, KernelContext* context)
+      : runtime_(runtime), context_(context), allocator_(nullptr, runtime.ReleaseAllocator) {}
+  Tensor Input(size_t index) override;
+  void* Output(const Shape& shape) override;
+  void* Allocate(size_t bytes) override;
+  void Free(void* block) noexcept override;
+  void ParallelFor(size_t tasks, const std::function<void(size_t)>& task) override;
+  bool SaturatesInt32Sums() const override { return runtime_.saturates_int32_sums; }
+
+ private:
+  const Runtime& runtime_;
+  KernelContext* context_;
+  std::mutex mutex_;
+  Owned<Allocator> allocator_;
+};
+
+void InferOutput(const Runtime& runtime, const OpDefinition& op, InferContext* context);
+
+}  // namespace glufuse::ort
