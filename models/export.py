@@ -1,0 +1,171 @@
+"""Export the full-size models that the benchmarks and the end-to-end tests use.
+
+python models/export.py OUT_DIR [NAME ...]
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import vision
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BATCH = torch.export.Dim("batch")
+SEQUENCE = torch.export.Dim("seq")
+
+
+class Decoder(torch.nn.Module):
+    """A causal language model whose KV cache is a flat list of tensors."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self, input_ids: Any, attention_mask: Any, position_ids: Any, past: list[Any]
+    ) -> tuple[Any, ...]:
+        cache = transformers.DynamicCache()
+        for layer in range(len(past) // 2):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        logits = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            past_key_values=cache,
+        ).logits
+        return logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
+
+
+class Encoder(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Any, attention_mask: Any) -> Any:
+        return self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+
+
+def save(module: Any, args: Sequence[Any], folder: Path, **options: Any) -> None:
+    program = torch.onnx.export(
+        module.eval(), tuple(args), opset_version=20, dynamo=True, verbose=False, **options
+    )
+    program.save(folder / "model.onnx", external_data=True)
+
+
+def export_smollm2(folder: Path, dtype: Any) -> None:
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype)
+    config = model.config
+    parts = [f"{n}.{part}" for n in range(config.num_hidden_layers) for part in ("key", "value")]
+    past = [
+        torch.zeros(2, config.num_key_value_heads, 3, config.head_dim, dtype=dtype) for _ in parts
+    ]
+    tokens, mask = torch.ones(2, 4, dtype=torch.int64), torch.ones(2, 7, dtype=torch.int64)
+    cached, total = torch.export.Dim("past_seq"), torch.export.Dim("total_seq")
+    save(
+        Decoder(model),
+        [tokens, mask, tokens + 2, past],
+        folder,
+        input_names=["input_ids", "attention_mask", "position_ids"]
+        + [f"past_key_values.{part}" for part in parts],
+        output_names=["logits"] + [f"present.{part}" for part in parts],
+        dynamic_shapes=(
+            {0: BATCH, 1: SEQUENCE},
+            {0: BATCH, 1: total},
+            {0: BATCH, 1: SEQUENCE},
+            [{0: BATCH, 2: cached} for _ in parts],
+        ),
+    )
+    config.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
+
+
+def export_encoder(folder: Path, loader: Any, name: str) -> None:
+    tokens = torch.ones(2, 9, dtype=torch.int64)
+    save(
+        Encoder(loader.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")),
+        [tokens + 4, tokens],
+        folder,
+        input_names=["input_ids", "attention_mask"],
+        output_names=["last_hidden_state"],
+        dynamic_shapes=({0: BATCH, 1: SEQUENCE}, {0: BATCH, 1: SEQUENCE}),
+    )
+
+
+def export_vision(folder: Path, build: Callable[[], Any], side: int) -> None:
+    torch.manual_seed(0)
+    model, images = build(), torch.randn(1, 3, side, side)
+    vision.calibrate(model, torch.randn(4, 3, side, side))
+    save(model, [images], folder, input_names=["images"])
+
+
+def quantize_smollm2(folder: Path) -> None:
+    """4-bit weights from ONNX Runtime's own quantizer: blocks of 32, accuracy level 4."""
+    import onnx
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    source = ensure("smollm2", folder.parent)
+    quantizer = MatMulNBitsQuantizer(
+        onnx.load(source / "model.onnx"), block_size=32, is_symmetric=True, accuracy_level=4
+    )
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(folder / "model.onnx"), use_external_data_format=True)
+    transformers.AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
+
+
+def build_with_genai(folder: Path, precision: str) -> None:
+    from huggingface_hub import snapshot_download
+
+    checkpoint = snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
+    places = ["-i", checkpoint, "-o", str(folder), "-c", str(folder / "cache")]
+    subprocess.run([*builder, *places, "-p", precision], check=True)
+
+
+MODELS: dict[str, Callable[[Path], None]] = {
+    "smollm2": partial(export_smollm2, dtype=torch.float32),
+    "smollm2-fp16": partial(export_smollm2, dtype=torch.float16),
+    "smollm2-int4": quantize_smollm2,
+    "smollm2-genai": partial(build_with_genai, precision="fp32"),
+    "smollm2-genai-int4": partial(build_with_genai, precision="int4"),
+    "flan-t5-encoder": partial(
+        export_encoder, loader=transformers.T5EncoderModel, name="google/flan-t5-small"
+    ),
+    "modernbert": partial(
+        export_encoder, loader=transformers.AutoModel, name="answerdotai/ModernBERT-base"
+    ),
+    "detector": partial(export_vision, build=vision.Detector, side=640),
+    "efficientnet-b0": partial(export_vision, build=vision.efficientnet_b0, side=224),
+}
+
+
+def ensure(name: str, root: Path) -> Path:
+    folder = root / name
+    if not (folder / "model.onnx").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        MODELS[name](folder)
+    return folder
+
+
+def main() -> None:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(MODELS)}")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(MODELS):
+        parser.error(f"unknown model: {', '.join(sorted(unknown))}")
+    for name in arguments.names or MODELS:
+        print(ensure(name, arguments.folder) / "model.onnx")
+
+
+if __name__ == "__main__":
+    main()
