@@ -1,0 +1,20 @@
+"""Fuse gated activations and MLPs in ONNX models, and run them in ONNX Runtime."""
+
+from glufuse import tiling
+from glufuse.api import optimize, restore
+from glufuse.errors import GlufuseError
+from glufuse.fuse import FusePass
+from glufuse.report import Report
+from glufuse.runtime.library import library_path
+from glufuse.session import InferenceSession
+
+__all__ = [
+    "FusePass",
+    "GlufuseError",
+    "InferenceSession",
+    "Report",
+    "library_path",
+    "optimize",
+    "restore",
+    "tiling",
+]

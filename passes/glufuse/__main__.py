@@ -1,0 +1,3 @@
+from glufuse.cli import main
+
+main()

@@ -1,0 +1,272 @@
+"""The commands and their flags."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.metadata
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from glufuse import api, tiling
+from glufuse.cli import display
+from glufuse.errors import GlufuseError
+from glufuse.runtime import compare
+from glufuse.runtime.library import library_path
+from glufuse.tiling.planner import fold_rows
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Source = Annotated[Path, typer.Argument(metavar="IN", help="An ONNX model.", readable=False)]
+Destination = Annotated[
+    Path, typer.Argument(metavar="OUT", help="The file to write; may be IN.", readable=False)
+]
+First = Annotated[Path, typer.Argument(metavar="A", help="The original model.", readable=False)]
+Second = Annotated[Path, typer.Argument(metavar="B", help="The model to compare.", readable=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Everywhere = Annotated[bool, typer.Option("--everywhere", help="Also fuse where it may not pay.")]
+Skip = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KIND", help="Leave a kind alone, such as MLP. Repeatable."),
+]
+Target = Annotated[str, typer.Option(help="cpu, ascend910b, ascend310p or ascend950.")]
+Budget = Annotated[
+    int | None, typer.Option(metavar="BYTES", help="The most scratch for one worker.")
+]
+Bounds = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=SIZE", help="An upper bound, for planning. Repeatable."),
+]
+Sizes = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=SIZE", help="A size for the seeded inputs. Repeatable."),
+]
+ThisCpu = Annotated[
+    bool,
+    typer.Option("--this-cpu", help="Also fuse among convolutions, for this class of CPU only."),
+]
+Weights = Annotated[
+    str | None, typer.Option(metavar="TYPE", help="Round MLP weights to bfloat16 or float16.")
+]
+Inputs = Annotated[
+    Path | None, typer.Option(metavar="FILE.npz", help="Your own inputs, by name.", readable=False)
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(importlib.metadata.version("glufuse"))
+        raise typer.Exit
+
+
+@app.callback()
+def glufuse(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Fuse gated activations and MLPs in ONNX models, for ONNX Runtime on CPUs."""
+
+
+def _parse_dims(entries: list[str] | None) -> dict[str, int]:
+    dims = {}
+    for entry in entries or ():
+        name, _, size = entry.rpartition("=")
+        if not name or not size.isdecimal():
+            raise GlufuseError(f"--dim takes NAME=SIZE, such as seq=2048, not '{entry}'")
+        dims[name] = int(size)
+    return dims
+
+
+@app.command()
+def optimize(
+    source: Source,
+    destination: Destination,
+    everywhere: Everywhere = False,
+    skip: Skip = None,
+    target: Target = "cpu",
+    workspace_budget: Budget = None,
+    dim: Bounds = None,
+    this_cpu: ThisCpu = False,
+    weights: Weights = None,
+    json: Json = False,
+) -> None:
+    """Fuse a model, check the result and save it."""
+    _fuse(
+        source,
+        destination,
+        everywhere,
+        skip,
+        target,
+        workspace_budget,
+        dim,
+        this_cpu,
+        weights,
+        json,
+    )
+
+
+@app.command()
+def inspect(
+    source: Source,
+    everywhere: Everywhere = False,
+    skip: Skip = None,
+    target: Target = "cpu",
+    workspace_budget: Budget = None,
+    dim: Bounds = None,
+    this_cpu: ThisCpu = False,
+    weights: Weights = None,
+    json: Json = False,
+) -> None:
+    """Print what optimize would do, and write nothing."""
+    _fuse(source, None, everywhere, skip, target, workspace_budget, dim, this_cpu, weights, json)
+
+
+def _fuse(
+    source: Path,
+    destination: Path | None,
+    everywhere: bool,
+    skip: list[str] | None,
+    target: str,
+    workspace_budget: int | None,
+    dim: list[str] | None,
+    this_cpu: bool,
+    weights: str | None,
+    json: bool,
+) -> None:
+    with display.progress_bar() as progress:
+        report = api.optimize(
+            source,
+            destination,
+            everywhere=everywhere,
+            skip=skip or (),
+            target=target,
+            workspace_budget=workspace_budget,
+            dims=_parse_dims(dim),
+            this_cpu=this_cpu,
+            weights=weights,
+            progress=progress,
+        )
+    display.show(json, report.to_dict(), display.report_lines(report))
+
+
+@app.command()
+def workspace(
+    op: Annotated[
+        str, typer.Argument(help="Swish, SwiGLU, ReGLU, GeGLU, MLP, CumSum or ReduceXorSum.")
+    ],
+    shape: Annotated[
+        str, typer.Option(metavar="A,B,...", help="For MLP: rows,input,hidden,output.")
+    ],
+    dtype: Annotated[
+        str | None, typer.Option(help="float32 unless given; int16 for ReduceXorSum.")
+    ] = None,
+    target: Target = "cpu",
+    workspace_budget: Budget = None,
+    last_axis: Annotated[
+        bool, typer.Option("--last-axis/--first-axis", help="CumSum's axis.")
+    ] = True,
+    reuse_source: Annotated[
+        bool, typer.Option("--reuse-source", help="ReduceXorSum may overwrite an input.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Print an op's workspace bounds, and its tiles on a target."""
+    if not all(size.strip().isdecimal() for size in shape.split(",")):
+        raise GlufuseError(f"--shape takes sizes such as 512,11008, not '{shape}'")
+    sizes = [int(size) for size in shape.split(",")]
+    dtype = dtype or ("int16" if op == "ReduceXorSum" else "float32")
+    forms = {"last_axis": last_axis, "reuse_source": reuse_source}
+    plan = tiling.plan(op, sizes, dtype, target=target, workspace_budget=workspace_budget, **forms)
+    bounded = fold_rows(sizes, dtype) if op == "CumSum" else sizes
+    bounds = tiling.workspace_bounds(op, bounded, dtype, **forms)
+    facts = {"op": op, "shape": sizes, "dtype": dtype, "target": target, **bounds._asdict()}
+    facts |= {
+        "tile": plan.tile,
+        "unit": plan.unit,
+        "full_tiles": plan.full_tiles,
+        "tail": plan.tail,
+    }
+    facts |= {"workspace_bytes": plan.workspace_bytes, **plan.attributes, "note": plan.note}
+    title = f"{op} {dtype} {sizes} on {target}"
+    display.show(json, facts, display.workspace_lines(title, bounds, plan))
+
+
+@app.command()
+def verify(
+    a: First,
+    b: Second,
+    inputs: Inputs = None,
+    dim: Sizes = None,
+    seed: Annotated[int, typer.Option(min=0, help="For the seeded inputs.")] = 0,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(min=0, help="As a share of an output's largest value. By default, by type."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Compare two models output by output. Exits with 1 if they differ."""
+    with display.progress_bar() as progress:
+        progress("Running both models", 0, 0)
+        outputs = compare.verify(a, b, inputs, _parse_dims(dim), seed, tolerance)
+    passed = all(output.passed for output in outputs)
+    facts = {"passed": passed, "outputs": [dataclasses.asdict(output) for output in outputs]}
+    display.show(json, facts, display.verify_lines(outputs))
+    raise typer.Exit(0 if passed else 1)
+
+
+@app.command()
+def bench(
+    a: First,
+    b: Second,
+    inputs: Inputs = None,
+    dim: Sizes = None,
+    threads: Annotated[int, typer.Option(min=0, help="0 is ONNX Runtime's default.")] = 0,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to time for.")] = 5,
+    json: Json = False,
+) -> None:
+    """Time two models in turn, and measure their load time and memory."""
+    with display.progress_bar() as progress:
+        timing, footprints = compare.bench(
+            [a, b], inputs, _parse_dims(dim), threads, seconds, progress
+        )
+    facts = {**dataclasses.asdict(timing), "within_noise": timing.within_noise}
+    for prefix, footprint in zip("ab", footprints, strict=True):
+        facts |= {f"{prefix}_{key}": value for key, value in dataclasses.asdict(footprint).items()}
+    display.show(json, facts, display.bench_lines([a, b], timing, footprints))
+
+
+@app.command()
+def restore(source: Source, destination: Destination, json: Json = False) -> None:
+    """Turn an optimized model back into standard ops with plain weights."""
+    with display.progress_bar() as progress:
+        count = api.restore(source, destination, progress=progress)
+    display.show(json, {"restored": count}, [f"Fused nodes turned back into standard ops: {count}"])
+
+
+@app.command()
+def library(
+    copy_to: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Copy the library there, and print that path."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Print the path of the custom-op library."""
+    path = library_path()
+    if copy_to is not None:
+        try:
+            copy_to.mkdir(parents=True, exist_ok=True)
+            # A new file, since a running process may have the old one mapped.
+            staged = Path(shutil.copy(path, copy_to / ".libglufuse.partial"))
+            path = str(staged.replace(copy_to / Path(path).name))
+        except OSError as error:
+            raise GlufuseError(f"cannot copy to '{copy_to}': {error.strerror}") from error
+    display.show(json, {"path": path}, [path])

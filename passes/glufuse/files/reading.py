@@ -1,0 +1,85 @@
+"""Loading a model. Each way in which a file can be wrong ends in one line that names it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from glufuse.errors import GlufuseError, first_line
+from glufuse.files import structure
+from glufuse.files.tensors import LFS_POINTER, locate, map_tensors
+
+# (offset, bytes): what people mistake for an ONNX file.
+_OTHER_FORMATS = {
+    (0, LFS_POINTER): "a Git LFS pointer; fetch the model with 'git lfs pull'",
+    (0, b"PK\x03\x04"): "a zip archive, such as a PyTorch checkpoint; export it to ONNX first",
+    (0, b"\x80"): "a pickle, such as a PyTorch checkpoint; export it to ONNX first",
+    (0, b"GGUF"): "a GGUF file, not an ONNX model",
+    (4, b"ORTM"): "in ONNX Runtime's .ort format; use the .onnx file that it was made from",
+    (8, b'{"'): "a safetensors checkpoint; export it to ONNX first",
+}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: ir.Model
+    path: Path | None
+    data_files: frozenset[Path]
+
+
+def load(path: Path) -> Loaded:
+    try:
+        proto = _parse(path.read_bytes(), f"'{path}'")
+    except OSError as error:
+        raise GlufuseError(f"cannot read '{path}': {error.strerror}") from error
+    absolute = Path(os.path.normpath(path.absolute()))
+    return _finish(proto, path, absolute.parent, path.resolve().parent)
+
+
+def load_bytes(data: bytes, data_folder: Path | None) -> Loaded:
+    folder = (data_folder or Path()).resolve()
+    return _finish(_parse(data, "the model"), None, folder, folder)
+
+
+def _parse(data: bytes, subject: str) -> onnx.ModelProto:
+    if not data:
+        raise GlufuseError(f"{subject} is empty")
+    problem = "not an ONNX model, or it is cut short"
+    try:
+        proto = onnx.load_from_string(data)
+        if proto.HasField("graph") and proto.opset_import:
+            return proto
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            problem = f"nested more than {structure.MOST_NESTING} levels deep"
+    for (offset, mark), description in _OTHER_FORMATS.items():
+        if data.startswith(mark, offset):
+            problem = description
+    raise GlufuseError(f"{subject} is {problem}")
+
+
+def _finish(proto: onnx.ModelProto, path: Path | None, folder: Path, real_folder: Path) -> Loaded:
+    structure.require_supported(proto)
+    try:
+        model = ir.from_proto(proto)
+    except Exception as error:  # onnx_ir wraps each level's error in another
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise GlufuseError(f"the model is malformed: {first_line(cause)}") from error
+    data_files: set[Path] = set()
+
+    def attach(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if isinstance(tensor, ir.ExternalTensor):
+            tensor = locate(tensor, folder, real_folder)
+            data_files.add(Path(tensor.path))
+        return tensor
+
+    map_tensors(model, attach)
+    structure.sort(model)
+    return Loaded(model, path, frozenset(data_files))

@@ -1,0 +1,210 @@
+"""Swish and the GLUs. A product becomes a site if:
+
+1. two of its factors, or one op, form an activation, with constants right for the type;
+2. at most one other factor remains, and the scalars multiply to exactly 1;
+3. the gate, the value and the result have one type, and a kernel takes it;
+4. neither the value nor a constant broadcasts the gate to a larger shape;
+5. nothing else reads an intermediate result.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Collection, Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse import ops
+from glufuse.match import gates
+from glufuse.match.algebra import Algebra, Term
+from glufuse.match.facts import Facts, op_name, operands
+from glufuse.match.gates import Activation
+from glufuse.match.packed import find_halves
+from glufuse.match.projections import have_one_shape
+from glufuse.match.sites import Refusal, Refused, Site, number
+
+ROOTS = ("Mul", "Div", "Cast", "CastLike", "Swish", "com.microsoft.QuickGelu", *gates.GLU_OPS)
+_MOST_FACTORS = 12
+
+
+def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Site | Refusal]:
+    """Yield refusals, until a site is found."""
+    output = root.outputs[0]
+    dtype = facts.dtype(output)
+    # Other sites read past a no-op Cast, so none may be a site's output.
+    if facts.through_casts(output) is not output or (dtype and not dtype.is_floating_point()):
+        return
+    algebra = Algebra(facts, dtype if dtype in ops.FLOAT_TYPES else ops.FLOAT32)
+    if rule := gates.GLU_OPS.get(op_name(root)):
+        whole = rule(facts, root)
+        if whole and whole.gate.kind not in skip:
+            yield _attempt(algebra, whole, operands(root, 2)[1], output)
+        return
+    product = algebra.product(output)
+    factors = product.factors()
+    for factor in factors if len(factors) <= _MOST_FACTORS else ():
+        try:
+            activation = gates.find_activation(algebra, factor, factors)
+        except Refused as refusal:
+            curve = gates.read_curve(algebra, factor)
+            is_gelu = curve is not None and curve.node.op_type in ("Erf", "Tanh")
+            if curve and (kind := "GeGLU" if is_gelu else "Swish") not in skip:
+                yield Refusal(kind, curve.node.outputs[0], str(refusal))
+            continue
+        if activation is not None:
+            yield from _complete(algebra, activation, product, skip)
+
+
+def _complete(
+    algebra: Algebra, activation: Activation, product: Term, skip: Collection[str]
+) -> Iterator[Site | Refusal]:
+    """Account for the product's other factors: as one subtree, or else one by one."""
+    own = list(activation.factors)
+    near = None
+    for tree in (product.isolate(own), product):
+        rest = [factor for factor in tree.factors() if factor not in own]
+        kind = activation.gate.kind if rest else "Swish"
+        if kind in skip or (not rest and activation.gate is not ops.SWIGLU):
+            return
+        if len(rest) > 1 or any(factor.inverted for factor in rest):
+            continue
+        scale = tree.total_scale() * activation.scale
+        if scale == 1:
+            yield _attempt(algebra, activation, rest[0].value if rest else None, product.value)
+            return
+        near = Refusal(kind, own[0].value, f"it is multiplied by {scale:.7g}")
+    if near:
+        yield near
+
+
+def _attempt(
+    algebra: Algebra, activation: Activation, value: ir.Value | None, output: ir.Value
+) -> Site | Refusal:
+    kind = "Swish" if value is None else activation.gate.kind
+    try:
+        site = _make_site(algebra, kind, activation, value, output)
+    except Refused as refusal:
+        anchor = activation.factors[0].value if activation.factors else output
+        return Refusal(kind, anchor, str(refusal))
+    return site if value is None else _with_halves(algebra, _with_clamps(algebra, site))
+
+
+def _make_site(
+    algebra: Algebra, kind: str, activation: Activation, value: ir.Value | None, output: ir.Value
+) -> Site:
+    facts = algebra.facts
+    inputs = tuple(algebra.source(operand) for operand in (activation.x, value) if operand)
+    if any(
+        not abs(parameter) <= np.finfo(np.float32).max
+        for parameter in activation.parameters.values()
+    ):
+        raise Refused("its alpha is not finite")
+    site = Site(
+        kind,
+        "Swish" if value is None else activation.gate.name,
+        inputs,
+        output,
+        algebra.dtype,
+        {name: number(parameter) for name, parameter in activation.parameters.items()},
+        activation.gate,
+        activation.bias and algebra.source(activation.bias),
+    )
+    for operand in (*site.operands, output):
+        if (dtype := facts.dtype(operand)) != algebra.dtype:
+            if dtype is None:
+                raise Refused(f"the type of '{operand.name}' is unknown")
+            mixed = dtype in ops.FLOAT_TYPES
+            raise Refused(
+                "its types differ" if mixed else f"no kernel takes {ops.type_name(dtype)}"
+            )
+    if value is not None and not _match_in_shape(facts, *inputs):
+        raise Refused("the gate and the value are not known to have one shape")
+    _require_legal(facts, site)
+    return site
+
+
+def _match_in_shape(facts: Facts, gate: ir.Value, value: ir.Value) -> bool:
+    if facts.same_shape(gate, value):
+        return True
+    gate, value = _unclamped(facts, gate)[0], _unclamped(facts, _unshifted(facts, value)[0])[0]
+    return have_one_shape(facts, gate, value) or find_halves(facts, gate, value) is not None
+
+
+def _require_legal(facts: Facts, site: Site) -> None:
+    rank = len(facts.shape(site.inputs[0]) or ())
+    for node in facts.between(site.operands, site.output):
+        for operand in facts.data_inputs(node):
+            constant = None if operand in site.operands else facts.constant(operand)
+            if constant is not None and constant.ndim > rank:
+                raise Refused(f"the constant '{operand.name}' may raise the result's rank")
+    facts.require_exclusive(site)
+
+
+def _unclamped(facts: Facts, value: ir.Value) -> tuple[ir.Value, float, float]:
+    """One Clip, or a Min and a Max in either order."""
+    x, low, high = gates.clamp(facts, facts.through_casts(value))
+    inner, inner_low, inner_high = gates.clamp(facts, facts.through_casts(x))
+    both = max(low, inner_low), min(high, inner_high)
+    return (facts.through_casts(inner), *both) if both[0] <= both[1] else (x, low, high)
+
+
+def _unshifted(facts: Facts, value: ir.Value) -> tuple[ir.Value, float]:
+    node = value.producer()
+    if node is not None and op_name(node) == "Add":
+        a, b = operands(node, 2)
+        for x, other in ((a, b), (b, a)):
+            if (offset := facts.scalar(other)) is not None and math.isfinite(offset):
+                return x, offset
+    return value, 0.0
+
+
+def _with_clamps(algebra: Algebra, site: Site) -> Site:
+    """gpt-oss's form: swish(min(gate, limit)) * (clip(value) + offset)."""
+    if site.gate is not ops.SWIGLU:
+        return site
+    facts = algebra.facts
+    gate, gate_min, gate_max = _unclamped(facts, site.inputs[0])
+    value, offset = _unshifted(facts, site.inputs[1])
+    value, value_min, value_max = _unclamped(facts, value)
+    if gate_min != -math.inf or gate_max == math.inf:
+        return site
+    limits = {"gate_max": gate_max, "value_min": value_min, "value_max": value_max}
+    parameters = {name: number(x) for name, x in {**limits, "value_offset": offset}.items()}
+    clamped = dataclasses.replace(
+        site,
+        op=ops.CLAMPED_SWIGLU.name,
+        gate=ops.CLAMPED_SWIGLU,
+        inputs=(gate, value),
+        attributes={**site.attributes, **parameters},
+    )
+    try:
+        _require_legal(facts, clamped)
+    except Refused:
+        return site
+    return clamped
+
+
+def _with_halves(algebra: Algebra, site: Site) -> Site:
+    """Read gate and value in place, if they are the halves of one tensor and of no other use."""
+    found = None if site.gate_bias else find_halves(algebra.facts, *site.inputs)
+    if found is None:
+        return site
+    whole, halves = found
+    slices = {
+        name: np.array([part.start, part.stop, halves.axis, part.step], np.int64)
+        for name, part in (("gate_slice", halves.gate), ("value_slice", halves.value))
+    }
+    packed = dataclasses.replace(
+        site,
+        op=f"Packed{site.op}",
+        inputs=(whole,),
+        attributes={**site.attributes, "axis": halves.axis, **slices},
+        halves=halves,
+    )
+    try:
+        algebra.facts.require_exclusive(packed)
+    except Refused:
+        return site
+    return packed

@@ -1,0 +1,49 @@
+"""Which of a model's local functions hold a part of a site, and so have to be inlined."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from glufuse import ops
+from glufuse.graphs import can_inline, inline
+from glufuse.match.facts import Facts
+from glufuse.match.finder import Matches, find_sites
+from glufuse.options import Options
+
+_OWNER = "glufuse.function"
+
+
+def local_functions(model: ir.Model) -> list[ir.OperatorIdentifier]:
+    return [name for name in model.functions if name[0] != ops.DOMAIN]
+
+
+def survey(
+    model: ir.Model, options: Options, *, respect_layout: bool
+) -> tuple[set[ir.OperatorIdentifier], Matches]:
+    """Match a fully inlined copy. Returns the functions to inline, and what the copy holds."""
+    copy, names = model.clone(), local_functions(model)
+    for index, name in enumerate(names):
+        for node in copy.functions[name].all_nodes():
+            node.metadata_props[f"{_OWNER}.{index}"] = ""
+    # An inlined node inherits the marks of the calls that led to it.
+    inline(copy, set(names))
+    facts = Facts(copy)
+    matches = find_sites(facts, options, respect_layout=respect_layout)
+    nodes = {node for site in matches.sites for node in _sources(facts, site.operands, site.output)}
+    marks = {mark for node in nodes for mark in node.metadata_props}
+    return {name for index, name in enumerate(names) if f"{_OWNER}.{index}" in marks}, matches
+
+
+def _sources(facts: Facts, inputs: tuple[ir.Value, ...], output: ir.Value) -> list[ir.Node]:
+    """A site's nodes, and those that give it its constants."""
+    nodes = facts.between(inputs, output)
+    read = (value for node in nodes for value in node.inputs if value and value not in inputs)
+    return nodes + [producer for value in read if (producer := value.producer())]
+
+
+def warnings(model: ir.Model) -> list[str]:
+    return [
+        f"function '{name[1]}' has another opset than the model, so it was not searched"
+        for name in local_functions(model)
+        if not can_inline(model, model.functions[name])
+    ]

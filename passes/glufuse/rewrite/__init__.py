@@ -1,0 +1,1 @@
+"""Turning sites into nodes, and back. Only this package changes a graph."""

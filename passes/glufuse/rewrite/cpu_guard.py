@@ -1,0 +1,42 @@
+"""Ties a model in ONNX Runtime's blocked layout to the class of CPU that it was laid out for.
+
+On a CPU of another vector width such a model would run and be silently wrong.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse import ops
+from glufuse.graphs import Names
+from glufuse.rewrite.bodies import Body
+
+METADATA_KEY = "glufuse.cpu_class"
+
+
+def describe(block: int) -> str:
+    family = {8: "x86-64 without AVX-512", 16: "x86-64 with AVX-512"}.get(block)
+    return f"channel blocks of {block}" + (f" ({family})" if family else "")
+
+
+def add_guard(model: ir.Model, block: int) -> None:
+    """Four channels are padded to one block, and reshaping that to [block] fails on another class.
+
+    The sum of those zeros is added to one weight, which keeps the guard from being pruned. Where
+    it passes, it is folded into that weight on loading, and costs nothing.
+    """
+    convolutions = (node for node in model.graph.all_nodes() if node.domain == ops.BLOCKED_LAYOUT)
+    convolution = next(node for node in convolutions if node.op_type == "Conv")
+    op = Body()
+    zeros = op.Constant(value=ir.tensor(np.zeros((1, 4, 1, 1), np.float32)))
+    flat = op.Reshape(op.ReorderInput(zeros, domain=ops.BLOCKED_LAYOUT), op.integers([block]))
+    weight = op.Add(convolution.inputs[1], op.ReduceSum(flat, keepdims=0))
+    names = Names(model)
+    for node in op.nodes:
+        node.name = names.fresh(f"glufuse: this model needs a CPU with {describe(block)}")
+        node.outputs[0].name = names.fresh("glufuse.cpu_guard")
+    assert convolution.graph is not None
+    convolution.graph.insert_before(convolution, op.nodes)
+    convolution.replace_input_with(1, weight)
+    model.metadata_props[METADATA_KEY] = describe(block)

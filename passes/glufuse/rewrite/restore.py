@@ -1,0 +1,109 @@
+"""Back to standard ops: inline each fused node's body, and fold the unpacking of its weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse import ops
+from glufuse.errors import GlufuseError
+from glufuse.graphs import Names, inline, remove_unused, substitute
+from glufuse.match.constants import evaluator, stored_tensor
+from glufuse.match.facts import Facts
+from glufuse.match.sites import Array
+from glufuse.report import Progress
+
+# Computes a constant anew on each call, so that memory holds one weight at a time.
+Recipe = Callable[[], Array]
+_SMALL = 1024
+
+
+def restore_model(model: ir.Model, progress: Progress) -> int:
+    """Returns how many fused nodes there were."""
+    before = list(model.graph.all_nodes())
+    if any(node.domain == ops.BLOCKED_LAYOUT for node in before):
+        raise GlufuseError(
+            "this model has ONNX Runtime's blocked layout for one class of CPU, which cannot be "
+            "undone; go back to the model that it was made from"
+        )
+    fused = [node for node in before if node.domain == ops.DOMAIN]
+    packed = [value for node in fused for value in node.inputs if value]
+    inline(model, {name for name in model.functions if name[0] == ops.DOMAIN})
+    for node in model.graph.all_nodes():
+        if node.domain == ops.DOMAIN:
+            raise GlufuseError(f"the model has no function for {node.op_type} at its own opset")
+    model.opset_imports.pop(ops.DOMAIN, None)
+    old = set(before)
+    new = [node for node in model.graph.all_nodes() if node not in old]
+    _fold(model, new, progress)
+    _drop_no_ops(model, new)
+    remove_unused(model, [*packed, *(value for node in new for value in node.outputs)])
+    return len(fused)
+
+
+def _fold(model: ir.Model, nodes: list[ir.Node], progress: Progress) -> None:
+    recipes: dict[ir.Value, Recipe] = {}
+    for node in nodes:
+        inputs = [recipes.get(value) or _stored(value) for value in node.inputs if value]
+        if inputs and all(inputs) and node.domain == "":
+            recipes[node.outputs[0]] = _recipe(model, node, list(filter(None, inputs)))
+    folded = {value.producer() for value in recipes}
+    needed = [value for value in recipes if not folded.issuperset(value.consumers())]
+    names = Names(model)
+    for done, value in enumerate(needed):
+        progress("Unpacking", done, len(needed))
+        array, last = recipes[value](), value.producer()
+        # A 16-bit model's weight stays 16-bit, ahead of the Cast that widens it.
+        source = last.inputs[0] if last and last.op_type == "Cast" else None
+        if source in recipes and (narrow := recipes[source]()).itemsize < array.itemsize:
+            value, array = source, narrow
+        name = names.fresh(f"restored_{done}")
+        initializer = ir.Value(const_value=_tensor(name, array, recipes[value]))
+        substitute(value, initializer)
+        initializer.name = name
+        model.graph.register_initializer(initializer)
+
+
+def _stored(value: ir.Value) -> Recipe | None:
+    tensor = stored_tensor(value)
+    return None if tensor is None else tensor.numpy
+
+
+def _recipe(model: ir.Model, node: ir.Node, inputs: list[Recipe]) -> Recipe:
+    run = evaluator(node, model.opset_imports)
+    return lambda: run([recipe() for recipe in inputs])
+
+
+def _tensor(name: str, array: Array, recipe: Recipe) -> ir.TensorProtocol:
+    if array.size <= _SMALL or not array.any():
+        return ir.tensor(array, name=name)
+    dtype = ir.DataType.from_numpy(array.dtype)
+    return ir.LazyTensor(lambda: ir.Tensor(recipe()), dtype, ir.Shape(array.shape), name=name)
+
+
+def _drop_no_ops(model: ir.Model, nodes: list[ir.Node]) -> None:
+    """A body casts, scales and adds a bias whether or not its node needs to."""
+    facts = Facts(model)
+    for node in nodes:
+        source, output = node.inputs[0] if node.inputs else None, node.outputs[0]
+        if source is None or not _changes_nothing(facts, node):
+            continue
+        if not output.is_graph_output():
+            output.replace_all_uses_with(source)
+        elif source.producer() and not source.is_graph_output():
+            name = source.name
+            substitute(output, source)
+            output.name = name
+
+
+def _changes_nothing(facts: Facts, node: ir.Node) -> bool:
+    if node.op_type == "Cast":
+        source = node.inputs[0]
+        return source is not None and facts.dtype(source) == node.attributes.get_int("to")
+    neutral = {"Mul": 1, "Add": 0}.get(node.op_type, math.nan)
+    other = node.inputs[-1]
+    tensor = stored_tensor(other) if other and not math.isnan(neutral) else None
+    return tensor is not None and bool(np.all(tensor.numpy() == neutral))

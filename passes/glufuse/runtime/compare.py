@@ -1,0 +1,142 @@
+"""Two whole models side by side: whether they agree, and which is faster."""
+
+from __future__ import annotations
+
+import math
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse import files, ops
+from glufuse.errors import GlufuseError, first_line
+from glufuse.match.sites import Array
+from glufuse.report import Progress
+from glufuse.runtime import library, timing
+from glufuse.runtime.check import relative_error
+from glufuse.runtime.inputs import make_inputs
+
+_FLOAT32_TOLERANCE = 1e-4
+_16_BIT_TOLERANCES = {ops.FLOAT16: 1e-2, ops.BFLOAT16: 5e-2}
+# A value that rounds to the next 8-bit step in one layer moves every layer after it.
+_INTEGER_TOLERANCE = 1e-1
+
+
+@dataclass(frozen=True)
+class OutputDifference:
+    name: str
+    error: float  # relative to the largest value of the first model's output
+    tolerance: float
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Footprint:
+    load_seconds: float
+    resident_bytes: int
+
+
+def verify(
+    a: Path,
+    b: Path,
+    given: Path | None,
+    dims: Mapping[str, int],
+    seed: int,
+    tolerance: float | None,
+) -> list[OutputDifference]:
+    models = files.load(a).model, files.load(b).model
+    feeds = make_inputs(models[0], given, dims, seed)
+    names, other_names = ([value.name or "" for value in model.graph.outputs] for model in models)
+    if unshared := sorted(set(names) ^ set(other_names)):
+        raise GlufuseError(f"only one of the models has the output '{unshared[0]}'")
+    limit = _default_tolerance(models[0]) if tolerance is None else tolerance
+    del models
+    expected, actual = (
+        dict(zip(order, _runner(path, feeds, 0)(), strict=True))
+        for path, order in ((a, names), (b, other_names))
+    )
+    differences = []
+    for name in names:
+        error = _difference(actual[name], expected[name])
+        is_exact = isinstance(expected[name], np.ndarray) and expected[name].dtype.kind != "f"
+        own = 0.0 if is_exact and tolerance is None else limit
+        differences.append(OutputDifference(name, error, own, error <= own))
+    return differences
+
+
+def _default_tolerance(model: ir.Model) -> float:
+    """By the narrowest arithmetic in the model, whatever the type of its outputs."""
+    if any(node.attributes.get_int("accuracy_level") == 4 for node in model.graph.all_nodes()):
+        return _INTEGER_TOLERANCE
+    values = (*model.graph.inputs, *model.graph.outputs, *model.graph.initializers.values())
+    found = (limit for t, limit in _16_BIT_TOLERANCES.items() if any(v.dtype == t for v in values))
+    return max(found, default=_FLOAT32_TOLERANCE)
+
+
+def _difference(actual: Any, expected: Any) -> float:
+    if isinstance(expected, list) and isinstance(actual, list) and len(actual) == len(expected):
+        return max(map(_difference, actual, expected), default=0.0)
+    if isinstance(expected, dict) and isinstance(actual, dict) and actual.keys() == expected.keys():
+        return _difference(*(np.array([d[key] for key in expected]) for d in (actual, expected)))
+    if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):
+        return 0.0 if actual is expected else math.inf
+    if actual.dtype != expected.dtype or expected.dtype.kind in "OSU":
+        return (
+            0.0 if actual.dtype == expected.dtype and np.array_equal(actual, expected) else math.inf
+        )
+    return relative_error(actual, expected)
+
+
+def _runner(path: Path, feeds: Mapping[str, Array], threads: int) -> Callable[[], list[Any]]:
+    """A function that runs the model. It has been run once, to surface errors."""
+    try:
+        session = library.open_session(path, library.session_options(plugin=True, threads=threads))
+        library.run(session, feeds)
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise GlufuseError(f"ONNX Runtime cannot run '{path}': {first_line(error)}") from error
+    return lambda: library.run(session, feeds)
+
+
+def bench(
+    paths: Sequence[Path],
+    given: Path | None,
+    dims: Mapping[str, int],
+    threads: int,
+    seconds: float,
+    progress: Progress,
+) -> tuple[timing.Comparison, list[Footprint]]:
+    progress("Loading", 0, 0)
+    first, _ = (files.load(path).model for path in paths)
+    feeds = make_inputs(first, given, dims, 0)
+    del first, _
+    a, b = (_runner(path, feeds, threads) for path in paths)
+    comparison = timing.compare(a, b, seconds, progress)
+    del a, b
+    progress("Measuring memory", 0, 0)
+    return comparison, [footprint(path, feeds, threads) for path in paths]
+
+
+def footprint(path: Path, feeds: Mapping[str, Array], threads: int) -> Footprint:
+    """Load and run a model in a process of its own, where nothing else counts toward its memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure_footprint, path, feeds, threads).result()
+
+
+def _measure_footprint(path: Path, feeds: Mapping[str, Array], threads: int) -> Footprint:
+    start = time.perf_counter()
+    session = library.open_session(path, library.session_options(plugin=True, threads=threads))
+    loaded = time.perf_counter() - start
+    library.run(session, feeds)
+    if sys.platform != "linux":
+        return Footprint(loaded, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return Footprint(loaded, pages * os.sysconf("SC_PAGE_SIZE"))
