@@ -16,26 +16,22 @@ GLUFUSE_INLINE Floats Polynomial(Floats x, const float (&ascending)[Terms]) {
   return sum;
 }
 
-// 2^t as fraction * power, for t in [-127, 128]. The ends give exactly zero and infinity.
-struct Exp2 {
-  GLUFUSE_INLINE explicit Exp2(Floats t) {
-    // Minimax on [-0.5, 0.5]: relative error 9.2e-8.
-    constexpr float kFit[] = {1.0f,          0.693147004f,   0.240222424f,
-                              0.0555073358f, 0.00967151672f, 0.00132647366f};
-    const Floats biased = t + (kRounder + 127);
-    fraction = Polynomial(t - (biased - (kRounder + 127)), kFit);
-    power = (Floats)((Words)biased << 23);
-  }
-  Floats fraction, power;
-};
-
-// x / (1 + 2^t). Dividing by infinity gives the right limit for huge negative gates.
-GLUFUSE_INLINE Floats DivideByOnePlusExp2(Floats x, Floats t) {
-  const Floats high = Splat(128), low = Splat(-64);
-  t = t < high ? t : high;
-  const Exp2 e(t > low ? t : low);
-  return x / Fma(e.fraction, e.power, Splat(1));
+// 2^t, for any t: far enough out it is exactly zero or infinity.
+GLUFUSE_INLINE Floats Exp2(Floats t) {
+  // Minimax on [-0.5, 0.5]: relative error 9.2e-8.
+  constexpr float kFit[] = {1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151672f, 0.00132647366f};
+#ifdef GLUFUSE_HAS_SCALE
+  const Floats whole = Round(t);
+  return TimesPowerOfTwo(Polynomial(t - whole, kFit), whole);
+#else
+  t = Max(Min(t, Splat(128)), Splat(-127));
+  const Floats biased = t + (kRounder + 127);
+  return Polynomial(t - (biased - (kRounder + 127)), kFit) * (Floats)((Words)biased << 23);
+#endif
 }
+
+// Dividing by infinity gives the right limit for huge negative gates.
+GLUFUSE_INLINE Floats DivideByOnePlusExp2(Floats x, Floats t) { return x / (1 + Exp2(t)); }
 
 struct SwishGate {
   explicit SwishGate(const Activation& activation)
@@ -73,9 +69,7 @@ struct GeluGate {
     constexpr float kFit[] = {-1.0f,           -1.1511097f,    -0.459156215f,
                               -0.0526865683f,  0.00737689668f, -0.000399084034f,
                               -7.16558206e-5f, 1.47316177e-5f, -7.96066502e-7f};
-    const Floats t = Polynomial(Abs(gate), kFit), low = Splat(-127);
-    const Exp2 e(t > low ? t : low);
-    const Floats tail = e.fraction * e.power;
+    const Floats tail = Exp2(Polynomial(Abs(gate), kFit));
     return gate * (gate > 0 ? 1 - tail : tail) * value;
   }
 };

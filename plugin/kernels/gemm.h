@@ -41,7 +41,7 @@ __attribute__((noinline)) void MultiplyTile(const Chunk& chunk, const Tile tile,
       if constexpr (Rows == kTileRows) {
         GLUFUSE_UNROLL
         for (size_t line = 0; line < (Rows + 1) / 2; ++line, next_rows += kCacheLine) {
-          Prefetch(next_rows);
+          Prefetch<1>(next_rows);
         }
       }
       GLUFUSE_UNROLL
@@ -82,9 +82,13 @@ GLUFUSE_INLINE void MultiplyRows(const Chunk& chunk, Tile tile, size_t rows, Loo
   while (rows > 0) {
     // Two middling tiles keep the FMA units busier than a full one and a sliver.
     const size_t count = rows <= kTileRows ? rows : Least(kTileRows, (rows + 1) / 2);
-    WithCount<kTileRows>(count, [&](auto constant) {
-      MultiplyTile<decltype(constant)::value, 1, false, FetchBytes>(chunk, tile, lookahead);
-    });
+    if (count == kTileRows && lookahead.stride() <= kCacheLine) {
+      MultiplyTile<kTileRows, 1, false, kCacheLine>(chunk, tile, lookahead);
+    } else {
+      WithCount<kTileRows>(count, [&](auto constant) {
+        MultiplyTile<decltype(constant)::value, 1, false, FetchBytes>(chunk, tile, lookahead);
+      });
+    }
     tile.rows += count;
     tile.sums += count * kPanelColumns;
     rows -= count;
@@ -98,7 +102,7 @@ void MultiplyAs(const Product& product) {
   const size_t rows = product.row_count;
   const size_t tiles = (rows + kTileRows - 1) / kTileRows;
   const bool keep = product.decoded && rows >= 2 * kTileRows;
-  Lookahead lookahead = LookAhead(product, tiles * kPanelVectors / VectorsFor(rows));
+  Lookahead lookahead(product, kFetch, tiles * kPanelVectors / VectorsFor(rows));
   for (size_t done = 0; done < product.depth; done += kChunkDepth) {
     Tile tile{static_cast<const FloatChunk*>(product.rows) + done / kChunkDepth * rows,
               Least(kChunkDepth, product.depth - done), product.sums,

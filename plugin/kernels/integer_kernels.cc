@@ -5,6 +5,7 @@ namespace glufuse {
 namespace {
 
 constexpr size_t kGroupVectors = kGroupDepth / kLanes;
+constexpr size_t kGroupBytes = FourBitChunk::kStepBytes * kGroupDepth / kDepthStep;
 
 template <size_t Distance>
 struct Swap {
@@ -72,9 +73,12 @@ __attribute__((noinline)) void MultiplyTile(const FourBitChunk& chunk, const Int
   for (size_t first = 0; first < kPanelColumns; first += kVectors * kLanes) {
     for (size_t k = 0; k < depth; k += kGroupDepth) {
       const size_t group = k / kGroupDepth;
+      // Or the compiler copies all the totals to the stack and back around this loop.
+      __asm__ volatile("" ::: "memory");
       const auto start = [&](size_t row) GLUFUSE_INLINE_LAMBDA {
         return HasZeroPoints ? Ints{} : Ints{} + rows[row].corrections[group];
       };
+      lookahead.Step<kGroupBytes>();
       Ints sums[Rows][kVectors];
       GLUFUSE_UNROLL
       for (size_t row = 0; row < Rows; ++row) {
@@ -83,7 +87,6 @@ __attribute__((noinline)) void MultiplyTile(const FourBitChunk& chunk, const Int
       }
       GLUFUSE_UNROLL
       for (size_t quad = 0; quad < kGroupDepth / 4; ++quad) {
-        if (quad % 2 == 0) lookahead.Step<FourBitChunk::kStepBytes>();
         Words w[kVectors];
         GLUFUSE_UNROLL
         for (size_t v = 0; v < kVectors; ++v) {
@@ -121,7 +124,7 @@ template <bool HasZeroPoints>
 void MultiplyAs(const Product& product) {
   const size_t rows = product.row_count;
   const size_t tiles = (rows + kDotRows - 1) / kDotRows;
-  Lookahead lookahead = LookAhead(product, tiles * kPanelVectors / VectorsFor(rows));
+  Lookahead lookahead(product, kGroupBytes, tiles * kPanelVectors / VectorsFor(rows));
   if (!product.accumulate) __builtin_memset(product.sums, 0, rows * kPanelColumns * sizeof(float));
   for (size_t done = 0; done < product.depth; done += kChunkDepth) {
     const size_t depth = Least(kChunkDepth, product.depth - done);

@@ -82,24 +82,26 @@ class DequantizedChunk : public FourBitChunk {
 };
 
 // Spreads the prefetch of the weights that come next evenly over the steps that use these.
-struct Lookahead {
-  template <size_t StepBytes>
+class Lookahead {
+ public:
+  // `passes` is how many times the product steps through its weights.
+  Lookahead(const Product& product, size_t step_bytes, size_t passes)
+      : address_(product.next_read), stride_((step_bytes + passes - 1) / passes) {}
+
+  size_t stride() const { return stride_; }
+
+  // Bytes is at least the stride. It is a constant, because a loop here spills the sums.
+  template <size_t Bytes>
   GLUFUSE_INLINE void Step() {
     GLUFUSE_UNROLL
-    for (size_t line = 0; line < StepBytes / kCacheLine; ++line) Line();
+    for (size_t line = 0; line < Bytes; line += kCacheLine) Prefetch<2>(address_ + line);
+    address_ += stride_;
   }
-  GLUFUSE_INLINE void Line() {
-    Prefetch(address);
-    address += stride;
-  }
-  uintptr_t address;
-  size_t stride;
-};
 
-// `passes` is how many times the product steps through its weights.
-GLUFUSE_INLINE Lookahead LookAhead(const Product& product, size_t passes) {
-  return {product.next_read, (kCacheLine + passes - 1) / passes};
-}
+ private:
+  uintptr_t address_;
+  size_t stride_;
+};
 
 }  // namespace
 }  // namespace glufuse

@@ -1,5 +1,5 @@
 // Vector helpers that are the same at every width. The instruction set's header supplies the
-// tile sizes, Fma, the 16-bit loads and stores, and Dot: each lane's four 4-bit weights times its
+// tile sizes, Fma, Min and Max (which give their second operand if either is NaN), the 16-bit loads and stores, and Dot: each lane's four 4-bit weights times its
 // four signed bytes, summed between DotBegin and DotEnd over at most one group.
 #pragma once
 
@@ -17,8 +17,8 @@ constexpr size_t kCacheLine = 64;
 constexpr size_t Least(size_t a, size_t b) { return a < b ? a : b; }
 
 // A NaN passes through both.
-GLUFUSE_INLINE Floats AtMost(Floats x, Floats high) { return high < x ? high : x; }
-GLUFUSE_INLINE Floats AtLeast(Floats x, Floats low) { return low > x ? low : x; }
+GLUFUSE_INLINE Floats AtMost(Floats x, Floats high) { return Min(high, x); }
+GLUFUSE_INLINE Floats AtLeast(Floats x, Floats low) { return Max(low, x); }
 
 GLUFUSE_INLINE Floats Abs(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 GLUFUSE_INLINE Floats ToFloats(Ints x) { return __builtin_convertvector(x, Floats); }
@@ -27,8 +27,9 @@ GLUFUSE_INLINE Floats ToFloats(Ints x) { return __builtin_convertvector(x, Float
 constexpr float kRounder = 0x1.8p23f;
 
 // An address, not a pointer: it may lie past the end of the tensor.
+template <int CacheLevel>
 GLUFUSE_INLINE void Prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address));
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - CacheLevel);
 }
 
 struct Float32 {

@@ -27,6 +27,8 @@ from glufuse.match.sites import Refusal, Refused, Site, number
 
 ROOTS = ("Mul", "Div", "Cast", "CastLike", "Swish", "com.microsoft.QuickGelu", *gates.GLU_OPS)
 _MOST_FACTORS = 12
+# The kernel multiplies alpha by log2(e), in float32.
+_MOST_ALPHA = 1e38
 
 
 def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Site | Refusal]:
@@ -97,10 +99,10 @@ def _make_site(
     facts = algebra.facts
     inputs = tuple(algebra.source(operand) for operand in (activation.x, value) if operand)
     if any(
-        not abs(parameter) <= np.finfo(np.float32).max
+        not abs(parameter) <= _MOST_ALPHA
         for parameter in activation.parameters.values()
     ):
-        raise Refused("its alpha is not finite")
+        raise Refused("its alpha is out of range")
     site = Site(
         kind,
         "Swish" if value is None else activation.gate.name,

@@ -19,6 +19,18 @@ constexpr size_t kDotVectors = 2;
 constexpr __mmask16 kAllLanes = 0xffff;
 
 GLUFUSE_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+GLUFUSE_INLINE Floats Min(Floats a, Floats b) { return _mm512_maskz_min_ps(kAllLanes, a, b); }
+GLUFUSE_INLINE Floats Max(Floats a, Floats b) { return _mm512_maskz_max_ps(kAllLanes, a, b); }
+
+#define GLUFUSE_HAS_SCALE
+GLUFUSE_INLINE Floats Round(Floats x) {
+  return _mm512_maskz_roundscale_ps(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+
+// An infinite exponent gives zero or infinity even if x is NaN.
+GLUFUSE_INLINE Floats TimesPowerOfTwo(Floats x, Floats exponent) {
+  return _mm512_maskz_scalef_ps(kAllLanes, x, exponent);
+}
 
 GLUFUSE_INLINE Words Load16(const void* from) {
   return (Words)_mm512_maskz_cvtepu16_epi32(kAllLanes, Load<__m256i>(from));

@@ -19,6 +19,9 @@ GLUFUSE_INLINE Floats Fma(Floats a, Floats b, Floats c) {
   return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
 
+GLUFUSE_INLINE Floats Min(Floats a, Floats b) { return a < b ? a : b; }
+GLUFUSE_INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
+
 GLUFUSE_INLINE Words Load16(const void* from) { return (Words)vmovl_u16(Load<uint16x4_t>(from)); }
 
 GLUFUSE_INLINE void Store16(Words words, void* to) { Store(vmovn_u32((uint32x4_t)words), to); }

@@ -19,6 +19,9 @@ typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
 GLUFUSE_INLINE Floats Fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
+GLUFUSE_INLINE Floats Min(Floats a, Floats b) { return a < b ? a : b; }
+GLUFUSE_INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
+
 GLUFUSE_INLINE Words Load16(const void* from) {
   return __builtin_convertvector(Load<Halves>(from), Words);
 }
