@@ -38,9 +38,9 @@ __attribute__((noinline)) void MultiplyTile(const Chunk& chunk, const Tile tile,
     uintptr_t next_rows = reinterpret_cast<uintptr_t>(tile.rows + Rows);
     for (size_t k = 0; k < tile.depth; k += kDepthStep) {
       lookahead.Step<FetchBytes>();
-      if constexpr (Rows == kTileRows) {
+      if constexpr (2 * Rows > kTileRows) {
         GLUFUSE_UNROLL
-        for (size_t line = 0; line < (Rows + 1) / 2; ++line, next_rows += kCacheLine) {
+        for (size_t line = 0; line < kTileRows / 2; ++line, next_rows += kCacheLine) {
           Prefetch<1>(next_rows);
         }
       }
@@ -77,18 +77,22 @@ __attribute__((noinline)) void MultiplyTile(const Chunk& chunk, const Tile tile,
   shared_lookahead = lookahead;
 }
 
+using Decoded = DenseChunk<Float32>;
+
 template <size_t FetchBytes, class Chunk>
-GLUFUSE_INLINE void MultiplyRows(const Chunk& chunk, Tile tile, size_t rows, Lookahead& lookahead) {
+void MultiplyRows(const Chunk& chunk, Tile tile, size_t rows, Lookahead& lookahead) {
+  // Among many tiles, each has little to prefetch.
+  if constexpr (std::is_same_v<Chunk, Decoded> && FetchBytes > 2 * kCacheLine) {
+    if (lookahead.stride() <= 2 * kCacheLine) {
+      return MultiplyRows<2 * kCacheLine>(chunk, tile, rows, lookahead);
+    }
+  }
   while (rows > 0) {
     // Two middling tiles keep the FMA units busier than a full one and a sliver.
     const size_t count = rows <= kTileRows ? rows : Least(kTileRows, (rows + 1) / 2);
-    if (count == kTileRows && lookahead.stride() <= kCacheLine) {
-      MultiplyTile<kTileRows, 1, false, kCacheLine>(chunk, tile, lookahead);
-    } else {
-      WithCount<kTileRows>(count, [&](auto constant) {
-        MultiplyTile<decltype(constant)::value, 1, false, FetchBytes>(chunk, tile, lookahead);
-      });
-    }
+    WithCount<kTileRows>(count, [&](auto constant) {
+      MultiplyTile<decltype(constant)::value, 1, false, FetchBytes>(chunk, tile, lookahead);
+    });
     tile.rows += count;
     tile.sums += count * kPanelColumns;
     rows -= count;
@@ -97,7 +101,6 @@ GLUFUSE_INLINE void MultiplyRows(const Chunk& chunk, Tile tile, size_t rows, Loo
 
 template <class Chunk>
 void MultiplyAs(const Product& product) {
-  using Decoded = DenseChunk<Float32>;
   constexpr size_t kFetch = Chunk::kStepBytes;
   const size_t rows = product.row_count;
   const size_t tiles = (rows + kTileRows - 1) / kTileRows;

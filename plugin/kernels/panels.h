@@ -38,7 +38,11 @@ class FourBitChunk {
       for (size_t group = 0; group * kGroupDepth < depth; ++group) {
         const size_t block = (begin + group * kGroupDepth) >> block_shift;
         for (size_t column = 0; column < kPanelColumns; column += kLanes) {
-          Store(Format::Read(scales + block * kPanelColumns + column), &scales_[group][column]);
+          const auto* from = scales + block * kPanelColumns + column;
+          if (column * sizeof *from % kCacheLine == 0) {
+            Prefetch<2>(reinterpret_cast<uintptr_t>(from) + kScalesAhead);
+          }
+          Store(Format::Read(from), &scales_[group][column]);
         }
         if (!panel.zero_points) continue;
         const uint8_t* pairs = panel.zero_points + block / 2 * kPanelColumns;
@@ -61,6 +65,8 @@ class FourBitChunk {
   }
 
  private:
+  static constexpr size_t kScalesAhead = 4096;
+
   const uint8_t* words_;
   alignas(kCacheLine) float scales_[kChunkGroups][kPanelColumns];
   alignas(kCacheLine) uint32_t zero_points_[kChunkGroups][kPanelColumns];

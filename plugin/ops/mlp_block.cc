@@ -10,7 +10,7 @@ constexpr size_t kDecodedBytes = kChunkDepth * kPanelRowBytes;
 // No instruction set holds more rows in registers.
 constexpr size_t kMostTileRows = 12;
 // How far ahead of the arithmetic a streamed panel is prefetched, in bytes.
-constexpr size_t kStreamDistance = 2048;
+constexpr size_t kStreamDistance = 8192;
 // Each parallel step is cut into at least this many tasks, where it has that many panels.
 constexpr size_t kTasksPerStep = 32;
 // A step with fewer multiply-adds than this stays on the calling thread.
