@@ -19,7 +19,8 @@ GLUFUSE_INLINE Floats Polynomial(Floats x, const float (&ascending)[Terms]) {
 // 2^t, for any t: far enough out it is exactly zero or infinity.
 GLUFUSE_INLINE Floats Exp2(Floats t) {
   // Minimax on [-0.5, 0.5]: relative error 9.2e-8.
-  constexpr float kFit[] = {1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151672f, 0.00132647366f};
+  constexpr float kFit[] = {1.0f,          0.693147004f,   0.240222424f,
+                            0.0555073358f, 0.00967151672f, 0.00132647366f};
 #ifdef GLUFUSE_HAS_SCALE
   const Floats whole = Round(t);
   return TimesPowerOfTwo(Polynomial(t - whole, kFit), whole);

@@ -121,6 +121,9 @@ void ScanColumnsAs(const Scan scan, size_t columns, float* sums) {
   const auto offset = [=](size_t step) {
     return (scan.reverse ? scan.length - 1 - step : step) * scan.stride;
   };
+  // The tail's sums stay in a register: reading back a partial store stalls.
+  const size_t whole = columns / kLanes * kLanes;
+  Floats tail_sums = {};
   for (size_t step = 0; step < scan.length; ++step) {
     Element* out = static_cast<Element*>(scan.out) + offset(step);
     const bool adds = step > 0 || !scan.exclusive;
@@ -128,12 +131,16 @@ void ScanColumnsAs(const Scan scan, size_t columns, float* sums) {
         static_cast<const Element*>(scan.in) + offset(adds ? step - scan.exclusive : 0);
     const float* previous = sums;
     if (kOutputHoldsSums && step > 0) previous = static_cast<float*>(scan.out) + offset(step - 1);
-    ForEachVector(columns, [=](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
-      Floats sum = adds ? Read<Format>(in + i, lanes) : Floats{};
-      if (step > 0) sum += Read<Float32>(previous + i, lanes);
-      if (!kOutputHoldsSums) Write<Float32>(sum, sums + i, lanes);
-      Write<Format>(sum, out + i, lanes);
-    });
+    for (size_t i = 0; i < whole; i += kLanes) {
+      Floats sum = adds ? Format::Read(in + i) : Floats{};
+      if (step > 0) sum += Load<Floats>(previous + i);
+      if (!kOutputHoldsSums) Store(sum, sums + i);
+      Format::Write(sum, out + i);
+    }
+    if (whole == columns) continue;
+    const Floats next = adds ? Read<Format>(in + whole, columns % kLanes) : Floats{};
+    tail_sums = step > 0 ? tail_sums + next : next;
+    Write<Format>(tail_sums, out + whole, columns % kLanes);
   }
 }
 

@@ -1,6 +1,7 @@
 // Vector helpers that are the same at every width. The instruction set's header supplies the
-// tile sizes, Fma, Min and Max (which give their second operand if either is NaN), the 16-bit loads and stores, and Dot: each lane's four 4-bit weights times its
-// four signed bytes, summed between DotBegin and DotEnd over at most one group.
+// tile sizes, Fma, Min and Max (which give their second operand if either is NaN), the 16-bit loads
+// and stores, and Dot: each lane's four 4-bit weights times its four signed bytes, summed between
+// DotBegin and DotEnd over at most one group.
 #pragma once
 
 #include <utility>
@@ -54,21 +55,33 @@ struct Bfloat16 {
   }
 };
 
+#ifndef GLUFUSE_HAS_MASKS
+// Less than a whole vector.
+GLUFUSE_INLINE Words LoadBytes(const void* from, size_t bytes) {
+  Words words = {};
+  __builtin_memcpy(&words, from, bytes);
+  return words;
+}
+
+GLUFUSE_INLINE void StoreBytes(Words words, void* to, size_t bytes) {
+  __builtin_memcpy(to, &words, bytes);
+}
+#endif
+
 // A tail goes through the same arithmetic as a full vector, so it gets the same bits.
 template <class Format>
 GLUFUSE_INLINE Floats Read(const typename Format::Element* from, size_t lanes) {
   if (lanes == kLanes) return Format::Read(from);
-  typename Format::Element padded[kLanes] = {};
-  __builtin_memcpy(padded, from, lanes * sizeof *from);
-  return Format::Read(padded);
+  const Words padded = LoadBytes(from, lanes * sizeof *from);
+  return Format::Read(reinterpret_cast<decltype(from)>(&padded));
 }
 
 template <class Format>
 GLUFUSE_INLINE void Write(Floats values, typename Format::Element* to, size_t lanes) {
   if (lanes == kLanes) return Format::Write(values, to);
-  typename Format::Element padded[kLanes];
-  Format::Write(values, padded);
-  __builtin_memcpy(to, padded, lanes * sizeof *to);
+  Words padded = {};
+  Format::Write(values, reinterpret_cast<decltype(to)>(&padded));
+  StoreBytes(padded, to, lanes * sizeof *to);
 }
 
 #define GLUFUSE_INLINE_LAMBDA __attribute__((always_inline))

@@ -47,15 +47,15 @@ class CumSum : public Kernel {
     const size_t sum_bytes = scan.type == Type::kFloat32 ? 0 : tile * sizeof(float);
     plan_.RequireWorkspace(sum_bytes);
     const size_t strips = CeilDiv(inner, tile), items = outer * strips;
-    ForEachRange(context, items, Grain(items, tile * scan.length, 1),
-                 [&](size_t begin, size_t end) {
-                   const Scratch sums(context, sum_bytes);
-                   for (size_t item = begin; item < end; ++item) {
-                     const size_t column = item % strips * tile;
-                     kernels_.scan_columns(From(scan, item / strips * scan.length * inner + column),
-                                           std::min(tile, inner - column), sums.floats());
-                   }
-                 });
+    const size_t grain = Grain(items, CeilDiv(tile * scan.length, kAdditionsPerElement), 1);
+    ForEachRange(context, items, grain, [&](size_t begin, size_t end) {
+      const Scratch sums(context, sum_bytes);
+      for (size_t item = begin; item < end; ++item) {
+        const size_t column = item % strips * tile;
+        kernels_.scan_columns(From(scan, item / strips * scan.length * inner + column),
+                              std::min(tile, inner - column), sums.floats());
+      }
+    });
   }
 
   static constexpr size_t kRowsPerVector = 16;

@@ -59,6 +59,8 @@ void ForEachRange(Context& context, size_t count, size_t grain, Body body) {
 
 // Less work than this, in elements, is done before a second thread would have started on it.
 constexpr size_t kElementsPerTask = 16384;
+// That is for an activation's elements, each of which costs about this many vector additions.
+constexpr size_t kAdditionsPerElement = 8;
 // Enough to balance many threads; more would only cost dispatch.
 constexpr size_t kMostTasks = 256;
 

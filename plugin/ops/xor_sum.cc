@@ -23,8 +23,8 @@ class XorSum : public Kernel {
     const Operands operands = Operands::Broadcast(a.shape, b.shape);
     const size_t total = ElementCount(operands.shape);
     std::atomic<int64_t> exact{0};
-    // An element here costs a fraction of an activation's.
-    const size_t grain = 8 * Grain(CeilDiv(total, 8), 1, plan_.tile);
+    const size_t grain =
+        kAdditionsPerElement * Grain(CeilDiv(total, kAdditionsPerElement), 1, plan_.tile);
     ForEachRange(context, total, grain, [&](size_t begin, size_t end) {
       int64_t part = 0;
       operands.ForEachRun(begin, end, [&](size_t in_a, size_t in_b, size_t, size_t count) {

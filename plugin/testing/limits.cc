@@ -76,7 +76,9 @@ double Peak(size_t threads, size_t operations_per_lane, Step step) {
 int main(int argc, char** argv) {
   using namespace glufuse;
   const size_t threads = argc > 1 ? std::strtoul(argv[1], nullptr, 10) : 1;
-  const double floats = Peak<Floats>(threads, 2, [](Floats sum, Floats x) { return Fma(x, x, sum); });
-  const double integers = Peak<Ints>(threads, 8, [](Ints sum, Ints x) { return Dot(sum, (Words)x, x); });
+  const double floats =
+      Peak<Floats>(threads, 2, [](Floats sum, Floats x) { return Fma(x, x, sum); });
+  const double integers =
+      Peak<Ints>(threads, 8, [](Ints sum, Ints x) { return Dot(sum, (Words)x, x); });
   std::printf("%g %g %g\n", Bandwidth(threads), floats, integers);
 }

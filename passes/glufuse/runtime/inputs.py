@@ -80,6 +80,10 @@ class _Sizes:
                 f"no input has a dimension '{unknown[0]}'; there are {sorted(symbols)}"
             )
         caches = [v for v in inputs if _is_cache(v) and "encoder" not in (v.name or "")]
+        for cache in caches:
+            last = cache.shape[-1] if cache.shape else None
+            if isinstance(last, ir.SymbolicDim) and last.value and (size := _head_size(cache)):
+                self._sizes.setdefault(last.value, size)
         masks = [v for v in inputs if v.name in ("attention_mask", "decoder_attention_mask")]
         tokens = [v for v in inputs if re.search(r"input_ids|inputs_embeds", v.name or "")]
         lengths = [self.shape(value)[1] for value in tokens if len(value.shape or ()) >= 2]
@@ -112,6 +116,17 @@ class _Sizes:
 
 def _is_cache(value: ir.Value) -> bool:
     return bool(_CACHE.search(value.name or "")) and len(value.shape or ()) >= 3
+
+
+def _head_size(cache: ir.Value) -> int | None:
+    """onnxruntime-genai leaves it symbolic, but the attention node that reads the cache knows."""
+    for reader in cache.consumers():
+        query, key = (*reader.inputs, None)[:2]
+        heads = reader.attributes.get_int("num_heads", 0)
+        if heads and query and query.shape and isinstance(width := query.shape[-1], int):
+            packed_heads = 0 if key else 2 * reader.attributes.get_int("kv_num_heads", heads)
+            return width // (heads + packed_heads)
+    return None
 
 
 def _draw(value: ir.Value, shape: tuple[int, ...], past: int, random: np.random.Generator) -> Array:

@@ -22,6 +22,15 @@ GLUFUSE_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps
 GLUFUSE_INLINE Floats Min(Floats a, Floats b) { return _mm512_maskz_min_ps(kAllLanes, a, b); }
 GLUFUSE_INLINE Floats Max(Floats a, Floats b) { return _mm512_maskz_max_ps(kAllLanes, a, b); }
 
+#define GLUFUSE_HAS_MASKS
+GLUFUSE_INLINE Words LoadBytes(const void* from, size_t bytes) {
+  return (Words)_mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from);
+}
+
+GLUFUSE_INLINE void StoreBytes(Words words, void* to, size_t bytes) {
+  _mm512_mask_storeu_epi8(to, (uint64_t{1} << bytes) - 1, (__m512i)words);
+}
+
 #define GLUFUSE_HAS_SCALE
 GLUFUSE_INLINE Floats Round(Floats x) {
   return _mm512_maskz_roundscale_ps(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
