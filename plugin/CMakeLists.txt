@@ -45,6 +45,8 @@ else()
   add_kernels(baseline portable "float;integer")
 endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64)$")
+  # Processors without PREFETCHW take it as a no-op.
+  target_compile_options(ops PRIVATE -mprfchw)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_kernels(avx2 avx2 "float;integer" ${avx2})

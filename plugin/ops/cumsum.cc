@@ -46,14 +46,15 @@ class CumSum : public Kernel {
     const size_t inner = scan.stride, tile = std::min(plan_.tile, inner);
     const size_t sum_bytes = scan.type == Type::kFloat32 ? 0 : tile * sizeof(float);
     plan_.RequireWorkspace(sum_bytes);
+    WorkerScratch workers(context, sum_bytes);
     const size_t strips = CeilDiv(inner, tile), items = outer * strips;
     const size_t grain = Grain(items, CeilDiv(tile * scan.length, kAdditionsPerElement), 1);
     ForEachRange(context, items, grain, [&](size_t begin, size_t end) {
-      const Scratch sums(context, sum_bytes);
+      float* sums = workers.Mine();
       for (size_t item = begin; item < end; ++item) {
         const size_t column = item % strips * tile;
         kernels_.scan_columns(From(scan, item / strips * scan.length * inner + column),
-                              std::min(tile, inner - column), sums.floats());
+                              std::min(tile, inner - column), sums);
       }
     });
   }

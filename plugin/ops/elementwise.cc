@@ -50,13 +50,14 @@ class Glu : public Kernel {
                const void* values) const {
     void* y = context.Output(operands.shape);
     const size_t total = ElementCount(operands.shape), size = SizeOf(type_), tile = plan_.tile;
+    const size_t widened = type_ == Type::kFloat32 ? 0 : 2 * std::min(tile, total);
+    WorkerScratch workers(context, widened * sizeof(float));
     ForEachRange(context, total, Grain(total, 1, tile), [&](size_t begin, size_t end) {
-      const size_t widened = type_ == Type::kFloat32 ? 0 : 2 * std::min(tile, end - begin);
-      const Scratch scratch(context, widened * sizeof(float));
+      float* scratch = workers.Mine();
       operands.ForEachRun(begin, end, [&](size_t gate, size_t value, size_t out, size_t count) {
-        kernels_.glu(activation_, {type_, operands.interleaved, Offset(gates, gate * size),
-                                   Offset(values, value * size), Offset(y, out * size), count, tile,
-                                   scratch.floats()});
+        kernels_.glu(activation_,
+                     {type_, operands.interleaved, Offset(gates, gate * size),
+                      Offset(values, value * size), Offset(y, out * size), count, tile, scratch});
       });
     });
   }

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
+#include <mutex>
+#include <thread>
 
 #include "ops/op.h"
 
@@ -44,6 +47,25 @@ class Scratch {
  private:
   Context& context_;
   void* block_;
+};
+
+// One block for each thread that asks. A thread keeps its own from task to task: one that passed
+// between cores would have to be fetched from the other's cache.
+class WorkerScratch {
+ public:
+  WorkerScratch(Context& context, size_t bytes) : context_(context), bytes_(bytes) {}
+
+  float* Mine() {
+    if (bytes_ == 0) return nullptr;
+    const std::lock_guard lock(mutex_);
+    return blocks_.try_emplace(std::this_thread::get_id(), context_, bytes_).first->second.floats();
+  }
+
+ private:
+  Context& context_;
+  size_t bytes_;
+  std::mutex mutex_;
+  std::map<std::thread::id, Scratch> blocks_;
 };
 
 // Calls body(begin, end) on ranges of `grain` items that cover [0, count), in the thread pool if

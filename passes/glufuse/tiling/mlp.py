@@ -59,5 +59,5 @@ def block(
     tile = _pieces(hidden, tiles * CHUNK) * CHUNK
     chunks = _pieces(inputs, CHUNK) + tile // CHUNK
     shared_row = chunks * (_INT8_CHUNK_BYTES if integer else _FLOAT_CHUNK_BYTES)
-    shared_row += _pieces(outputs, PANEL) * PANEL * 4
+    shared_row += _pieces(outputs, PANEL) * PANEL * 4 if tile < hidden else 0
     return Blocking(tile, row_block, decoded + pairs * pair_bytes, row_block * shared_row)
