@@ -14,7 +14,13 @@ from onnx import helper, numpy_helper
 # Even as 4 bits, a stack this large does not fit a 32 MB cache.
 LEAST_WEIGHTS = 160_000_000
 # name: bytes for a weight in the fused model
-FORMATS = {"bfloat16-exact": 2, "float16-exact": 2, "float32": 4, "float16 model": 2, "4-bit": 0.625}
+FORMATS = {
+    "bfloat16-exact": 2,
+    "float16-exact": 2,
+    "float32": 4,
+    "float16 model": 2,
+    "4-bit": 0.625,
+}
 
 
 def build(size: tuple[int, int], layers: int, options: argparse.Namespace) -> onnx.ModelProto:
@@ -39,7 +45,10 @@ def build(size: tuple[int, int], layers: int, options: argparse.Namespace) -> on
         else:
             matrix = (random.random((depth, width), np.float32) - 0.5) * (2 / math.sqrt(depth))
             exact = {"bfloat16-exact": ml_dtypes.bfloat16, "float16-exact": np.float16}
-            arrays, names = [matrix.astype(exact.get(options.format, dtype)).astype(dtype)], [f"{y}.0"]
+            arrays, names = (
+                [matrix.astype(exact.get(options.format, dtype)).astype(dtype)],
+                [f"{y}.0"],
+            )
             node = helper.make_node("MatMul", [x, *names], [y])
         nodes.append(node)
         weights.extend(map(numpy_helper.from_array, arrays, names))

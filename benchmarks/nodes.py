@@ -56,7 +56,9 @@ def build(name: str, dtype: str, shape: tuple[int, ...]) -> onnx.ModelProto:
 def measure(name: str, dtype: str, shape: tuple[int, ...]) -> None:
     model, random = build(name, dtype, shape), np.random.default_rng(0)
     scale = 1000 if dtype == "int16" else 1
-    feeds = {x.name: (scale * random.standard_normal(shape)).astype(dtype) for x in model.graph.input}
+    feeds = {
+        x.name: (scale * random.standard_normal(shape)).astype(dtype) for x in model.graph.input
+    }
     with harness.optimized(model) as (stock, fused):
         ours = harness.runner(harness.session(fused, plugin=True), feeds)
         result = harness.compare(harness.runner(harness.session(stock, plugin=False), feeds), ours)

@@ -68,9 +68,12 @@ def optimize(
     with _without_cycle_collection(), tempfile.TemporaryDirectory(prefix="glufuse-") as scratch:
         progress("Loading", 0, 0)
         loaded = files.load(Path(source))
-        model, report = fuse_for_cpu(
-            loaded.model, options, Path(scratch) if this_cpu else None, progress
-        )
+        folder = Path(scratch) if this_cpu else None
+        model, report = fuse_for_cpu(loaded.model, options, folder, progress)
+        if model is not loaded.model:
+            cpu_guard.add_guard(model, layout.block_size())
+        report.nodes_after = count_nodes(model)
+        report.cpu_class = model.metadata_props.get(cpu_guard.METADATA_KEY)
         if destination is not None:
             report.warnings += files.save_like(loaded, model, Path(destination), progress)
     return report
@@ -79,24 +82,23 @@ def optimize(
 def fuse_for_cpu(
     model: ir.Model, options: Options, scratch: Path | None, progress: Progress = silent
 ) -> tuple[ir.Model, Report]:
-    """Given a scratch folder, also fuse after ONNX Runtime's layout pass, where that is needed."""
+    """Given a scratch folder, also fuse after ONNX Runtime's layout pass, where that is needed.
+
+    The result is a new model only if it has been laid out for this CPU.
+    """
     report = fuse(model, options, progress, respect_layout=bool(scratch) or not options.everywhere)
     if scratch and any(near.reason == BLOCKED_LAYOUT_REASON for near in report.left_alone):
         progress("Laying out", 0, 0)
-        blocked = layout.lay_out(model, scratch)
-        model = blocked or model
+        model = layout.lay_out(model, scratch) or model
         second = fuse(model, options, progress, respect_layout=False)
-        if blocked:
-            cpu_guard.add_guard(model, layout.block_size())
         report = dataclasses.replace(
             report,
-            nodes_after=count_nodes(model),
+            nodes_after=second.nodes_after,
             sites=report.sites + second.sites,
             left_alone=second.left_alone,
             checks=report.checks + second.checks,
             worst_error=max(report.worst_error, second.worst_error),
         )
-    report.cpu_class = model.metadata_props.get(cpu_guard.METADATA_KEY)
     return model, report
 
 

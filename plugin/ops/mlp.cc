@@ -35,6 +35,11 @@ class GatedMlp : public Kernel {
              format.four_bit && attributes.Int("accuracy_level", 0, 4) == kIntegerAccuracyLevel,
              {plan_.tile, size_t(attributes.Int("row_block", 1, kMaxRowBlock)),
               plan_.workspace_bytes}} {
+    const std::vector<double> sizes = {double(mlp_.input_size), double(mlp_.hidden_size),
+                                       double(mlp_.output_size)};
+    if (attributes.Values("sizes", Type::kInt64, sizes.size()) != sizes) {
+      Fail("attribute 'sizes' disagrees with input_size, hidden_size and output_size");
+    }
     if (block_size_ & (block_size_ - 1)) Fail("block_size must be 32, 64 or 128");
     if (plan_.tile % kChunkDepth) Fail("tile must be a multiple of " + std::to_string(kChunkDepth));
     plan_.RequireWorkspace(MlpWorkerBytes(mlp_.blocking.row_block));

@@ -98,10 +98,7 @@ def _make_site(
 ) -> Site:
     facts = algebra.facts
     inputs = tuple(algebra.source(operand) for operand in (activation.x, value) if operand)
-    if any(
-        not abs(parameter) <= _MOST_ALPHA
-        for parameter in activation.parameters.values()
-    ):
+    if any(not abs(parameter) <= _MOST_ALPHA for parameter in activation.parameters.values()):
         raise Refused("its alpha is out of range")
     site = Site(
         kind,

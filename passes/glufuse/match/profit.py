@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from glufuse.match.facts import Facts, op_name
 from glufuse.match.sites import Site
+from glufuse.tiling.planner import product
 
 BLOCKED_LAYOUT_REASON = (
     "it sits in ONNX Runtime's blocked convolution layout, which a custom node would break; "
@@ -19,6 +20,13 @@ _KEEPS_LAYOUT = {"Add", "BatchNormalization", "Cast", "Clip", "Concat", "Div", "
 _KEEPS_LAYOUT |= {"HardSwish", "Identity", "LeakyRelu", "Mul", "Pad", "Relu", "Resize", "Sigmoid"}
 _KEEPS_LAYOUT |= {"Gelu", "Sum", "Swish", "Tanh", "Upsample"}
 _KEEPS_LAYOUT |= {"com.microsoft.Gelu", "com.microsoft.QuickGelu"}
+
+# Below these, measured against ONNX Runtime's CumSum, ours is no faster. Down columns its own
+# float32 scan is vectorized, so only threads gain; by element size: (columns, elements).
+_LEAST_SCAN_LENGTH = 16
+_LEAST_SCAN_ELEMENTS = 1024
+_LEAST_COLUMN_SCAN = {2: (64, _LEAST_SCAN_ELEMENTS), 4: (256, 1 << 18)}
+_WEIGHT_STEPS = ("Cast", "Identity", "Transpose")
 
 
 def blocked_values(facts: Facts) -> set[ir.Value]:
@@ -40,7 +48,21 @@ def why_unprofitable(facts: Facts, site: Site, blocked: set[ir.Value]) -> str | 
         return BLOCKED_LAYOUT_REASON
     if all(facts.is_constant(operand) for operand in site.operands):
         return "its inputs are constant, so ONNX Runtime computes it once when loading"
-    return None
+    return _why_scan_is_slower(facts, site) if site.kind == "CumSum" else None
+
+
+def _why_scan_is_slower(facts: Facts, site: Site) -> str | None:
+    sizes = [dim if isinstance(dim, int) else None for dim in facts.shape(site.inputs[0]) or ()]
+    axis = int(site.attributes["axis"]) % len(sizes)
+    length, inner, count = sizes[axis], product(sizes[axis + 1 :]), product(sizes)
+    if inner == 1:
+        narrow, least = (length or _LEAST_SCAN_LENGTH) < _LEAST_SCAN_LENGTH, _LEAST_SCAN_ELEMENTS
+    else:
+        columns, least = _LEAST_COLUMN_SCAN[site.dtype.itemsize]
+        narrow = (inner or 0) < columns
+    if narrow:
+        return "its rows are not known to be long enough for vectors to be faster"
+    return "it is too small to get faster" if (count or least) < least else None
 
 
 def shared_weight(facts: Facts, site: Site, inside_blocks: set[ir.Node]) -> str | None:
@@ -55,6 +77,3 @@ def shared_weight(facts: Facts, site: Site, inside_blocks: set[ir.Node]) -> str 
             steps = [n for n in facts.readers(value) if op_name(n) in _WEIGHT_STEPS]
             pending.extend(step.outputs[0] for step in steps)
     return None
-
-
-_WEIGHT_STEPS = ("Cast", "Identity", "Transpose")

@@ -1,0 +1,84 @@
+"""Every sample export and trap gives its manifest's sites, and keeps its results."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from support import ROOT, models
+
+import glufuse
+from glufuse.runtime import library
+
+SAMPLES = [
+    pytest.param(folder / name, entry, id=name)
+    for folder in (ROOT / "models/exports", ROOT / "tests/traps")
+    for name, entry in json.loads((folder / "manifest.json").read_text()).items()
+]
+
+
+def inputs(entry):
+    random, feeds = np.random.default_rng(0), {}
+    for name, spec in entry["inputs"].items():
+        if "low" in spec:
+            values = random.integers(spec["low"], spec["high"], spec["shape"])
+        else:
+            values = random.standard_normal(spec["shape"])
+        feeds[name] = np.asarray(values).astype(spec["dtype"])
+    return feeds
+
+
+@pytest.mark.parametrize("skip", [["MLP"], []], ids=["activations", "blocks"])
+@pytest.mark.parametrize(("path", "entry"), SAMPLES)
+def test_sample(path, entry, skip, tmp_path):
+    source, first, second, back = (tmp_path / f"{name}.onnx" for name in "abcd")
+    is_text = path.suffix == ".onnxtxt"
+    original = onnx.parser.parse_model(path.read_text()) if is_text else onnx.load(path)
+    onnx.save(original, source)
+
+    report = glufuse.optimize(source, first, everywhere=True, skip=skip)
+    fused = onnx.load(first)
+    assert len(models.fused_nodes(fused)) == len(report.sites)
+    if entry["sites"] is not None:
+        assert sum(report.counts.values()) == sum(entry["sites"].values())
+        assert report.counts == entry["sites"] or not skip
+    assert (fused.graph.input, fused.graph.output) == (original.graph.input, original.graph.output)
+    assert fused.metadata_props == original.metadata_props
+    assert all(opset in fused.opset_import for opset in original.opset_import)
+    assert fused.ir_version == max(original.ir_version, 8 if report.sites else 0)
+
+    assert not glufuse.optimize(first, second, everywhere=True, skip=skip).sites
+    assert second.read_bytes() == first.read_bytes()
+
+    assert glufuse.restore(first, back) == len(report.sites)
+    restored = onnx.load(back)
+    assert not models.fused_nodes(restored)
+    assert "glufuse" not in {
+        entry.domain for entry in (*restored.opset_import, *restored.functions)
+    }
+    for model in (fused, restored):
+        onnx.checker.check_model(model, full_check=True)
+
+    feeds = inputs(entry)
+    if not entry.get("ort_runs", True):
+        expected = models.reference(original, feeds)
+        for model in (fused, restored):
+            models.assert_close(models.reference(model, feeds), expected, 5e-2)
+        return
+    opset = next(entry.version for entry in original.opset_import if entry.domain == "")
+    if not library.loads(opset, original.ir_version):
+        pytest.skip(f"this ONNX Runtime refuses opset {opset}")
+    runner = models.reference if "SwiGLU" in models.op_types(original) else models.run
+    expected = runner(original, feeds)
+    tolerance = 1e-2 if "fp16" in path.name else 1e-5
+    for model, plugin in ((fused, True), (fused, False), (restored, False)):
+        models.assert_close(models.run(model, feeds, plugin=plugin), expected, tolerance)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("models/exports/*mlp*.onnx")), ids=lambda p: p.name
+)
+def test_every_gated_mlp_becomes_one_node(path):
+    counts = glufuse.optimize(path, None).counts
+    ungated = any(word in path.name for word in ("clip", "sigmoid", "conv"))
+    assert (counts == {"MLP": 1}) != ungated

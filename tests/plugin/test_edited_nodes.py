@@ -1,0 +1,153 @@
+"""Nothing in a model file may crash the process: each fault is an error that names its cause."""
+
+import functools
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnx import numpy_helper
+from support import gates, models
+from support.blocks import Block
+from support.reductions import scan_model, xor_model
+
+ORIGINALS = {
+    "swish": lambda: gates.swish_model(shape="3,40"),
+    "glu": lambda: gates.glu_model("ClampedSwiGLU", "float16", "3,40"),
+    "packed": lambda: gates.packed_model("SwiGLU", [3, 40], 1, (0, 1, 20), "float16"),
+    "rows": lambda: scan_model([20, 40], 1),
+    "columns": lambda: scan_model([20, 40], 0, "float16"),
+    "xor": lambda: xor_model([3, 400], "int32", saturated=True, keepdims=True),
+    "mlp": lambda: Block(exact_in=("bfloat16",) * 3).model(),
+    "four_bit": lambda: Block((70, 70, 40), block_size=32, zero_points=True, level=4).model(),
+}
+
+
+@functools.cache
+def fused(name):
+    return models.fuse(ORIGINALS[name]())[0]
+
+
+def run(model, feeds=None):
+    return models.run(model, feeds or models.draw(model, size=27), plugin=True)
+
+
+@pytest.mark.parametrize("name", ORIGINALS)
+@pytest.mark.parametrize(
+    ("attribute", "value"),
+    [
+        *(("tile", value) for value in (0, -1, 1 << 40, 2**63 - 1, None, 1.5, "wide")),
+        *(("workspace_bytes", value) for value in (-1, 1 << 40, None)),
+        ("workspace_min", 1 << 40),
+    ],
+)
+def test_absurd_plans(name, attribute, value):
+    with pytest.raises(Exception, match=f"glufuse .*'{attribute}'"):
+        run(models.edited(fused(name), **{attribute: value}))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("glu", {"tile": 4096}, "a tile of 4096 needs 49152 bytes"),
+        ("glu", {"alpha": 1.5}, "'alpha' must be a tensor of 1 float32"),
+        ("swish", {"alpha": np.float32([1, 2])}, "'alpha' must be a tensor of 1 float32"),
+        ("swish", {"alpha": np.float64(1)}, "'alpha' must be a tensor of 1 float32"),
+        ("swish", {"alpha": np.float32("nan")}, "'alpha' must be a tensor of 1 float32"),
+        ("packed", {"axis": 0}, "disagrees with attribute 'axis'"),
+        ("packed", {"gate_slice": np.int64([0, 99, -1, 1])}, "do not divide axis 1"),
+        ("rows", {"axis": np.int64(2)}, "axis 2 is outside"),
+        ("columns", {"workspace_bytes": 64}, "needs 160 bytes"),
+        ("mlp", {"row_block": 60_000}, "workspace_bytes is"),
+        ("mlp", {"tile": 100}, "multiple of 128"),
+        ("mlp", {"shared_workspace_bytes": 16}, "'shared_workspace_bytes' is 16"),
+        ("mlp", {"hidden_size": 71}, "'sizes' disagrees"),
+        ("four_bit", {"block_size": 48}, "block_size must be"),
+        ("four_bit", {"block_size": 128}, "the packed gate_value weights have shape"),
+    ],
+)
+def test_contradictions(name, changes, cause):
+    with pytest.raises(Exception, match=cause):
+        run(models.edited(fused(name), **changes))
+
+
+@pytest.mark.parametrize("name", ["mlp", "four_bit"])
+def test_packed_tensors_of_the_wrong_size(name):
+    for index in range(len(fused(name).graph.initializer)):
+        model = models.edited(fused(name))
+        del model.graph.value_info[:]
+        tensor = model.graph.initializer[index]
+        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor)[1:], tensor.name))
+        with pytest.raises(Exception, match=r"the packed .* have shape"):
+            run(model)
+
+
+def loosened(model):
+    """Without declared shapes, ONNX Runtime lets any input through to the kernel."""
+    model = models.edited(model)
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.ClearField("shape")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "cause"),
+    [
+        ("glu", [(3, 40), (2, 40)], r"\[3,40\] and \[2,40\] do not match"),
+        ("xor", [(3, 40), (3, 41)], "do not match"),
+        ("packed", [(3, 41)], "do not divide"),
+        ("packed", [()], "is outside"),
+        ("mlp", [(3, 25)], "does not end in input_size, 24"),
+        ("mlp", [()], "does not end in input_size"),
+    ],
+)
+def test_wrong_input_shapes(name, shapes, cause):
+    types = models.draw(fused(name))
+    feeds = {
+        key: np.ones(shape, x.dtype) for (key, x), shape in zip(types.items(), shapes, strict=True)
+    }
+    with pytest.raises(Exception, match=cause):
+        run(loosened(fused(name)), feeds)
+
+
+@pytest.mark.parametrize("name", ORIGINALS)
+@pytest.mark.parametrize("edit", ["blank", "fewer", "more", "untyped", "two outputs"])
+def test_wrong_inputs_and_outputs(name, edit):
+    model = models.edited(fused(name))
+    (node,) = models.fused_nodes(model)
+    if edit == "blank":
+        node.input[-1] = ""
+    elif edit == "fewer":
+        node.input.pop()
+    elif edit == "more":
+        node.input.append(node.input[0])
+    elif edit == "untyped":
+        model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.DOUBLE
+    else:
+        node.output.append("extra")
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        run(model)
+
+
+NUMBERS = st.sampled_from([-(2**63), -1, 0, 1, 2, 3, 31, 32, 128, 4096, 2**24, 2**30, 2**63 - 1])
+_PLAN = {"tile", "workspace_bytes", "workspace_min", "workspace_max", "row_block", "segment"}
+
+
+@settings(max_examples=400)
+@given(name=st.sampled_from(list(ORIGINALS)), data=st.data())
+def test_any_edit_gives_an_error_or_a_result(name, data):
+    stated = models.attributes(models.fused_nodes(fused(name))[0])
+    changes = {}
+    for key in data.draw(st.lists(st.sampled_from(sorted(stated)), min_size=1, max_size=3)):
+        tensors = st.lists(NUMBERS, max_size=4).map(lambda x: np.array(x, np.int64))
+        changes[key] = data.draw(tensors if isinstance(stated[key], np.ndarray) else NUMBERS)
+    model = models.edited(fused(name), **changes)
+    feeds = models.draw(model, size=data.draw(st.sampled_from([0, 1, 27])))
+    try:
+        actual = run(model, feeds)
+    except Exception as error:
+        assert "ONNXRuntimeError" in str(error)
+    else:
+        if changes.keys() <= _PLAN:
+            np.testing.assert_array_equal(actual[0], run(fused(name), feeds)[0])

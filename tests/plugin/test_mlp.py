@@ -1,0 +1,179 @@
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import ROOT, gates, models
+from support.blocks import Block
+
+ROWS = [0, 1, 2, 3, 5, 6, 7, 11, 12, 13, 23, 24, 25, 37]
+SIZES = st.sampled_from([1, 7, 8, 9, 31, 32, 33, 127, 128, 129, 200, 260])
+STORAGE = [("bfloat16",) * 3, ("float16",) * 3, ("float32",) * 3]
+STORAGE += [("bfloat16", "bfloat16", "float32"), ("float32", "float32", "float16")]
+
+
+def error(actual, expected):
+    assert actual.shape == expected.shape
+    return np.abs(actual.astype(float) - expected).max(initial=0) / np.abs(expected).max(initial=1)
+
+
+def fused(block, **options):
+    model = models.fuse(block.model(), **options)[0]
+    assert "MLP" in models.op_types(model)[0]
+    return model
+
+
+@pytest.mark.parametrize("exact_in", STORAGE, ids="-".join)
+def test_every_row_count(kernel, exact_in):
+    block = Block((136, 70, 45), exact_in=exact_in, biased=True)
+    model = fused(block)
+    for rows in ROWS:
+        x = block.rows(rows)
+        assert error(kernel(model, x), block.exact(x)) < 2e-6
+
+
+@settings(max_examples=25)
+@given(
+    block=st.builds(
+        Block,
+        sizes=st.tuples(SIZES, SIZES, SIZES),
+        gate=st.sampled_from(list(gates.SPELLINGS)),
+        dtype=st.sampled_from(models.FLOATS),
+        biased=st.booleans(),
+        packed=st.booleans(),
+    ),
+    rows=st.sampled_from(ROWS),
+    budget=st.sampled_from([256, 2000, 30_000, None]),
+)
+def test_odd_sizes(kernel, block, rows, budget):
+    x = block.rows(rows)
+    actual = kernel.run(fused(block, workspace_budget=budget), x, threads=3).output
+    assert actual.dtype == x.dtype
+    assert error(actual, block.exact(x)) < models.TOLERANCE[block.dtype]
+
+
+@settings(max_examples=25)
+@given(
+    block=st.builds(
+        Block,
+        sizes=st.tuples(SIZES, SIZES, SIZES),
+        gate=st.sampled_from(list(gates.SPELLINGS)),
+        dtype=st.sampled_from(["float32", "float16"]),
+        exact_in=st.sampled_from(STORAGE),
+        biased=st.booleans(),
+        packed=st.booleans(),
+        block_size=st.sampled_from([32, 64, 128]),
+        zero_points=st.booleans(),
+        level=st.sampled_from([0, 1, 4]),
+    ),
+    rows=st.sampled_from(ROWS),
+    budget=st.sampled_from([256, 2000, 30_000, None]),
+)
+def test_four_bit_odd_sizes(integer_kernel, block, rows, budget):
+    x = block.rows(rows)
+    actual = integer_kernel.run(fused(block, workspace_budget=budget), x, threads=3).output
+    limit = 3e-2 if block.level == 4 else models.TOLERANCE[block.dtype]
+    assert error(actual, block.exact(x)) < limit
+
+
+@pytest.mark.parametrize("zero_points", [False, True])
+def test_integer_products_are_exact_at_the_extremes(integer_kernel, zero_points):
+    """The largest weights times the largest activations: a narrow sum would overflow."""
+    block = Block((128, 32, 32), "ReGLU", block_size=32, zero_points=zero_points, level=4)
+    for name, array in block.constants.items():
+        array[...] = {"weight": 0xFF, "scales": 1 / 64, "zeros": 0}[name.split("_")[1]]
+    weight = (15 if zero_points else 7) / 64
+    for rows in (1, 13):
+        actual = integer_kernel(fused(block), np.ones((rows, 128), np.float32))
+        np.testing.assert_allclose(actual, 32 * weight * (128 * weight) ** 2, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        Block((150, 1200, 70), exact_in=("bfloat16",) * 3),
+        Block((150, 1200, 70), dtype="float16"),
+        Block((150, 1200, 70), block_size=64, zero_points=True),
+        Block((150, 1200, 70), block_size=32, level=4),
+    ],
+    ids=["bfloat16 weights", "float16", "4-bit", "4-bit level 4"],
+)
+def test_any_workspace_and_thread_count_give_the_same_bits_within_the_scratch(kernel, block):
+    plans = [(256, 1), (3000, 4), (10_000, 2), (60_000, 3), (None, 1), (None, 7)]
+    for x in (block.rows(1), block.rows(29)):
+        outputs, blockings = set(), set()
+        for budget, threads in plans:
+            model = fused(block, workspace_budget=budget)
+            stated = models.attributes(models.fused_nodes(model)[0])
+            result = kernel.run(model, x, threads=threads)
+            allowed = threads * stated["workspace_bytes"] + stated["shared_workspace_bytes"]
+            assert 0 < result.peak_scratch <= allowed
+            outputs.add(result.output.tobytes())
+            blockings.add((stated["tile"], stated["row_block"]))
+        assert len(outputs) == 1
+        assert len({tile for tile, _ in blockings}) == 2
+        assert len(blockings) == 5
+
+
+def test_wide_layers_group_their_panels(kernel):
+    block = Block((16, 4200, 8), exact_in=("bfloat16",) * 3), Block((8, 40, 4200))
+    for wide in block:
+        x = wide.rows(25)
+        assert error(kernel.run(fused(wide), x, threads=2).output, wide.exact(x)) < 2e-6
+
+
+def test_scratch_does_not_grow_with_the_sequence(any_kernel):
+    block = Block()
+    model = fused(block)
+    rows = models.attributes(models.fused_nodes(model)[0])["row_block"]
+    short, long = (any_kernel.run(model, block.rows(n * rows)).peak_scratch for n in (1, 9))
+    assert long == short
+
+
+@pytest.mark.parametrize("block", [Block((24, 70, 9)), Block((40, 70, 9), block_size=32, level=4)])
+def test_nan_stays_in_its_row(integer_kernel, block):
+    x = block.rows(14)
+    x[3, 5], x[9, 0] = np.nan, np.inf
+    actual = integer_kernel(fused(block), x)
+    assert np.isnan(actual[3]).all()
+    assert not np.isfinite(actual[9]).any()
+    assert np.isfinite(np.delete(actual, [3, 9], axis=0)).all()
+
+
+def test_padding_does_not_turn_infinity_into_nan(kernel):
+    block = Block((3, 5, 2), "ReGLU")
+    for weight in block.constants.values():
+        weight[...] = 1
+    assert np.isposinf(kernel(fused(block), np.float32([[np.inf, 0, 0]]))).all()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/traps/mlp_*")), ids=lambda path: path.stem)
+def test_traps(kernel, path):
+    original = onnx.parser.parse_model(path.read_text())
+    model = models.fuse(original)[0]
+    (node,) = models.fused_nodes(model)
+    stored = {tensor.name for tensor in model.graph.initializer}
+    operands = [name for name in node.input if name not in stored]
+    values = models.ReferenceEvaluator(original).run(None, models.draw(original), intermediate=True)
+    actual = kernel(model, *(values[name] for name in operands))
+    models.assert_close([actual], [values[node.output[0]]], 1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 40])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("level", [0, 4])
+@pytest.mark.parametrize(("block_size", "zero_points"), [(32, False), (64, True), (128, False)])
+def test_four_bit_error_is_no_worse_than_stock(block_size, zero_points, level, dtype, rows):
+    quantization = {"block_size": block_size, "zero_points": zero_points, "level": level}
+    block = Block((576, 1536, 576), dtype=dtype, **quantization)
+    sessions = (
+        models.session(fused(block), plugin=True),
+        models.session(block.model(), plugin=False),
+    )
+    batches = [block.rows(rows, seed) for seed in range(8)]
+    expected = block.exact(np.concatenate(batches))
+    ours, stock = (
+        np.linalg.norm(np.concatenate([s.run(None, {"x": x})[0] for x in batches]) - expected)
+        for s in sessions
+    )
+    assert ours <= 1.1 * stock

@@ -1,0 +1,15 @@
+import subprocess
+import sys
+
+
+def glufuse(*arguments, **options):
+    command = [sys.executable, "-m", "glufuse", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def assert_error(result, cause):
+    assert result.returncode == 1
+    assert result.stdout == ""
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("glufuse: error: ")
+    assert cause in line

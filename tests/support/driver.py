@@ -1,0 +1,118 @@
+"""The client of plugin/testing/driver.cc, which runs one fused node on one instruction set."""
+
+import fcntl
+import functools
+import os
+import platform
+import shutil
+import subprocess
+import sysconfig
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from support import ROOT, models, require
+
+SANITIZE = bool(os.environ.get("GLUFUSE_TEST_SANITIZE"))
+ARM = ["neon", "neondot"]
+X86 = ["baseline", "avx2", "avx2vnni", "avx512", "avx512vnni"]
+IS_X86 = platform.machine() == "x86_64"
+# The sanitizers do not run under emulation.
+INSTRUCTION_SETS = ["portable16", *(X86 if IS_X86 else []), *([] if SANITIZE and IS_X86 else ARM)]
+# These differ from another only in their integer kernels.
+INTEGER_ONLY = ["avx2vnni", "avx512vnni", "neondot"]
+
+_CROSS = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
+_CROSS += ["-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
+
+
+class KernelError(Exception):
+    pass
+
+
+@dataclass
+class Result:
+    output: np.ndarray
+    peak_scratch: int
+    largest_block: int
+    parallel_steps: int
+
+
+def _environment():
+    environment = {k: v for k, v in os.environ.items() if k not in ("LD_PRELOAD", "ASAN_OPTIONS")}
+    return environment | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
+
+
+def build(name, *flags):
+    folder = ROOT / "build" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    configure = ["cmake", "-G", "Ninja", "-S", ROOT / "plugin", "-B", folder, "--fresh"]
+    configure += ["-DCMAKE_BUILD_TYPE=Release", "-DGLUFUSE_TESTING=ON", *flags]
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        commands = [["cmake", "--build", folder]]
+        for command in commands if (folder / "build.ninja").exists() else [configure, *commands]:
+            done = subprocess.run(command, env=_environment(), capture_output=True, text=True)
+            assert done.returncode == 0, done.stdout + done.stderr
+    return folder / "driver"
+
+
+@functools.cache
+def _process(emulated):
+    if emulated:
+        tools = shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")
+        require(tools, "g++-aarch64-linux-gnu and qemu-user")
+        command = ["qemu-aarch64", "-cpu", "max", build("aarch64", *_CROSS)]
+    elif SANITIZE:
+        command = [build("sanitized", "-DGLUFUSE_SANITIZE=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")]
+    else:
+        command = [build("native")]
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=_environment())
+    return process, process.stdout.readline().decode().split()
+
+
+class Driver:
+    def __init__(self, instruction_set):
+        self.name = instruction_set
+        self._process, available = _process(IS_X86 and instruction_set in ARM)
+        self.runs_here = instruction_set in available
+
+    def __repr__(self):
+        return self.name
+
+    def __call__(self, model, *arrays):
+        return self.run(model, *arrays).output
+
+    def run(self, model, *arrays, threads=1):
+        """Run the model's one fused node. `arrays` are its inputs, ahead of any weights."""
+        (node,) = models.fused_nodes(model)
+        stored = {tensor.name: tensor for tensor in model.graph.initializer}
+        weights = [numpy_helper.to_array(stored[name]) for name in node.input[len(arrays) :]]
+        records = []
+        for name, value in models.attributes(node).items():
+            if isinstance(value, int):
+                records.append(f"int {name} {value}\n".encode())
+            elif isinstance(value, np.ndarray):
+                numbers = " ".join(map(repr, value.ravel().tolist()))
+                records.append(f"tensor {name} {_code(value)} {value.size} {numbers}\n".encode())
+        for array in (*arrays, *weights):
+            sizes = " ".join(map(str, (array.ndim, *array.shape)))
+            records.append(f"input {_code(array)} {sizes}\n".encode() + array.tobytes())
+        header = f"{node.op_type} {self.name} {threads} {len(records)}\n"
+        self._process.stdin.write(header.encode() + b"".join(records))
+        self._process.stdin.flush()
+        status, _, rest = self._process.stdout.readline().decode().partition(" ")
+        assert status, "the driver crashed"
+        if status == "error":
+            raise KernelError(rest.strip())
+        code, peak, largest, steps, _, *shape = map(int, rest.split())
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
+        data = self._process.stdout.read(int(np.prod(shape)) * dtype.itemsize)
+        return Result(np.frombuffer(data, dtype).reshape(shape), peak, largest, steps)
+
+
+def _code(array):
+    return onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
