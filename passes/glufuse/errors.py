@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 
 class GlufuseError(ValueError):
     """A problem with a model, a file or an option. The message is one line that names the cause."""
@@ -13,6 +16,20 @@ class GlufuseError(ValueError):
 def plain(text: str) -> str:
     """Spell out control characters, so that a name from a model cannot steer a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+@contextlib.contextmanager
+def reading_a_model() -> Iterator[None]:
+    """onnx_ir and numpy find a malformed attribute or tensor only when it is used."""
+    try:
+        yield
+    except GlufuseError:
+        raise
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        cause: BaseException = error
+        while cause.__cause__:  # onnx_ir wraps each level's error in another
+            cause = cause.__cause__
+        raise GlufuseError(f"the model seems malformed: {first_line(cause)}") from error
 
 
 def first_line(error: BaseException) -> str:

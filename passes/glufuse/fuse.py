@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from glufuse import ops
+from glufuse.errors import reading_a_model
 from glufuse.graphs import count_nodes, inline
 from glufuse.match import functions
 from glufuse.match.facts import Facts
@@ -21,6 +22,7 @@ from glufuse.runtime.check import check
 from glufuse.runtime.library import load_warnings
 
 
+@reading_a_model()
 def fuse(
     model: ir.Model, options: Options, progress: Progress = silent, *, respect_layout: bool
 ) -> Report:

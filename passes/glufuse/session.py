@@ -24,8 +24,6 @@ from glufuse.runtime.library import library_path
 _CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}
 _ORT_FORMAT_MARK = b"ORTM"
 
-_registered: weakref.WeakSet[Any] = weakref.WeakSet()
-
 
 class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     """`onnxruntime.InferenceSession`, with glufuse's rewrite and library.
@@ -49,9 +47,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         options = sess_options or ort.SessionOptions()
         names = {entry if isinstance(entry, str) else entry[0] for entry in providers or ()}
         if names <= _CPU_PROVIDERS and not getattr(options, "has_providers", bool)():
-            if options not in _registered:
-                options.register_custom_ops_library(library_path())
-                _registered.add(options)
+            options.register_custom_ops_library(library_path())
             try:
                 path_or_bytes = self._optimize(path_or_bytes, options) or path_or_bytes
             except GlufuseError as error:

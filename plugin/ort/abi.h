@@ -56,9 +56,11 @@ constexpr int kIntAttribute = 1;
   X(93, ReleaseStatus, void, (Status*))                                                            \
   X(96, ReleaseValue, void, (Value*))                                                              \
   X(99, ReleaseTensorTypeAndShapeInfo, void, (TensorInfo*))                                        \
+  X(130, AddSessionConfigEntry, Status*, (SessionOptions*, const char*, const char*))              \
   X(132, ReleaseAllocator, void, (Allocator*))                                                     \
   X(236, KernelInfoGetAttribute_tensor, Status*,                                                   \
     (const KernelInfo*, const char*, Allocator*, Value**))                                         \
+  X(237, HasSessionConfigEntry, Status*, (const SessionOptions*, const char*, int*))               \
   X(253, KernelContext_GetAllocator, Status*,                                                      \
     (const KernelContext*, const MemoryInfo*, Allocator**))                                        \
   X(268, ShapeInferContext_GetInputTypeShape, Status*, (const InferContext*, size_t, TensorInfo**))\

@@ -122,8 +122,13 @@ extern "C" __attribute__((visibility("default"))) Status* RegisterCustomOps(Sess
   return Guard(Api(table), "library", [&] {
     ChooseInstructionSet();
     const Registration& registration = RegistrationFor(table, base->GetVersionString());
-    registration.runtime.Check(
-        registration.runtime.AddCustomOpDomain(options, registration.domain));
+    const Runtime& runtime = registration.runtime;
+    // A domain that is added twice makes every session with these options fail.
+    int registered = 0;
+    runtime.Check(runtime.HasSessionConfigEntry(options, "glufuse.registered", &registered));
+    if (registered) return;
+    runtime.Check(runtime.AddCustomOpDomain(options, registration.domain));
+    runtime.Check(runtime.AddSessionConfigEntry(options, "glufuse.registered", "1"));
   });
 }
 

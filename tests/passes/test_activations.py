@@ -43,7 +43,8 @@ def pair(body, **options):
             ["GeGLU"],
         ),
         (
-            "z = Div(a, root) e = Erf(z) h = Mul(e, half) p = Add(h, half) g = Mul(a, p) y = Mul(g, b)",
+            "z = Div(a, root) e = Erf(z) h = Mul(e, half) p = Add(h, half)"
+            " g = Mul(a, p) y = Mul(g, b)",
             ["GeGLU"],
         ),
         (
@@ -146,7 +147,8 @@ INDICES |= {
         ("a = Slice(x, starts, gate_ends) b = Slice(x, middles, ends)", True),
         ("a = Gather<axis=1>(x, odd) b = Gather<axis=-1>(x, even)", True),
         (
-            "s = Shape<start=-1>(x) h = Div(s, two) a = Slice(x, zero, h, last) b = Slice(x, h, s, last)",
+            "s = Shape<start=-1>(x) h = Div(s, two)"
+            " a = Slice(x, zero, h, last) b = Slice(x, h, s, last)",
             True,
         ),
         ("a = Slice(x, zero, six, last) b = Slice(x, zero, six, last)", False),

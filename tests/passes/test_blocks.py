@@ -50,9 +50,8 @@ def stored(model):
         + UP
         + GLU
         + "v = Transpose(wd) y = Gemm<transB=1>(h, v)",
-        "c = Cast<to=1>(half) w = Transpose(c) a = MatMul(x, w) v = Cast<to=1>(fine) b = MatMul(x, v)"
-        + GLU
-        + DOWN,
+        "c = Cast<to=1>(half) w = Transpose(c) a = MatMul(x, w)"
+        " v = Cast<to=1>(fine) b = MatMul(x, v)" + GLU + DOWN,
         "p = MatMul(x, wg) a = Add(row, p) " + UP + GLU + "q = MatMul(h, wd) y = Add(q, bd)",
         "a = com.microsoft.FusedMatMul<alpha=0.5, transB=1>(x, tg) " + UP + GLU + DOWN,
         'a = Einsum<equation="...k,hk->...h">(x, tg) ' + UP + GLU + DOWN,

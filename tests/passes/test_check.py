@@ -58,7 +58,8 @@ def test_identical_sites_share_a_check():
 
 
 def test_each_block_is_checked_with_its_own_weights():
-    step = "a# = MatMul(x#, g#) b# = MatMul(x#, u#) r# = Relu(a#) h# = Mul(r#, b#) NEXT = MatMul(h#, d#)"
+    step = "a# = MatMul(x#, g#) b# = MatMul(x#, u#) r# = Relu(a#)"
+    step += " h# = Mul(r#, b#) NEXT = MatMul(h#, d#)"
     random = np.random.default_rng(0)
     weights = {f"{w}{n}": random.random((8, 8), np.float32) for w in "gud" for n in range(3)}
     assert models.fuse(chain(step, 3, weights))[1].checks == 3

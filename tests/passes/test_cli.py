@@ -29,7 +29,15 @@ def test_optimize_and_inspect_print_one_report(tmp_path):
     flags = ["--skip", "MLP", "--workspace-budget", "1536", "--dim", "seq=9", "--dim", "batch=2"]
     written = cli.glufuse("optimize", LLAMA, "out.onnx", *flags, cwd=tmp_path)
     assert (written.returncode, written.stderr) == (0, "")
-    assert written.stdout.splitlines()[1].split() == "2 SwiGLU SwiGLU float16 128 1,536 B".split()
+    assert written.stdout.splitlines()[1].split() == [
+        "2",
+        "SwiGLU",
+        "SwiGLU",
+        "float16",
+        "128",
+        "1,536",
+        "B",
+    ]
     assert "Worst error in 1 check" in written.stdout
     (tmp_path / "out.onnx").unlink()
     assert cli.glufuse("inspect", LLAMA, *flags, cwd=tmp_path).stdout == written.stdout

@@ -31,20 +31,21 @@ def inputs(entry):
 @pytest.mark.parametrize("skip", [["MLP"], []], ids=["activations", "blocks"])
 @pytest.mark.parametrize(("path", "entry"), SAMPLES)
 def test_sample(path, entry, skip, tmp_path):
-    source, first, second, back = (tmp_path / f"{name}.onnx" for name in "abcd")
+    first, second, back = (tmp_path / f"{name}.onnx" for name in "abc")
     is_text = path.suffix == ".onnxtxt"
     original = onnx.parser.parse_model(path.read_text()) if is_text else onnx.load(path)
-    onnx.save(original, source)
 
-    report = glufuse.optimize(source, first, everywhere=True, skip=skip)
+    report = glufuse.optimize(path, first, everywhere=True, skip=skip)
     fused = onnx.load(first)
+    assert first.read_bytes() == fused.SerializeToString()
     assert len(models.fused_nodes(fused)) == len(report.sites)
     if entry["sites"] is not None:
         assert sum(report.counts.values()) == sum(entry["sites"].values())
         assert report.counts == entry["sites"] or not skip
     assert (fused.graph.input, fused.graph.output) == (original.graph.input, original.graph.output)
     assert fused.metadata_props == original.metadata_props
-    assert all(opset in fused.opset_import for opset in original.opset_import)
+    before, after = ({(o.domain, o.version) for o in m.opset_import} for m in (original, fused))
+    assert after - {("glufuse", 1)} == before
     assert fused.ir_version == max(original.ir_version, 8 if report.sites else 0)
 
     assert not glufuse.optimize(first, second, everywhere=True, skip=skip).sites

@@ -145,7 +145,8 @@ for library in ([], sys.argv[2:]):
     for path in library:
         options.register_custom_ops_library(path)
     try:
-        onnxruntime.InferenceSession(sys.argv[1], options).run(None, {"x": numpy.ones((1, 16, 8, 8), "f")})
+        session = onnxruntime.InferenceSession(sys.argv[1], options)
+        session.run(None, {"x": numpy.ones((1, 16, 8, 8), "f")})
     except Exception as error:
         print(repr(str(error)))
 """

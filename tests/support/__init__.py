@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from pathlib import Path
 
@@ -10,3 +11,8 @@ def require(condition, what):
     """Skip a test whose tools are missing. CI has them all, so there it fails."""
     if not condition:
         (pytest.fail if os.environ.get("GLUFUSE_TEST_ALL") else pytest.skip)(f"needs {what}")
+
+
+def module(name):
+    require(importlib.util.find_spec(name), name)
+    return importlib.import_module(name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import signal
 import sys
 
@@ -12,6 +13,8 @@ from glufuse.errors import GlufuseError
 def main() -> None:
     # Exiting by an exception lets half-written files be removed.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    # onnx_ir logs what it finds wrong with a model, ahead of our own error about it.
+    logging.disable(logging.WARNING)
     try:
         app(prog_name="glufuse")
     except GlufuseError as error:

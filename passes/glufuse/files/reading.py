@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from glufuse.errors import GlufuseError, first_line
+from glufuse.errors import GlufuseError, reading_a_model
 from glufuse.files import structure
 from glufuse.files.tensors import LFS_POINTER, locate, map_tensors
 
@@ -32,15 +32,18 @@ class Loaded:
     data_files: frozenset[Path]
 
 
+@reading_a_model()
 def load(path: Path) -> Loaded:
     try:
-        proto = _parse(path.read_bytes(), f"'{path}'")
+        is_text = path.suffix.lower() == ".onnxtxt"
+        proto = _parse_text(path) if is_text else _parse(path.read_bytes(), f"'{path}'")
     except OSError as error:
         raise GlufuseError(f"cannot read '{path}': {error.strerror}") from error
     absolute = Path(os.path.normpath(path.absolute()))
     return _finish(proto, path, absolute.parent, path.resolve().parent)
 
 
+@reading_a_model()
 def load_bytes(data: bytes, data_folder: Path | None) -> Loaded:
     folder = (data_folder or Path()).resolve()
     return _finish(_parse(data, "the model"), None, folder, folder)
@@ -63,21 +66,32 @@ def _parse(data: bytes, subject: str) -> onnx.ModelProto:
     raise GlufuseError(f"{subject} is {problem}")
 
 
+def _parse_text(path: Path) -> onnx.ModelProto:
+    try:
+        return onnx.parser.parse_model(path.read_text("utf-8-sig"))
+    except onnx.parser.ParseError as error:
+        place = error.args[0].decode().splitlines()[0]
+        raise GlufuseError(f"'{path}' is not ONNX text: {place}") from error
+
+
+def _is_whole(tensor: ir.TensorProtocol) -> bool:
+    try:
+        return tensor.dtype == ir.DataType.STRING or len(tensor.tobytes()) == tensor.nbytes
+    except (TypeError, ValueError):  # of no known type
+        return False
+
+
 def _finish(proto: onnx.ModelProto, path: Path | None, folder: Path, real_folder: Path) -> Loaded:
     structure.require_supported(proto)
-    try:
-        model = ir.from_proto(proto)
-    except Exception as error:  # onnx_ir wraps each level's error in another
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise GlufuseError(f"the model is malformed: {first_line(cause)}") from error
+    model = ir.from_proto(proto)
     data_files: set[Path] = set()
 
     def attach(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if isinstance(tensor, ir.ExternalTensor):
             tensor = locate(tensor, folder, real_folder)
             data_files.add(Path(tensor.path))
+        elif not _is_whole(tensor):
+            raise GlufuseError(f"tensor '{tensor.name}' does not hold the values that it declares")
         return tensor
 
     map_tensors(model, attach)

@@ -68,19 +68,22 @@ def _walk(nodes: Iterable[onnx.NodeProto], depth: int) -> Iterator[tuple[onnx.No
 def sort(model: ir.Model) -> None:
     """Put producers before their readers, as ONNX asks but ONNX Runtime does not."""
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for value in (output for inner in (graph, *graph.subgraphs()) for output in inner.outputs):
+            _require_defined(value)
         seen: set[ir.Node] = set()
         in_order = True
         for node in graph.all_nodes():
             for value in filter(None, node.inputs):
-                producer = value.producer()
-                if producer is None and not (value.is_graph_input() or value.is_initializer()):
-                    raise GlufuseError(
-                        f"{node.op_type} reads '{value.name}', which nothing defines"
-                    )
-                in_order &= producer is None or producer in seen
+                _require_defined(value)
+                in_order &= value.producer() is None or value.producer() in seen
             seen.add(node)
         if not in_order:
             try:
                 graph.sort()
             except ValueError as error:
                 raise GlufuseError("the graph has a cycle") from error
+
+
+def _require_defined(value: ir.Value) -> None:
+    if value.producer() is None and not (value.is_graph_input() or value.is_initializer()):
+        raise GlufuseError(f"the graph reads '{value.name}', which nothing defines")

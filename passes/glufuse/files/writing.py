@@ -7,6 +7,7 @@ overwritten, and renaming the model file is the one step that switches to the ne
 from __future__ import annotations
 
 import contextlib
+import copy
 import glob
 import hashlib
 import os
@@ -16,10 +17,10 @@ import tempfile
 from pathlib import Path
 from typing import BinaryIO
 
-import onnx
 import onnx_ir as ir
+from google.protobuf.message import Message
 
-from glufuse.errors import GlufuseError
+from glufuse.errors import GlufuseError, reading_a_model
 from glufuse.files.reading import Loaded
 from glufuse.files.tensors import map_tensors, moved
 from glufuse.report import Progress, silent
@@ -31,6 +32,8 @@ _LEAST_LARGE_BYTES = 1024
 # ONNX Runtime maps a data file, so this aligns the weights in memory too.
 _ALIGNMENT = 4096
 _DIGEST_LENGTH = 12
+
+_Piece = bytes | ir.TensorProtocol
 
 
 def require_writable(path: Path) -> None:
@@ -64,6 +67,7 @@ def _entry(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
+@reading_a_model()
 def save(
     model: ir.Model, path: Path, *, external: bool, progress: Progress = silent
 ) -> Path | None:
@@ -153,29 +157,37 @@ def _write_model(model: ir.Model, file: BinaryIO, total: int, progress: Progress
     map_tensors(model, embed)
     proto = ir.to_proto(model)
 
-    # Each piece is (bytes, the tensor whose data follows them).
-    pieces: list[tuple[bytes, ir.TensorProtocol | None]] = []
+    initializers: list[list[_Piece]] = []
     for header in proto.graph.initializer:
-        tensor, raw_data = streamed.get(header.name), b""
-        if tensor is not None:
+        pieces: list[_Piece] = [header.SerializeToString()]
+        if header.name in streamed:
             header.ClearField("external_data")
             header.ClearField("data_location")
-            raw_data = _field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, tensor.nbytes)
-        head = header.SerializeToString() + raw_data
-        size = len(head) + (0 if tensor is None else tensor.nbytes)
-        pieces.append((_field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, size) + head, tensor))
-    proto.graph.ClearField("initializer")
-    graph = proto.graph.SerializeToString()
-    proto.ClearField("graph")
-    size = (
-        len(graph) + sum(len(head) for head, _ in pieces) + sum(t.nbytes for t in streamed.values())
-    )
-    file.write(proto.SerializeToString() + _field(onnx.ModelProto.GRAPH_FIELD_NUMBER, size) + graph)
-    for head, tensor in pieces:
-        file.write(head)
-        if tensor is not None:
+            pieces = _splice(header, "raw_data", [[streamed[header.name]]])
+        initializers.append(pieces)
+    for piece in _splice(proto, "graph", [_splice(proto.graph, "initializer", initializers)]):
+        if isinstance(piece, bytes):
+            file.write(piece)
+        else:
             progress("Saving", file.tell(), total)
-            _write_bytes(tensor, file)
+            _write_bytes(piece, file)
+
+
+def _splice(message: Message, name: str, contents: list[list[_Piece]]) -> list[_Piece]:
+    """A message's encoding, with these contents for one field.
+
+    Fields stay in their usual order, since OpenVINO recognises an ONNX file by the first few.
+    """
+    number = message.DESCRIPTOR.fields_by_name[name].number
+    message.ClearField(name)
+    before, after = copy.deepcopy(message), copy.deepcopy(message)
+    for field, _ in message.ListFields():
+        (before if field.number > number else after).ClearField(field.name)
+    pieces: list[_Piece] = [before.SerializeToString()]
+    for content in contents:
+        size = sum(len(part) if isinstance(part, bytes) else part.nbytes for part in content)
+        pieces += [_field(number, size), *content]
+    return [*pieces, after.SerializeToString()]
 
 
 def _field(number: int, size: int) -> bytes:

@@ -20,9 +20,17 @@ _SELECTIONS = {"Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
 _ARITHMETIC = {"Add", "Cast", "Concat", "Div", "Floor", "Mul", "Neg", "Reciprocal", "Sqrt", "Sub"}
 
 
+def constant_attribute(node: ir.Node | None) -> ir.TensorProtocol | None:
+    is_constant = node is not None and (node.domain, node.op_type) == ("", "Constant")
+    return node.attributes.get_tensor("value") if node and is_constant else None
+
+
 def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
     """The tensor of an initializer or a Constant. A caller can override one that is an input."""
-    return None if value.is_graph_input() else ir.convenience.get_const_tensor(value)
+    if value.is_graph_input():
+        return None
+    # get_const_tensor would rename a Constant's tensor.
+    return constant_attribute(value.producer()) or ir.convenience.get_const_tensor(value)
 
 
 def evaluator(node: ir.Node, opsets: Mapping[str, int]) -> Callable[[Sequence[Array]], Array]:

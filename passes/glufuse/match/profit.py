@@ -22,10 +22,10 @@ _KEEPS_LAYOUT |= {"Gelu", "Sum", "Swish", "Tanh", "Upsample"}
 _KEEPS_LAYOUT |= {"com.microsoft.Gelu", "com.microsoft.QuickGelu"}
 
 # Below these, measured against ONNX Runtime's CumSum, ours is no faster. Down columns its own
-# float32 scan is vectorized, so only threads gain; by element size: (columns, elements).
+# float32 scan is vectorized, so only threads gain; by bits of an element: (columns, elements).
 _LEAST_SCAN_LENGTH = 16
 _LEAST_SCAN_ELEMENTS = 1024
-_LEAST_COLUMN_SCAN = {2: (64, _LEAST_SCAN_ELEMENTS), 4: (256, 1 << 18)}
+_LEAST_COLUMN_SCAN = {16: (64, _LEAST_SCAN_ELEMENTS), 32: (256, 1 << 18)}
 _WEIGHT_STEPS = ("Cast", "Identity", "Transpose")
 
 
@@ -58,7 +58,7 @@ def _why_scan_is_slower(facts: Facts, site: Site) -> str | None:
     if inner == 1:
         narrow, least = (length or _LEAST_SCAN_LENGTH) < _LEAST_SCAN_LENGTH, _LEAST_SCAN_ELEMENTS
     else:
-        columns, least = _LEAST_COLUMN_SCAN[site.dtype.itemsize]
+        columns, least = _LEAST_COLUMN_SCAN[site.dtype.bitwidth]
         narrow = (inner or 0) < columns
     if narrow:
         return "its rows are not known to be long enough for vectors to be faster"
@@ -72,8 +72,8 @@ def shared_weight(facts: Facts, site: Site, inside_blocks: set[ir.Node]) -> str 
         pending = [weight.source]
         while pending:
             value = pending.pop()
-            if value.is_graph_output() or not inside_blocks.issuperset(facts.readers(value)):
+            steps = {n for n in facts.readers(value) if op_name(n) in _WEIGHT_STEPS}
+            if value.is_graph_output() or not inside_blocks >= set(facts.readers(value)) - steps:
                 return weight.source.name
-            steps = [n for n in facts.readers(value) if op_name(n) in _WEIGHT_STEPS]
             pending.extend(step.outputs[0] for step in steps)
     return None

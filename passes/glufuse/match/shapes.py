@@ -14,6 +14,7 @@ from onnx_shape_inference import ShapeInferenceContext, registry
 
 from glufuse import ops
 from glufuse.graphs import inline, subgraphs, values_of
+from glufuse.match.constants import constant_attribute
 from glufuse.match.sites import Dims
 
 Inferred = dict[ir.Value, tuple[ir.DataType | None, Dims | None]]
@@ -63,6 +64,10 @@ def _infer_graph(context: ShapeInferenceContext, graph: ir.Graph) -> None:
 
 def _infer_node(context: ShapeInferenceContext, node: ir.Node) -> None:
     rule = registry.get(node.domain, node.op_type, version=context.get_opset_version(node.domain))
+    if shared := constant_attribute(node):
+        # The library renames the tensors that it reads, and the copy shares them with the model.
+        own = ir.LazyTensor(lambda: shared, shared.dtype, ir.Shape(shared.shape.numpy()))
+        node.attributes["value"] = ir.AttrTensor("value", own)
     declared = [output.shape for output in node.outputs]
     # A node that the library cannot follow only leaves its own outputs unknown.
     with contextlib.suppress(Exception):
@@ -71,7 +76,7 @@ def _infer_node(context: ShapeInferenceContext, node: ir.Node) -> None:
     if node.domain == "" and not _control_flow_is_settled(node):
         for output, shape in zip(node.outputs, declared, strict=True):
             output.shape = shape
-    if node.outputs and node.outputs[0].dtype is None:
+    if node.outputs:
         _take_type_from_inputs(node)
 
 

@@ -65,7 +65,8 @@ def _replace(
 
 def _define(model: ir.Model, replacement: Replacement) -> None:
     if (ops.DOMAIN, replacement.op, "") not in model.functions:
-        attributes = sorted({*replacement.attributes, "workspace_max"})
+        # onnx's reference evaluator wants every declared attribute on every node.
+        attributes = sorted(replacement.attributes.keys() - {"workspace_max"})
         function = make_function(
             replacement.op,
             replacement.site,

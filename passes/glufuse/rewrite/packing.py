@@ -31,32 +31,28 @@ class PackedBlock:
 
 def pack(block: Block, opset: int, round_to: ir.DataType | None) -> PackedBlock:
     matrices = {"gate_value": (block.gate, block.value), "down": (block.down,)}
-    allowed = [ops.BFLOAT16, ops.FLOAT16] if opset >= _FIRST_BFLOAT16_OPSET else [ops.FLOAT16]
     quantization = block.down.quantization
-    if round_to and round_to not in allowed:
-        raise GlufuseError(f"bfloat16 weights need opset {_FIRST_BFLOAT16_OPSET}, not {opset}")
-    types: dict[str, ir.DataType] = {}
-    rounded: dict[ir.Value, ir.DataType] = {}
-    if round_to and not quantization:
-        allowed.sort(key=lambda dtype: dtype != round_to)
+    allowed = [ops.BFLOAT16, ops.FLOAT16] if opset >= _FIRST_BFLOAT16_OPSET else [ops.FLOAT16]
     exact = {role: _exact_types(parts, allowed) for role, parts in matrices.items()}
     # One node never mixes the two 16-bit types.
     narrow = max(allowed, key=lambda dtype: sum(dtype in found for found in exact.values()))
-    if round_to and not quantization and not all(narrow in found for found in exact.values()):
-        narrow = round_to
-    for role, parts in matrices.items():
-        if narrow not in exact[role] and round_to and not quantization:
-            _require_range(parts, round_to)
-            rounded |= {part.weight.source: round_to for part in parts}
-        types[role] = narrow if narrow in exact[role] or rounded else ops.FLOAT32
+    types = {role: narrow if narrow in exact[role] else ops.FLOAT32 for role in matrices}
+    rounded: dict[ir.Value, ir.DataType] = {}
+    if round_to and not quantization and ops.FLOAT32 in types.values():
+        if round_to not in allowed:
+            raise GlufuseError(f"bfloat16 weights need opset {_FIRST_BFLOAT16_OPSET}, not {opset}")
+        lossy = [p for role in matrices if round_to not in exact[role] for p in matrices[role]]
+        _require_range(lossy, round_to)
+        rounded = {projection.weight.source: round_to for projection in lossy}
+        types = dict.fromkeys(matrices, round_to)
     tensors = {
         f"{role}_{name}": tensor
         for role, parts in matrices.items()
         for name, tensor in _pack_matrix(parts, types[role])
     }
-    stored = " and ".join(dict.fromkeys(map(ops.type_name, types.values())))
     suffix = "" if not quantization else "Q4Z" if quantization.zero_points else "Q4"
-    suffix += "Half" if narrow in types.values() else ""
+    suffix += "" if set(types.values()) == {ops.FLOAT32} else "Half"
+    stored = " and ".join(dict.fromkeys(map(ops.type_name, types.values())))
     if quantization:
         stored = f"4-bit, {stored} scales"
     return PackedBlock(suffix, f"{stored}, rounded" if rounded else stored, tensors, rounded)

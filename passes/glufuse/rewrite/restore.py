@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glufuse import ops
-from glufuse.errors import GlufuseError
+from glufuse.errors import GlufuseError, reading_a_model
 from glufuse.graphs import Names, inline, remove_unused, substitute
 from glufuse.match.constants import evaluator, stored_tensor
 from glufuse.match.facts import Facts
@@ -21,6 +21,7 @@ Recipe = Callable[[], Array]
 _SMALL = 1024
 
 
+@reading_a_model()
 def restore_model(model: ir.Model, progress: Progress) -> int:
     """Returns how many fused nodes there were."""
     before = list(model.graph.all_nodes())

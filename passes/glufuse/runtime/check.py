@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+from onnx.helper import make_node
 from onnx.reference import ReferenceEvaluator
 
 from glufuse import ops
@@ -25,6 +26,7 @@ _TOLERANCES = {ops.FLOAT32: 2e-5, ops.FLOAT16: 1e-2, ops.BFLOAT16: 5e-2}
 _INTEGER_TOLERANCE = 5e-2
 # Inputs shrink until the original's own results are finite.
 _SCALES = (1.0, 1 / 32, 1 / 1024)
+_FLOAT_INPUTS_OF_MATMULNBITS = (0, 2, 5)
 
 Runner = Callable[[Sequence[Array]], Array]
 
@@ -129,8 +131,28 @@ def _ort_runner(model: bytes, plugin: bool) -> Runner:
     return lambda arrays: np.asarray(library.run(session, _feeds(arrays))[0])
 
 
+def _widen_four_bit_products(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime 1.20 gets a float16 MatMulNBits wrong if its scales are not constants."""
+    dtype, nodes = graph.input[0].type.tensor_type.elem_type, list(graph.node)
+    if dtype != ops.FLOAT16:
+        return
+    del graph.node[:]
+    for node in nodes:
+        if node.op_type != "MatMulNBits":
+            graph.node.append(node)
+            continue
+        result = node.output[0]
+        for index, name in enumerate(node.input):
+            if name and index in _FLOAT_INPUTS_OF_MATMULNBITS:
+                node.input[index] = f"{result}.{index}"
+                graph.node.append(make_node("Cast", [name], [node.input[index]], to=ops.FLOAT32))
+        node.output[0] = f"{result}.wide"
+        graph.node.extend([node, make_node("Cast", node.output, [result], to=dtype)])
+
+
 def _original_runner(model: bytes) -> Runner:
     proto = onnx.load_from_string(model)
+    _widen_four_bit_products(proto.graph)
     standard = next(entry for entry in proto.opset_import if entry.domain == "")
     opset, standard.version = standard.version, library.loadable_opset(standard.version)
     try:

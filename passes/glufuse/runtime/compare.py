@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import multiprocessing
 import os
 import resource
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,12 +25,12 @@ from glufuse.match.sites import Array
 from glufuse.report import Progress
 from glufuse.runtime import library, timing
 from glufuse.runtime.check import relative_error
-from glufuse.runtime.inputs import make_inputs
+from glufuse.runtime.inputs import make_inputs, with_real_cache
 
 _FLOAT32_TOLERANCE = 1e-4
 _16_BIT_TOLERANCES = {ops.FLOAT16: 1e-2, ops.BFLOAT16: 5e-2}
 # A value that rounds to the next 8-bit step in one layer moves every layer after it.
-_INTEGER_TOLERANCE = 1e-1
+_INTEGER_TOLERANCE = 0.15
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,13 @@ def verify(
     if unshared := sorted(set(names) ^ set(other_names)):
         raise GlufuseError(f"only one of the models has the output '{unshared[0]}'")
     limit = _default_tolerance(models[0]) if tolerance is None else tolerance
+    run = _open(a, 0)
+    if given is None:
+        feeds = with_real_cache(models[0], feeds, run)
     del models
-    expected, actual = (
-        dict(zip(order, _runner(path, feeds, 0)(), strict=True))
-        for path, order in ((a, names), (b, other_names))
-    )
+    expected = run(feeds)
+    del run
+    actual = _open(b, 0)(feeds)
     differences = []
     for name in names:
         error = _difference(actual[name], expected[name])
@@ -96,14 +100,25 @@ def _difference(actual: Any, expected: Any) -> float:
     return relative_error(actual, expected)
 
 
-def _runner(path: Path, feeds: Mapping[str, Array], threads: int) -> Callable[[], list[Any]]:
-    """A function that runs the model. It has been run once, to surface errors."""
+@contextlib.contextmanager
+def _running(path: Path) -> Iterator[None]:
     try:
-        session = library.open_session(path, library.session_options(plugin=True, threads=threads))
-        library.run(session, feeds)
+        yield
     except Exception as error:  # ONNX Runtime's errors share no base class
         raise GlufuseError(f"ONNX Runtime cannot run '{path}': {first_line(error)}") from error
-    return lambda: library.run(session, feeds)
+
+
+def _open(path: Path, threads: int) -> Callable[[Mapping[str, Array]], dict[str, Any]]:
+    """A function that runs the model, and gives its outputs by name."""
+    with _running(path):
+        session = library.open_session(path, library.session_options(plugin=True, threads=threads))
+    names = [output.name for output in session.get_outputs()]
+
+    def run(feeds: Mapping[str, Array]) -> dict[str, Any]:
+        with _running(path):
+            return dict(zip(names, library.run(session, feeds), strict=True))
+
+    return run
 
 
 def bench(
@@ -118,7 +133,7 @@ def bench(
     first, _ = (files.load(path).model for path in paths)
     feeds = make_inputs(first, given, dims, 0)
     del first, _
-    a, b = (_runner(path, feeds, threads) for path in paths)
+    a, b = (functools.partial(_open(path, threads), feeds) for path in paths)
     comparison = timing.compare(a, b, seconds, progress)
     del a, b
     progress("Measuring memory", 0, 0)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -35,6 +36,35 @@ def make_inputs(
     return {
         value.name or "": _draw(value, sizes.shape(value), sizes.past, random) for value in needed
     }
+
+
+def with_real_cache(
+    model: ir.Model, feeds: dict[str, Array], run: Callable[[dict[str, Array]], dict[str, Any]]
+) -> dict[str, Array]:
+    """Fill a decoder's cache by running it on earlier tokens, if its names show how.
+
+    On a random cache a language model is chaotic, and turns any rounding into a large difference.
+    """
+    outputs = {value.name for value in model.graph.outputs}
+    caches = [value for value in model.graph.inputs if _is_cache(value) and value.name in feeds]
+    presents = {v.name or "": re.sub("past(_key_values)?", "present", v.name or "") for v in caches}
+    lengths = {value.shape[-2] for value in caches if value.shape}
+    if "input_ids" not in feeds or len(lengths) != 1 or not outputs >= set(presents.values()):
+        return feeds
+    past, tokens = feeds[next(iter(presents))].shape[-2], feeds["input_ids"]
+    if isinstance(lengths.pop(), int) or not past or not tokens.size:
+        return feeds
+    earlier = feeds | {name: feeds[name][..., :0, :] for name in presents}
+    shape = (*tokens.shape[:-1], past)
+    made = {"input_ids": np.resize(tokens[..., ::-1], shape), "position_ids": np.arange(past)}
+    for name, array in {**made, "attention_mask": np.ones(shape)}.items():
+        if name in feeds:
+            earlier[name] = np.array(np.broadcast_to(array, shape), feeds[name].dtype)
+    try:
+        results = run(earlier)
+    except GlufuseError:  # it takes one token at a time, or no empty cache
+        return feeds
+    return feeds | {name: results[present] for name, present in presents.items()}
 
 
 def _read(path: Path, model: ir.Model, needed: list[ir.Value]) -> dict[str, Array]:

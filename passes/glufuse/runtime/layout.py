@@ -31,6 +31,8 @@ def lay_out(model: ir.Model, folder: Path) -> ir.Model | None:
     nodes = list(result.graph.all_nodes())
     if not any((node.domain, node.op_type) == (ops.BLOCKED_LAYOUT, "Conv") for node in nodes):
         return None
+    # It drops the functions of the nodes that it has kernels for.
+    result.functions.update({n: f for n, f in model.functions.items() if n[0] == ops.DOMAIN})
     # It imports every domain that it knows, which an older release would refuse.
     for domain in set(result.opset_imports) - set(model.opset_imports) - {n.domain for n in nodes}:
         del result.opset_imports[domain]

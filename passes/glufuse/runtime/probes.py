@@ -67,7 +67,7 @@ def make_probe(facts: Facts, replacement: Replacement) -> Probe:
 
 
 def _with_weight_steps(facts: Facts, site: Site, stored: list[ir.Value]) -> list[ir.Node]:
-    """The site's nodes. Tiny weights count as constants there, so their Transposes are added."""
+    """The site's nodes. Tiny weights count as constants there, so their Casts are added."""
     nodes = facts.between(site.operands, site.output)
     steps: list[ir.Node] = []
     for value in (value for node in nodes for value in facts.data_inputs(node)):
@@ -86,6 +86,10 @@ def _model(
     facts: Facts, nodes: list[ir.Node], values: list[ir.Value], site: Site, opsets: dict[str, int]
 ) -> bytes:
     inputs = [ir.val(f"in{index}", facts.dtype(value)) for index, value in enumerate(values)]
+    for value, weight in zip(
+        values[len(site.operands) :], inputs[len(site.operands) :], strict=True
+    ):
+        weight.shape = ir.Shape(facts.shape(value) or ())
     copies = dict(zip(reversed(values), reversed(inputs), strict=True))
     constants: list[ir.Value] = []
 

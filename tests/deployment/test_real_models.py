@@ -1,0 +1,87 @@
+"""The full-size models. The figures that these print are those in docs/benchmarks.md."""
+
+import numpy as np
+import pytest
+from support import cli, language, module
+
+import glufuse
+from glufuse.runtime import library
+
+PROMPT = "The most important idea in computer science is"
+OPENINGS = ["Once upon a time", "The history of navigation", "To bake bread, first", "In physics,"]
+OPENINGS += ["def parse(text):", "Dear colleague,", "The river", "A good garden needs"]
+
+
+def encode(path, text):
+    return module("transformers").AutoTokenizer.from_pretrained(path.parent).encode(text)
+
+
+def sessions(path, folder, **options):
+    glufuse.optimize(path, folder / "fused.onnx", **options)
+    stock = library.open_session(path, library.session_options(plugin=False))
+    return stock, library.open_session(folder / "fused.onnx", library.session_options(plugin=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "count"),
+    [
+        ("smollm2", "SwiGLU", 30),
+        ("smollm2-fp16", "SwiGLU", 30),
+        ("smollm2-int4", "SwiGLU", 30),
+        ("smollm2-genai", "SwiGLU", 30),
+        ("smollm2-genai-int4", "SwiGLU", 30),
+        ("flan-t5-encoder", "GeGLU", 8),
+        ("modernbert", "GeGLU", 22),
+    ],
+)
+def test_every_site_fuses_and_verifies(exported, name, kind, count, tmp_path):
+    path = exported(name)
+    assert glufuse.optimize(path, None, skip=["MLP"]).counts == {kind: count}
+    assert glufuse.optimize(path, tmp_path / "fused.onnx").counts == {"MLP": count}
+    verified = cli.glufuse("verify", path, tmp_path / "fused.onnx")
+    assert verified.returncode == 0, verified.stdout + verified.stderr
+
+
+@pytest.mark.parametrize("skip", [[], ["MLP"]])
+@pytest.mark.parametrize(("name", "tolerance"), [("smollm2", 1e-4), ("smollm2-fp16", 1e-2)])
+def test_smollm2_generates_the_same(exported, name, tolerance, skip, tmp_path):
+    stock, fused = sessions(exported(name), tmp_path, skip=skip)
+    prompt = encode(exported(name), PROMPT)
+    tokens = language.generate(stock, prompt, 32)
+    assert len(set(tokens)) > 10
+    if name == "smollm2":
+        assert language.generate(fused, prompt, 32) == tokens
+    expected, actual = (language.step(session, prompt + tokens)[0] for session in (stock, fused))
+    error = np.abs(actual - expected).max() / np.abs(expected).max()
+    print(f"{name}, skip={skip}: logits within {error:.1e} of the largest")
+    assert error <= tolerance
+
+
+@pytest.fixture(scope="module")
+def sampled_text(exported):
+    """4,000 tokens that the float32 model writes."""
+    session = library.open_session(exported("smollm2"), library.session_options(plugin=False))
+    random = np.random.default_rng(0)
+
+    def sample(logits):
+        return np.argmax(logits / 0.8 + random.gumbel(size=logits.shape))
+
+    prompts = [encode(exported("smollm2"), opening) for opening in OPENINGS * 2]
+    return [prompt + language.generate(session, prompt, 250, sample) for prompt in prompts]
+
+
+@pytest.mark.parametrize("name", ["smollm2-int4", "smollm2-genai-int4"])
+def test_four_bit_perplexity(exported, sampled_text, name, tmp_path):
+    stock, fused = (
+        language.perplexity(s, sampled_text) for s in sessions(exported(name), tmp_path)
+    )
+    print(f"{name}: perplexity {stock:.3f} before, {fused:.3f} after")
+    assert fused == pytest.approx(stock, rel=0.01)
+
+
+@pytest.mark.parametrize(("name", "count"), [("detector", 57), ("efficientnet-b0", 49)])
+def test_convolutional_models(exported, name, count, tmp_path):
+    report = glufuse.optimize(exported(name), tmp_path / "fused.onnx", this_cpu=True)
+    assert report.counts == {"Swish": count}
+    verified = cli.glufuse("verify", exported(name), tmp_path / "fused.onnx")
+    assert verified.returncode == 0, verified.stdout + verified.stderr
