@@ -68,22 +68,22 @@ def test_onnxruntime_genai(exported, name, tmp_path):
         parameters.set_search_options(do_sample=False, max_length=40)
         generator = genai.Generator(model, parameters)
         generator.append_tokens(tokenizer.encode("The capital of France is"))
+        logits = np.array(generator.get_logits())
         while not generator.is_done():
             generator.generate_next_token()
-        return tokenizer.decode(generator.get_sequence(0))
+        return logits, tokenizer.decode(generator.get_sequence(0))
 
     shutil.copytree(exported(name).parent, folder)
-    before = generate()
+    expected, before = generate()
     assert cli.glufuse("optimize", folder / "model.onnx", folder / "model.onnx").returncode == 0
     assert cli.glufuse("library", "--copy-to", folder).returncode == 0
     config = json.loads((folder / "genai_config.json").read_text())
     config["model"]["decoder"]["session_options"]["custom_ops_library"] = "libglufuse.so"
     (folder / "genai_config.json").write_text(json.dumps(config))
     drop_functions(folder / "model.onnx")
-    after = generate()
-    if "int4" in name:  # rounding to 8 bits soon tips a close choice the other way
-        assert after.split()[:7] == before.split()[:7]
-    else:
+    actual, after = generate()
+    models.assert_close([actual], [expected], 0.1 if "int4" in name else 1e-4)
+    if "int4" not in name:  # there, rounding to 8 bits soon tips a close choice the other way
         assert "Paris" in after
         assert after == before
 
