@@ -60,7 +60,8 @@ def test_smollm2_generates_the_same(exported, name, tolerance, skip, tmp_path):
 @pytest.fixture(scope="module")
 def sampled_text(exported):
     """4,000 tokens that the float32 model writes."""
-    session = library.open_session(exported("smollm2"), library.session_options(plugin=False))
+    options = library.session_options(plugin=False, threads=1)
+    session = library.open_session(exported("smollm2"), options)
     random = np.random.default_rng(0)
 
     def sample(logits):
