@@ -1,5 +1,11 @@
 import pytest
-from support.driver import INSTRUCTION_SETS, INTEGER_ONLY, Driver
+from support.driver import INSTRUCTION_SETS, INTEGER_ONLY, Driver, stop_all
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _drivers_exit_cleanly():
+    yield
+    stop_all()
 
 
 def _driver(name):

@@ -28,6 +28,9 @@ _CROSS = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
 _CROSS += ["-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
 
 
+_started = []
+
+
 class KernelError(Exception):
     pass
 
@@ -71,7 +74,15 @@ def _process(emulated):
         command = [build("native")]
     pipe = subprocess.PIPE
     process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=_environment())
+    _started.append(process)
     return process, process.stdout.readline().decode().split()
+
+
+def stop_all():
+    """A sanitized driver reports its leaks as it exits."""
+    for process in _started:
+        process.communicate()
+        assert process.returncode == 0
 
 
 class Driver:

@@ -18,7 +18,7 @@ from glufuse.tiling.targets import CPU, Target, find_target
 _MOST_TILE = 1 << 24
 _MOST_WORKSPACE = 1 << 30
 
-# Tiles on a CPU, in elements, by measurement: see docs/workspace.md.
+# Tiles on a CPU, in elements. Only the first, which stays in the L1 cache, matters much to speed.
 _CPU_WIDENED_TILE = 256
 _CPU_DIRECT_TILE = 4096
 _CPU_XOR_TILE = 8192
