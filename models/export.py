@@ -88,10 +88,10 @@ def export_smollm2(folder: Path, dtype: Any) -> None:
     transformers.AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
 
 
-def export_encoder(folder: Path, loader: Any, name: str) -> None:
+def export_encoder(folder: Path, loader: Any, name: str, **options: Any) -> None:
     tokens = torch.ones(2, 9, dtype=torch.int64)
     save(
-        Encoder(loader.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")),
+        Encoder(loader.from_pretrained(name, dtype=torch.float32, **options)),
         [tokens + 4, tokens],
         folder,
         input_names=["input_ids", "attention_mask"],
@@ -137,7 +137,10 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "smollm2-genai": partial(build_with_genai, precision="fp32"),
     "smollm2-genai-int4": partial(build_with_genai, precision="int4"),
     "flan-t5-encoder": partial(
-        export_encoder, loader=transformers.T5EncoderModel, name="google/flan-t5-small"
+        export_encoder,
+        loader=transformers.T5EncoderModel,
+        name="google/flan-t5-small",
+        attn_implementation="eager",  # the default one does not export
     ),
     "modernbert": partial(
         export_encoder, loader=transformers.AutoModel, name="answerdotai/ModernBERT-base"
