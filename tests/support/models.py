@@ -83,7 +83,17 @@ def session(model, *, plugin, threads=2):
 
 
 def run(model, feeds, *, plugin=False):
-    return library.run(session(model, plugin=plugin), feeds)
+    """ONNX Runtime cannot hand bfloat16 to numpy, so such outputs pass through float32."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    narrow = []
+    for index, output in enumerate(model.graph.output):
+        if output.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16:
+            wide = f"{output.name}.{index}.wide"
+            model.graph.node.append(onnx.helper.make_node("Cast", [output.name], [wide], to=1))
+            output.name, output.type.tensor_type.elem_type = wide, onnx.TensorProto.FLOAT
+            narrow.append(index)
+    results = library.run(session(model, plugin=plugin), feeds)
+    return [x.astype(BFLOAT16) if index in narrow else x for index, x in enumerate(results)]
 
 
 def reference(model, feeds):
