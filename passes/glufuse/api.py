@@ -7,7 +7,8 @@ import dataclasses
 import gc
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -23,6 +24,7 @@ from glufuse.rewrite.restore import restore_model
 from glufuse.runtime import layout
 
 StrPath = str | os.PathLike[str]
+LayOut = Callable[[ir.Model], ir.Model | None]
 
 
 def optimize(
@@ -53,7 +55,7 @@ def optimize(
         progress: Called with the current step's name, how much is done, and the total.
 
     Raises:
-        GlufuseError: For a bad file or option, or a failed check. Nothing is written.
+        GlufuseError: For a bad file or option. Nothing is written.
     """
     options = make_options(
         everywhere=everywhere,
@@ -68,8 +70,8 @@ def optimize(
     with _without_cycle_collection(), tempfile.TemporaryDirectory(prefix="glufuse-") as scratch:
         progress("Loading", 0, 0)
         loaded = files.load(Path(source))
-        folder = Path(scratch) if this_cpu else None
-        model, report = fuse_for_cpu(loaded.model, options, folder, progress)
+        lay_out = partial(layout.lay_out, folder=Path(scratch)) if this_cpu else None
+        model, report = fuse_for_cpu(loaded.model, options, lay_out, progress)
         if model is not loaded.model:
             cpu_guard.add_guard(model, layout.block_size())
         report.nodes_after = count_nodes(model)
@@ -80,16 +82,16 @@ def optimize(
 
 
 def fuse_for_cpu(
-    model: ir.Model, options: Options, scratch: Path | None, progress: Progress = silent
+    model: ir.Model, options: Options, lay_out: LayOut | None, progress: Progress = silent
 ) -> tuple[ir.Model, Report]:
-    """Given a scratch folder, also fuse after ONNX Runtime's layout pass, where that is needed.
+    """Given ONNX Runtime's layout pass, also fuse after it, where that is needed.
 
     The result is a new model only if it has been laid out for this CPU.
     """
-    report = fuse(model, options, progress, respect_layout=bool(scratch) or not options.everywhere)
-    if scratch and any(near.reason == BLOCKED_LAYOUT_REASON for near in report.left_alone):
+    report = fuse(model, options, progress, respect_layout=bool(lay_out) or not options.everywhere)
+    if lay_out and any(near.reason == BLOCKED_LAYOUT_REASON for near in report.left_alone):
         progress("Laying out", 0, 0)
-        model = layout.lay_out(model, scratch) or model
+        model = lay_out(model) or model
         second = fuse(model, options, progress, respect_layout=False)
         report = dataclasses.replace(
             report,
@@ -98,6 +100,7 @@ def fuse_for_cpu(
             left_alone=second.left_alone,
             checks=report.checks + second.checks,
             worst_error=max(report.worst_error, second.worst_error),
+            warnings=list(dict.fromkeys(report.warnings + second.warnings)),
         )
     return model, report
 

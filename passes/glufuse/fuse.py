@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from glufuse import ops
+from glufuse import ops, versions
+from glufuse.check import Checker
 from glufuse.errors import reading_a_model
-from glufuse.graphs import count_nodes, inline
+from glufuse.graphs import count_nodes
+from glufuse.inlining import inline
 from glufuse.match import functions
 from glufuse.match.facts import Facts
-from glufuse.match.finder import find_sites
-from glufuse.match.shapes import dimension_names
+from glufuse.match.finder import Matches, Place, find_sites
+from glufuse.match.sites import Site
 from glufuse.options import Options, make_options
 from glufuse.report import FusedSite, LeftAlone, Progress, Report, silent
 from glufuse.rewrite.apply import apply
 from glufuse.rewrite.nodes import Replacement, prepare
-from glufuse.runtime.check import check
 from glufuse.runtime.library import load_warnings
+from glufuse.shapes.inference import dimension_names
 
 
 @reading_a_model()
@@ -27,6 +30,7 @@ def fuse(
     model: ir.Model, options: Options, progress: Progress = silent, *, respect_layout: bool
 ) -> Report:
     """Rewrite `model` in place. Packed weights are lazy: they read the originals when used."""
+    versions.complete_imports(model)
     count = count_nodes(model)
     report = Report(options.target.name, count, count)
     opset = model.opset_imports.get("", 0)
@@ -35,33 +39,82 @@ def fuse(
         return report
     unknown = sorted(options.dims.keys() - dimension_names(model))
     report.warnings += [f"the model has no dimension named '{name}'" for name in unknown]
+    report.warnings += functions.warnings(model)
 
-    progress("Matching", 0, 0)
+    # One fusion can clear the way for another, and a block that fails leaves its activation.
+    # Going on until nothing is found also means that a second run changes nothing.
+    failed: set[Place] = set()
+    with versions.weights_as_constants(model):
+        for turn in itertools.count():
+            progress("Matching", 0, 0)
+            facts, matches = _match(model, options, respect_layout, failed)
+            if turn == 0:
+                report.left_alone = [
+                    LeftAlone(refusal.kind, refusal.output.name or "", refusal.reason)
+                    for refusal in matches.refusals
+                ]
+            if not matches.sites:
+                break
+            replacements = _plan(facts, matches.sites, options, progress)
+            apply(model, facts, _check(model, facts, replacements, report, failed, progress))
+
+    fused = {(site.kind, site.output) for site in report.sites}
+    report.left_alone = [
+        near for near in report.left_alone if (near.kind, near.output) not in fused
+    ]
+    report.warnings += load_warnings(model) if report.sites else []
+    report.nodes_after = count_nodes(model)
+    return report
+
+
+def _match(
+    model: ir.Model, options: Options, respect_layout: bool, failed: set[Place]
+) -> tuple[Facts, Matches]:
     survey = None
     if functions.local_functions(model):
-        report.warnings += functions.warnings(model)
         needed, survey = functions.survey(model, options, respect_layout=respect_layout)
         inline(model, needed)
     facts = Facts(model)
-    matches = find_sites(facts, options, respect_layout=respect_layout)
-    report.left_alone = [
-        LeftAlone(refusal.kind, refusal.output.name or "", refusal.reason)
-        for refusal in (survey or matches).refusals
-    ]
+    matches = find_sites(facts, options, respect_layout=respect_layout, failed=failed)
+    return facts, Matches(matches.sites, (survey or matches).refusals)
 
+
+def _plan(
+    facts: Facts, sites: list[Site], options: Options, progress: Progress
+) -> list[Replacement]:
     replacements: list[Replacement] = []
-    for replacement in prepare(facts, matches.sites, options):
+    for replacement in prepare(facts, sites, options):
         replacements.append(replacement)
-        progress("Planning", len(replacements), len(matches.sites))
-    verdict = check(facts, replacements, progress)
-    report.checks, report.worst_error = verdict.checks, verdict.worst_error
-    report.rounding_error = verdict.rounding_error
-    report.sites = [_describe(replacement) for replacement in reversed(replacements)]
-    report.warnings += load_warnings(model) if replacements else []
+        progress("Planning", len(replacements), len(sites))
+    return replacements
 
-    apply(model, facts, replacements)
-    report.nodes_after = count_nodes(model)
-    return report
+
+def _check(
+    model: ir.Model,
+    facts: Facts,
+    replacements: list[Replacement],
+    report: Report,
+    failed: set[Place],
+    progress: Progress,
+) -> list[Replacement]:
+    """Returns those that pass. The others join `failed`."""
+    checker, passed = Checker(model, facts), []
+    for done, replacement in enumerate(reversed(replacements)):
+        progress("Checking", done, len(replacements))
+        site, verdict = replacement.site, checker.judge(replacement)
+        name = site.output.name or ""
+        if verdict.fault:
+            failed.add((site.kind, site.output))
+            report.left_alone.append(LeftAlone(site.kind, name, "it did not pass the check"))
+            report.warnings.append(f"the {site.kind} at '{name}' is left alone: {verdict.fault}")
+            continue
+        passed.append(replacement)
+        report.sites.append(_describe(replacement))
+        report.worst_error = max(report.worst_error, verdict.error)
+        if verdict.rounding_error is not None:
+            report.rounding_error = max(report.rounding_error or 0.0, verdict.rounding_error)
+    report.checks += checker.count
+    return passed[::-1]
 
 
 def _describe(replacement: Replacement) -> FusedSite:
@@ -113,10 +166,13 @@ class FusePass(ir.passes.InPlacePass):
         )
 
     def call(self, model: ir.Model) -> FuseResult:
-        existing = set(model.graph.initializers)
+        existing, function_count = set(model.graph.initializers), len(model.functions)
         report = fuse(model, self._options, respect_layout=not self._options.everywhere)
         # The caller may overwrite the file that lazy weights would read.
         for name, value in model.graph.initializers.items():
             if name not in existing and value.const_value is not None:
                 value.const_value = ir.tensor(value.const_value.numpy(), name=name)
-        return FuseResult(model, bool(report.sites), report)
+        # A function is inlined for the sake of a site, even if that then fails its check.
+        return FuseResult(
+            model, bool(report.sites) or len(model.functions) != function_count, report
+        )

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, NameFixPass
+
+
+def op_name(node: ir.Node | None) -> str:
+    """A standard op's type, or "domain.Type" for any other."""
+    if node is None:
+        return ""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
@@ -29,21 +36,6 @@ def count_nodes(model: ir.Model) -> int:
     return sum(1 for _ in model.graph.all_nodes())
 
 
-def can_inline(model: ir.Model, function: ir.Function) -> bool:
-    """An op can change its meaning between opsets, so a body must have the model's own."""
-    imports = function.opset_imports.items()
-    return all(model.opset_imports.get(domain, version) == version for domain, version in imports)
-
-
-def inline(model: ir.Model, functions: set[ir.OperatorIdentifier]) -> None:
-    def chosen(function: ir.Function) -> bool:
-        return function.identifier() in functions and can_inline(model, function)
-
-    # The inliner does not know the names inside subgraphs that it has yet to reach.
-    if functions and InlinePass(chosen)(model).modified and any(model.graph.subgraphs()):
-        NameFixPass()(model)
-
-
 def substitute(old: ir.Value, new: ir.Value) -> None:
     """Make `new` take the place and the name of `old`."""
     new.name, new.doc_string = old.name, old.doc_string
@@ -52,12 +44,24 @@ def substitute(old: ir.Value, new: ir.Value) -> None:
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
+def bypass(node: ir.Node, source: ir.Value) -> None:
+    """Let a node's readers read `source` instead. If it gives a graph's output, it only copies."""
+    if node.outputs[0].is_graph_output():
+        node.op_type = "Identity"
+        node.attributes.clear()
+        node.replace_input_with(0, source)
+    else:
+        node.outputs[0].replace_all_uses_with(source)
+
+
 def remove_unused(model: ir.Model, suspects: Iterable[ir.Value]) -> None:
     """Remove these values' producers if nothing reads them, and so on upstream.
 
     Whatever was unused before is not ours to remove.
     """
     suspected = set(suspects)
+    if not suspected:
+        return
 
     def unused(value: ir.Value) -> bool:
         return not value.uses() and not value.is_graph_output()
@@ -79,11 +83,17 @@ class Names:
     def __init__(self, model: ir.Model) -> None:
         self._taken = {value.name for graph in model.graphs() for value in values_of(graph)}
         self._taken |= {node.name for node in model.graph.all_nodes()}
+        self._attempts: Counter[str] = Counter()
 
     def fresh(self, wanted: str) -> str:
-        name, attempt = wanted, 1
+        name = wanted
         while name in self._taken:
-            attempt += 1
-            name = f"{wanted}_{attempt}"
+            self._attempts[wanted] += 1
+            name = f"{wanted}_{self._attempts[wanted] + 1}"
         self._taken.add(name)
         return name
+
+    def assign(self, nodes: Iterable[ir.Node], wanted: str) -> None:
+        """Name new nodes of one output, each like its output."""
+        for node in nodes:
+            node.name = node.outputs[0].name = self.fresh(wanted)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 import onnx_ir as ir
 
 DOMAIN = "glufuse"
@@ -14,6 +16,8 @@ VERSION = 1
 MICROSOFT = "com.microsoft"
 BLOCKED_LAYOUT = "com.microsoft.nchwc"
 OLDEST_OPSET = 11
+# At this level of MatMulNBits, activations are quantized to 8 bits.
+INTEGER_ACCURACY_LEVEL = 4
 
 KINDS = ("Swish", "SwiGLU", "ReGLU", "GeGLU", "MLP", "CumSum", "ReduceXorSum")
 
@@ -22,12 +26,17 @@ FLOAT16 = ir.DataType.FLOAT16
 BFLOAT16 = ir.DataType.BFLOAT16
 FLOAT_TYPES = (FLOAT32, FLOAT16, BFLOAT16)
 
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 GELU_SCALE = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715
 
 
 def type_name(dtype: ir.DataType) -> str:
     return dtype.numpy().name
+
+
+def epsilon(dtype: ir.DataType) -> float:
+    return float(ml_dtypes.finfo(dtype.numpy()).eps)
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ def _swiglu(op: Any, gate: ir.Value, value: ir.Value) -> Any:
 
 
 def _clamped_swiglu(op: Any, gate: ir.Value, value: ir.Value) -> Any:
-    gate = op.Clip(gate, op.number(-math.inf), op.parameter("gate_max"))
+    gate = op.Clip(gate, op.number(-FLOAT32_MAX), op.parameter("gate_max"))
     value = op.Clip(value, op.parameter("value_min"), op.parameter("value_max"))
     return _swiglu(op, gate, op.Add(value, op.parameter("value_offset")))
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import onnxruntime as ort
 
 from glufuse import files
@@ -18,66 +19,110 @@ from glufuse.api import fuse_for_cpu
 from glufuse.errors import GlufuseError
 from glufuse.options import make_options
 from glufuse.report import Report
+from glufuse.runtime import layout
+from glufuse.runtime.caller_options import CallerOptions
 from glufuse.runtime.library import library_path
 
-# Azure's provider only adds ops of its own, and is listed by the CPU build.
-_CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}
 _ORT_FORMAT_MARK = b"ORTM"
+# Under this key a model can carry options of its own, which may replace the caller's.
+_OPTIONS_IN_MODEL = "ort_config"
+
+Source = str | bytes | os.PathLike[str]
 
 
 class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     """`onnxruntime.InferenceSession`, with glufuse's rewrite and library.
 
-    With any provider but the CPU's, the model is left as it is and the library is not registered,
-    so that the fused nodes of an optimized model run on that provider, through their functions.
+    Where the options could make fusing unsafe, it warns and runs the model as it is. If a provider
+    other than the CPU's is there and chosen, the library is not registered either, so that the
+    fused nodes of an optimized model run on that provider, through their functions.
 
     Attributes:
-        report: What was fused, or None if the model was not looked at.
+        report: What was fused, or None if the model runs as it is without having been searched.
     """
 
     def __init__(
         self,
-        path_or_bytes: str | bytes | os.PathLike[str],
+        path_or_bytes: Source,
         sess_options: Any = None,
         providers: Sequence[Any] | None = None,
         provider_options: Sequence[dict[Any, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
         self.report: Report | None = None
-        options = sess_options or ort.SessionOptions()
-        names = {entry if isinstance(entry, str) else entry[0] for entry in providers or ()}
-        if names <= _CPU_PROVIDERS and not getattr(options, "has_providers", bool)():
-            options.register_custom_ops_library(library_path())
-            try:
-                path_or_bytes = self._optimize(path_or_bytes, options) or path_or_bytes
-            except GlufuseError as error:
-                warnings.warn(f"glufuse left the model as it is: {error}", stacklevel=2)
-        super().__init__(path_or_bytes, options, providers, provider_options, **kwargs)
+        caller, obstacle = CallerOptions(sess_options or ort.SessionOptions()), None
+        with caller.lock:
+            if caller.runs_on_cpu(providers, provider_options):
+                try:
+                    path_or_bytes = self._optimize(path_or_bytes, caller, kwargs) or path_or_bytes
+                except (GlufuseError, OSError) as error:
+                    obstacle = str(error)
+            super().__init__(path_or_bytes, caller.options, providers, provider_options, **kwargs)
+        if obstacle:
+            warnings.warn(f"glufuse left the model as it is: {obstacle}", stacklevel=2)
 
-    def _optimize(self, source: str | bytes | os.PathLike[str], options: Any) -> str | None:
-        if isinstance(source, bytes):
-            if source[4:8] == _ORT_FORMAT_MARK:
-                return None
-            loaded = files.load_bytes(source, _data_folder(options))
-        elif Path(source).suffix == ".ort":
+    def _optimize(
+        self, source: Source, caller: CallerOptions, kwargs: dict[str, Any]
+    ) -> str | None:
+        if caller.writes_model:
+            raise GlufuseError("ONNX Runtime would save fused nodes without their functions")
+        caller.options.register_custom_ops_library(library_path())
+        loaded = _load(source, caller)
+        if loaded is None:
             return None
-        else:
-            loaded = files.load(Path(source))
         # ONNX Runtime reads the files again when its providers change.
         folder = Path(tempfile.mkdtemp(prefix="glufuse-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        lays_out = options.graph_optimization_level == ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-        model, report = fuse_for_cpu(loaded.model, make_options(), folder if lays_out else None)
+        remove = weakref.finalize(self, _remove, folder, os.getpid())
+        path = None
+        try:
+            path = self._fuse(loaded, folder, caller, kwargs)
+        finally:
+            if path is None:
+                remove()
+        return path
+
+    def _fuse(
+        self, loaded: files.Loaded, folder: Path, caller: CallerOptions, kwargs: dict[str, Any]
+    ) -> str | None:
+        caller.require_model_as_read(loaded, folder)
+
+        def save(model: ir.Model, path: Path) -> None:
+            # Our data file would be looked for where the options say that the model's is.
+            external = bool(loaded.data_files) and caller.data_folder is None
+            if not external and not files.fits_inline(model):
+                raise GlufuseError("its weights come from the options' folder, and exceed 2 GB")
+            files.save(model, path, external=external)
+
+        def lay_out(model: ir.Model) -> ir.Model | None:
+            save(model, folder / "plain.onnx")
+            with caller.quietly(optimized_model_filepath=str(folder / "blocked.onnx")) as options:
+                disabled = kwargs.get("disabled_optimizers")
+                return layout.read_layout(model, folder / "plain.onnx", options, disabled)
+
+        level = caller.options.graph_optimization_level
+        lays_out = level == ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+        lays_out &= _OPTIONS_IN_MODEL not in loaded.model.metadata_props
+        options = make_options(skip=caller.changed_kinds)
+        model, report = fuse_for_cpu(loaded.model, options, lay_out if lays_out else None)
         if report.sites:
-            # Data files would be looked for in the folder that the options name.
-            files.save(model, folder / "model.onnx", external=_data_folder(options) is None)
+            save(model, folder / "model.onnx")
         self.report = report
         return str(folder / "model.onnx") if report.sites else None
 
 
-def _data_folder(options: Any) -> Path | None:
-    key = "session.model_external_initializers_file_folder_path"
-    try:
-        return Path(options.get_session_config_entry(key))
-    except RuntimeError:  # the entry is not set
+def _load(source: Source, caller: CallerOptions) -> files.Loaded | None:
+    """None for ONNX Runtime's own format, and for what only it can say what is wrong with."""
+    if caller.entry("session.load_model_format") == "ORT":
         return None
+    if isinstance(source, bytes):
+        is_onnx = source[4:8] != _ORT_FORMAT_MARK
+        return files.load_bytes(source, caller.data_folder) if is_onnx else None
+    if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() == ".ort":
+        return None
+    return files.load(Path(source), caller.data_folder)
+
+
+def _remove(folder: Path, owner: int) -> None:
+    """A forked child has a copy of the session, but the folder is its parent's."""
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

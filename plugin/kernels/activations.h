@@ -50,7 +50,8 @@ struct ClampedSwishGate {
         value_max(Splat(activation.value_max)),
         value_offset(Splat(activation.value_offset)) {}
   GLUFUSE_INLINE Floats operator()(Floats gate, Floats value) const {
-    return swish(AtMost(gate, gate_max),
+    // As a Clip without a lower limit does, so that minus infinity gives zero.
+    return swish(AtMost(AtLeast(gate, Splat(-__FLT_MAX__)), gate_max),
                  AtMost(AtLeast(value, value_min), value_max) + value_offset);
   }
   SwishGate swish;

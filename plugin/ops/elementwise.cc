@@ -54,11 +54,11 @@ class Glu : public Kernel {
     WorkerScratch workers(context, widened * sizeof(float));
     ForEachRange(context, total, Grain(total, 1, tile), [&](size_t begin, size_t end) {
       float* scratch = workers.Mine();
-      operands.ForEachRun(begin, end, [&](size_t gate, size_t value, size_t out, size_t count) {
-        kernels_.glu(activation_,
-                     {type_, operands.interleaved, Offset(gates, gate * size),
-                      Offset(values, value * size), Offset(y, out * size), count, tile, scratch});
-      });
+      const auto run = [&](const void* gate, const void* value, size_t out, size_t count) {
+        kernels_.glu(activation_, {type_, operands.interleaved, gate, value, Offset(y, out * size),
+                                   count, tile, scratch});
+      };
+      operands.ForEachRun(gates, values, size, begin, end, run);
     });
   }
 

@@ -1,5 +1,7 @@
 #include "ops/operands.h"
 
+#include <cstring>
+
 namespace glufuse {
 
 Operands Operands::Broadcast(const Shape& a, const Shape& b) {
@@ -14,7 +16,13 @@ Operands Operands::Broadcast(const Shape& a, const Shape& b) {
     }
     const size_t size = a_size == 1 ? b_size : a_size;
     operands.shape[operands.shape.size() - back] = int64_t(size);
-    if (a_size == b_size && operands.outer_.empty()) {
+    const bool a_repeats = a_size != size, b_repeats = b_size != size;
+    if (operands.run_ == 1 && operands.outer_.empty()) {
+      operands.a_repeats_ = a_repeats;
+      operands.b_repeats_ = b_repeats;
+    }
+    const bool continues = a_repeats == operands.a_repeats_ && b_repeats == operands.b_repeats_;
+    if (operands.outer_.empty() && (continues || size == 1)) {
       operands.run_ *= size;
     } else {
       operands.outer_.push_back({size, a_size == 1 ? 0 : a_stride, b_size == 1 ? 0 : b_stride});
@@ -46,6 +54,13 @@ Operands Operands::Slices(const Shape& packed, size_t axis, const Shape& a, cons
     operands.outer_.push_back({count / operands.run_, 2 * operands.run_, 2 * operands.run_});
   }
   return operands;
+}
+
+void Operands::Repeat(const void* element, size_t size, size_t count, void* copies) {
+  std::memcpy(copies, element, size);
+  for (size_t done = size, total = count * size; done < total; done *= 2) {
+    std::memcpy(Offset(copies, done), copies, std::min(done, total - done));
+  }
 }
 
 }  // namespace glufuse

@@ -27,10 +27,11 @@ class XorSum : public Kernel {
         kAdditionsPerElement * Grain(CeilDiv(total, kAdditionsPerElement), 1, plan_.tile);
     ForEachRange(context, total, grain, [&](size_t begin, size_t end) {
       int64_t part = 0;
-      operands.ForEachRun(begin, end, [&](size_t in_a, size_t in_b, size_t, size_t count) {
-        part += kernels_.xor_sum(static_cast<const int16_t*>(a.data) + in_a,
-                                 static_cast<const int16_t*>(b.data) + in_b, count, plan_.tile);
-      });
+      const auto run = [&](const void* first, const void* second, size_t, size_t count) {
+        part += kernels_.xor_sum(static_cast<const int16_t*>(first),
+                                 static_cast<const int16_t*>(second), count, plan_.tile);
+      };
+      operands.ForEachRun(a.data, b.data, sizeof(int16_t), begin, end, run);
       exact += part;
     });
     int64_t sum = exact;

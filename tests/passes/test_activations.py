@@ -9,6 +9,7 @@ from glufuse.runtime import library
 
 PAIR = "(T[N,37] a, T[N,37] b) => (T[N,37] y)"
 NUMBERS = {"one": 1.0, "half": 0.5, "zero": 0.0, "two": 2.0, "alpha": 1.702, "root": 2**0.5}
+NUMBERS |= {"endless": np.inf}
 BIAS = {"bias": np.linspace(-1, 1, 37, dtype=np.float32)}
 
 
@@ -25,7 +26,7 @@ def pair(body, **options):
         ("t = com.microsoft.Gelu(a) y = Mul(b, t)", ["GeGLU"]),
         ("t = com.microsoft.BiasGelu(a, bias) y = Mul(b, t)", ["Add", "GeGLU"]),
         ("t = com.microsoft.FastGelu(a, bias) y = Mul(b, t)", ["Add", "TanhGeGLU"]),
-        ("t = Clip(a, zero) y = Mul(t, b)", ["ReGLU"]),
+        ("t = Clip(a, zero, endless) y = Mul(t, b)", ["ReGLU"]),
         ("t = Relu(a) y = Mul(t, a)", ["ReGLU"]),
         ("n = Neg(a) e = Exp(n) d = Add(e, one) r = Reciprocal(d) y = Mul(r, a)", ["Swish"]),
         ("n = Neg(a) e = Exp(n) d = Add(e, one) p = Mul(a, b) y = Div(p, d)", ["SwiGLU"]),
@@ -91,7 +92,8 @@ def test_bfloat16_is_checked_where_onnx_runtime_has_no_kernel(op):
             "t = Relu(a) u = Mul(t, b) y = Add(u, t)",
             "ReGLU: the result of its Relu is read elsewhere",
         ),
-        ("t = Relu(a) y = Mul(t, bias)", "not known to have one shape"),
+        ("t = Relu(a) y = Mul(t, bias)", "do not have one shape"),
+        ("t = Clip(a, zero) y = Mul(t, b)", "its Clip turns infinity into the largest number"),
         ("z = Add(a, one) s = Sigmoid(z) y = Mul(a, s)", "not Swish's or GELU's"),
         ("s = Sigmoid(a) h = Mul(s, half) y = Mul(a, h)", "Swish: it is multiplied by 0.5"),
         (
@@ -195,7 +197,7 @@ def test_one_body_serves_mixed_alphas_and_axes_at_every_opset(opset, dtype):
     signature = "(T[2,5,12] x) => (T[1,5,6] y)"
     original = models.parse(signature, body, used | {"alpha": 0.3}, opset=opset, dtype=dtype)
     model = models.fuse(original)[0]
-    assert models.op_types(model) == ["PackedSwiGLU"] * 2
+    assert [op for op in models.op_types(model) if op != "Cast"] == ["PackedSwiGLU"] * 2
     assert len(model.functions) == 1
     models.assert_same_results(original, model, tolerance=models.TOLERANCE[dtype])
 

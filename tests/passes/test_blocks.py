@@ -210,7 +210,9 @@ def test_four_bit_blocks_keep_their_bits(gate, dtype, zero_points, tmp_path):
     ):
         assert models.attributes(after) == models.attributes(before)
         for old, new in zip(before.input[1:], after.input[1:], strict=True):
-            np.testing.assert_array_equal(stored(back)[new], stored(original)[old], strict=True)
+            expected = stored(original)[old]
+            widened = expected.astype(np.float32) if expected.dtype == np.float16 else expected
+            np.testing.assert_array_equal(stored(back)[new], widened, strict=True)
 
 
 def test_four_bit_bias_input_and_flat_scales():

@@ -1,49 +1,24 @@
-"""The check before saving must catch a wrong rule, a wrong packing and a wrong sum."""
+"""The check passes every right fusion, and leaves only a failing site alone."""
 
 import dataclasses
+import tracemalloc
 
 import numpy as np
 import onnx
 import pytest
 from support import gates, models
 from support.blocks import Block
-from support.reductions import scan_model
 
 import glufuse
 from glufuse import GlufuseError, ops
-from glufuse.match import cumsum
 from glufuse.match import gates as rules
 from glufuse.rewrite import packing
 
 
-def assert_refused(model, folder):
-    onnx.save(model, folder / "in.onnx")
-    with pytest.raises(GlufuseError, match="differs from the original"):
-        glufuse.optimize(folder / "in.onnx", folder / "out.onnx", everywhere=True)
-    assert [path.name for path in folder.iterdir()] == ["in.onnx"]
-
-
-def test_erf_taken_for_tanh(monkeypatch, tmp_path):
-    monkeypatch.setitem(rules.ACTIVATION_OPS, "Gelu", rules._plain(ops.TANH_GEGLU))
-    assert_refused(gates.glu_model("GeGLU"), tmp_path)
-
-
-@pytest.mark.parametrize("dtype", models.FLOATS)
-def test_a_scan_in_the_wrong_direction(dtype, monkeypatch, tmp_path):
-    def backwards(facts, node, make=cumsum._make_site):
-        site = make(facts, node)
-        return dataclasses.replace(site, attributes={**site.attributes, "reverse": 1})
-
-    monkeypatch.setattr(cumsum, "_make_site", backwards)
-    assert_refused(scan_model([4, 99], 1, dtype), tmp_path)
-
-
-@pytest.mark.parametrize("block", [Block(), Block(block_size=32, level=4)], ids=["dense", "4-bit"])
-def test_weights_packed_wrongly(block, monkeypatch, tmp_path):
-    for name in ("_dense", "_words"):
-        right = getattr(packing, name)
-        monkeypatch.setattr(packing, name, lambda p, right=right: np.roll(right(p), 1, axis=0))
-    assert_refused(block.model(), tmp_path)
+def assert_passes(model, counts, **options):
+    fused, report = models.fuse(model, **options)
+    assert (report.counts, report.warnings) == (counts, [])
+    return fused
 
 
 def chain(step, count, constants):
@@ -65,8 +40,131 @@ def test_each_block_is_checked_with_its_own_weights():
     assert models.fuse(chain(step, 3, weights))[1].checks == 3
 
 
-def test_weights_that_overflow_float16_on_the_probe_are_no_mismatch():
-    block = Block(dtype="float16")
-    for weight in block.constants.values():
-        weight *= 300
-    assert models.fuse(block.model())[1].counts == {"MLP": 1}
+def test_a_failing_site_is_left_alone_and_the_rest_is_fused(monkeypatch, tmp_path):
+    monkeypatch.setitem(rules.ACTIVATION_OPS, "Gelu", rules._plain(ops.TANH_GEGLU))
+    body = "t = Gelu(a) h = Mul(t, b) s = Sigmoid(h) y = Mul(h, s)"
+    original = models.parse("(T[N,9] a, T[N,9] b) => (T[N,9] y)", body)
+    onnx.save(original, path := tmp_path / "model.onnx")
+    report = glufuse.optimize(path, path)
+    assert models.op_types(onnx.load(path)) == ["Gelu", "Mul", "Swish"]
+    assert models.reasons(report) == "GeGLU: it did not pass the check"
+    (warning,) = report.warnings
+    assert warning.startswith("the GeGLU at 'h' is left alone: its kernel differs")
+    models.assert_same_results(original, onnx.load(path))
+
+
+def test_a_failing_block_leaves_its_activation_to_be_fused(monkeypatch):
+    monkeypatch.setattr(packing, "_dense", lambda p, right=packing._dense: right(p)[::-1])
+    model, report = models.fuse(Block().model())
+    assert (report.counts, len(report.warnings)) == ({"SwiGLU": 1}, 1)
+    models.assert_same_results(Block().model(), model)
+
+
+def test_a_wrong_function_that_the_model_brings_is_not_called():
+    function = ' <domain: "glufuse", opset_import: ["": 20]> ReGLU (a, b) => (y) { y = Mul(a, b) }'
+    model = models.parse(
+        "(T[N] a, T[N] b) => (T[N] h)", gates.SPELLINGS["ReGLU"], functions=function
+    )
+    report = models.fuse(model)[1]
+    assert not report.sites
+    assert "its fallback differs" in report.warnings[0]
+
+
+def test_a_library_that_does_not_load_is_an_error(monkeypatch):
+    monkeypatch.setenv("GLUFUSE_ISA", "mmx")
+    with pytest.raises(GlufuseError, match=r"cannot load the library: .*GLUFUSE_ISA"):
+        models.fuse(gates.swish_model())
+
+
+@pytest.mark.parametrize("dtype", models.FLOATS)
+@pytest.mark.parametrize(
+    ("body", "kind"),
+    [
+        ("r = Relu(x) y = Mul(r, r)", "ReGLU"),
+        ("r = Gelu(x) y = Mul(r, r)", "GeGLU"),
+        ("z = Mul(x, k) s = Sigmoid(z) t = Mul(x, s) y = Mul(t, z)", "SwiGLU"),
+        ("r = Relu(x) v = Exp(x) y = Mul(r, v)", "ReGLU"),
+        ("r = Relu(x) y = Mul(r, c)", "ReGLU"),
+        ("r = Relu(c) y = Mul(r, x)", "ReGLU"),
+        ("z = Mul(c, k) s = Sigmoid(z) t = Mul(c, s) y = Add(t, x)", "Swish"),
+    ],
+)
+def test_operands_that_are_derived_or_constant(body, kind, dtype):
+    constants = {"k": 1.5, "c": np.array([-2, -0.5, 1, 3], dtype)}
+    original = models.parse("(T[4] x) => (T[4] y)", body, constants, dtype=dtype)
+    model = assert_passes(original, {kind: 1})
+    if dtype != "bfloat16":
+        models.assert_same_results(original, model, tolerance=models.TOLERANCE[dtype])
+
+
+def test_a_squared_relu_saves_nothing():
+    original = models.parse("(T[N] x) => (T[N] y)", "r = Relu(x) y = Mul(r, r)")
+    assert "no work would be saved" in models.reasons(models.fuse(original, everywhere=False)[1])
+
+
+FORMS = [
+    Block((64, 256, 48), biased=True),
+    Block((64, 256, 48), biased=True, dtype="float16"),
+    Block((64, 256, 48), biased=True, dtype="bfloat16"),
+    Block((64, 256, 48), biased=True, block_size=32),
+    Block((64, 256, 48), biased=True, block_size=32, level=4),
+    Block((128, 256, 48), biased=True, block_size=128, zero_points=True, level=4),
+]
+
+
+def scale_floats(block, projection, factor, columns=slice(None)):
+    if block.block_size:
+        block.constants[f"{projection}_scales"][columns] *= factor
+    else:
+        block.constants[f"{projection}_weight"][:, columns] *= factor
+
+
+def mostly_off(block):
+    block.constants["a_bias"][:] = -5.5
+    block.constants["y_bias"][:] = 0
+
+
+def one_large_unit(block):
+    scale_floats(block, "b", 300, 7)
+
+
+def all_of(factor):
+    return lambda block: [scale_floats(block, projection, factor) for projection in "aby"]
+
+
+def one_value(block):
+    for array in block.constants.values():
+        array[...] = array.flat[0]
+
+
+def cancelling(block):
+    """The sums of the down projection grow large, and then come back to almost nothing."""
+    one_value(block)
+    if not block.block_size:
+        block.constants["y_weight"][128:] *= -1
+
+
+@pytest.mark.parametrize("gate", ["GeGLU", "SwiGLU", "ReGLU"])
+@pytest.mark.parametrize("form", range(len(FORMS)))
+@pytest.mark.parametrize(
+    "change",
+    [mostly_off, one_large_unit, all_of(300), all_of(1e-4), all_of(0), one_value, cancelling],
+)
+def test_awkward_weights(change, form, gate):
+    block = dataclasses.replace(FORMS[form], gate=gate)
+    change(block)
+    assert_passes(block.model(), {"MLP": 1})
+
+
+@pytest.mark.parametrize("size", [4098, 2**33, 2**40 + 2])
+@pytest.mark.parametrize("layout", range(4))
+def test_memory_does_not_grow_with_a_declared_size(size, layout):
+    model = gates.packed_model("GeGLU", [5, size, 6], 1, gates.layouts(size // 2)[layout])
+    tracemalloc.start()
+    try:
+        fused = assert_passes(model, {"GeGLU": 1})
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert models.op_types(fused) == ["PackedGeGLU"]
+    assert peak < 50e6

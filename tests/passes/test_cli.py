@@ -47,7 +47,8 @@ def test_optimize_and_inspect_print_one_report(tmp_path):
 def test_json_keys():
     report = as_json("inspect", LLAMA)
     assert report["counts"] == {"MLP": 2}
-    assert report["nodes_before"] - report["nodes_after"] == 10
+    # Six nodes of a float16 block become one, with a Cast and a copy at each end.
+    assert report["nodes_before"] - report["nodes_after"] == 2 * (6 - 5)
     assert report.keys() >= {
         *("target", "sites", "left_alone", "checks", "worst_error"),
         *("rounding_error", "cpu_class", "warnings"),

@@ -1,11 +1,7 @@
-"""Files as users have them: external data, caches, broken files and failing disks."""
+"""Files as users have them: external data, caches and broken files."""
 
 import os
 import pickle
-import resource
-import signal
-import subprocess
-import sys
 import zipfile
 
 import numpy as np
@@ -13,46 +9,14 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 from support import ROOT, cli, gates, models
-from support.blocks import Block
+from support.files import assert_runs, names, original, save, snapshot
 
 import glufuse
 from glufuse import GlufuseError
 from glufuse.files import writing
 from glufuse.runtime import library
 
-BLOCK = Block((24, 72, 24))
 SAMPLE = ROOT / "models/exports/llama.dynamo.onnx"
-
-
-def original():
-    """A block, and weights that no fusion touches: an initializer and a Constant."""
-    random = np.random.default_rng(0)
-    outer, last = random.standard_normal((2, 24, 24)).astype(np.float32)
-    body = BLOCK.body + "p = MatMul(y, outer) z = MatMul(p, last)"
-    model = models.parse("(T[N,24] x) => (T[N,24] z)", body, BLOCK.constants | {"outer": outer})
-    constant = helper.make_node(
-        "Constant", [], ["last"], value=numpy_helper.from_array(last, "last")
-    )
-    model.graph.node.insert(0, constant)
-    return model
-
-
-def save(folder, name="in.onnx", **options):
-    folder.mkdir(parents=True, exist_ok=True)
-    settings = {"location": "in.data", "convert_attribute": True, **options}
-    onnx.save(original(), folder / name, save_as_external_data=True, **settings)
-    return folder / name
-
-
-def assert_runs(path):
-    onnx.checker.check_model(path)
-    feeds = {"x": BLOCK.rows(3)}
-    session = library.open_session(path, library.session_options(plugin=True))
-    models.assert_close(session.run(None, feeds), models.run(original(), feeds), 1e-5)
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("one_file", [True, False])
@@ -82,39 +46,69 @@ def test_inline_weights_move_out_before_protobufs_limit(tmp_path, monkeypatch):
     assert_runs(tmp_path / "out.onnx")
 
 
-def test_output_onto_the_input_and_again(tmp_path):
-    path = save(tmp_path)
-    assert "in.data' is no longer used" in glufuse.optimize(path, path, skip=["MLP"]).warnings[0]
-    (tmp_path / "in.data").unlink()
-    glufuse.restore(path, path)
-    glufuse.optimize(path, path)
-    before = snapshot(tmp_path)
-    assert len(before) == 2
-    glufuse.optimize(path, path)
-    assert snapshot(tmp_path) == before
-    assert_runs(path)
-
-
-def test_a_renamed_input_keeps_its_data(tmp_path):
-    out, renamed = tmp_path / "out.onnx", tmp_path / "kept.onnx"
-    glufuse.optimize(save(tmp_path), out)
-    out.rename(renamed)
-    glufuse.restore(renamed, out)
-    assert_runs(renamed)
-
-
-def test_hugging_face_cache(tmp_path):
-    blobs, folder = tmp_path / "blobs", tmp_path / "snapshots/abc/onnx"
+@pytest.mark.parametrize("shared", [[], ["in.data"], ["in.onnx", "in.data"]], ids=str)
+def test_hugging_face_cache(shared, tmp_path):
+    """A newer cache links some of a repository's blobs on to those that all repositories share."""
+    blobs, folder = tmp_path / "hub/repo/blobs", tmp_path / "hub/repo/snapshots/abc/onnx"
     save(blobs)
     folder.mkdir(parents=True)
     for name, blob in (("in.onnx", "1f"), ("in.data", "2e")):
-        (blobs / name).rename(blobs / blob)
+        place = tmp_path / "hub/blobs" / blob / blob if name in shared else blobs / blob
+        place.parent.mkdir(parents=True, exist_ok=True)
+        (blobs / name).rename(place)
+        if name in shared:
+            (blobs / blob).symlink_to(f"../../blobs/{blob}/{blob}")
         (folder / name).symlink_to(f"../../../blobs/{blob}")
     before = snapshot(blobs)
     for destination in (tmp_path / "out.onnx", folder / "in.onnx"):
         glufuse.optimize(folder / "in.onnx", destination)
         assert_runs(destination)
     assert snapshot(blobs) == before
+    assert names(folder) == ["in.data", "in.onnx"]
+
+
+def test_a_blob_that_leads_out_of_the_cache(tmp_path):
+    path = save(tmp_path / "hub/repo/snapshots/abc")
+    (tmp_path / "hub/repo/blobs").mkdir()
+    path.with_name("in.data").rename(tmp_path / "secret")
+    (tmp_path / "hub/repo/blobs/2e").symlink_to(tmp_path / "secret")
+    path.with_name("in.data").symlink_to("../../blobs/2e")
+    with pytest.raises(GlufuseError, match="leaves the model's folder"):
+        glufuse.optimize(path, None)
+
+
+def test_external_tensors_of_length_zero(tmp_path):
+    """One is empty. For the other, ONNX Runtime takes the length from the shape."""
+    path = save(tmp_path)
+    model = onnx.load(path, load_external_data=False)
+    first = model.graph.initializer[0]
+    next(entry for entry in first.external_data if entry.key == "length").value = "0"
+    empty = model.graph.initializer.add()
+    empty.CopyFrom(first)
+    empty.name, empty.dims[0] = "empty", 0
+    model.graph.output.append(helper.make_tensor_value_info("empty", 1, empty.dims))
+    path.write_bytes(model.SerializeToString())
+    assert glufuse.optimize(path, path).counts == {"MLP": 1}
+    assert_runs(path)
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_sparse_constant_is_kept(external, tmp_path):
+    values = numpy_helper.from_array(np.float32([5, 7]), "values")
+    sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(np.int64([1, 20])), [24])
+    model = original()
+    model.graph.node.insert(0, helper.make_node("Constant", [], ["few"], sparse_value=sparse))
+    model.graph.node[-1].output[0] = "dense"
+    model.graph.node.append(helper.make_node("Add", ["dense", "few"], ["z"]))
+    feeds = models.draw(model)
+    expected, path = models.run(model, feeds), tmp_path / "in.onnx"
+    onnx.save(model, path, save_as_external_data=external)
+    assert glufuse.optimize(path, path).counts == {"MLP": 1}
+    for plugin in (True, False):
+        result = onnx.load(path)
+        assert result.graph.node[0].attribute == model.graph.node[0].attribute
+        models.assert_close(models.run(result, feeds, plugin=plugin), expected, 1e-5)
+        glufuse.restore(path, path)
 
 
 def relocated(folder, location):
@@ -285,54 +279,3 @@ def test_unsorted_nodes(tmp_path):
 def test_bad_paths(source, destination, cause, tmp_path):
     with pytest.raises(GlufuseError, match=cause):
         glufuse.optimize(tmp_path / source, tmp_path / destination)
-
-
-@pytest.fixture
-def earlier(tmp_path):
-    """An input, and an earlier output that differs from the next."""
-    glufuse.optimize(save(tmp_path), tmp_path / "out.onnx", skip=["MLP"])
-    return snapshot(tmp_path)
-
-
-def test_a_full_disk_loses_nothing(earlier, tmp_path):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-
-    result = cli.glufuse("optimize", "in.onnx", "out.onnx", cwd=tmp_path, preexec_fn=limit)
-    cli.assert_error(result, "cannot write 'out.onnx'")
-    assert snapshot(tmp_path) == earlier
-
-
-STOP_AT = """
-import os, sys
-from glufuse.cli import main
-number, name, call = int(sys.argv.pop()), sys.argv.pop(), int(sys.argv.pop())
-real, calls = getattr(os, name), []
-def stopping(*arguments):
-    calls.append(arguments)
-    if len(calls) == call:
-        os.kill(os.getpid(), number)
-    return real(*arguments)
-setattr(os, name, stopping)
-main()
-"""
-
-
-@pytest.mark.parametrize(
-    ("call", "function", "stop"),
-    [
-        (1, "fsync", signal.SIGINT),
-        (2, "fsync", signal.SIGTERM),
-        (1, "fsync", signal.SIGKILL),
-        (2, "replace", signal.SIGKILL),
-    ],
-)
-def test_stopping_midway_loses_nothing(call, function, stop, earlier, tmp_path):
-    arguments = ["optimize", "in.onnx", "out.onnx", str(call), function, str(int(stop))]
-    result = subprocess.run(
-        [sys.executable, "-c", STOP_AT, *arguments], cwd=tmp_path, capture_output=True
-    )
-    assert result.returncode in (-stop, 128 + stop)
-    assert b"Traceback" not in result.stderr
-    now = snapshot(tmp_path)
-    assert now.items() >= earlier.items() if stop == signal.SIGKILL else now == earlier

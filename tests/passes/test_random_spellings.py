@@ -105,9 +105,10 @@ def test_right_spellings_fuse_and_no_result_changes(kind, dtype, flaw, data):
     speller = Speller(data.draw, dtype, flaw)
     original = speller.model(kind)
     model, report = models.fuse(original)
+    assert not report.warnings
     if flaw is None:
         assert report.counts == {kind: 1}
-        assert set(models.op_types(model)) <= {report.sites[0].op, "Cast"}
+        assert set(models.op_types(model)) <= {report.sites[0].op, "Cast", "Sum"}
     feeds = models.draw(original)
     feeds |= {name: np.asarray(speller.constants[name] * 2 + 1) for name in speller.overridable}
     expected = models.run(original, feeds)

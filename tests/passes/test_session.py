@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 
 import onnx
@@ -58,13 +59,35 @@ def test_options_can_be_reused_and_may_already_hold_the_library():
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")
-@pytest.mark.parametrize("is_optimized", [False, True])
-def test_a_gpu_provider_gets_standard_ops(is_optimized, tmp_path):
-    model = models.fuse(BLOCK.model())[0] if is_optimized else BLOCK.model()
+@pytest.mark.skipif("CUDAExecutionProvider" in ort.get_available_providers(), reason="has CUDA")
+def test_a_provider_that_is_missing_does_not_keep_it_from_fusing(tmp_path):
     providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]
-    session = glufuse.InferenceSession(model.SerializeToString(), profiled(tmp_path), providers)
+    model = BLOCK.model().SerializeToString()
+    session = glufuse.InferenceSession(model, profiled(tmp_path), providers)
+    assert ops_run(session, {"x": BLOCK.rows(3)}) == ["SwiGLUMLP"]
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize("is_optimized", [False, True])
+def test_another_provider_gets_standard_ops(is_optimized, tmp_path, monkeypatch):
+    monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(ort.InferenceSession, "get_providers", lambda _: ["CUDAExecutionProvider"])
+    model = models.fuse(BLOCK.model())[0] if is_optimized else BLOCK.model()
+    session = glufuse.InferenceSession(model.SerializeToString(), profiled(tmp_path))
     assert session.report is None
     assert not any("GLU" in op for op in ops_run(session, {"x": BLOCK.rows(3)}))
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_forked_child_leaves_the_temporary_files():
+    options = library.session_options(plugin=False, threads=1)
+    session = glufuse.InferenceSession(BLOCK.model().SerializeToString(), options)
+    if (child := os.fork()) == 0:
+        weakref.finalize._exitfunc()  # as when a child's interpreter exits
+        os._exit(0)
+    os.waitpid(child, 0)
+    session.set_providers(["CPUExecutionProvider"])
+    assert session.run(None, {"x": BLOCK.rows(2)})[0].shape == (2, 40)
 
 
 def test_temporary_files_go_with_the_session(tmp_path, monkeypatch):

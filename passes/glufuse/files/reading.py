@@ -6,12 +6,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from glufuse.errors import GlufuseError, reading_a_model
-from glufuse.files import structure
+from glufuse.files import folders, protos, structure
 from glufuse.files.tensors import LFS_POINTER, locate, map_tensors
 
 # (offset, bytes): what people mistake for an ONNX file.
@@ -29,24 +30,37 @@ _OTHER_FORMATS = {
 class Loaded:
     model: ir.Model
     path: Path | None
-    data_files: frozenset[Path]
+    data_files: frozenset[Path]  # their entries, which may be symlinks
 
 
 @reading_a_model()
-def load(path: Path) -> Loaded:
-    try:
-        is_text = path.suffix.lower() == ".onnxtxt"
-        proto = _parse_text(path) if is_text else _parse(path.read_bytes(), f"'{path}'")
-    except OSError as error:
-        raise GlufuseError(f"cannot read '{path}': {error.strerror}") from error
-    absolute = Path(os.path.normpath(path.absolute()))
-    return _finish(proto, path, absolute.parent, path.resolve().parent)
+def load(path: Path, data_folder: Path | None = None) -> Loaded:
+    """The data files are beside the model, unless `data_folder` is given."""
+    folder = Path(os.path.realpath(data_folder or path.parent))
+    with folders.locked(folder, exclusive=False):
+        try:
+            is_text = path.suffix.lower() == ".onnxtxt"
+            proto = _parse_text(path) if is_text else _parse(path.read_bytes(), f"'{path}'")
+        except OSError as error:
+            raise GlufuseError(f"cannot read '{path}': {error.strerror}") from error
+        return _finish(proto, path, folder)
 
 
 @reading_a_model()
 def load_bytes(data: bytes, data_folder: Path | None) -> Loaded:
-    folder = (data_folder or Path()).resolve()
-    return _finish(_parse(data, "the model"), None, folder, folder)
+    return _finish(_parse(data, "the model"), None, (data_folder or Path()).resolve())
+
+
+def _linked_folders(path: Path | None, folder: Path) -> list[Path]:
+    """Where a data file's symlink may lead: where the model's own do, and into a hub cache's blobs.
+
+    Such a cache has <repository>/snapshots and <repository>/blobs, and may share one more blobs
+    between its repositories.
+    """
+    allowed = [folder, *(link.parent for link in (folders.link_chain(path) if path else ()))]
+    for snapshots in (parent for parent in folder.parents if parent.name == "snapshots"):
+        allowed += [(root / "blobs").resolve() for root in snapshots.parents[:2]]
+    return allowed
 
 
 def _parse(data: bytes, subject: str) -> onnx.ModelProto:
@@ -81,16 +95,23 @@ def _is_whole(tensor: ir.TensorProtocol) -> bool:
         return False
 
 
-def _finish(proto: onnx.ModelProto, path: Path | None, folder: Path, real_folder: Path) -> Loaded:
+def _finish(proto: onnx.ModelProto, path: Path | None, folder: Path) -> Loaded:
     structure.require_supported(proto)
+    protos.hide_sparse_attributes(proto)
     model = ir.from_proto(proto)
     data_files: set[Path] = set()
+    allowed = _linked_folders(path, folder)
 
     def attach(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if isinstance(tensor, ir.ExternalTensor):
-            tensor = locate(tensor, folder, real_folder)
-            data_files.add(Path(tensor.path))
-        elif not _is_whole(tensor):
+            if tensor.size == 0:  # which needs no file
+                return ir.tensor(
+                    np.zeros(tensor.shape.numpy(), tensor.dtype.numpy()), name=tensor.name
+                )
+            stored = locate(tensor, folder, allowed)
+            data_files.add(folders.entry(folder / tensor.location))
+            return stored
+        if not _is_whole(tensor):
             raise GlufuseError(f"tensor '{tensor.name}' does not hold the values that it declares")
         return tensor
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
 from glufuse.errors import GlufuseError
-from glufuse.match.sites import Array
+from glufuse.shapes.known import Array
 
 LFS_POINTER = b"version https://git-lfs"
+_PIECE = 1 << 24
 _Kind = TypeVar("_Kind", bound=ir.ExternalTensor)
 
 
@@ -34,37 +36,64 @@ def map_tensors(model: ir.Model, change: Callable[[ir.TensorProtocol], ir.Tensor
 class StoredTensor(ir.ExternalTensor):
     """Read on each use. Its base class maps the whole file, which a memory limit would count."""
 
+    stamp: tuple[int, ...]  # of the file as it was when the model was read
+
     def numpy(self) -> Array:
         if self.dtype.bitwidth < 8:
             packed = np.frombuffer(self.tobytes(), np.uint8)
             return ir.PackedTensor(packed, self.dtype, shape=self.shape).numpy()
-        array = np.fromfile(self.path, self.dtype.numpy(), self.size, offset=self.offset or 0)
-        return array.reshape(self.shape.numpy())
+        with self._open() as file:
+            return np.fromfile(file, self.dtype.numpy(), self.size).reshape(self.shape.numpy())
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         return np.asarray(self.numpy(), dtype)
 
     def tobytes(self) -> bytes:
-        return np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset or 0).tobytes()
+        with self._open() as file:
+            return file.read(self.nbytes)
+
+    def tofile(self, file: BinaryIO) -> None:
+        with self._open() as source:
+            for done in range(0, self.nbytes, _PIECE):
+                file.write(source.read(min(_PIECE, self.nbytes - done)))
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[BinaryIO]:
+        """Another process may have saved a model under the same names, with other offsets."""
+        try:
+            file = Path(self.path).open("rb")  # noqa: SIM115
+        except OSError as error:
+            raise GlufuseError(f"cannot read '{self.path}': {error.strerror}") from error
+        with file:
+            if _stamp(os.fstat(file.fileno())) != self.stamp:
+                raise GlufuseError(f"'{self.path}' changed while the model was being read")
+            file.seek(self.offset or 0)
+            yield file
 
 
-def locate(tensor: ir.ExternalTensor, folder: Path, real_folder: Path) -> StoredTensor:
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def locate(tensor: ir.ExternalTensor, folder: Path, linked: Sequence[Path]) -> StoredTensor:
     """Find a tensor's data, and refuse what is missing, short or outside the model's folder.
 
-    A symlink may lead to `real_folder`, where the model's own leads: a Hugging Face cache is so.
+    A symlink may lead into one of the `linked` folders.
     """
     location = os.fspath(tensor.location)
     outside = GlufuseError(f"the data path '{location}' leaves the model's folder")
     if "\0" in location or not Path(os.path.normpath(folder / location)).is_relative_to(folder):
         raise outside
     path = Path(os.path.realpath(folder / location))
-    if not (path.is_relative_to(folder.resolve()) or path.is_relative_to(real_folder)):
+    if not any(map(path.is_relative_to, linked)):
         raise outside
     if not path.is_file():
         raise GlufuseError(f"the data file '{location}' is missing")
-    if tensor.length not in (None, tensor.nbytes) or (tensor.offset or 0) < 0:
+    # ONNX Runtime takes a length of 0 for none.
+    if tensor.length not in (None, 0, tensor.nbytes) or (tensor.offset or 0) < 0:
         raise GlufuseError(f"the offset or length of tensor '{tensor.name}' does not fit its shape")
-    size, needed = path.stat().st_size, (tensor.offset or 0) + tensor.nbytes
+    status = path.stat()
+    size, needed = status.st_size, (tensor.offset or 0) + tensor.nbytes
     if size < needed:
         with path.open("rb") as file:
             hint = "; it is a Git LFS pointer" if file.read(64).startswith(LFS_POINTER) else ""
@@ -72,7 +101,9 @@ def locate(tensor: ir.ExternalTensor, folder: Path, real_folder: Path) -> Stored
             f"the data file '{location}' is too short: it has {size} bytes, "
             f"and tensor '{tensor.name}' needs {needed}{hint}"
         )
-    return moved(tensor, StoredTensor, str(path), tensor.offset or 0)
+    stored = moved(tensor, StoredTensor, str(path), tensor.offset or 0)
+    stored.stamp = _stamp(status)
+    return stored
 
 
 def moved(tensor: ir.TensorProtocol, kind: type[_Kind], location: str, offset: int) -> _Kind:

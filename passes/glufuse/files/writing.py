@@ -1,26 +1,20 @@
-"""Saving a model atomically, one tensor in memory at a time.
-
-Two files cannot be replaced in one step. So a data file is named after its content and never
-overwritten, and renaming the model file is the one step that switches to the new output.
-"""
+"""Writing a model, one tensor in memory at a time."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import glob
-import hashlib
-import os
-import re
-import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+import onnx
 import onnx_ir as ir
 from google.protobuf.message import Message
 
 from glufuse.errors import GlufuseError, reading_a_model
+from glufuse.files import folders, protos
+from glufuse.files.placing import Placement, sync
 from glufuse.files.reading import Loaded
 from glufuse.files.tensors import map_tensors, moved
 from glufuse.report import Progress, silent
@@ -31,104 +25,88 @@ _MOST_INLINE_BYTES = 2**31 - 2**26
 _LEAST_LARGE_BYTES = 1024
 # ONNX Runtime maps a data file, so this aligns the weights in memory too.
 _ALIGNMENT = 4096
-_DIGEST_LENGTH = 12
 
 _Piece = bytes | ir.TensorProtocol
 
 
-def require_writable(path: Path) -> None:
-    """Fail before the work rather than after it."""
-    if path.is_dir():
-        raise GlufuseError(f"cannot write '{path}': it is a folder")
-    if path.exists() and not path.is_file():
-        raise GlufuseError(f"cannot write '{path}': it is not a regular file")
-    if not path.parent.is_dir():
-        raise GlufuseError(f"cannot write '{path}': its folder does not exist")
-
-
 def save_like(source: Loaded, model: ir.Model, path: Path, progress: Progress) -> list[str]:
     """Save with weights inline or external as the source had them. Returns warnings."""
-    onto_source = source.path is not None and _entry(source.path) == _entry(path)
-    data = save(model, path, external=bool(source.data_files), progress=progress)
-    pattern = re.compile(rf"{re.escape(path.name)}\.[0-9a-f]{{{_DIGEST_LENGTH}}}\.data")
-    for earlier in path.parent.glob(f"{glob.escape(path.name)}.*.data"):
-        in_use = earlier == data or (earlier.resolve() in source.data_files and not onto_source)
-        if pattern.fullmatch(earlier.name) and not in_use:
-            earlier.unlink(missing_ok=True)
-    # Other models may share the input's own data files, so those are not ours to delete.
-    unused = [
-        file for file in source.data_files if onto_source and not pattern.fullmatch(file.name)
-    ]
-    return [f"'{file}' is no longer used by this model" for file in sorted(unused)[:3]]
+    return save(model, path, external=bool(source.data_files), source=source, progress=progress)
 
 
-def _entry(path: Path) -> Path:
-    """A file's place in its folder, even if it is a symlink: that is what a rename replaces."""
-    return path.parent.resolve() / path.name
+def fits_inline(model: ir.Model) -> bool:
+    return _large_bytes(model) <= _MOST_INLINE_BYTES
 
 
 @reading_a_model()
 def save(
-    model: ir.Model, path: Path, *, external: bool, progress: Progress = silent
-) -> Path | None:
-    """Returns the data file, if there is one."""
-    model, sizes = model.clone(), []
+    model: ir.Model,
+    path: Path,
+    *,
+    external: bool,
+    source: Loaded | None = None,
+    progress: Progress = silent,
+) -> list[str]:
+    """Returns warnings. The long part of the work is done aside, before the folder is locked."""
+    model, total = model.clone(), _large_bytes(model)
+    external = total > 0 and (external or total > _MOST_INLINE_BYTES)
+    try:
+        with tempfile.TemporaryDirectory(".partial", ".glufuse-", path.parent) as staging:
+            staged = Path(staging, "weights")
+            with staged.open("wb") as file:
+                (_write_data if external else _write_inline)(model, file, total, progress)
+            sync(staged)
+            proto = _to_proto(model) if external else None
+            with folders.locked(path.parent, exclusive=True):
+                placement = Placement(path, source)
+                if proto is None:
+                    placement.put_inline(staged)
+                else:
+                    placement.put_external(staged, partial(_stage_model, proto, Path(staging)))
+    except OSError as error:
+        raise GlufuseError(f"cannot write '{path}': {error.strerror or error}") from error
+    return placement.warnings
+
+
+def _stage_model(proto: onnx.ModelProto, staging: Path, data_name: str) -> Path:
+    for location in protos.locations(proto):
+        location.value = data_name
+    staged = staging / f"{len(list(staging.iterdir()))}.onnx"
+    staged.write_bytes(proto.SerializeToString())
+    sync(staged)
+    return staged
+
+
+def _large_bytes(model: ir.Model) -> int:
+    sizes: list[int] = []
 
     def count(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         sizes.append(tensor.nbytes if _is_large(tensor) else 0)
         return tensor
 
     map_tensors(model, count)
-    external = any(sizes) and (external or sum(sizes) > _MOST_INLINE_BYTES)
-    try:
-        with tempfile.TemporaryDirectory(".partial", ".glufuse-", path.parent) as staging:
-            staged, data = Path(staging, "model"), None
-            if external:
-                data = _write_data(model, Path(staging), path.name, sum(sizes), progress)
-            with staged.open("wb") as file:
-                _write_model(model, file, sum(sizes), progress)
-                _sync(file)
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(path, staged)
-            data = data and data.replace(path.with_name(data.name))
-            staged.replace(path)
-    except OSError as error:
-        raise GlufuseError(f"cannot write '{path}': {error.strerror or error}") from error
-    return data
+    return sum(sizes)
 
 
 def _is_large(tensor: ir.TensorProtocol) -> bool:
     return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _LEAST_LARGE_BYTES
 
 
-def _sync(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
+def _write_data(model: ir.Model, file: BinaryIO, total: int, progress: Progress) -> None:
+    # Keeping each tensor keeps its id its own.
+    offsets: dict[int, tuple[int, ir.TensorProtocol]] = {}
 
-
-def _write_data(model: ir.Model, folder: Path, name: str, total: int, progress: Progress) -> Path:
-    offsets: dict[int, int] = {}
-    with (folder / "data").open("w+b") as file:
-
-        def write(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-            if _is_large(tensor) and id(tensor) not in offsets:
-                progress("Saving", file.tell(), total)
-                file.write(bytes(-file.tell() % _ALIGNMENT))
-                offsets[id(tensor)] = file.tell()
-                _write_bytes(tensor, file)
+    def write(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not _is_large(tensor):
             return tensor
+        if id(tensor) not in offsets:
+            progress("Saving", file.tell(), total)
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            offsets[id(tensor)] = file.tell(), tensor
+            _write_bytes(tensor, file)
+        return moved(tensor, _Written, "unnamed", offsets[id(tensor)][0])
 
-        map_tensors(model, write)
-        _sync(file)
-        file.seek(0)
-        location = f"{name}.{hashlib.file_digest(file, 'sha256').hexdigest()[:_DIGEST_LENGTH]}.data"
-
-    def refer(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        offset = offsets.get(id(tensor))
-        return tensor if offset is None else moved(tensor, _Written, location, offset)
-
-    map_tensors(model, refer)
-    return (folder / "data").rename(folder / location)
+    map_tensors(model, write)
 
 
 class _Written(ir.ExternalTensor):
@@ -142,20 +120,25 @@ def _write_bytes(tensor: ir.TensorProtocol, file: BinaryIO) -> None:
         file.write(tensor.tobytes())
 
 
-def _write_model(model: ir.Model, file: BinaryIO, total: int, progress: Progress) -> None:
-    """Protobuf's own serializer would hold every inline weight three times over."""
-
+def _to_proto(model: ir.Model) -> onnx.ModelProto:
     def embed(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         in_source = isinstance(tensor, ir.ExternalTensor) and not isinstance(tensor, _Written)
         return ir.tensor(tensor.numpy(), name=tensor.name) if in_source else tensor
 
+    map_tensors(model, embed)
+    proto: onnx.ModelProto = ir.to_proto(model)
+    protos.reveal_sparse_attributes(proto)
+    return proto
+
+
+def _write_inline(model: ir.Model, file: BinaryIO, total: int, progress: Progress) -> None:
+    """Protobuf's own serializer would hold every inline weight three times over."""
     streamed: dict[str, ir.TensorProtocol] = {}
     for name, value in model.graph.initializers.items():
         tensor = value.const_value
-        if tensor is not None and _is_large(tensor) and not isinstance(tensor, _Written):
+        if tensor is not None and _is_large(tensor):
             streamed[name], value.const_value = tensor, moved(tensor, _Written, "", 0)
-    map_tensors(model, embed)
-    proto = ir.to_proto(model)
+    proto = _to_proto(model)
 
     initializers: list[list[_Piece]] = []
     for header in proto.graph.initializer:

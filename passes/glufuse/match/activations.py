@@ -3,7 +3,7 @@
 1. two of its factors, or one op, form an activation, with constants right for the type;
 2. at most one other factor remains, and the scalars multiply to exactly 1;
 3. the gate, the value and the result have one type, and a kernel takes it;
-4. neither the value nor a constant broadcasts the gate to a larger shape;
+4. no constant raises the rank, and gate and value are not known to differ in shape;
 5. nothing else reads an intermediate result.
 """
 
@@ -17,15 +17,17 @@ import numpy as np
 import onnx_ir as ir
 
 from glufuse import ops
+from glufuse.graphs import op_name
 from glufuse.match import gates
 from glufuse.match.algebra import Algebra, Term
-from glufuse.match.facts import Facts, op_name, operands
+from glufuse.match.facts import Facts, operands, optional
 from glufuse.match.gates import Activation
-from glufuse.match.packed import find_halves
-from glufuse.match.projections import have_one_shape
-from glufuse.match.sites import Refusal, Refused, Site, number
+from glufuse.match.packed import find_halves, halves_of_last_axis
+from glufuse.match.projections import least_rank
+from glufuse.match.sites import Halves, Refusal, Refused, Site, number
 
-ROOTS = ("Mul", "Div", "Cast", "CastLike", "Swish", "com.microsoft.QuickGelu", *gates.GLU_OPS)
+_SWISH_OPS = ("Swish", "com.microsoft.QuickGelu", "com.microsoft.ScaledSiLU")
+ROOTS = ("Mul", "Div", "Cast", "CastLike", *_SWISH_OPS, *gates.GLU_OPS)
 _MOST_FACTORS = 12
 # The kernel multiplies alpha by log2(e), in float32.
 _MOST_ALPHA = 1e38
@@ -42,7 +44,7 @@ def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Site |
     if rule := gates.GLU_OPS.get(op_name(root)):
         whole = rule(facts, root)
         if whole and whole.gate.kind not in skip:
-            yield _attempt(algebra, whole, operands(root, 2)[1], output)
+            yield _whole_glu(algebra, whole, root)
         return
     product = algebra.product(output)
     factors = product.factors()
@@ -57,6 +59,18 @@ def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Site |
             continue
         if activation is not None:
             yield from _complete(algebra, activation, product, skip)
+
+
+def _whole_glu(algebra: Algebra, activation: Activation, node: ir.Node) -> Site | Refusal:
+    output = node.outputs[0]
+    if op_name(node) != "com.microsoft.SwiGLU" or optional(node, 1):
+        return _attempt(algebra, activation, operands(node, 2)[1], output)
+    try:
+        site = _make_site(algebra, "SwiGLU", activation, activation.x, output)
+        halves = halves_of_last_axis(algebra.facts, site.inputs[0])
+    except Refused as refusal:
+        return Refusal("SwiGLU", output, str(refusal))
+    return _packed(site, site.inputs[0], halves)
 
 
 def _complete(
@@ -98,8 +112,11 @@ def _make_site(
 ) -> Site:
     facts = algebra.facts
     inputs = tuple(algebra.source(operand) for operand in (activation.x, value) if operand)
-    if any(not abs(parameter) <= _MOST_ALPHA for parameter in activation.parameters.values()):
-        raise Refused("its alpha is out of range")
+    alpha = activation.parameters.get("alpha", 1)
+    if not abs(alpha) <= _MOST_ALPHA or any(map(math.isnan, activation.parameters.values())):
+        raise Refused("its alpha or its limits are out of range")
+    if any(facts.scalar(operand) is not None for operand in inputs):
+        raise Refused("its gate or its value is one constant number")
     site = Site(
         kind,
         "Swish" if value is None else activation.gate.name,
@@ -109,6 +126,7 @@ def _make_site(
         {name: number(parameter) for name, parameter in activation.parameters.items()},
         activation.gate,
         activation.bias and algebra.source(activation.bias),
+        activation.x_scale,
     )
     for operand in (*site.operands, output):
         if (dtype := facts.dtype(operand)) != algebra.dtype:
@@ -118,22 +136,31 @@ def _make_site(
             raise Refused(
                 "its types differ" if mixed else f"no kernel takes {ops.type_name(dtype)}"
             )
-    if value is not None and not _match_in_shape(facts, *inputs):
-        raise Refused("the gate and the value are not known to have one shape")
+    if value is not None and _one_broadcasts(facts, *inputs):
+        raise Refused("the gate and the value do not have one shape")
     _require_legal(facts, site)
     return site
 
 
-def _match_in_shape(facts: Facts, gate: ir.Value, value: ir.Value) -> bool:
-    if facts.same_shape(gate, value):
+def _one_broadcasts(facts: Facts, gate: ir.Value, value: ir.Value) -> bool:
+    """The kernels would give the right result, but compute a repeated gate over and over."""
+    first, second = facts.hint(gate), facts.hint(value)
+    if first is None or second is None:
+        return False
+    if len(first.dims) != len(second.dims):
         return True
-    gate, value = _unclamped(facts, gate)[0], _unclamped(facts, _unshifted(facts, value)[0])[0]
-    return have_one_shape(facts, gate, value) or find_halves(facts, gate, value) is not None
+    if (first.sizes[-1:] == [1]) != (second.sizes[-1:] == [1]):
+        return True
+    pairs = zip(first.sizes, second.sizes, strict=True)
+    return any(None not in pair and pair[0] != pair[1] for pair in pairs)
 
 
 def _require_legal(facts: Facts, site: Site) -> None:
-    rank = len(facts.shape(site.inputs[0]) or ())
+    rank = max(least_rank(facts, operand) for operand in site.inputs)
     for node in facts.between(site.operands, site.output):
+        is_clipped_relu = op_name(node) == "Clip" and site.gate is ops.REGLU
+        if is_clipped_relu and gates.clamp(facts, node.outputs[0])[2] != math.inf:
+            raise Refused("its Clip turns infinity into the largest number, as Relu does not")
         for operand in facts.data_inputs(node):
             constant = None if operand in site.operands else facts.constant(operand)
             if constant is not None and constant.ndim > rank:
@@ -146,7 +173,9 @@ def _unclamped(facts: Facts, value: ir.Value) -> tuple[ir.Value, float, float]:
     x, low, high = gates.clamp(facts, facts.through_casts(value))
     inner, inner_low, inner_high = gates.clamp(facts, facts.through_casts(x))
     both = max(low, inner_low), min(high, inner_high)
-    return (facts.through_casts(inner), *both) if both[0] <= both[1] else (x, low, high)
+    if both[0] <= both[1]:
+        return facts.through_casts(inner), *both
+    return facts.through_casts(x), low, high
 
 
 def _unshifted(facts: Facts, value: ir.Value) -> tuple[ir.Value, float]:
@@ -161,13 +190,16 @@ def _unshifted(facts: Facts, value: ir.Value) -> tuple[ir.Value, float]:
 
 def _with_clamps(algebra: Algebra, site: Site) -> Site:
     """gpt-oss's form: swish(min(gate, limit)) * (clip(value) + offset)."""
-    if site.gate is not ops.SWIGLU:
+    if site.gate is not ops.SWIGLU or site.prepares_gate or site.attributes["alpha"] <= 0:
         return site
     facts = algebra.facts
     gate, gate_min, gate_max = _unclamped(facts, site.inputs[0])
     value, offset = _unshifted(facts, site.inputs[1])
     value, value_min, value_max = _unclamped(facts, value)
-    if gate_min != -math.inf or gate_max == math.inf:
+    if gate_min > -ops.FLOAT32_MAX or gate_max >= ops.FLOAT32_MAX:
+        return site
+    # Where a Clip without a limit stops depends on the type that ONNX Runtime runs it in.
+    if ops.FLOAT32_MAX in (-value_min, value_max):
         return site
     limits = {"gate_max": gate_max, "value_min": value_min, "value_max": value_max}
     parameters = {name: number(x) for name, x in {**limits, "value_offset": offset}.items()}
@@ -187,23 +219,23 @@ def _with_clamps(algebra: Algebra, site: Site) -> Site:
 
 def _with_halves(algebra: Algebra, site: Site) -> Site:
     """Read gate and value in place, if they are the halves of one tensor and of no other use."""
-    found = None if site.gate_bias else find_halves(algebra.facts, *site.inputs)
+    found = None if site.prepares_gate else find_halves(algebra.facts, *site.inputs)
     if found is None:
         return site
-    whole, halves = found
-    slices = {
-        name: np.array([part.start, part.stop, halves.axis, part.step], np.int64)
-        for name, part in (("gate_slice", halves.gate), ("value_slice", halves.value))
-    }
-    packed = dataclasses.replace(
-        site,
-        op=f"Packed{site.op}",
-        inputs=(whole,),
-        attributes={**site.attributes, "axis": halves.axis, **slices},
-        halves=halves,
-    )
+    packed = _packed(site, *found)
     try:
         algebra.facts.require_exclusive(packed)
     except Refused:
         return site
     return packed
+
+
+def _packed(site: Site, whole: ir.Value, halves: Halves) -> Site:
+    slices = {
+        name: np.array([part.start, part.stop, halves.axis, part.step], np.int64)
+        for name, part in (("gate_slice", halves.gate), ("value_slice", halves.value))
+    }
+    attributes = {**site.attributes, "axis": halves.axis, **slices}
+    return dataclasses.replace(
+        site, op=f"Packed{site.op}", inputs=(whole,), attributes=attributes, halves=halves
+    )

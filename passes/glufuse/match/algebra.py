@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import ml_dtypes
 import onnx_ir as ir
 
 from glufuse import ops
-from glufuse.match.facts import Facts, op_name, operands
+from glufuse.graphs import op_name
+from glufuse.match.facts import CASTS, Facts, operands
 
 # Deeper than any spelling of an activation. It keeps long chains of Muls from costing more.
 _MOST_DEPTH = 10
@@ -53,8 +53,7 @@ class Algebra:
     def __init__(self, facts: Facts, dtype: ir.DataType) -> None:
         self.facts, self.dtype = facts, dtype
         # Two roundings in a 16-bit type; in float32, also a constant written with seven digits.
-        epsilon = float(ml_dtypes.finfo(dtype.numpy()).eps)
-        self._tolerance = epsilon * (1.01 if dtype.itemsize == 2 else 4)
+        self._tolerance = ops.epsilon(dtype) * (1.01 if dtype.itemsize == 2 else 4)
 
     def close(self, actual: float, exact: float) -> bool:
         return abs(actual - exact) <= self._tolerance * abs(exact)
@@ -63,7 +62,7 @@ class Algebra:
         return self.facts.through_casts(value, self.dtype)
 
     def _recasts(self, node: ir.Node) -> bool:
-        if op_name(node) not in ("Cast", "CastLike", "Identity"):
+        if op_name(node) not in CASTS:
             return False
         allowed = (self.dtype, ops.FLOAT32) if self.dtype.itemsize == 2 else (self.dtype,)
         ends = (operands(node, 1)[0], node.outputs[0])
@@ -72,7 +71,9 @@ class Algebra:
     def producer(self, value: ir.Value) -> ir.Node | None:
         """The node that computes a value, behind any Casts between the site's two types."""
         node = value.producer()
-        while node is not None and self._recasts(node):
+        for _ in range(_MOST_DEPTH):
+            if node is None or not self._recasts(node):
+                break
             node = operands(node, 1)[0].producer()
         return node
 

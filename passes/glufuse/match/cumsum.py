@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from glufuse import ops
 from glufuse.match.facts import Facts, operands
-from glufuse.match.sites import Array, Refusal, Refused, Site
+from glufuse.match.sites import Refusal, Refused, Site
+from glufuse.shapes.known import Array
 
 ROOTS = ("CumSum",)
 
@@ -24,9 +25,10 @@ def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Site |
 
 
 def _make_site(facts: Facts, node: ir.Node) -> Site:
-    x, given_axis = operands(node, 2)
-    dtype, dims, axis = facts.dtype(x), facts.shape(x), facts.integers(given_axis)
-    if dtype is None or dims is None:
+    x, given_axis = map(facts.through_casts, operands(node, 2))
+    # The kernel finds the axis at run time, so a hint of the rank is enough for its plan.
+    dtype, hint, axis = facts.dtype(x), facts.hint(x), facts.integers(given_axis)
+    if dtype is None or hint is None:
         raise Refused("its input's type or rank is unknown")
     if dtype not in ops.FLOAT_TYPES:
         scan = "an integer scan" if dtype.is_integer() else "a scan"
@@ -34,7 +36,8 @@ def _make_site(facts: Facts, node: ir.Node) -> Site:
     if axis is None:
         raise Refused("its axis is only known at run time")
     flags = {name: node.attributes.get_int(name, 0) for name in ("exclusive", "reverse")}
-    if len(axis) != 1 or not -len(dims) <= axis[0] < len(dims) or set(flags.values()) - {0, 1}:
+    rank = len(hint.dims)
+    if len(axis) != 1 or not -rank <= axis[0] < rank or set(flags.values()) - {0, 1}:
         raise Refused("its axis or its flags are out of range")
     attributes: dict[str, int | Array] = {"axis": np.array(axis[0], np.int64), **flags}
     return Site("CumSum", "CumSum", (x,), node.outputs[0], dtype, attributes)

@@ -8,16 +8,17 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from glufuse import ops
-from glufuse.match import shapes
-from glufuse.match.constants import Constants, stored_tensor
-from glufuse.match.sites import Array, Dims, Refused, Site
+from glufuse.graphs import op_name
+from glufuse.match.sites import Refused, Site
+from glufuse.shapes import inference
+from glufuse.shapes.constants import stored_tensor
+from glufuse.shapes.known import Array, Hint, Known, Sizes, declared_dims
 
-
-def op_name(node: ir.Node | None) -> str:
-    """A standard op's type, or "domain.Type" for any other."""
-    if node is None:
-        return ""
-    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+CASTS = ("Cast", "CastLike", "Identity")
+# Converters and quantizers often write one of these for each reader.
+_DUPLICATED: tuple[str, ...] = ("Cast", "CastLike", "DequantizeLinear", "QuantizeLinear")
+_DUPLICATED += (f"{ops.MICROSOFT}.DequantizeLinear", f"{ops.MICROSOFT}.QuantizeLinear")
+_SOURCES = ("Constant", "Shape")
 
 
 def operands(node: ir.Node, count: int) -> list[ir.Value]:
@@ -36,22 +37,54 @@ class Facts:
     def __init__(self, model: ir.Model) -> None:
         self.opsets = dict(model.opset_imports)
         self.nodes = list(model.graph.all_nodes())
-        self._inferred = shapes.infer(model)
-        self._constants = Constants(self.opsets, self.dtype, self.shape)
+        self._known = defaultdict(Known, inference.infer(model))
         self._order = {node: index for index, node in enumerate(self.nodes)}
         self._readers: dict[ir.Value, list[ir.Node]] = defaultdict(list)
+        self._first_equal: dict[ir.Value, ir.Value] = {}
+        conversions: dict[object, ir.Value] = {}
         for node in self.nodes:
             for value in filter(None, node.inputs):
                 self._readers[value].append(node)
+            if len(node.outputs) == 1 and (equal := self._find_equal(node, conversions)):
+                self._first_equal[node.outputs[0]] = equal
+
+    def _find_equal(self, node: ir.Node, conversions: dict[object, ir.Value]) -> ir.Value | None:
+        """An earlier value that this node's output repeats."""
+        name, source, output = op_name(node), optional(node, 0), node.outputs[0]
+        if source is None or self.dtype(output) is None:
+            return None
+        if name in CASTS and self.dtype(source) == self.dtype(output):
+            return self.through_casts(source)
+        if name not in _DUPLICATED:
+            return None
+        parameters = [
+            value and (self._known[value] if self.constant(value) is not None else value)
+            for value in node.inputs[1:]
+        ]
+        attributes = {(key, str(attribute.value)) for key, attribute in node.attributes.items()}
+        key = (node.graph, name, self.through_casts(source), *parameters, *sorted(attributes))
+        return conversions.setdefault(key, output)
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
-        return self._inferred.get(value, (None, None))[0]
+        known = self._known[value]
+        return None if known.is_sequence else known.dtype
 
-    def shape(self, value: ir.Value) -> Dims | None:
-        return self._inferred.get(value, (None, None))[1]
+    def shape(self, value: ir.Value) -> Sizes | None:
+        """The rank and sizes that hold for every input that the model accepts."""
+        known = self._known[value]
+        return None if known.is_sequence else known.sizes
+
+    def hint(self, value: ir.Value) -> Hint | None:
+        """The proved shape, filled in with names and with what the file declares."""
+        dims, declared = self._known[value].dims, declared_dims(value)
+        if dims is None:
+            return None if declared is None else Hint(declared)
+        if declared is None or len(declared) != len(dims):
+            return Hint(dims)
+        return Hint(tuple(b if a is None else a for a, b in zip(dims, declared, strict=True)))
 
     def constant(self, value: ir.Value) -> Array | None:
-        return self._constants.get(value)
+        return self._known[value].constant
 
     def is_constant(self, value: ir.Value) -> bool:
         return stored_tensor(value) is not None or self.constant(value) is not None
@@ -64,6 +97,11 @@ class Facts:
         array = self.constant(value)
         return None if array is None or array.dtype.kind != "i" else array.ravel().tolist()
 
+    def position(self, value: ir.Value) -> int:
+        """Of its producer, among all nodes."""
+        node = value.producer()
+        return -1 if node is None else self._order[node]
+
     def readers(self, value: ir.Value) -> list[ir.Node]:
         return self._readers.get(value, [])
 
@@ -72,42 +110,39 @@ class Facts:
         alone = len(readers) == 1 and not value.is_graph_output()
         return readers[0] if alone and producer and readers[0].graph is producer.graph else None
 
-    def same_shape(self, a: ir.Value, b: ir.Value) -> bool:
-        dims = self.shape(a)
-        named = dims is not None and all(isinstance(dim, int) or dim.value for dim in dims)
-        return a is b or (named and dims == self.shape(b))
-
     def through_casts(self, value: ir.Value, narrow: ir.DataType | None = None) -> ir.Value:
-        """The value behind Identities, no-op Casts, and Casts that widen `narrow` to float32."""
-        while op_name(node := value.producer()) in ("Cast", "CastLike", "Identity"):
-            source = optional(node, 0) if node else None
-            if source is None or self.dtype(source) is None:
-                break
-            types = (self.dtype(source), self.dtype(value))
-            if types[0] != types[1] and types != (narrow, ops.FLOAT32):
-                break
-            value = source
+        """The value behind Identities, no-op Casts, and a Cast that widens `narrow` to float32.
+
+        Of several equal conversions of one value, it is the first.
+        """
+        value = self._first_equal.get(value, value)
+        node = value.producer()
+        source = optional(node, 0) if narrow and node and op_name(node) in CASTS else None
+        if source and (self.dtype(source), self.dtype(value)) == (narrow, ops.FLOAT32):
+            return self.through_casts(source)
         return value
+
+    def data_inputs(self, node: ir.Node) -> list[ir.Value]:
+        """The inputs whose values matter: CastLike reads only the type of its second."""
+        inputs = node.inputs[:1] if op_name(node) == "CastLike" else node.inputs
+        return [self.through_casts(value) for value in inputs if value]
 
     def between(self, inputs: Collection[ir.Value], output: ir.Value) -> list[ir.Node]:
         """The nodes that compute `output` from `inputs` and constants, in the graph's order."""
+        # A constant may then be computed from that input, and be of its size.
+        sizes = {array.size for array in map(self.constant, inputs) if array is not None}
         nodes: set[ir.Node] = set()
         pending = [output]
         while pending:
             value = pending.pop()
-            node = value.producer()
-            if node is None or node in nodes or value in inputs:
+            node, array = value.producer(), self.constant(value)
+            if node is None or node in nodes or value in inputs or op_name(node) in _SOURCES:
                 continue
-            if value is not output and self.is_constant(value):
+            if value is not output and array is not None and array.size not in sizes:
                 continue
             nodes.add(node)
             pending.extend(self.data_inputs(node))
         return sorted(nodes, key=self._order.__getitem__)
-
-    @staticmethod
-    def data_inputs(node: ir.Node) -> list[ir.Value]:
-        """The inputs whose values matter: CastLike reads only the type of its second."""
-        return list(filter(None, node.inputs[:1] if op_name(node) == "CastLike" else node.inputs))
 
     def freed_by(self, site: Site) -> set[ir.Node]:
         """The nodes that nothing reads once the site is replaced."""

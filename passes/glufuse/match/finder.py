@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from glufuse import ops
+from glufuse.graphs import op_name, subgraphs
 from glufuse.match import activations, cumsum, mlp, profit, xor_sum
-from glufuse.match.facts import Facts, op_name
+from glufuse.match.facts import Facts
 from glufuse.match.sites import Refusal, Refused, Site
 from glufuse.options import Options
 
 Rule = Callable[[Facts, ir.Node, Collection[str]], Iterator[Site | Refusal]]
+Place = tuple[str, ir.Value]  # a site's kind and output
 
 _RULES: dict[str, Rule] = {
     root: family.match for family in (activations, cumsum, xor_sum) for root in family.ROOTS
@@ -26,8 +29,11 @@ class Matches:
     refusals: list[Refusal]
 
 
-def find_sites(facts: Facts, options: Options, *, respect_layout: bool) -> Matches:
-    blocked = profit.blocked_values(facts) if respect_layout else set()
+def find_sites(
+    facts: Facts, options: Options, *, respect_layout: bool, failed: Collection[Place] = ()
+) -> Matches:
+    """`failed` are the sites that the check has turned down."""
+    obstacles = _Obstacles(facts, options, respect_layout)
     sites: list[Site] = []
     refusals: dict[ir.Value, Refusal] = {}
     claimed: set[ir.Node] = set()
@@ -43,13 +49,15 @@ def find_sites(facts: Facts, options: Options, *, respect_layout: bool) -> Match
             # What was said of a larger product is moot, unless this is the Swish of a refused GLU.
             if value in refusals and (site.kind != "Swish" or refusals[value].kind == "Swish"):
                 del refusals[value]
-        if reason := _why_left_alone(facts, site, options, blocked):
+        if reason := obstacles.why_left_alone(site):
             refusals[site.output] = Refusal(site.kind, site.output, reason)
-        else:
+        elif (site.kind, site.output) not in failed:
             sites.append(site)
     found = [*refusals.values(), *_shared_swishes(facts, sites, options.skip)]
     if "MLP" not in options.skip:
-        sites = _grow_blocks(facts, sites, options, claimed, found)
+        sites = _grow_blocks(facts, sites, options, claimed, found, failed)
+    # A block's place is that of its last node.
+    sites.sort(key=lambda site: facts.position(site.output), reverse=True)
     return Matches(sites, found[::-1])
 
 
@@ -66,15 +74,31 @@ def _first_site(
     return None
 
 
-def _why_left_alone(
-    facts: Facts, site: Site, options: Options, blocked: set[ir.Value]
-) -> str | None:
-    if 0 in (facts.shape(site.inputs[0]) or ()):
-        return "it is statically empty"
-    if site.dtype == ops.BFLOAT16 and not options.target.has_bfloat16:
-        return f"{options.target.name} has no bfloat16"
-    reason = profit.why_unprofitable(facts, site, blocked)
-    return reason if not options.everywhere or reason == profit.BLOCKED_LAYOUT_REASON else None
+class _Obstacles:
+    """What keeps a matched site from being fused."""
+
+    def __init__(self, facts: Facts, options: Options, respect_layout: bool) -> None:
+        self._facts, self._options = facts, options
+        self._blocked = profit.blocked_values(facts) if respect_layout else set()
+        self._quantized = profit.quantized_values(facts)
+        self._mapped: set[ir.Graph] = set()
+        for node in facts.nodes:
+            if op_name(node) == "SequenceMap" or node.graph in self._mapped:
+                self._mapped.update(subgraphs(node))
+
+    def why_left_alone(self, site: Site) -> str | None:
+        target = self._options.target
+        if 0 in (self._facts.shape(site.inputs[0]) or ()):
+            return "it is statically empty"
+        if site.dtype == ops.BFLOAT16 and not target.has_bfloat16:
+            return f"{target.name} has no bfloat16"
+        if site.output.graph in self._mapped:
+            return "ONNX Runtime cannot call its fallback function from inside a SequenceMap"
+        if not self._options.everywhere and (
+            reason := profit.why_unprofitable(self._facts, site, self._quantized)
+        ):
+            return reason
+        return profit.BLOCKED_LAYOUT_REASON if profit.is_blocked(site, self._blocked) else None
 
 
 def _shared_swishes(facts: Facts, sites: list[Site], skip: Collection[str]) -> Iterator[Refusal]:
@@ -93,21 +117,26 @@ def _grow_blocks(
     options: Options,
     claimed: set[ir.Node],
     refusals: list[Refusal],
+    failed: Collection[Place],
 ) -> list[Site]:
     blocks: dict[Site, Site] = {}
     inside: set[ir.Node] = set()
     for site in sites:
         try:
-            if site.gate and site.kind != "Swish" and (block := mlp.grow(facts, site, claimed)):
-                blocks[site] = block
-                nodes = facts.between(block.operands, block.output)
-                inside.update(nodes)
-                claimed.update(nodes)
+            block = mlp.grow(facts, site, claimed) if site.gate and site.kind != "Swish" else None
         except Refused as refusal:
             refusals.append(Refusal("MLP", site.output, str(refusal)))
-    for site, block in list(blocks.items()):
-        if not options.everywhere and (name := profit.shared_weight(facts, block, inside)):
-            reason = f"the weight '{name}' is read elsewhere, so it would be held twice"
+            continue
+        if block and (block.kind, block.output) not in failed:
+            blocks[site] = block
+            nodes = facts.between(block.operands, block.output)
+            inside.update(nodes)
+            claimed.update(nodes)
+    is_shared = functools.cache(lambda weight: profit.is_read_elsewhere(facts, weight, inside))
+    for site, block in [] if options.everywhere else list(blocks.items()):
+        assert block.block is not None
+        if shared := next(filter(is_shared, (w.source for w in block.block.stored)), None):
+            reason = f"the weight '{shared.name}' is read elsewhere, so it would be held twice"
             refusals.append(Refusal("MLP", site.output, reason))
             del blocks[site]
     return [blocks.get(site, site) for site in sites]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from glufuse import ops
-from glufuse.graphs import can_inline, inline
+from glufuse.graphs import op_name
+from glufuse.inlining import can_inline, inline
 from glufuse.match.facts import Facts
 from glufuse.match.finder import Matches, find_sites
 from glufuse.options import Options
@@ -34,11 +35,21 @@ def survey(
     return {name for index, name in enumerate(names) if f"{_OWNER}.{index}" in marks}, matches
 
 
-def _sources(facts: Facts, inputs: tuple[ir.Value, ...], output: ir.Value) -> list[ir.Node]:
-    """A site's nodes, and those that give it its constants."""
+def _sources(facts: Facts, inputs: tuple[ir.Value, ...], output: ir.Value) -> set[ir.Node]:
+    """A site's nodes, and those that give it its constants or that it sees through."""
     nodes = facts.between(inputs, output)
-    read = (value for node in nodes for value in node.inputs if value and value not in inputs)
-    return nodes + [producer for value in read if (producer := value.producer())]
+    found, pending = set(nodes), list(nodes)
+    while pending:
+        reader = pending.pop()
+        # Of these inputs only a type or a shape is used, which is known through a call too.
+        used = {"CastLike": 1, "Shape": 0}.get(op_name(reader))
+        for value in filter(None, reader.inputs[:used]):
+            node = value.producer()
+            is_seen_through = facts.through_casts(value) is not value
+            if node and node not in found and (is_seen_through or value not in inputs):
+                found.add(node)
+                pending.append(node)
+    return found
 
 
 def warnings(model: ir.Model) -> list[str]:

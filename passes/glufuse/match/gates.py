@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,15 +10,16 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from glufuse import ops
+from glufuse.graphs import op_name
 from glufuse.match.algebra import Algebra, Polynomial, Term, scaled
-from glufuse.match.constants import stored_tensor
-from glufuse.match.facts import Facts, op_name, operands, optional
+from glufuse.match.facts import Facts, operands, optional
 from glufuse.match.sites import Refused
+from glufuse.shapes.constants import stored_tensor
 
 
 @dataclass(frozen=True)
 class Activation:
-    """`factors` multiply to scale * gate(x + bias)."""
+    """`factors` multiply to scale * gate(x_scale * x + bias)."""
 
     gate: ops.Gate
     x: ir.Value
@@ -25,6 +27,7 @@ class Activation:
     bias: ir.Value | None = None
     scale: float = 1.0
     factors: tuple[Term, ...] = ()
+    x_scale: float = 1.0
 
 
 def _swish(default_alpha: float) -> Callable[[Facts, ir.Node], Activation]:
@@ -47,13 +50,39 @@ def _plain(gate: ops.Gate) -> Callable[[Facts, ir.Node], Activation]:
 
 def _relu_as_limit(facts: Facts, node: ir.Node) -> Activation | None:
     x, low, high = clamp(facts, node.outputs[0])
-    return Activation(ops.REGLU, x) if (low, high) == (0, math.inf) else None
+    return Activation(ops.REGLU, x) if low == 0 and high >= ops.FLOAT32_MAX else None
+
+
+def _scaled_silu(facts: Facts, node: ir.Node) -> Activation | None:
+    given = optional(node, 1)
+    scale = facts.scalar(given) if given else node.attributes.get_float("alpha", 1.0)
+    if scale is None or not math.isfinite(scale):
+        return None
+    return Activation(ops.SWIGLU, operands(node, 1)[0], {"alpha": 1.0}, x_scale=scale)
+
+
+def _microsoft_swiglu(facts: Facts, node: ir.Node) -> Activation | None:
+    """Its rounding of the activation is one that we leave out, like any other."""
+    gate = operands(node, 1)[0]
+    parameters = {"alpha": node.attributes.get_float("activation_alpha", 1.0)}
+    limit, offset = (node.attributes.get_float(name, 0.0) for name in ("limit", "activation_beta"))
+    if limit <= 0 and offset == 0:
+        return Activation(ops.SWIGLU, gate, parameters)
+    limit = math.inf if limit <= 0 else limit
+    parameters |= {
+        "gate_max": limit,
+        "value_min": -limit,
+        "value_max": limit,
+        "value_offset": offset,
+    }
+    return Activation(ops.CLAMPED_SWIGLU, gate, parameters)
 
 
 # Ops that are a whole activation.
 ACTIVATION_OPS: dict[str, Callable[[Facts, ir.Node], Activation | None]] = {
     "Swish": _swish(1.0),
     "com.microsoft.QuickGelu": _swish(1.702),
+    "com.microsoft.ScaledSiLU": _scaled_silu,
     "Gelu": _gelu,
     "com.microsoft.Gelu": _plain(ops.GEGLU),
     "com.microsoft.BiasGelu": _plain(ops.GEGLU),
@@ -62,18 +91,22 @@ ACTIVATION_OPS: dict[str, Callable[[Facts, ir.Node], Activation | None]] = {
     "Max": _relu_as_limit,
     "Clip": _relu_as_limit,
 }
-# Ops that are a whole GLU, with the value as their second input.
+# Ops that are a whole GLU, with the value as their second input or in their first.
 GLU_OPS: dict[str, Callable[[Facts, ir.Node], Activation | None]] = {
     "SwiGLU": _swish(1.0),
     "GeGLU": _gelu,
+    "com.microsoft.SwiGLU": _microsoft_swiglu,
 }
 
 
 def clamp(facts: Facts, value: ir.Value) -> tuple[ir.Value, float, float]:
-    """Read a value as min(max(x, low), high). One that is no Clip, Min or Max is its own x."""
+    """Read a value as min(max(x, low), high). One that is no Clip, Min or Max is its own x.
+
+    A Clip that lacks a limit stops at its type's largest number, given here as float32's.
+    """
     node, unclamped = value.producer(), (value, -math.inf, math.inf)
     if node is not None and op_name(node) == "Clip":
-        limits = zip((optional(node, 1), optional(node, 2)), unclamped[1:], strict=True)
+        limits = (optional(node, 1), -ops.FLOAT32_MAX), (optional(node, 2), ops.FLOAT32_MAX)
         low, high = (facts.scalar(limit) if limit else default for limit, default in limits)
         known = low is not None and high is not None and low <= high
         return (operands(node, 1)[0], low or 0.0, high or 0.0) if known else unclamped
@@ -150,7 +183,7 @@ def find_activation(algebra: Algebra, factor: Term, factors: list[Term]) -> Acti
     node = algebra.producer(factor.value)
     if node and (rule := ACTIVATION_OPS.get(op_name(node))):
         whole = None if factor.inverted else rule(algebra.facts, node)
-        return whole and Activation(whole.gate, whole.x, whole.parameters, whole.bias, 1, (factor,))
+        return whole and dataclasses.replace(whole, factors=(factor,))
     curve = read_curve(algebra, factor)
     if curve is None:
         return None

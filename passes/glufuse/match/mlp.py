@@ -15,7 +15,8 @@ import onnx_ir as ir
 
 from glufuse.match.facts import Facts
 from glufuse.match.projections import read_projection, with_bias
-from glufuse.match.sites import Array, Block, Projection, Refused, Site, number
+from glufuse.match.sites import Block, Projection, Refused, Site, number
+from glufuse.shapes.known import Array
 
 # A MatMul and an Add, with no-op Casts around each.
 _MOST_STEPS_TO_OUTPUT = 8
@@ -43,6 +44,7 @@ def grow(facts: Facts, glu: Site, claimed: set[ir.Node]) -> Site | None:
         "gate_scale": number(gate.scale),
         "value_scale": number(value.scale),
         "output_scale": number(down.scale),
+        "weight_type": int(glu.dtype),
     }
     if parts := gate.quantization:
         attributes |= {"block_size": parts.block_size, "accuracy_level": parts.accuracy_level}
@@ -67,7 +69,10 @@ def _gate_and_value(facts: Facts, glu: Site) -> tuple[Projection, Projection] | 
         return _columns(gate, glu.halves.gate), _columns(gate, glu.halves.value)
     if gate.input is not value.input:
         raise Refused("gate and value are projections of different inputs")
-    return (with_bias(facts, gate, glu.gate_bias) if glu.gate_bias else gate), value
+    if glu.gate_bias:
+        gate = with_bias(facts, gate, glu.gate_bias)
+    scale, bias = gate.scale * glu.gate_scale, gate.bias * np.float32(glu.gate_scale)
+    return dataclasses.replace(gate, scale=scale, bias=bias), value
 
 
 def _columns(projection: Projection, columns: slice) -> Projection:

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from glufuse.match.constants import stored_tensor
-from glufuse.match.facts import Facts, op_name, operands, optional
+from glufuse.graphs import op_name
+from glufuse.match.facts import Facts, operands, optional
 from glufuse.match.projections import projected_width
-from glufuse.match.sites import Halves
+from glufuse.match.sites import Halves, Refused
+from glufuse.shapes.constants import stored_tensor
 
 
 @dataclass(frozen=True)
 class _Part:
-    """The indices that a value takes from one axis of `whole`, whose size is static."""
+    """The indices that a value takes from one axis of `whole`, whose size is proved."""
 
     whole: ir.Value
     axis: int  # counted from the end
@@ -36,6 +37,13 @@ def find_halves(facts: Facts, gate: ir.Value, value: ir.Value) -> tuple[ir.Value
     return None
 
 
+def halves_of_last_axis(facts: Facts, whole: ir.Value) -> Halves:
+    part = _of_axis(facts, whole, -1, range)
+    if part is None or part.size % 2 or not part.size:
+        raise Refused("the axis that it halves is not known to have one even size")
+    return Halves(-1, part.size, slice(0, part.size // 2, 1), slice(part.size // 2, part.size, 1))
+
+
 def _part(facts: Facts, value: ir.Value) -> _Part | None:
     value = facts.through_casts(value)
     node = value.producer()
@@ -52,7 +60,7 @@ def _of_axis(
         size = projected_width(facts, whole) if axis == -1 else None
     elif -len(dims) <= axis < len(dims):
         axis = axis % len(dims) - len(dims)
-        size = dim if isinstance(dim := dims[axis], int) else None
+        size = dims[axis]
     else:
         return None
     indices = None if size is None else choose(size)
@@ -103,9 +111,7 @@ def _slice(facts: Facts, node: ir.Node, value: ir.Value) -> _Part | None:
 
     def keeps_all(axis: int, cut: slice) -> bool:
         size = dims[axis] if -len(dims) <= axis < len(dims) else None
-        return (cut.start, cut.step) == (0, 1) and cut.stop >= (
-            size if isinstance(size, int) else 2**63 - 1
-        )
+        return (cut.start, cut.step) == (0, 1) and cut.stop >= (2**63 - 1 if size is None else size)
 
     cuts = [(axis, slice(*cut)) for axis, *cut in zip(axes, starts, ends, steps, strict=True)]
     cuts = [(axis, cut) for axis, cut in cuts if not keeps_all(axis, cut)]

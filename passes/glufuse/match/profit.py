@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from glufuse.match.facts import Facts, op_name
+from glufuse.graphs import op_name
+from glufuse.match.facts import CASTS, Facts
 from glufuse.match.sites import Site
 from glufuse.tiling.planner import product
 
@@ -26,7 +27,16 @@ _KEEPS_LAYOUT |= {"com.microsoft.Gelu", "com.microsoft.QuickGelu"}
 _LEAST_SCAN_LENGTH = 16
 _LEAST_SCAN_ELEMENTS = 1024
 _LEAST_COLUMN_SCAN = {16: (64, _LEAST_SCAN_ELEMENTS), 32: (256, 1 << 18)}
-_WEIGHT_STEPS = ("Cast", "Identity", "Transpose")
+_WEIGHT_STEPS = (*CASTS, "Transpose")
+
+# Any change in the last bit of their input can tip a value to the next 8-bit step.
+_DYNAMIC_QUANTIZERS = {"DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul"}
+_DYNAMIC_QUANTIZERS |= {"com.microsoft.DynamicQuantizeLSTM"}
+_ENDS_THE_WAY = {"Einsum", "FusedMatMul", "Gemm", "MatMul", "MatMulNBits", "Shape", "Size"}
+
+
+def is_blocked(site: Site, blocked: set[ir.Value]) -> bool:
+    return site.kind != "CumSum" and not site.halves and not blocked.isdisjoint(site.inputs)
 
 
 def blocked_values(facts: Facts) -> set[ir.Value]:
@@ -35,7 +45,7 @@ def blocked_values(facts: Facts) -> set[ir.Value]:
     for node in facts.nodes:
         name = op_name(node)
         if name in _STARTS_LAYOUT:
-            ranks = (len(dims) for v in node.inputs[:2] if v and (dims := facts.shape(v)))
+            ranks = (len(hint.dims) for v in node.inputs[:2] if v and (hint := facts.hint(v)))
             if next(ranks, 4) == 4:
                 blocked.update(node.outputs)
         elif name in _KEEPS_LAYOUT and not blocked.isdisjoint(node.inputs):
@@ -43,16 +53,35 @@ def blocked_values(facts: Facts) -> set[ir.Value]:
     return blocked
 
 
-def why_unprofitable(facts: Facts, site: Site, blocked: set[ir.Value]) -> str | None:
-    if site.kind != "CumSum" and not site.halves and not blocked.isdisjoint(site.inputs):
-        return BLOCKED_LAYOUT_REASON
+def quantized_values(facts: Facts) -> set[ir.Value]:
+    """The values that reach a dynamic quantizer with no matrix product on the way."""
+    quantized: set[ir.Value] = set()
+    for node in reversed(facts.nodes):
+        if op_name(node) in _DYNAMIC_QUANTIZERS:
+            quantized.update(filter(None, node.inputs[:1]))
+        elif node.op_type not in _ENDS_THE_WAY and not quantized.isdisjoint(node.outputs):
+            quantized.update(filter(None, node.inputs))
+    return quantized
+
+
+def why_unprofitable(facts: Facts, site: Site, quantized: set[ir.Value]) -> str | None:
     if all(facts.is_constant(operand) for operand in site.operands):
         return "its inputs are constant, so ONNX Runtime computes it once when loading"
-    return _why_scan_is_slower(facts, site) if site.kind == "CumSum" else None
+    if site.kind == "CumSum":
+        return _why_scan_is_slower(facts, site)
+    if site.gate and site.output in quantized:
+        return "it feeds a dynamic quantizer, so it would gain little and change predictions"
+    read = {
+        v for node in facts.between(site.operands, site.output) for v in facts.data_inputs(node)
+    }
+    if site.inputs[0] not in {facts.through_casts(value, site.dtype) for value in read}:
+        return "its activation is also its value, so no work would be saved"
+    return None
 
 
 def _why_scan_is_slower(facts: Facts, site: Site) -> str | None:
-    sizes = [dim if isinstance(dim, int) else None for dim in facts.shape(site.inputs[0]) or ()]
+    hint = facts.hint(site.inputs[0])
+    sizes = hint.sizes if hint else []
     axis = int(site.attributes["axis"]) % len(sizes)
     length, inner, count = sizes[axis], product(sizes[axis + 1 :]), product(sizes)
     if inner == 1:
@@ -65,15 +94,13 @@ def _why_scan_is_slower(facts: Facts, site: Site) -> str | None:
     return "it is too small to get faster" if (count or least) < least else None
 
 
-def shared_weight(facts: Facts, site: Site, inside_blocks: set[ir.Node]) -> str | None:
-    """The name of a weight that another reader would keep, beside the block's packed copy."""
-    assert site.block is not None
-    for weight in site.block.stored:
-        pending = [weight.source]
-        while pending:
-            value = pending.pop()
-            steps = {n for n in facts.readers(value) if op_name(n) in _WEIGHT_STEPS}
-            if value.is_graph_output() or not inside_blocks >= set(facts.readers(value)) - steps:
-                return weight.source.name
-            pending.extend(step.outputs[0] for step in steps)
-    return None
+def is_read_elsewhere(facts: Facts, weight: ir.Value, inside_blocks: set[ir.Node]) -> bool:
+    """Whether another reader would keep a weight, beside the blocks' packed copy."""
+    pending = [weight]
+    while pending:
+        value = pending.pop()
+        steps = {node for node in facts.readers(value) if op_name(node) in _WEIGHT_STEPS}
+        if value.is_graph_output() or not inside_blocks >= set(facts.readers(value)) - steps:
+            return True
+        pending.extend(step.outputs[0] for step in steps if step.inputs[0] is value)
+    return False

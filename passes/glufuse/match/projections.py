@@ -11,11 +11,14 @@ import numpy as np
 import onnx_ir as ir
 
 from glufuse import ops
-from glufuse.match.constants import stored_tensor
-from glufuse.match.facts import Facts, op_name, operands, optional
-from glufuse.match.sites import Array, Projection, Quantization, Refused, Weight
+from glufuse.graphs import op_name
+from glufuse.match.facts import CASTS, Facts, operands, optional
+from glufuse.match.sites import Projection, Quantization, Refused, Weight
+from glufuse.shapes.constants import stored_tensor
+from glufuse.shapes.known import Array
 
 _BLOCK_SIZES = (32, 64, 128)
+_MOST_WEIGHT_STEPS = 16
 
 
 def read_projection(facts: Facts, value: ir.Value) -> Projection | None:
@@ -52,9 +55,9 @@ def projected_width(facts: Facts, value: ir.Value) -> int | None:
     return projection.width if projection else None
 
 
-def have_one_shape(facts: Facts, a: ir.Value, b: ir.Value) -> bool:
-    first, second = _quietly(facts, a), _quietly(facts, b)
-    return bool(first and second and (first.input, first.width) == (second.input, second.width))
+def least_rank(facts: Facts, value: ir.Value) -> int:
+    shape = facts.shape(value)
+    return len(shape) if shape is not None else int(_quietly(facts, value) is not None)
 
 
 def _read_product(facts: Facts, value: ir.Value) -> Projection | None:
@@ -64,12 +67,16 @@ def _read_product(facts: Facts, value: ir.Value) -> Projection | None:
 
 
 def _weight(facts: Facts, value: ir.Value, role: str = "weight") -> Weight:
-    transposed, casts = False, []
-    while (tensor := stored_tensor(value)) is None:
+    transposed = False
+    casts: list[ir.DataType] = []
+    for _ in range(_MOST_WEIGHT_STEPS):
+        value = facts.through_casts(value)
+        if (tensor := stored_tensor(value)) is not None:
+            return Weight(value, tensor, transposed, tuple(reversed(casts)))
         node = value.producer()
         if node is None and value.is_initializer():
             raise Refused(f"the {role} '{value.name}' is an input too, so a caller can override it")
-        if node is None or op_name(node) not in ("Cast", "CastLike", "Identity", "Transpose"):
+        if node is None or op_name(node) not in (*CASTS, "Transpose"):
             raise Refused(f"the {role} '{value.name}' is not a stored constant")
         if node.op_type == "Transpose":
             order = tuple(node.attributes.get_ints("perm", (1, 0)))
@@ -82,7 +89,7 @@ def _weight(facts: Facts, value: ir.Value, role: str = "weight") -> Weight:
                 raise Refused(f"the {role} '{value.name}' is cast to a type without a kernel")
             casts.append(dtype)
         value = operands(node, 1)[0]
-    return Weight(value, tensor, transposed, tuple(reversed(casts)))
+    raise Refused(f"the {role} is cast or transposed too many times")
 
 
 def _dense(facts: Facts, node: ir.Node, transposed: bool, scale: float = 1.0) -> Projection:

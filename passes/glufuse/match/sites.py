@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import onnx_ir as ir
 
 from glufuse import ops
-
-Array = npt.NDArray[Any]
-Dims = tuple[int | ir.SymbolicDim, ...]
+from glufuse.shapes.known import Array
 
 
 class Refused(Exception):
@@ -115,12 +111,17 @@ class Site:
     attributes: Mapping[str, int | Array] = field(default_factory=dict)
     gate: ops.Gate | None = None
     gate_bias: ir.Value | None = None  # of a BiasGelu: added to the first input, ahead of the op
+    gate_scale: float = 1.0  # of a ScaledSiLU: multiplies the first input, ahead of the op
     halves: Halves | None = None
     block: Block | None = None
 
     @property
     def operands(self) -> tuple[ir.Value, ...]:
         return (*self.inputs, self.gate_bias) if self.gate_bias else self.inputs
+
+    @property
+    def prepares_gate(self) -> bool:
+        return self.gate_bias is not None or self.gate_scale != 1
 
 
 def number(value: float) -> Array:

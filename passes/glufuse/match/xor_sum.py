@@ -15,7 +15,8 @@ from collections.abc import Collection, Iterator
 import onnx_ir as ir
 
 from glufuse import ops
-from glufuse.match.facts import Facts, op_name, operands, optional
+from glufuse.graphs import op_name
+from glufuse.match.facts import Facts, operands, optional
 from glufuse.match.gates import clamp
 from glufuse.match.sites import Refusal, Refused, Site
 
@@ -41,16 +42,18 @@ def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Site |
 
 
 def _make_site(facts: Facts, xor: ir.Node, total: ir.Node) -> Site:
-    a, b = operands(xor, 2)
+    a, b = map(facts.through_casts, operands(xor, 2))
     sum_type = facts.dtype(total.outputs[0])
     if facts.dtype(a) != _INT16:
         raise Refused("its inputs are not int16")
     if sum_type is None or sum_type not in _NAMES:
         name = ops.type_name(sum_type) if sum_type else "an unknown type"
         raise Refused(f"it sums in {name}, which one pass cannot keep exact")
-    if not facts.same_shape(a, b):
+    # The kernel broadcasts if it must, but slowly.
+    hint = facts.hint(a)
+    if a is not b and (hint is None or hint != facts.hint(b)):
         raise Refused("its inputs are not known to have one shape")
-    given, rank = optional(total, 1), len(facts.shape(a) or ())
+    given, rank = optional(total, 1), len(facts.shape(xor.outputs[0]) or ())
     axes = facts.integers(given) if given else []
     if axes == []:
         sums_all = not total.attributes.get_int("noop_with_empty_axes")

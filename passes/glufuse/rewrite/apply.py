@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from glufuse import ops
-from glufuse.graphs import Names, remove_unused, substitute
+from glufuse import ops, versions
+from glufuse.graphs import Names, remove_unused, substitute, values_of
 from glufuse.match.facts import Facts
-from glufuse.rewrite.bodies import make_function
+from glufuse.rewrite import float16
+from glufuse.rewrite.float16 import Edge, keep_float32
 from glufuse.rewrite.nodes import Replacement
-
-_FIRST_IR_VERSION_WITH_FUNCTIONS = 8
 
 
 def apply(model: ir.Model, facts: Facts, replacements: Sequence[Replacement]) -> None:
@@ -20,11 +20,14 @@ def apply(model: ir.Model, facts: Facts, replacements: Sequence[Replacement]) ->
     if not replacements:
         return
     model.opset_imports[ops.DOMAIN] = ops.VERSION
-    model.ir_version = max(model.ir_version, _FIRST_IR_VERSION_WITH_FUNCTIONS)
+    model.ir_version = max(model.ir_version, versions.FIRST_IR_VERSION_WITH_FUNCTIONS)
     names = Names(model)
+    _unhide_operands(model, replacements, names)
+    open_edges = [float16.open_edges(facts, replacement.site) for replacement in replacements]
     stored: dict[int, ir.Value] = {}
     leftovers: list[ir.Value] = []
-    for replacement in replacements:
+    edges: list[Edge] = []
+    for replacement, open_values in zip(replacements, open_edges, strict=True):
         site = replacement.site
         for role, tensor in replacement.weights.items():
             if id(tensor) not in stored:
@@ -34,44 +37,66 @@ def apply(model: ir.Model, facts: Facts, replacements: Sequence[Replacement]) ->
                 )
                 model.graph.register_initializer(stored[id(tensor)])
         weights = [stored[id(tensor)] for tensor in replacement.weights.values()]
-        leftovers += _replace(facts, replacement, weights, names)
-        _define(model, replacement)
+        root = site.output.producer()
+        assert root is not None
+        leftovers += filter(None, root.inputs)
+        casts = _replace(facts, replacement, root, weights, names)
+        edges += [Edge(site, cast) for value, cast in casts.items() if value in open_values]
+        function = replacement.function(model)
+        model.functions[function.identifier()] = function
     remove_unused(model, leftovers)
+    bypassed = [value for edge in edges for value in keep_float32(facts, edge, names)]
+    remove_unused(model, bypassed)
+
+
+def _unhide_operands(model: ir.Model, replacements: Sequence[Replacement], names: Names) -> None:
+    """A node may now read an outer value whose name a subgraph has given to one of its own."""
+    inner: dict[str | None, list[ir.Value]] = defaultdict(list)
+    for graph in model.graph.subgraphs():
+        for value in values_of(graph):
+            inner[value.name].append(value)
+    for site in (replacement.site for replacement in replacements):
+        for operand in site.operands:
+            if operand.graph is not site.output.graph:
+                for value in inner.pop(operand.name, ()):
+                    value.name = names.fresh(value.name or "")
 
 
 def _replace(
-    facts: Facts, replacement: Replacement, weights: list[ir.Value], names: Names
-) -> list[ir.Value]:
-    """Returns the values that have lost a reader."""
-    site = replacement.site
-    root = site.output.producer()
-    assert root is not None and root.graph is not None
-    graph, read = root.graph, [value for value in root.inputs if value]
-    *before, fused = replacement.make_nodes(site.operands, weights)
-    for node in before:
-        node.name = node.outputs[0].name = names.fresh(f"{site.output.name}.gate")
+    facts: Facts, replacement: Replacement, root: ir.Node, weights: list[ir.Value], names: Names
+) -> dict[ir.Value, ir.Node]:
+    """Returns the Casts around a widened node, by the site's value that each converts."""
+    site, graph = replacement.site, root.graph
+    assert graph is not None
+    casts: dict[ir.Value, ir.Node] = {}
+    for operand in dict.fromkeys(site.operands) if replacement.is_widened else ():
+        casts[operand] = _cast(operand, ops.FLOAT32)
+    operands = [casts[value].outputs[0] if casts else value for value in site.operands]
+    *before, fused = replacement.make_nodes(operands, weights)
+    nodes = [*casts.values(), *before, fused]
+    names.assign(nodes[:-1], f"{site.output.name}.input")
+    result = fused.outputs[0]
+    if replacement.is_widened:
+        result.name = names.fresh(f"{site.output.name}.float32")
+        casts[site.output] = _cast(result, site.dtype)
+        casts[site.output].name = names.fresh(f"{site.output.name}.cast")
+        nodes.append(casts[site.output])
     fused.name, fused.doc_string = root.name, root.doc_string
     fused.metadata_props.update(root.metadata_props)
-    output = fused.outputs[0]
-    substitute(site.output, output)
-    # Other tools cannot infer past a custom node. Inferred names are only guesses, so they go.
-    output.dtype = facts.dtype(site.output) or site.dtype
-    if output.shape is None and (dims := facts.shape(site.output)) is not None:
-        output.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in dims])
-    graph.insert_before(root, [*before, fused])
+    substitute(site.output, nodes[-1].outputs[0])
+    # Other tools cannot infer past a custom node. ONNX Runtime trusts this, so it must be proved.
+    result.dtype = ops.FLOAT32 if casts else facts.dtype(site.output) or site.dtype
+    nodes[-1].outputs[0].dtype = facts.dtype(site.output) or site.dtype
+    shape = facts.shape(site.output)
+    for output in {result, nodes[-1].outputs[0]}:
+        if not output.is_graph_output():
+            output.shape = None if shape is None else ir.Shape(shape)
+    graph.insert_before(root, nodes)
     graph.remove(root, safe=True)
-    return read
+    return casts
 
 
-def _define(model: ir.Model, replacement: Replacement) -> None:
-    if (ops.DOMAIN, replacement.op, "") not in model.functions:
-        # onnx's reference evaluator wants every declared attribute on every node.
-        attributes = sorted(replacement.attributes.keys() - {"workspace_max"})
-        function = make_function(
-            replacement.op,
-            replacement.site,
-            list(replacement.weights),
-            attributes,
-            model.opset_imports,
-        )
-        model.functions[function.identifier()] = function
+def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
+    node = ir.node("Cast", [value], {"to": int(dtype)})
+    node.outputs[0].dtype = dtype
+    return node

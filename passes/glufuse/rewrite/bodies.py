@@ -53,6 +53,10 @@ class Body:
     def widen(self, x: ir.Value) -> ir.Value:
         return self.Cast(x, to=int(ops.FLOAT32))
 
+    def widen_weights(self, stored: ir.Value) -> ir.Value:
+        """By way of the model's own type, which is the one that `restore` keeps."""
+        return self.widen(self.Cast(stored, to=_Reference("weight_type")))
+
     def narrow(self, x: ir.Value) -> ir.Value:
         return self.Cast(x, to=_Reference("T"))
 
@@ -112,13 +116,14 @@ def _mlp(op: Body, site: Site, inputs: Inputs) -> ir.Value:
         if f"{role}_scales" in inputs:
             product = _four_bit_product(op, x, stored, width, step, f"{role}_zero_points" in inputs)
         else:
-            rows = op.Flatten(op.Transpose(op.narrow(stored("weights")), perm=[1, 0, 2]), axis=1)
-            product = op.MatMul(op.widen(x), op.widen(op.first(op.first(rows, depth, 0), width, 1)))
+            rows = op.Flatten(op.Transpose(stored("weights"), perm=[1, 0, 2]), axis=1)
+            product = op.MatMul(x, op.widen_weights(op.first(op.first(rows, depth, 0), width, 1)))
         bias = op.first(op.Reshape(stored("biases"), op.integers([-1])), width, 0)
         return op.Add(op.Mul(product, op.parameter(f"{name}_scale")), bias)
 
     assert site.gate is not None
-    gate, value = project(inputs["x"], "gate", 0), project(inputs["x"], "value", 1)
+    x = op.widen(inputs["x"])
+    gate, value = project(x, "gate", 0), project(x, "value", 1)
     return op.narrow(project(site.gate.formula(op, gate, value), "output", None))
 
 
@@ -134,13 +139,14 @@ def _four_bit_product(
         columns = op.Flatten(op.Transpose(panels, perm=[0, 2, 1, *element]), axis=2)
         return op.first(columns, width, 0)
 
-    scales = by_column(op.narrow(stored("scales")))
+    # In float32: ONNX Runtime 1.20 gives NaN for float16 scales that are not constants.
+    scales = op.widen(by_column(stored("scales")))
     shape = op.Concat(op.Shape(scales), op.integers([-1]), axis=0)
     weights = op.Reshape(by_column(stored("weights"), 3), shape)
     zero_points = [by_column(stored("zero_points"))] if has_zero_points else []
     depth_name, width_name = ("input_size", "hidden_size", "output_size")[step : step + 2]
-    product = op.MatMulNBits(
-        op.narrow(x) if step else x,
+    return op.MatMulNBits(
+        x,
         weights,
         scales,
         *zero_points,
@@ -151,7 +157,6 @@ def _four_bit_product(
         block_size=_Reference("block_size"),
         accuracy_level=_Reference("accuracy_level"),
     )
-    return op.widen(product)
 
 
 _BUILDERS = {"Swish": _swish, "MLP": _mlp, "CumSum": _cumsum, "ReduceXorSum": _xor_sum}

@@ -11,10 +11,10 @@ from glufuse import ops, tiling
 from glufuse.match.facts import Facts
 from glufuse.match.sites import Site
 from glufuse.options import Options
+from glufuse.rewrite import float16
+from glufuse.rewrite.bodies import Body, make_function
 from glufuse.rewrite.packing import PackedBlock, pack
 from glufuse.tiling.planner import product
-
-_INTEGER_ACCURACY_LEVEL = 4
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Replacement:
     plan: tiling.Plan
     attributes: Mapping[str, int | str | ir.TensorProtocol]
     packed: PackedBlock | None
+    is_widened: bool  # the site is 16-bit, and its node takes and gives float32
 
     @property
     def weights(self) -> Mapping[str, ir.TensorProtocol]:
@@ -32,16 +33,29 @@ class Replacement:
     def make_nodes(
         self, operands: Sequence[ir.Value], weights: Sequence[ir.Value]
     ) -> list[ir.Node]:
-        """New nodes that read these values as the site's operands. The fused one is last."""
-        inputs, nodes = list(operands), []
+        """New nodes that read these values as the site's operands. The fused one is last.
+
+        If the site prepares its gate, they are float32.
+        """
+        inputs, op = list(operands), Body()
         if self.site.gate_bias:
-            nodes.append(ir.node("Add", [inputs[0], inputs.pop()]))
-            inputs[0] = nodes[0].outputs[0]
-        return [*nodes, ir.node(self.op, [*inputs, *weights], self.attributes, domain=ops.DOMAIN)]
+            inputs[0] = op.Add(inputs[0], inputs.pop())
+        if self.site.gate_scale != 1:
+            inputs[0] = op.Mul(inputs[0], op.number(self.site.gate_scale))
+        return [
+            *op.nodes,
+            ir.node(self.op, [*inputs, *weights], self.attributes, domain=ops.DOMAIN),
+        ]
 
-
-def computes_in_integers(site: Site) -> bool:
-    return site.attributes.get("accuracy_level") == _INTEGER_ACCURACY_LEVEL
+    def function(self, model: ir.Model) -> ir.Function:
+        """The one that the model has for this op, or else a new one."""
+        if (existing := model.functions.get((ops.DOMAIN, self.op, ""))) is not None:
+            return existing
+        # onnx's reference evaluator wants every declared attribute on every node.
+        attributes = sorted(self.attributes.keys() - {"workspace_max"})
+        return make_function(
+            self.op, self.site, list(self.weights), attributes, model.opset_imports
+        )
 
 
 def prepare(facts: Facts, sites: Sequence[Site], options: Options) -> Iterator[Replacement]:
@@ -59,8 +73,9 @@ def prepare(facts: Facts, sites: Sequence[Site], options: Options) -> Iterator[R
             name: value if isinstance(value, int) else ir.tensor(value)
             for name, value in site.attributes.items()
         }
+        is_widened = float16.needs_float32(facts, site)
         attributes |= {
-            "T": int(facts.dtype(site.output) or site.dtype),
+            "T": int(ops.FLOAT32 if is_widened else facts.dtype(site.output) or site.dtype),
             "target": options.target.name,
             "tile": plan.tile,
             "workspace_bytes": plan.workspace_bytes,
@@ -68,29 +83,31 @@ def prepare(facts: Facts, sites: Sequence[Site], options: Options) -> Iterator[R
             **({} if plan.workspace_max is None else {"workspace_max": plan.workspace_max}),
             **plan.attributes,
         }
-        yield Replacement(
-            site, site.op + (packed.suffix if packed else ""), plan, attributes, packed
-        )
+        name = site.op + (packed.suffix if packed else "")
+        yield Replacement(site, name, plan, attributes, packed, is_widened)
 
 
-def _bound(dim: int | ir.SymbolicDim, bounds: Mapping[str, int]) -> int | None:
-    if isinstance(dim, int):
-        return dim if dim > 0 else None
-    return bounds.get(dim.value or "")
+def _bounds(facts: Facts, value: ir.Value, named: Mapping[str, int]) -> list[int | None] | None:
+    """Proved sizes, and the caller's bounds. A plan for a stale size would be slow on real ones."""
+    hint = facts.hint(value)
+    if hint is None:
+        return None
+    proved = facts.shape(value) or (None,) * len(hint.dims)
+    return [size or bound for size, bound in zip(proved, hint.bounds(named), strict=True)]
 
 
 def _plan(facts: Facts, site: Site, options: Options) -> tiling.Plan:
-    dims = facts.shape(site.inputs[0])
-    shape: list[int | None] = (
-        [None] if dims is None else [_bound(dim, options.dims) for dim in dims]
-    )
+    # Where gate and value may broadcast, the result has the larger shape.
+    is_pair = site.gate is not None and len(site.inputs) == 2
+    dims = _bounds(facts, site.output if is_pair else site.inputs[0], options.dims)
+    shape: list[int | None] = [None] if dims is None else list(dims)
     last_axis = True
     if site.block:
         rows = None if dims is None else product(shape[:-1])
         shape = [rows, site.block.gate.depth, site.block.gate.size, site.block.down.size]
     elif site.halves:
+        shape = [None, None] if facts.shape(site.inputs[0]) is None else shape
         shape[site.halves.axis] = site.halves.size // 2
-        shape += [None] if dims is None else []
     elif site.kind == "CumSum":
         axis = int(site.attributes["axis"]) % len(shape)
         last_axis = product(shape[axis + 1 :]) == 1
@@ -103,5 +120,5 @@ def _plan(facts: Facts, site: Site, options: Options) -> tiling.Plan:
         target=options.target.name,
         workspace_budget=options.workspace_budget,
         last_axis=last_axis,
-        integer=computes_in_integers(site),
+        integer=site.attributes.get("accuracy_level") == ops.INTEGER_ACCURACY_LEVEL,
     )

@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from glufuse import ops
 from glufuse.errors import GlufuseError
-from glufuse.match.sites import Array, Block, Projection, Weight
+from glufuse.match.sites import Block, Projection, Weight
+from glufuse.shapes.known import Array
 from glufuse.tiling.mlp import DEPTH_STEP, PANEL
 
 _FIRST_BFLOAT16_OPSET = 13

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
-from glufuse import ops
+from glufuse import ops, versions
 from glufuse.errors import GlufuseError, reading_a_model
-from glufuse.graphs import Names, inline, remove_unused, substitute
-from glufuse.match.constants import evaluator, stored_tensor
+from glufuse.graphs import Names, remove_unused, substitute
+from glufuse.inlining import inline
 from glufuse.match.facts import Facts
-from glufuse.match.sites import Array
 from glufuse.report import Progress
+from glufuse.shapes.constants import evaluator, lone_node, stored_tensor
+from glufuse.shapes.known import Array
 
 # Computes a constant anew on each call, so that memory holds one weight at a time.
 Recipe = Callable[[], Array]
@@ -24,6 +27,7 @@ _SMALL = 1024
 @reading_a_model()
 def restore_model(model: ir.Model, progress: Progress) -> int:
     """Returns how many fused nodes there were."""
+    versions.complete_imports(model)
     before = list(model.graph.all_nodes())
     if any(node.domain == ops.BLOCKED_LAYOUT for node in before):
         raise GlufuseError(
@@ -36,7 +40,8 @@ def restore_model(model: ir.Model, progress: Progress) -> int:
     for node in model.graph.all_nodes():
         if node.domain == ops.DOMAIN:
             raise GlufuseError(f"the model has no function for {node.op_type} at its own opset")
-    model.opset_imports.pop(ops.DOMAIN, None)
+    if all(name[0] != ops.DOMAIN for name in model.functions):
+        model.opset_imports.pop(ops.DOMAIN, None)
     old = set(before)
     new = [node for node in model.graph.all_nodes() if node not in old]
     _fold(model, new, progress)
@@ -53,19 +58,45 @@ def _fold(model: ir.Model, nodes: list[ir.Node], progress: Progress) -> None:
             recipes[node.outputs[0]] = _recipe(model, node, list(filter(None, inputs)))
     folded = {value.producer() for value in recipes}
     needed = [value for value in recipes if not folded.issuperset(value.consumers())]
-    names = Names(model)
+    weights = _Weights(model)
     for done, value in enumerate(needed):
         progress("Unpacking", done, len(needed))
         array, last = recipes[value](), value.producer()
-        # A 16-bit model's weight stays 16-bit, ahead of the Cast that widens it.
-        source = last.inputs[0] if last and last.op_type == "Cast" else None
+        # A 16-bit model's matrix stays 16-bit, ahead of the Cast that widens it.
+        is_matrix = all(reader.op_type == "MatMul" for reader in value.consumers())
+        source = last.inputs[0] if last and last.op_type == "Cast" and is_matrix else None
         if source in recipes and (narrow := recipes[source]()).itemsize < array.itemsize:
             value, array = source, narrow
-        name = names.fresh(f"restored_{done}")
-        initializer = ir.Value(const_value=_tensor(name, array, recipes[value]))
-        substitute(value, initializer)
-        initializer.name = name
-        model.graph.register_initializer(initializer)
+        value.replace_all_uses_with(weights.add(f"restored_{done}", array, recipes[value]))
+
+
+class _Weights:
+    """The model's initializers by content, so that a weight that was shared is shared again."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._graph, self._names = model.graph, Names(model)
+        self._by_content: dict[object, ir.Value] = {}
+        self._unread: dict[object, list[tuple[ir.Value, ir.TensorProtocol]]] = defaultdict(list)
+        for value in model.graph.initializers.values():
+            if (tensor := stored_tensor(value)) is not None:
+                self._unread[tensor.dtype, tensor.shape.numpy()].append((value, tensor))
+
+    def add(self, name: str, array: Array, recipe: Recipe) -> ir.Value:
+        dtype = ir.DataType.from_numpy(array.dtype)
+        for value, tensor in self._unread.pop((dtype, array.shape), ()):
+            self._by_content.setdefault(_content(tensor.numpy()), value)
+        content = _content(array)
+        if content not in self._by_content:
+            name = self._names.fresh(name)
+            self._by_content[content] = ir.Value(
+                name=name, const_value=_tensor(name, array, recipe)
+            )
+            self._graph.register_initializer(self._by_content[content])
+        return self._by_content[content]
+
+
+def _content(array: Array) -> object:
+    return array.dtype, array.shape, hashlib.sha256(array.ravel().view(np.uint8).data).digest()
 
 
 def _stored(value: ir.Value) -> Recipe | None:
@@ -74,7 +105,7 @@ def _stored(value: ir.Value) -> Recipe | None:
 
 
 def _recipe(model: ir.Model, node: ir.Node, inputs: list[Recipe]) -> Recipe:
-    run = evaluator(node, model.opset_imports)
+    run = evaluator(lone_node(node), model.opset_imports)
     return lambda: run([recipe() for recipe in inputs])
 
 
@@ -87,14 +118,14 @@ def _tensor(name: str, array: Array, recipe: Recipe) -> ir.TensorProtocol:
 
 def _drop_no_ops(model: ir.Model, nodes: list[ir.Node]) -> None:
     """A body casts, scales and adds a bias whether or not its node needs to."""
-    facts = Facts(model)
+    facts, new = Facts(model), set(nodes)
     for node in nodes:
         source, output = node.inputs[0] if node.inputs else None, node.outputs[0]
         if source is None or not _changes_nothing(facts, node):
             continue
         if not output.is_graph_output():
             output.replace_all_uses_with(source)
-        elif source.producer() and not source.is_graph_output():
+        elif source.producer() in new and not source.is_graph_output():
             name = source.name
             substitute(output, source)
             output.name = name

@@ -21,11 +21,10 @@ import onnx_ir as ir
 
 from glufuse import files, ops
 from glufuse.errors import GlufuseError, first_line
-from glufuse.match.sites import Array
 from glufuse.report import Progress
 from glufuse.runtime import library, timing
-from glufuse.runtime.check import relative_error
 from glufuse.runtime.inputs import make_inputs, with_real_cache
+from glufuse.shapes.known import Array
 
 _FLOAT32_TOLERANCE = 1e-4
 _16_BIT_TOLERANCES = {ops.FLOAT16: 1e-2, ops.BFLOAT16: 5e-2}
@@ -98,6 +97,21 @@ def _difference(actual: Any, expected: Any) -> float:
             0.0 if actual.dtype == expected.dtype and np.array_equal(actual, expected) else math.inf
         )
     return relative_error(actual, expected)
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """The largest difference, as a share of the largest finite expected value."""
+    if actual.shape != expected.shape:
+        return math.inf
+    differs = (actual != expected) & ((actual == actual) | (expected == expected))
+    if not differs.any():
+        return 0.0
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    with np.errstate(all="ignore"):
+        error = float(np.abs(actual - expected)[differs].max() / largest)
+    # Integers beyond 2^53 can differ and still be one float.
+    return math.inf if np.isnan(error) else max(error, float(np.finfo(np.float64).eps))
 
 
 @contextlib.contextmanager

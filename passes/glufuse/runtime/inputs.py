@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from glufuse import ops
 from glufuse.errors import GlufuseError, first_line
-from glufuse.match.sites import Array
+from glufuse.shapes.known import Array
 
 _DEFAULT_SIZE = 16
 _DEFAULT_IMAGE_SIDE = 224

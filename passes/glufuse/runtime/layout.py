@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -15,19 +17,26 @@ from glufuse.runtime import library
 
 def lay_out(model: ir.Model, folder: Path) -> ir.Model | None:
     """None if ONNX Runtime blocks no convolution here. The result's weights lie in `folder`."""
-    plain, blocked = folder / "plain.onnx", folder / "blocked.onnx"
+    plain = folder / "plain.onnx"
     files.save(model, plain, external=True)
     options = library.session_options(plugin=True, threads=1)
-    options.optimized_model_filepath = str(blocked)
+    options.optimized_model_filepath = str(folder / "blocked.onnx")
     options.add_session_config_entry(
         "session.optimized_model_external_initializers_file_name", "blocked.data"
     )
     options.add_session_config_entry("session.disable_prepacking", "1")
+    return read_layout(model, plain, options)
+
+
+def read_layout(
+    model: ir.Model, plain: Path, options: Any, disabled_optimizers: Iterable[str] | None = None
+) -> ir.Model | None:
+    """`plain` is the saved model, and the options name the file for the result."""
     try:
-        library.open_session(plain, options)
+        library.open_session(plain, options, disabled_optimizers=disabled_optimizers)
     except Exception as error:  # ONNX Runtime's errors share no base class
         raise GlufuseError(f"ONNX Runtime cannot lay the model out: {first_line(error)}") from error
-    result = files.load(blocked).model
+    result = files.load(Path(options.optimized_model_filepath)).model
     nodes = list(result.graph.all_nodes())
     if not any((node.domain, node.op_type) == (ops.BLOCKED_LAYOUT, "Conv") for node in nodes):
         return None

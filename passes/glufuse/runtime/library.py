@@ -15,9 +15,9 @@ import onnxruntime as ort
 
 from glufuse import ops
 from glufuse.errors import GlufuseError
-from glufuse.match.sites import Array
+from glufuse.shapes.known import Array
 
-_FATAL_ONLY = 4
+FATAL_ONLY = 4
 # Loadable by every ONNX Runtime that we support.
 SAFE_IR_VERSION = 10
 
@@ -32,7 +32,7 @@ def library_path() -> str:
 
 def session_options(*, plugin: bool, threads: int = 0) -> Any:
     options = ort.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY  # errors are raised as well as logged
+    options.log_severity_level = FATAL_ONLY  # errors are raised as well as logged
     options.intra_op_num_threads = threads
     # Two live sessions otherwise steal each other's cores by spinning.
     options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -41,9 +41,15 @@ def session_options(*, plugin: bool, threads: int = 0) -> Any:
     return options
 
 
-def open_session(model: Path | bytes, options: Any) -> Any:
+def has_providers(options: Any) -> bool:
+    """Older versions have no way to put any in the options."""
+    return bool(getattr(options, "has_providers", bool)())
+
+
+def open_session(model: Path | bytes, options: Any, **keywords: Any) -> Any:
     source = model if isinstance(model, bytes) else str(model)
-    return ort.InferenceSession(source, options, ["CPUExecutionProvider"], enable_fallback=0)
+    providers = None if has_providers(options) else ["CPUExecutionProvider"]
+    return ort.InferenceSession(source, options, providers, enable_fallback=0, **keywords)
 
 
 def run(session: Any, feeds: Mapping[str, Array]) -> list[Any]:

@@ -1,0 +1,263 @@
+"""Judging a site: its kernel, its fallback and its original nodes, each against float64.
+
+All three run in float32 whatever the site's type, since 16-bit rounding would hide small mistakes
+and underflow would hide any. A 16-bit node then also runs as it is.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from glufuse import ops
+from glufuse.check import reference, samples
+from glufuse.check.estimates import MARGIN, Estimate
+from glufuse.check.probes import Probe, make_probe
+from glufuse.check.runners import Runners
+from glufuse.errors import GlufuseError, first_line
+from glufuse.match.facts import CASTS, Facts
+from glufuse.rewrite.nodes import Replacement
+from glufuse.shapes.known import Array
+
+# Where rounding errors line up, all float32 arithmetic strays further than estimated. A result may
+# then stray this many times as far as the original's, as long as that stays within the second.
+_TIMES_THE_ORIGINAL = 4
+_MOST_STRAY = 25
+# An op that changes its input's shape cannot derive a GLU's value from its gate.
+_DERIVING_OPS = {*reference.ELEMENTWISE, *CASTS} - {"com.microsoft.SwiGLU"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    fault: str | None = None
+    error: float = 0.0  # the kernel's largest, as a share of the largest result
+    rounding_error: float | None = None  # how far rounding its weights moved the original
+
+
+class _Failed(Exception):
+    """The message is the verdict's fault."""
+
+
+class Checker:
+    def __init__(self, model: ir.Model, facts: Facts) -> None:
+        self._facts, self._runners = facts, Runners(model)
+        self._verdicts: dict[object, Verdict] = {}
+        self._proved_forms: set[object] = set()
+
+    @property
+    def count(self) -> int:
+        """How many distinct sites have passed."""
+        return sum(verdict.fault is None for verdict in self._verdicts.values())
+
+    def judge(self, replacement: Replacement) -> Verdict:
+        identity: object = replacement.site
+        try:
+            probe = make_probe(self._facts, replacement.site, _DERIVING_OPS)
+            replacement, probe = samples.shorten(replacement, probe)
+            shape = samples.shape_for(self._facts, replacement.site)
+            form = _form(replacement, probe, shape)
+            identity = (form, *(constant.identity for constant in probe.constants))
+            if identity not in self._verdicts:
+                # A fallback only moves a block's weights, so it runs for one block of each form.
+                is_new = not replacement.packed or form not in self._proved_forms
+                trial = _Trial(self._runners, replacement, probe, shape)
+                self._verdicts[identity] = trial.run(with_fallback=is_new)
+                self._proved_forms.add(form)
+        except (GlufuseError, MemoryError, OSError):
+            raise
+        except _Failed as failure:
+            self._verdicts[identity] = Verdict(str(failure))
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            self._verdicts[identity] = Verdict(f"it cannot be checked: {first_line(error)}")
+        return self._verdicts[identity]
+
+
+def _form(replacement: Replacement, probe: Probe, shape: tuple[int, ...]) -> object:
+    """Equal for sites that differ at most in their constants."""
+    site = replacement.site
+    attributes = [
+        (name, value if isinstance(value, int | str) else value.tobytes())
+        for name, value in replacement.attributes.items()
+    ]
+    weights = [(tensor.dtype, tensor.shape.numpy()) for tensor in replacement.weights.values()]
+    order = [probe.operands.index(v) if v in probe.operands else None for v in site.operands]
+    fused = (replacement.op, site.dtype, site.gate_scale, *attributes, *weights, *order)
+    return fused, probe.steps, shape
+
+
+@dataclass(frozen=True)
+class _Case:
+    inputs: list[Array]  # of the probe
+    operands: list[Array]  # of the fused node
+    exact: Estimate  # with activations quantized as the kernel may
+    unquantized: Estimate
+
+
+class _Trial:
+    """One site's runs. Memory holds either its original weights or its packed ones."""
+
+    def __init__(
+        self, runners: Runners, replacement: Replacement, probe: Probe, shape: tuple[int, ...]
+    ) -> None:
+        self._runners, self._replacement, self._probe = runners, replacement, probe
+        self._site = replacement.site
+        self._inputs = list(samples.draw(self._site, probe, shape))
+
+    def run(self, *, with_fallback: bool) -> Verdict:
+        if not self._site.dtype.is_floating_point():
+            return self._run_integers()
+        constants = self._read_constants(rounded=True)
+        cases = [self._case(inputs, constants, with_fallback) for inputs in self._inputs]
+        if not any(np.isfinite(case.exact.noise).any() for case in cases):
+            raise _Failed("the original gives no finite result to compare with")
+        if self._site.gate and not self._site.block:
+            self._try_infinities(constants)
+        del constants
+
+        strays, error = self._run_fused(cases, with_fallback)
+        if with_fallback or max(strays.values()) > 1:
+            allowed = max(1, _TIMES_THE_ORIGINAL * self._stray_of_original())
+            for subject, stray in strays.items():
+                if not stray <= allowed:
+                    raise _Failed(_too_far(subject, stray))
+        return Verdict(None, error, self._rounding_error(cases[0]))
+
+    def _read_constants(self, *, rounded: bool) -> list[Array]:
+        types = self._replacement.packed.rounded if rounded and self._replacement.packed else {}
+        arrays = []
+        for constant in self._probe.constants:
+            array, dtype = constant.read(), types.get(constant.source)
+            arrays.append(array.astype(dtype.numpy()) if dtype else array)
+        return arrays
+
+    def _case(self, inputs: list[Array], constants: list[Array], with_fallback: bool) -> _Case:
+        probe = self._probe
+        evaluate = functools.partial(reference.evaluate, inputs=[*inputs, *constants])
+        exact = unquantized = evaluate(probe.steps, quantize=True)
+        if with_fallback and any("accuracy_level" in dict(step.attributes) for step in probe.steps):
+            unquantized = evaluate(probe.steps)
+        given = dict(zip(probe.operands, inputs, strict=True))
+        if probe.value_steps:
+            with np.errstate(over="ignore"):
+                derived = evaluate(probe.steps[: probe.value_steps]).value.astype(np.float32)
+            given[self._site.inputs[1]] = derived
+        return _Case(inputs, [given[value] for value in self._site.operands], exact, unquantized)
+
+    def _in_type(self, dtype: ir.DataType) -> Replacement:
+        attributes = {**self._replacement.attributes, "T": int(dtype)}
+        return dataclasses.replace(self._replacement, attributes=attributes)
+
+    def _typed_nodes(self) -> list[tuple[Replacement, ir.DataType]]:
+        """The node in float32, and as the model will have it."""
+        if self._site.dtype == ops.FLOAT32 or self._replacement.is_widened:
+            return [(self._replacement, ops.FLOAT32)]
+        wide = (self._in_type(ops.FLOAT32), ops.FLOAT32)
+        # A value that is derived from the gate would have to be rounded.
+        return [wide] if self._probe.value_steps else [wide, (self._replacement, self._site.dtype)]
+
+    def _try_infinities(self, constants: list[Array]) -> None:
+        case = self._case(samples.with_infinities(self._inputs[0]), constants, False)
+        actual = self._runners.kernel(self._in_type(ops.FLOAT32), case.operands, [])
+        is_finite = np.abs(case.exact.value) < ops.FLOAT32_MAX / 2
+        if actual.shape != is_finite.shape or not np.isfinite(actual[is_finite]).all():
+            raise _Failed("at an infinite gate the original is finite, and its kernel is not")
+
+    def _run_fused(self, cases: list[_Case], with_fallback: bool) -> tuple[dict[str, float], float]:
+        """How far the kernel and the fallback stray, and the kernel's error."""
+        weights = [tensor.numpy() for tensor in self._replacement.weights.values()]
+        strays, error = {"its kernel": 0.0, "its fallback": 0.0}, 0.0
+
+        def note(subject: str, actual: Array, exact: Estimate, dtype: ir.DataType) -> None:
+            strays[subject] = max(strays[subject], _stray(actual, exact, dtype))
+
+        for case, (replacement, dtype) in itertools.product(cases, self._typed_nodes()):
+            operands = [array.astype(dtype.numpy()) for array in case.operands]
+            actual = self._runners.kernel(replacement, operands, weights)
+            note("its kernel", actual, case.exact, dtype)
+            error = max(error, _error(actual, case.exact, dtype))
+            if self._site.block and operands[0].ndim > 1:  # one row takes other loops than many
+                actual = self._runners.kernel(replacement, [_first_row(operands[0])], weights)
+                note("its kernel", actual, case.exact.moved(_first_row), dtype)
+            if with_fallback:
+                actual = self._runners.fallback(replacement, operands, weights)
+                note("its fallback", actual, case.unquantized, dtype)
+        return strays, error
+
+    def _stray_of_original(self) -> float:
+        constants, worst = self._read_constants(rounded=True), 0.0
+        for inputs in self._inputs:
+            actual = self._runners.original(self._probe.steps, [*inputs, *constants])
+            if actual is not None:
+                exact = reference.evaluate(self._probe.steps, [*inputs, *constants])
+                worst = max(worst, _stray(actual, exact, ops.FLOAT32))
+        if not worst <= _MOST_STRAY:
+            raise _Failed(_too_far("the original itself", worst))
+        return worst
+
+    def _rounding_error(self, case: _Case) -> float | None:
+        if not self._replacement.packed or not self._replacement.packed.rounded:
+            return None
+        before = self._case(case.inputs, self._read_constants(rounded=False), False).exact
+        return _error(case.exact.value, before, ops.FLOAT32)
+
+    def _run_integers(self) -> Verdict:
+        """An overflowing sum depends on ONNX Runtime's version, so that is the reference."""
+        constants = self._read_constants(rounded=False)
+        runners: dict[str, Callable[[Replacement, Sequence[Array], Sequence[Array]], Array]]
+        runners = {"its kernel": self._runners.kernel, "its fallback": self._runners.fallback}
+        for inputs in self._inputs:
+            expected = self._runners.original(self._probe.steps, [*inputs, *constants])
+            if expected is None:
+                raise _Failed("ONNX Runtime cannot run the original")
+            given = dict(zip(self._probe.operands, inputs, strict=True))
+            for subject, run in runners.items():
+                actual = run(self._replacement, [given[v] for v in self._site.operands], [])
+                if actual.dtype != expected.dtype or not np.array_equal(actual, expected):
+                    raise _Failed(f"{subject} differs from the original")
+        return Verdict()
+
+
+def _first_row(rows: Array) -> Array:
+    return rows[..., :1, :]
+
+
+def _too_far(subject: str, stray: float) -> str:
+    if math.isinf(stray):
+        return f"{subject} differs from the exact result in shape or in being finite"
+    return f"{subject} differs from the exact result by {stray:.3g} times what rounding explains"
+
+
+def _differences(actual: Array, exact: Estimate, dtype: ir.DataType) -> tuple[Array, Array, Array]:
+    """Of the results that `dtype` holds: their errors, their tolerances and their sizes."""
+    limits = ml_dtypes.finfo(dtype.numpy())
+    sizes = np.abs(exact.value)
+    with np.errstate(all="ignore"):
+        tolerances = (
+            MARGIN * exact.noise + float(limits.eps) * sizes + float(limits.smallest_subnormal)
+        )
+        held = sizes + tolerances < float(limits.max)
+        errors = np.abs(actual.astype(np.float64) - exact.value)
+    return np.nan_to_num(errors[held], nan=np.inf, posinf=np.inf), tolerances[held], sizes[held]
+
+
+def _stray(actual: Array, exact: Estimate, dtype: ir.DataType) -> float:
+    """The largest error, as a multiple of its tolerance."""
+    if actual.shape != exact.value.shape:
+        return math.inf
+    errors, tolerances, _ = _differences(actual, exact, dtype)
+    return float((errors / tolerances).max(initial=0))
+
+
+def _error(actual: Array, exact: Estimate, dtype: ir.DataType) -> float:
+    if actual.shape != exact.value.shape:
+        return math.inf
+    errors, _, sizes = _differences(actual, exact, dtype)
+    return float(errors.max() / sizes.max()) if sizes.any() else 0.0

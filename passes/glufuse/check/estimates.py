@@ -1,0 +1,116 @@
+"""Float64 results, each with an estimate of how far float32 arithmetic may stray from it.
+
+One tolerance for a whole tensor would be too harsh where large terms cancel, and blind where
+results are small. So each step passes its inputs' noise on, and adds its own rounding.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from glufuse import ops
+from glufuse.shapes.known import Array
+
+EPSILON = 2.0**-23
+# A result passes within this many times its noise.
+MARGIN = 8
+_LEAST_NOISE = 1e-37
+_INT8_STEPS = 127
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: Array
+    noise: Array
+
+    @classmethod
+    def exact(cls, value: Array | float) -> Estimate:
+        array = np.asarray(value, np.float64)
+        return cls(array, np.zeros_like(array))
+
+    @classmethod
+    def rounded(cls, value: Array, noise: Array) -> Estimate:
+        """Nothing is claimed of a result near the end of float32's range, or past it."""
+        noise = noise + EPSILON * np.abs(value) + _LEAST_NOISE
+        return cls(np.asarray(value), np.where(np.abs(value) < ops.FLOAT32_MAX / 4, noise, np.inf))
+
+    def moved(self, select: Callable[[Array], Array]) -> Estimate:
+        return Estimate(select(self.value), select(self.noise))
+
+    def blurred(self, noise: Array | float) -> Estimate:
+        return Estimate(self.value, self.noise + noise)
+
+    def __add__(self, other: Estimate | float) -> Estimate:
+        other = _lift(other)
+        return Estimate.rounded(self.value + other.value, self.noise + other.noise)
+
+    def __mul__(self, other: Estimate | float) -> Estimate:
+        other = _lift(other)
+        noise = self.noise * (np.abs(other.value) + other.noise) + other.noise * np.abs(self.value)
+        return Estimate.rounded(self.value * other.value, noise)
+
+
+def _lift(x: Estimate | float) -> Estimate:
+    return x if isinstance(x, Estimate) else Estimate.exact(x)
+
+
+def apply(function: Callable[[Array], Array], x: Estimate) -> Estimate:
+    value = function(x.value)
+    above, below = (np.abs(function(x.value + step) - value) for step in (x.noise, -x.noise))
+    return Estimate.rounded(value, np.maximum(above, below))
+
+
+def curve(function: Callable[[Array], Array], x: Estimate) -> Estimate:
+    """Sigmoid, tanh or erf. Their approximations have an absolute error, also in the tails."""
+    return apply(function, x).blurred(EPSILON)
+
+
+def erf(x: Estimate) -> Estimate:
+    """numpy has none, so its slope stands in for two more slow evaluations."""
+    slope = 2 / math.sqrt(math.pi) * np.exp(-(np.maximum(np.abs(x.value) - x.noise, 0) ** 2))
+    value = np.asarray(np.frompyfunc(math.erf, 1, 1)(x.value), np.float64)
+    return Estimate.rounded(value, slope * x.noise + EPSILON)
+
+
+def product(x: Estimate, columns: Callable[[slice], Array], width: int) -> Estimate:
+    """x times a matrix, of which only a strip is in float64 at a time."""
+    depth = x.value.shape[-1]
+    rounding = EPSILON * math.sqrt(depth) / 4
+    # Independent errors add as squares.
+    squares = x.noise**2 + (rounding * x.value) ** 2
+    values, noises = [], []
+    strip = max(1, (1 << 20) // depth)
+    for start in range(0, width, strip):
+        matrix = columns(slice(start, start + strip)).astype(np.float64)
+        values.append(x.value @ matrix)
+        noises.append(np.sqrt(squares @ np.square(matrix, out=matrix)))
+    value = np.concatenate(values, axis=-1)
+    return Estimate.rounded(value, np.concatenate(noises, axis=-1) + rounding * np.abs(value))
+
+
+def running_sum(x: Estimate, axis: int) -> Estimate:
+    value = np.cumsum(x.value, axis)
+    return Estimate.rounded(value, np.sqrt(np.cumsum(x.noise**2 + (EPSILON * value) ** 2, axis)))
+
+
+def quantized(x: Estimate, group: int) -> Estimate:
+    """Rounded to 8 bits, with a scale for each group of a row."""
+    *rows, depth = x.value.shape
+
+    def grouped(array: Array) -> Array:
+        padding = [(0, 0)] * len(rows) + [(0, -depth % group)]
+        return np.pad(array, padding).reshape(*rows, -1, group)
+
+    value, noise = grouped(x.value), grouped(x.noise)
+    step = np.maximum(np.abs(value).max(-1, keepdims=True) / _INT8_STEPS, _LEAST_NOISE)
+    steps = value / step
+    # The scale moves with the group's largest value.
+    noise_of_step = noise.max(-1, keepdims=True) / _INT8_STEPS + EPSILON * step
+    noise = noise + noise_of_step * np.abs(steps)
+    may_tip = np.abs(np.abs(steps - np.round(steps)) - 0.5) * step < MARGIN * noise
+    result = Estimate(np.round(steps) * step, noise + may_tip * 2 * step / MARGIN)
+    return result.moved(lambda array: array.reshape(*rows, -1)[..., :depth])

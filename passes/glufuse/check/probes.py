@@ -1,0 +1,144 @@
+"""A site's original nodes, cut out of the model as a list of steps in float32.
+
+Constants and weights are inputs of the steps, so sites that differ only in those share them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse import ops
+from glufuse.graphs import op_name
+from glufuse.match.facts import CASTS, Facts
+from glufuse.match.sites import Site
+from glufuse.shapes.constants import stored_tensor
+from glufuse.shapes.known import Array
+
+_MOST_DERIVING_NODES = 32
+# Up to powers of two and reciprocals, which exporters move in and out of them.
+_GELU_CONSTANTS = (math.sqrt(2), ops.GELU_SCALE, ops.GELU_CUBIC, ops.GELU_SCALE * ops.GELU_CUBIC)
+
+
+@dataclass(frozen=True)
+class Step:
+    op: str
+    # Indices among the operands, the constants, and then the outputs of the steps.
+    inputs: tuple[int | None, ...]
+    outputs: int
+    attributes: tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True)
+class Constant:
+    source: ir.Value
+    identity: object  # equal for equal contents
+    read: Callable[[], Array]
+
+
+@dataclass(frozen=True)
+class Probe:
+    operands: tuple[ir.Value, ...]  # the site's, each once, but for a value derived from the gate
+    constants: tuple[Constant, ...]
+    steps: tuple[Step, ...]
+    value_steps: int  # how many of the steps derive that value
+
+
+def make_probe(facts: Facts, site: Site, elementwise: Collection[str]) -> Probe:
+    derived = site.inputs[1] if _value_follows_gate(facts, site, elementwise) else None
+    operands = tuple(value for value in dict.fromkeys(site.operands) if value is not derived)
+    computed, nodes = set(operands), []
+    for node in facts.between(operands, site.output):
+        if not computed.isdisjoint(facts.data_inputs(node)):
+            computed.update(node.outputs)
+            nodes.append(node)
+
+    constants: dict[ir.Value, Constant] = {}
+    for node in nodes:
+        is_gelu_factor = site.gate in (ops.GEGLU, ops.TANH_GEGLU) and node.op_type in ("Mul", "Div")
+        for value in facts.data_inputs(node):
+            if value not in computed and value not in constants:
+                constants[value] = _constant(facts, value, site, is_gelu_factor)
+
+    results = [output for node in nodes for output in node.outputs]
+    index = {value: n for n, value in enumerate([*operands, *constants, *results])}
+    steps = tuple(_step(facts, node, index) for node in nodes)
+    count = next((n + 1 for n, node in enumerate(nodes) if derived in node.outputs), 0)
+    return Probe(operands, tuple(constants.values()), steps, count)
+
+
+def _value_follows_gate(facts: Facts, site: Site, elementwise: Collection[str]) -> bool:
+    """As in a squared ReLU. The activation may pass through such a value, so it is not free."""
+    if site.gate is None or len(site.inputs) != 2 or site.inputs[0] is site.inputs[1]:
+        return False
+    pending, reaches_gate = [site.inputs[1]], False
+    for _ in range(_MOST_DERIVING_NODES):
+        if not pending:
+            return reaches_gate
+        value = pending.pop()
+        node = value.producer()
+        if value is site.inputs[0]:
+            reaches_gate = True
+        elif facts.scalar(value) is None:
+            if node is None or op_name(node) not in elementwise:
+                return False
+            if facts.dtype(value) not in ops.FLOAT_TYPES:
+                return False
+            pending += facts.data_inputs(node)
+    return False
+
+
+def _step(facts: Facts, node: ir.Node, index: dict[ir.Value, int]) -> Step:
+    if op_name(node) in CASTS:
+        dtype = facts.dtype(node.outputs[0])
+        to = ops.FLOAT32 if dtype in ops.FLOAT_TYPES else dtype or 0
+        return Step("Cast", (index[facts.data_inputs(node)[0]],), 1, (("to", int(to)),))
+    inputs = tuple(index[facts.through_casts(value)] if value else None for value in node.inputs)
+    attributes = []
+    for name, attribute in sorted(node.attributes.items()):
+        is_list = isinstance(attribute.value, list)
+        attributes.append((name, tuple(attribute.value) if is_list else attribute.value))
+    return Step(op_name(node), inputs, len(node.outputs), tuple(attributes))
+
+
+def _constant(facts: Facts, value: ir.Value, site: Site, is_gelu_factor: bool) -> Constant:
+    """It follows a weight's Casts and Transposes itself, to repeat no mistake of the matcher."""
+    array, node = facts.constant(value), value.producer()
+    if array is not None and (array.size == 1 or not site.block):
+        if is_gelu_factor and array.size == 1:
+            array = np.full(array.shape, _unrounded(array.item(), site.dtype), np.float32)
+        small = array
+        return Constant(value, (small.dtype, small.shape, small.tobytes()), lambda: small)
+    if (tensor := stored_tensor(value)) is not None:
+        return Constant(value, value, tensor.numpy)
+    if node is None or op_name(node) not in (*CASTS, "Transpose"):
+        if (known := facts.constant(value)) is None:
+            raise ValueError(f"it reads '{value.name}', which is neither an operand nor a constant")
+        return Constant(value, value, lambda: known)
+    inner = _constant(facts, facts.data_inputs(node)[0], site, False)
+    if node.op_type == "Transpose":
+        order = node.attributes.get_ints("perm")
+        return Constant(inner.source, value, lambda: inner.read().transpose(order))
+    dtype = facts.dtype(value) or ir.DataType.UNDEFINED
+    return Constant(inner.source, value, lambda: inner.read().astype(dtype.numpy()))
+
+
+def _unrounded(number: float, dtype: ir.DataType) -> float:
+    """GELU's own constant, if `number` is one that a 16-bit model has rounded.
+
+    In bfloat16 that rounding moves the result as far as erf's GELU lies from tanh's.
+    """
+    if dtype.itemsize != 2 or not 0 < abs(number) < math.inf:
+        return number
+    candidates = []
+    for exact in (x for constant in _GELU_CONSTANTS for x in (constant, 1 / constant)):
+        candidates.append(
+            math.copysign(exact * 2.0 ** round(math.log2(abs(number) / exact)), number)
+        )
+    nearest = min(candidates, key=lambda candidate: abs(candidate - number))
+    return nearest if abs(nearest - number) <= ops.epsilon(dtype) * abs(number) else number

@@ -1,0 +1,240 @@
+"""The ops that a site can hold, in float64. It shares nothing with the matcher or the packer."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from glufuse import ops
+from glufuse.check import estimates
+from glufuse.check.estimates import EPSILON, Estimate
+from glufuse.check.probes import Step
+from glufuse.shapes.known import Array
+
+# Our kernels give a scale to each 32 values, whatever the weights' block size.
+_QUANTIZED_GROUP = 32
+
+Attributes = Mapping[str, Any]
+# Takes the attributes, then the inputs: each an Estimate, a constant's array, or None.
+Rule = Any
+
+
+def evaluate(steps: Sequence[Step], inputs: Sequence[Array], *, quantize: bool = False) -> Estimate:
+    """The last step's result. `quantize` rounds activations where an accuracy level allows."""
+    values: list[Any] = list(inputs)
+    with np.errstate(all="ignore"):
+        for step in steps:
+            attributes = dict(step.attributes, outputs=step.outputs)
+            if not quantize:
+                attributes.pop("accuracy_level", None)
+            operands = [None if index is None else values[index] for index in step.inputs]
+            result = _RULES[step.op](attributes, *operands)
+            values += result if isinstance(result, tuple) else [result]
+    return _wide(values[-1])
+
+
+def _wide(x: Estimate | Array) -> Estimate:
+    return x if isinstance(x, Estimate) else Estimate.exact(x)
+
+
+def _sigmoid(x: Estimate) -> Estimate:
+    return estimates.curve(lambda u: 1 / (1 + np.exp(-u)), x)
+
+
+def _tanh(x: Estimate) -> Estimate:
+    return estimates.curve(np.tanh, x)
+
+
+def _swish(x: Estimate, alpha: float) -> Estimate:
+    return x * _sigmoid(x * alpha)
+
+
+def _gelu(x: Estimate, form: str) -> Estimate:
+    if form == "tanh":
+        return x * 0.5 * (_tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+    return x * 0.5 * (estimates.erf(x * math.sqrt(0.5)) + 1)
+
+
+def _biased(x: Estimate, bias: Estimate | None) -> Estimate:
+    return x if bias is None else x + bias
+
+
+def _reciprocal(x: Estimate) -> Estimate:
+    """Of anything but a constant it is a sigmoid, which a fallback computes as one."""
+    return estimates.apply(np.reciprocal, x).blurred(EPSILON * (x.noise > 0))
+
+
+def _limited(choose: Callable[[Array, Array], Array], x: Estimate, y: Estimate) -> Estimate:
+    value = choose(x.value, y.value)
+    above, below = (choose(x.value + sign * x.noise, y.value + sign * y.noise) for sign in (1, -1))
+    return Estimate(np.asarray(value), np.maximum(above - value, value - below))
+
+
+def _clip(x: Estimate, low: Estimate | None = None, high: Estimate | None = None) -> Estimate:
+    x = _limited(np.maximum, x, low or Estimate.exact(-ops.FLOAT32_MAX))
+    return _limited(np.minimum, x, high or Estimate.exact(ops.FLOAT32_MAX))
+
+
+def _scaled_silu(a: Attributes, x: Estimate, scale: Estimate | None = None) -> Estimate:
+    return _swish(x * (scale or a.get("alpha", 1.0)), 1)
+
+
+def _microsoft_swiglu(a: Attributes, gate: Estimate, value: Estimate | None = None) -> Estimate:
+    if value is None:
+        gate, value = _pieces(gate, -1, None)
+    if (limit := a.get("limit", 0)) > 0:
+        gate = _clip(gate, None, Estimate.exact(limit))
+        value = _clip(value, Estimate.exact(-limit), Estimate.exact(limit))
+    return _swish(gate, a.get("activation_alpha", 1.0)) * (
+        value + float(a.get("activation_beta", 0))
+    )
+
+
+def _cast(a: Attributes, x: Estimate) -> Estimate:
+    """The check widens a site to float32, where its Casts change nothing."""
+    if a.get("to", ops.FLOAT32) not in ops.FLOAT_TYPES:
+        raise ValueError("it holds a Cast to a type without a kernel")
+    return x
+
+
+ELEMENTWISE: dict[str, Rule] = {
+    "Add": lambda a, x, y: x + y,
+    "Cast": _cast,
+    "Clip": lambda a, *operands: _clip(*operands),
+    "Div": lambda a, x, y: x * _reciprocal(y),
+    "Erf": lambda a, x: estimates.erf(x),
+    "Exp": lambda a, x: estimates.apply(np.exp, x),
+    "GeGLU": lambda a, x, y: _gelu(x, a.get("approximate", "none")) * y,
+    "Gelu": lambda a, x: _gelu(x, a.get("approximate", "none")),
+    "Max": lambda a, *operands: functools.reduce(functools.partial(_limited, np.maximum), operands),
+    "Min": lambda a, *operands: functools.reduce(functools.partial(_limited, np.minimum), operands),
+    "Mul": lambda a, x, y: x * y,
+    "Neg": lambda a, x: x * -1,
+    "Pow": lambda a, x, y: estimates.apply(lambda u: u**y.value, x),
+    "Reciprocal": lambda a, x: _reciprocal(x),
+    "Relu": lambda a, x: _limited(np.maximum, x, Estimate.exact(0)),
+    "Sigmoid": lambda a, x: _sigmoid(x),
+    "Sub": lambda a, x, y: x + y * -1,
+    "SwiGLU": lambda a, x, y: _swish(x, a.get("alpha", 1.0)) * y,
+    "Swish": lambda a, x: _swish(x, a.get("alpha", 1.0)),
+    "Tanh": lambda a, x: _tanh(x),
+    "com.microsoft.BiasGelu": lambda a, x, bias: _gelu(x + bias, "none"),
+    "com.microsoft.FastGelu": lambda a, x, bias=None: _gelu(_biased(x, bias), "tanh"),
+    "com.microsoft.Gelu": lambda a, x: _gelu(x, "none"),
+    "com.microsoft.QuickGelu": lambda a, x: _swish(x, a.get("alpha", 1.702)),
+    "com.microsoft.ScaledSiLU": _scaled_silu,
+    "com.microsoft.SwiGLU": _microsoft_swiglu,
+}
+
+
+def _pieces(x: Estimate, axis: int, sizes: Sequence[int] | None, count: int = 2) -> list[Estimate]:
+    cuts = count if sizes is None else np.cumsum(sizes)[:-1]
+    return list(map(Estimate, np.split(x.value, cuts, axis), np.split(x.noise, cuts, axis)))
+
+
+def _split(a: Attributes, x: Any, sizes: Array | None = None) -> tuple[Estimate, ...]:
+    given = a.get("split") if sizes is None else sizes.tolist()
+    return tuple(_pieces(_wide(x), a.get("axis", 0), given, a["outputs"]))
+
+
+def _split_to_sequence(a: Attributes, x: Any, sizes: Array) -> list[Estimate]:
+    x, axis = _wide(x), a.get("axis", 0)
+    count = 0 if sizes.ndim else -(-x.value.shape[axis] // int(sizes))
+    return _pieces(x, axis, sizes.tolist() if sizes.ndim else [int(sizes)] * count)
+
+
+def _slice(a: Attributes, x: Any, *bounds: Array | None) -> Estimate:
+    starts, ends, axes, steps = (
+        None if b is None else b.tolist() for b in (*bounds, None, None)[:4]
+    )
+    assert starts is not None and ends is not None
+    cuts = [slice(None)] * _wide(x).value.ndim
+    for index, axis in enumerate(axes or range(len(starts))):
+        cuts[axis] = slice(starts[index], ends[index], steps[index] if steps else 1)
+    return _wide(x).moved(lambda array: array[tuple(cuts)])
+
+
+def _gather(a: Attributes, x: Any, indices: Array) -> Estimate:
+    return _wide(x).moved(lambda array: np.take(array, indices, a.get("axis", 0)))
+
+
+def _cumsum(a: Attributes, x: Any, given_axis: Array) -> Estimate:
+    axis, order = given_axis.item(), -1 if a.get("reverse") else 1
+    x = _wide(x).moved(lambda array: np.moveaxis(array, axis, 0)[::order])
+    if a.get("exclusive"):
+        x = x.moved(lambda array: np.concatenate([np.zeros_like(array[:1]), array[:-1]]))
+    return estimates.running_sum(x, 0).moved(lambda array: np.moveaxis(array[::order], 0, axis))
+
+
+def _matmul(a: Attributes, x: Any, matrix: Array, bias: Array | None = None) -> Estimate:
+    """MatMul, Gemm and FusedMatMul."""
+    if any(a.get(name) for name in ("transA", "transBatchA", "transBatchB")):
+        raise ValueError("it transposes the rows of a product")
+    matrix = matrix.T if a.get("transB") else matrix
+    result = estimates.product(_wide(x), lambda strip: matrix[:, strip], matrix.shape[1])
+    result *= float(a.get("alpha", 1))
+    beta = float(a.get("beta", 1))
+    return result + _wide(bias) * beta if bias is not None and beta else result
+
+
+def _einsum(a: Attributes, x: Any, matrix: Array) -> Estimate:
+    rows, letters = a["equation"].replace(" ", "").split("->")[0].split(",")
+    return _matmul({"transB": letters[1] == rows[-1]}, x, matrix)
+
+
+def _nibbles(packed: Array) -> Array:
+    return np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
+
+
+def _matmul_nbits(
+    a: Attributes,
+    x: Any,
+    packed: Array,
+    scales: Array,
+    zero_points: Array | None = None,
+    order: None = None,
+    bias: Array | None = None,
+) -> Estimate:
+    depth, width = a["K"], a["N"]
+    if a.get("bits", 4) != 4 or order is not None:
+        raise ValueError("it holds a MatMulNBits in another format")
+
+    def columns(strip: slice) -> Array:
+        scale = scales.reshape(width, -1, 1)[strip].astype(np.float64)
+        codes = _nibbles(packed.reshape(width, -1)[strip]).reshape(
+            *scale.shape[:2], a["block_size"]
+        )
+        zeros: Any = 8.0
+        if zero_points is not None:
+            zeros = _nibbles(zero_points.reshape(width, -1)[strip])[:, : scale.shape[1], None]
+        weights: Array = (codes.astype(np.float64) - zeros) * scale
+        return weights.reshape(len(scale), -1)[:, :depth].T
+
+    x = _wide(x)
+    if a.get("accuracy_level") == ops.INTEGER_ACCURACY_LEVEL:
+        x = estimates.quantized(x, _QUANTIZED_GROUP)
+    return _biased(estimates.product(x, columns, width), None if bias is None else _wide(bias))
+
+
+def _on_estimates(rule: Rule) -> Rule:
+    return lambda a, *operands: rule(a, *(None if x is None else _wide(x) for x in operands))
+
+
+_RULES: dict[str, Rule] = {
+    **{name: _on_estimates(rule) for name, rule in ELEMENTWISE.items()},
+    "CumSum": _cumsum,
+    "Einsum": _einsum,
+    "Gather": _gather,
+    "Gemm": _matmul,
+    "MatMul": _matmul,
+    "SequenceAt": lambda a, sequence, position: sequence[position.item()],
+    "Slice": _slice,
+    "Split": _split,
+    "SplitToSequence": _split_to_sequence,
+    "com.microsoft.FusedMatMul": _matmul,
+    "com.microsoft.MatMulNBits": _matmul_nbits,
+}

@@ -1,0 +1,129 @@
+"""A site in ONNX Runtime, three ways: its original nodes, our kernel, and our fallback function."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+from onnx import helper
+
+from glufuse import ops
+from glufuse.check.probes import Step
+from glufuse.errors import GlufuseError, first_line
+from glufuse.rewrite.nodes import Replacement
+from glufuse.runtime import library
+from glufuse.shapes.known import Array
+
+_KEPT_SESSIONS = 16
+
+
+class Runners:
+    """Weights are inputs of these small models, so that equal blocks share a session."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self._opset = library.loadable_opset(model.opset_imports[""])
+        self._session = functools.lru_cache(_KEPT_SESSIONS)(_open)
+        try:
+            library.session_options(plugin=True)
+        except GlufuseError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise GlufuseError(f"cannot load the library: {first_line(error)}") from error
+
+    def original(self, steps: Sequence[Step], inputs: Sequence[Array]) -> Array | None:
+        """Without quantized activations. None if ONNX Runtime lacks one of the ops."""
+        inputs = [x if x.dtype.kind in "iu" else np.asarray(x, np.float32, "C") for x in inputs]
+        nodes, count = [], len(inputs)
+        for step in steps:
+            domain, _, op_type = step.op.rpartition(".")
+            names = ["" if index is None else f"v{index}" for index in step.inputs]
+            outputs = [f"v{count + n}" for n in range(step.outputs)]
+            attributes = {name: x for name, x in step.attributes if name != "accuracy_level"}
+            nodes.append(helper.make_node(op_type, names, outputs, domain=domain, **attributes))
+            count += step.outputs
+        try:
+            session = self._session(self._serialize(nodes, inputs, None, []), False)
+        except Exception:  # ONNX Runtime's errors share no base class
+            return None
+        return _run(session, inputs)
+
+    def kernel(
+        self, replacement: Replacement, operands: Sequence[Array], weights: Sequence[Array]
+    ) -> Array:
+        """The model lacks the op's function, so only the kernel can give a result."""
+        return self._fused(replacement, operands, weights, [])
+
+    def fallback(
+        self, replacement: Replacement, operands: Sequence[Array], weights: Sequence[Array]
+    ) -> Array:
+        """Without quantized activations, which ONNX Runtime rounds by the processor."""
+        function = ir.serde.serialize_function(replacement.function(self._model))
+        for entry in function.opset_import:
+            entry.version = self._opset if entry.domain == "" else entry.version
+        if "accuracy_level" in replacement.attributes:
+            attributes = {**replacement.attributes, "accuracy_level": 0}
+            replacement = dataclasses.replace(replacement, attributes=attributes)
+        return self._fused(replacement, operands, weights, [function])
+
+    def _fused(
+        self,
+        replacement: Replacement,
+        operands: Sequence[Array],
+        weights: Sequence[Array],
+        functions: list[onnx.FunctionProto],
+    ) -> Array:
+        arrays = [*operands, *weights]
+        inputs = [ir.val(f"v{index}") for index in range(len(arrays))]
+        nodes = replacement.make_nodes(inputs[: len(operands)], inputs[len(operands) :])
+        dtype = ir.DataType(nodes[-1].attributes.get_int("T", 0))
+        for index, node in enumerate(nodes):
+            node.outputs[0].name = f"result{index}"
+        protos = list(map(ir.serde.serialize_node, nodes))
+        model = self._serialize(protos, arrays, dtype, functions)
+        return _run(self._session(model, not functions), arrays)
+
+    def _serialize(
+        self,
+        nodes: list[onnx.NodeProto],
+        inputs: Sequence[Array],
+        dtype: ir.DataType | None,
+        functions: list[onnx.FunctionProto],
+    ) -> bytes:
+        declared = [
+            helper.make_tensor_value_info(f"v{n}", ir.DataType.from_numpy(array.dtype), None)
+            for n, array in enumerate(inputs)
+        ]
+        # ONNX Runtime cannot infer the type that one of our nodes gives.
+        output = helper.make_empty_tensor_value_info(nodes[-1].output[0])
+        if dtype is not None:
+            output.type.tensor_type.elem_type = dtype
+        results = []
+        if dtype == ops.BFLOAT16:  # which it cannot hand to numpy
+            nodes = [*nodes, helper.make_node("Cast", [output.name], ["y"], to=ops.FLOAT32)]
+            results, output = [output], helper.make_empty_tensor_value_info("y")
+        graph = helper.make_graph(nodes, "probe", declared, [output], value_info=results)
+        versions = {"": self._opset, ops.MICROSOFT: 1, ops.DOMAIN: ops.VERSION}
+        imports = [helper.make_opsetid(*entry) for entry in versions.items()]
+        model = helper.make_model(
+            graph, opset_imports=imports, functions=functions, ir_version=library.SAFE_IR_VERSION
+        )
+        return model.SerializeToString()
+
+
+def _open(model: bytes, plugin: bool) -> Any:
+    options = library.session_options(plugin=plugin, threads=1)
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena = False  # which would keep a block's worth of memory
+    return library.open_session(model, options)
+
+
+def _run(session: Any, arrays: Sequence[Array]) -> Array:
+    feeds = {f"v{index}": array for index, array in enumerate(arrays)}
+    return np.asarray(library.run(session, feeds)[0])

@@ -1,0 +1,145 @@
+"""What a caller's SessionOptions would do to a model.
+
+They do not tell which weights, files or providers were added to them, and cannot be copied. So we
+ask ONNX Runtime, by loading tiny models with them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+from onnx import helper
+
+from glufuse import files
+from glufuse.errors import GlufuseError
+from glufuse.graphs import Names, op_name
+from glufuse.runtime import library
+
+# Azure's provider only adds ops of its own, and is listed by the CPU build.
+_CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_WRITE_A_MODEL = ("ep.context_enable", "session.compile_only")
+# Under these ONNX Runtime computes a kind of site differently than our kernels do.
+_CHANGE_A_KIND = {"optimization.enable_gelu_approximation": "GeGLU", "mlas.qnbit.force_fp32": "MLP"}
+_STAND_IN = np.zeros((7, 0), np.uint8)
+
+_locks: weakref.WeakKeyDictionary[Any, threading.Lock] = weakref.WeakKeyDictionary()
+
+
+class CallerOptions:
+    def __init__(self, options: Any) -> None:
+        self.options = options
+        # We change some of their settings for a moment, and threads may share them.
+        self.lock = _locks.setdefault(options, threading.Lock())
+
+    def entry(self, key: str) -> str | None:
+        try:
+            return str(self.options.get_session_config_entry(key))
+        except RuntimeError:  # it is not set
+            return None
+
+    @property
+    def data_folder(self) -> Path | None:
+        folder = self.entry(_DATA_FOLDER)
+        return Path(folder) if folder else None
+
+    @property
+    def writes_model(self) -> bool:
+        return bool(self.options.optimized_model_filepath) or "1" in map(self.entry, _WRITE_A_MODEL)
+
+    @property
+    def changed_kinds(self) -> list[str]:
+        return [kind for key, kind in _CHANGE_A_KIND.items() if self.entry(key) == "1"]
+
+    @contextlib.contextmanager
+    def quietly(self, **settings: Any) -> Iterator[Any]:
+        """The options with these settings, and with no log and no profile."""
+        settings |= {"enable_profiling": False, "log_severity_level": library.FATAL_ONLY}
+        before = {name: getattr(self.options, name) for name in settings}
+        try:
+            for name, value in settings.items():
+                setattr(self.options, name, value)
+            yield self.options
+        finally:
+            for name, value in before.items():
+                setattr(self.options, name, value)
+
+    def runs_on_cpu(self, providers: Any, provider_options: Sequence[Any] | None) -> bool:
+        """A provider that is named may be missing, and a policy may pick one that is not."""
+        available = set(ort.get_available_providers())
+        named = {entry if isinstance(entry, str) else entry[0] for entry in providers or available}
+        if named & available <= _CPU_PROVIDERS and not library.has_providers(self.options):
+            return True
+        model = _model([], {"y": onnx.numpy_helper.from_array(_STAND_IN, "y")}, ["y"])
+        with self.quietly(optimized_model_filepath="") as options:
+            try:
+                session = ort.InferenceSession(
+                    model, options, providers, provider_options, enable_fallback=0
+                )
+            except Exception:  # so will the real session, or fall back as the caller chose
+                return False
+        return set(session.get_providers()) <= _CPU_PROVIDERS
+
+    def require_model_as_read(self, loaded: files.Loaded, folder: Path) -> None:
+        """Raise unless ONNX Runtime would take the same weights from the model as we have read."""
+        names, fresh = _constant_names(loaded.model), Names(loaded.model).fresh
+        stored = {name: onnx.numpy_helper.from_array(_STAND_IN, name) for name in names}
+        nodes, outputs = [], list(names)
+        if loaded.data_files:
+            # Only its shape is read. Files in memory would have to hold its location, too.
+            unread, shape = fresh("unread"), fresh("shape")
+            stored[unread] = _external(unread, ".")
+            nodes, outputs = [helper.make_node("Shape", [unread], [shape])], [*outputs, shape]
+        if loaded.data_files and self.data_folder:
+            # Not every version looks in that folder.
+            first = fresh("first")
+            location = min(loaded.data_files).relative_to(self.data_folder.resolve())
+            stored[first], outputs = _external(first, str(location)), [*outputs, first]
+        if not outputs:
+            return
+        (path := folder / "probe.onnx").write_bytes(_model(nodes, stored, outputs))
+        level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        with self.quietly(graph_optimization_level=level) as options:
+            try:
+                results = library.open_session(path, options).run(None, {})
+            except Exception as error:  # ONNX Runtime's errors share no base class
+                raise GlufuseError("the options supply weights from elsewhere") from error
+        for name, result in zip(names, results, strict=False):
+            if result.shape != _STAND_IN.shape:
+                raise GlufuseError(f"the options replace the weight '{name}'")
+
+
+def _constant_names(model: ir.Model) -> list[str]:
+    """ONNX Runtime turns a Constant into an initializer, which options can then replace."""
+    names = [name for graph in model.graphs() for name in graph.initializers]
+    constants = (node for node in model.graph.all_nodes() if op_name(node) == "Constant")
+    names += [output.name for node in constants for output in node.outputs if output.name]
+    return list(dict.fromkeys(names))
+
+
+def _external(name: str, location: str) -> onnx.TensorProto:
+    tensor = onnx.TensorProto(name=name, dims=[1], data_type=onnx.TensorProto.UINT8)
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value=location)
+    tensor.external_data.add(key="length", value="1")
+    return tensor
+
+
+def _model(
+    nodes: list[onnx.NodeProto], stored: Mapping[str, onnx.TensorProto], outputs: list[str]
+) -> bytes:
+    untyped = list(map(helper.make_empty_tensor_value_info, outputs))
+    graph = helper.make_graph(nodes, "probe", [], untyped, list(stored.values()))
+    opsets = [helper.make_opsetid("", 13)]
+    return helper.make_model(
+        graph, opset_imports=opsets, ir_version=library.SAFE_IR_VERSION
+    ).SerializeToString()

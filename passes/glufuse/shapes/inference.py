@@ -1,0 +1,151 @@
+"""One walk through a model, from its inputs and weights. The shapes that it declares further in
+may be stale or guessed, so they only lend their names.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from glufuse import ops
+from glufuse.graphs import op_name, subgraphs, values_of
+from glufuse.inlining import Expansion
+from glufuse.shapes import constants, other_ops, standard_ops
+from glufuse.shapes.known import Known, declared_dims
+
+# A loop's body is walked up to three times, so deeper loops are not tried for what they keep.
+_MOST_SETTLED_LOOPS = 3
+
+Opsets = Mapping[str, int]
+
+
+def infer(model: ir.Model) -> dict[ir.Value, Known]:
+    # ONNX Runtime checks the static sizes of what a caller gives.
+    inputs = []
+    for value in model.graph.inputs:
+        known = Known.of_declared_type(value)
+        inputs.append(known if known.is_sequence else known.with_dims(declared_dims(value)))
+    walk = _Walk(model)
+    walk.graph(model.graph, inputs, model.opset_imports)
+    return walk.known
+
+
+def dimension_names(model: ir.Model) -> set[str]:
+    shapes = (declared_dims(value) for graph in model.graphs() for value in values_of(graph))
+    return {dim for dims in shapes for dim in dims or () if isinstance(dim, str)}
+
+
+class _Walk:
+    def __init__(self, model: ir.Model) -> None:
+        self.known: dict[ir.Value, Known] = {}
+        self._functions = model.functions
+        self._results: dict[object, list[Known]] = {}
+        self._open_loops = 0
+
+    def graph(self, graph: ir.Graph, inputs: Sequence[Known], opsets: Opsets) -> list[Known]:
+        """Returns what is known of its outputs."""
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                self.known[value] = Known.of_tensor(value.const_value)
+        self._record(graph.inputs, inputs)
+        for node in graph:
+            self._record(node.outputs, self._node(node, opsets))
+        return self._read(graph.outputs)
+
+    def _read(self, values: Sequence[ir.Value | None]) -> list[Known]:
+        return [self.known.get(value, Known()) if value else Known() for value in values]
+
+    def _record(self, values: Sequence[ir.Value], results: Sequence[Known]) -> None:
+        for index, value in enumerate(values):
+            known = results[index] if index < len(results) else Known()
+            if known.dtype is None:
+                known = Known.of_declared_type(value).with_dims(known.dims)
+            named = declared_dims(value)
+            if known.dims and named and len(named) == len(known.dims):
+                known = standard_ops.with_names(known, named)
+            self.known[value] = known
+
+    def _node(self, node: ir.Node, opsets: Opsets) -> list[Known]:
+        inputs = self._read(node.inputs)
+        if bodies := subgraphs(node):
+            return self._control_flow(node, bodies, inputs, opsets)
+        if node.domain != ops.DOMAIN and node.op_identifier() in self._functions:
+            return self._call(node, inputs)
+        # A node that no rule can follow only leaves its own outputs unknown.
+        with contextlib.suppress(LookupError, TypeError, ValueError):
+            return self._op(node, inputs, opsets)
+        return []
+
+    def _op(self, node: ir.Node, inputs: list[Known], opsets: Opsets) -> list[Known]:
+        if op_name(node) == "Constant":
+            tensor = constants.stored_tensor(node.outputs[0])
+            return [] if tensor is None else [Known.of_tensor(tensor)]
+        schema = standard_ops.find_schema(node.op_type, node.domain, opsets.get(node.domain, 0))
+        if schema is None:
+            return other_ops.infer(node, inputs)
+        if any(known.dtype is None for known in inputs):
+            inputs = standard_ops.complete_types(schema, inputs)
+            self.known.update((v, k) for v, k in zip(node.inputs, inputs, strict=True) if v)
+        proto = constants.lone_node(node)
+        key = (schema.since_version, proto.SerializeToString(), *inputs)
+        if key not in self._results:
+            folded = constants.fold(node, inputs, opsets)
+            self._results[key] = [folded] if folded else standard_ops.infer(schema, proto, inputs)
+        return self._results[key]
+
+    def _call(self, node: ir.Node, inputs: list[Known]) -> list[Known]:
+        function = self._functions[node.op_identifier()]
+        stand_ins = [value and ir.Value(name="argument") for value in node.inputs]
+        self.known.update((v, k) for v, k in zip(stand_ins, inputs, strict=True) if v)
+        body = Expansion(function, node, stand_ins, str)
+        for inner in body.nodes:
+            self._record(inner.outputs, self._node(inner, function.opset_imports))
+        # Matching reads constants through the nodes that give them, which a call hides.
+        return [known.with_dims(known.dims) for known in self._read(body.outputs)]
+
+    def _control_flow(
+        self, node: ir.Node, bodies: list[ir.Graph], inputs: list[Known], opsets: Opsets
+    ) -> list[Known]:
+        name, inputs = op_name(node), [known.with_dims(known.dims) for known in inputs]
+        if name == "Loop":
+            counters = [Known(ir.DataType.INT64), Known(ir.DataType.BOOL)]
+            return self._loop(bodies[0], counters, inputs[2:], [], opsets)
+        if name == "Scan":
+            first = len(inputs) - node.attributes.get_int("num_scan_inputs", 0)
+            axes = node.attributes.get_ints("scan_input_axes") or [0] * len(inputs)
+            slices = list(map(_without_axis, inputs[first:], axes))
+            return self._loop(bodies[0], [], inputs[:first], slices, opsets)
+        results = [self.graph(body, [], opsets) for body in bodies]
+        return list(map(Known.join, results[0], results[-1])) if name == "If" else []
+
+    def _loop(
+        self,
+        body: ir.Graph,
+        counters: list[Known],
+        carried: list[Known],
+        slices: list[Known],
+        opsets: Opsets,
+    ) -> list[Known]:
+        """A size of a carried value is proved if it holds at the start, and each turn keeps it."""
+        self._open_loops += 1
+        for guesses_left in (2, 1, 0):
+            if not guesses_left or self._open_loops > _MOST_SETTLED_LOOPS:
+                carried = [known.with_dims(None) for known in carried]
+            results = self.graph(body, [*counters, *carried, *slices], opsets)
+            results = results[1:] if counters else results  # after Loop's condition
+            assumed, carried = carried, list(map(Known.join, carried, results))
+            if all(old.sizes == new.sizes for old, new in zip(assumed, carried, strict=False)):
+                break
+        self._open_loops -= 1
+        # The rest are stacked, once for each turn that happens to run.
+        return carried + [known.with_dims(None) for known in results[len(carried) :]]
+
+
+def _without_axis(known: Known, axis: int) -> Known:
+    if known.dims is None or not -len(known.dims) <= axis < len(known.dims):
+        return known.with_dims(None)
+    dims = list(known.dims)
+    del dims[axis]
+    return known.with_dims(tuple(dims))

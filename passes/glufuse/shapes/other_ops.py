@@ -1,0 +1,137 @@
+"""The outputs of ONNX Runtime's own ops and of ours, for which ONNX has no rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from glufuse import ops
+from glufuse.graphs import op_name
+from glufuse.shapes.known import Dims, Known
+
+# Gives the first outputs of a node.
+Rule = Callable[[ir.Node, Sequence[Known]], list[Known]]
+
+
+def infer(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    if node.domain == ops.BLOCKED_LAYOUT:
+        return [Known(ops.FLOAT32, (None,) * 4)]
+    rule = _fused if node.domain == ops.DOMAIN else _RULES.get(op_name(node))
+    return rule(node, inputs) if rule else []
+
+
+def _ending_in(x: Known, width: int | None) -> Known:
+    return x.with_dims((*x.dims[:-1], width) if x.dims else None)
+
+
+def _like_input(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    return [inputs[0].with_dims(inputs[0].dims)]
+
+
+def _skip_normalization(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    """The fourth output is the sum that it normalizes."""
+    (result,) = _like_input(node, inputs)
+    return [result, Known(), Known(), result]
+
+
+def _attention(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    dims = inputs[0].dims
+    return [inputs[0].with_dims((*dims[:2], None) if dims and len(dims) >= 3 else None)]
+
+
+def _embedding(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    tokens = inputs[0].dims or (None, None)
+    result = inputs[2].with_dims((*tokens, (inputs[2].dims or (None,))[-1]))
+    return [result, Known(), result]
+
+
+def _quantized_gather(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    table, indices, scales = inputs[:3]
+    if table.dims is None or indices.dims is None or node.attributes.get_int("gather_axis"):
+        return [Known(scales.dtype)]
+    return [Known(scales.dtype, (*indices.dims, *[None] * (len(table.dims) - 1)))]
+
+
+def _quantized_product(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    return [_ending_in(Known(inputs[2].dtype, inputs[0].dims), node.attributes.get_int("N"))]
+
+
+def _product(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    """Rows times a matrix. An integer product has the type of its scale, the third input."""
+    x, matrix = inputs[:2]
+    result = Known(inputs[2].dtype if len(inputs) > 2 else x.dtype or matrix.dtype)
+    moves_rows = any(map(node.attributes.get_int, ("transA", "transBatchA", "transBatchB")))
+    if moves_rows or matrix.sizes is None or len(matrix.sizes) != 2:
+        return [result]
+    width = matrix.sizes[0 if node.attributes.get_int("transB") else 1]
+    return [_ending_in(result.with_dims(x.dims), width)]
+
+
+def _same_rank(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    dims = inputs[0].dims
+    return [inputs[0].with_dims(dims and (None,) * len(dims))]
+
+
+def _scaled(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    """The shape of the input, in the type of its scale."""
+    return [Known(inputs[1].dtype, inputs[0].dims)]
+
+
+def _halved(x: Known, axis: int) -> Dims | None:
+    if x.dims is None:
+        return None
+    dims, size = list(x.dims), x.dims[axis]
+    dims[axis] = size // 2 if isinstance(size, int) else None
+    return tuple(dims)
+
+
+def _swiglu(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    is_packed = len(node.inputs) < 2 or node.inputs[1] is None
+    return [inputs[0].with_dims(_halved(inputs[0], -1) if is_packed else inputs[0].dims)]
+
+
+def _fused(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    attributes, x = node.attributes, inputs[0]
+    result = Known(ir.DataType(attributes.get_int("T", 0)) or None)
+    if "output_size" in attributes:
+        return [_ending_in(result.with_dims(x.dims), attributes.get_int("output_size"))]
+    if "gate_slice" in attributes:
+        return [result.with_dims(_halved(x, attributes.get_int("axis", -1)))]
+    # Two inputs broadcast, so only what they have in common is proved.
+    dims = x.join(inputs[-1]).dims
+    if "keepdims" in attributes:
+        dims = dims and (1,) * len(dims) if attributes.get_int("keepdims") else ()
+    return [result.with_dims(dims)]
+
+
+_MICROSOFT_RULES: dict[str, Rule] = {
+    "Attention": _attention,
+    "BiasAdd": _like_input,
+    "BiasGelu": _like_input,
+    "DequantizeLinear": _scaled,
+    "DynamicQuantizeMatMul": _product,
+    "EmbedLayerNormalization": _embedding,
+    "FastGelu": _like_input,
+    "FusedConv": _same_rank,
+    "FusedGemm": _same_rank,
+    "FusedMatMul": _product,
+    "GatherBlockQuantized": _quantized_gather,
+    "Gelu": _like_input,
+    "GroupNorm": _like_input,
+    "GroupQueryAttention": _attention,
+    "MatMulIntegerToFloat": _product,
+    "MatMulNBits": _quantized_product,
+    "MoE": _like_input,
+    "MultiHeadAttention": _attention,
+    "QMoE": _like_input,
+    "QuickGelu": _like_input,
+    "RotaryEmbedding": _like_input,
+    "ScaledSiLU": _like_input,
+    "SkipLayerNormalization": _skip_normalization,
+    "SkipSimplifiedLayerNormalization": _skip_normalization,
+    "SwiGLU": _swiglu,
+}
+_RULES = {f"{ops.MICROSOFT}.{name}": rule for name, rule in _MICROSOFT_RULES.items()}
+# ONNX Runtime has these in the standard domain, at every opset.
+_RULES |= {"LayerNormalization": _scaled, "SimplifiedLayerNormalization": _scaled}

@@ -1,0 +1,293 @@
+"""The matchers, the packing and the bodies are broken on purpose. The check sees each break."""
+
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+from support import gates, models
+from support.blocks import Block
+from support.reductions import scan_model, xor_model
+
+from glufuse import ops
+from glufuse.match import activations, algebra, cumsum, mlp, packed, projections, sites, xor_sum
+from glufuse.match import gates as rules
+from glufuse.rewrite import bodies, packing
+
+PAIR = "(T[N,12] a, T[N,12] b) => (T[N,12] h)"
+ERF = "z = Div(a, root) e = Erf(z) p = Add(e, one) g = Mul(a, p) t = Mul(g, half) h = Mul(t, b)"
+CUBIC = "q = Mul(a, a) c = Mul(q, a) k = Mul(c, cubic) u = Add(a, k) z = Mul(u, slope) e = Tanh(z)"
+CUBIC += " p = Add(e, one) g = Mul(a, p) t = Mul(g, half) h = Mul(t, b)"
+NUMBERS = {"root": math.sqrt(2), "one": 1.0, "half": 0.5, "zero": 0.0}
+NUMBERS |= {"cubic": ops.GELU_CUBIC, "slope": ops.GELU_SCALE}
+SQUARE = (32, 32, 32)
+
+
+def pair(body, dtype="float32", **numbers):
+    return models.parse(PAIR, body, NUMBERS | numbers, dtype=dtype)
+
+
+def block(*arguments, scale=1, edit=("", ""), **options):
+    made = Block(*arguments, **options)
+    for name, array in made.constants.items():
+        made.constants[name] = (array * scale).astype(array.dtype) if "weight" in name else array
+    made.body = made.body.replace(*edit)
+    return made.model()
+
+
+def after(owner, name, change):
+    """A break that passes what a function returns through `change`."""
+
+    def apply(monkeypatch):
+        right = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: change(right(*a, **k)))
+
+    return apply
+
+
+def instead(owner, name, value):
+    return lambda monkeypatch: monkeypatch.setattr(owner, name, value)
+
+
+def fields(**changes):
+    return lambda made: made and dataclasses.replace(made, **changes)
+
+
+def attribute(name, change):
+    def edit(site):
+        return dataclasses.replace(
+            site, attributes={**site.attributes, name: change(site.attributes[name])}
+        )
+
+    return edit
+
+
+def gate_taken_for(gate):
+    return after(rules, "find_activation", fields(gate=gate))
+
+
+def body_op(op_type, wrong):
+    """The bodies record another node in place of each `op_type`."""
+
+    def apply(monkeypatch):
+        def record(body, *inputs, **attributes):
+            return wrong(body.__getattr__, *inputs, **attributes)
+
+        monkeypatch.setattr(bodies.Body, op_type, record, raising=False)
+
+    return apply
+
+
+def swapped(halves):
+    return halves[0], dataclasses.replace(halves[1], gate=halves[1].value, value=halves[1].gate)
+
+
+def last_changed(array):
+    array = array.copy()
+    array[-1, -1] += 1
+    return array
+
+
+def four_bit(**options):
+    return block((64, 64, 32), block_size=32, **options)
+
+
+def halves(size=12, layout=0):
+    return gates.packed_model("SwiGLU", [3, size], 1, gates.layouts(size // 2)[layout])
+
+
+BREAKS = {
+    # Matchers
+    **{
+        f"erf taken for tanh, {dtype}, {form}": (make, gate_taken_for(ops.TANH_GEGLU))
+        for dtype in models.FLOATS
+        for form, make in {
+            "one op": lambda t=dtype: gates.glu_model("GeGLU", t),
+            "spelled out": lambda t=dtype: pair(ERF, t),
+            "in a block": lambda t=dtype: block(gate="GeGLU", dtype=t),
+        }.items()
+    },
+    **{
+        f"tanh taken for erf, {dtype}": (lambda t=dtype: pair(CUBIC, t), gate_taken_for(ops.GEGLU))
+        for dtype in models.FLOATS
+    },
+    "erf taken for tanh, level 4": (
+        lambda: four_bit(gate="GeGLU", level=4),
+        gate_taken_for(ops.TANH_GEGLU),
+    ),
+    "erf taken for tanh, a large block": (
+        lambda: block((1024, 2816, 1024), "GeGLU"),
+        gate_taken_for(ops.TANH_GEGLU),
+    ),
+    "Relu taken for GELU": (lambda: gates.glu_model("ReGLU"), gate_taken_for(ops.GEGLU)),
+    "a near miss of GELU's constant": (
+        lambda: pair(CUBIC, cubic=0.0448),
+        instead(algebra.Algebra, "close", lambda *_: True),
+    ),
+    "alpha a thousandth off": (
+        lambda: gates.swish_model("float16"),
+        after(activations, "_make_site", attribute("alpha", lambda x: sites.number(x * 1.001))),
+    ),
+    "a factor lost": (
+        lambda: pair("s = Sigmoid(a) t = Mul(s, half) h = Mul(a, t)"),
+        instead(algebra.Term, "total_scale", lambda _: 1.0),
+    ),
+    "gate and value exchanged": (
+        lambda: gates.glu_model("SwiGLU"),
+        after(activations, "_with_halves", lambda s: dataclasses.replace(s, inputs=s.inputs[::-1])),
+    ),
+    "a limit lost": (
+        lambda: gates.glu_model("ClampedSwiGLU"),
+        after(activations, "_with_clamps", attribute("value_min", lambda _: sites.number(-np.inf))),
+    ),
+    "a Clip taken for Relu": (
+        lambda: pair("t = Clip(a, zero) h = Mul(t, b)"),
+        instead(activations, "_require_legal", lambda *_: None),
+    ),
+    "a scale before the gate lost": (
+        lambda: pair("t = com.microsoft.ScaledSiLU<alpha=1.01>(a) h = Mul(t, b)"),
+        after(rules, "find_activation", fields(x_scale=1.0)),
+    ),
+    "halves exchanged": (halves, after(activations, "find_halves", swapped)),
+    "halves of a long axis exchanged": (
+        lambda: halves(10**9),
+        after(activations, "find_halves", swapped),
+    ),
+    "interleaved taken for side by side": (
+        lambda: halves(layout=2),
+        after(
+            packed,
+            "_of_axis",
+            lambda p: dataclasses.replace(p, indices=range(6 * p.indices[0], 6 * p.indices[0] + 6)),
+        ),
+    ),
+    "a bias lost": (
+        lambda: block(biased=True),
+        instead(projections, "with_bias", lambda _, p, *__: p),
+    ),
+    "Gemm's alpha lost": (
+        lambda: block(edit=("MatMul(h", "Gemm<alpha=1.001>(h")),
+        after(projections, "_dense", fields(scale=1.0)),
+    ),
+    "a Transpose missed": (
+        lambda: block(
+            SQUARE, edit=("y = MatMul(h, y_weight", "w = Transpose(y_weight) y = MatMul(h, w")
+        ),
+        after(projections, "_weight", fields(transposed=False)),
+    ),
+    "a weight's rounding Cast missed": (
+        lambda: block(
+            edit=(
+                "y = MatMul(h, y_weight",
+                "v = Cast<to=10>(y_weight) w = Cast<to=1>(v) y = MatMul(h, w",
+            )
+        ),
+        after(projections, "_weight", fields(casts=())),
+    ),
+    "projections exchanged": (block, after(mlp, "_gate_and_value", lambda both: both[::-1])),
+    "level 0 taken for 4": (four_bit, after(mlp, "grow", attribute("accuracy_level", lambda _: 4))),
+    **{
+        f"a scan backwards, {dtype}": (
+            lambda t=dtype: scan_model([4, 99], 1, t),
+            after(cumsum, "_make_site", attribute("reverse", lambda _: 1)),
+        )
+        for dtype in models.FLOATS
+    },
+    "a scan that is exclusive": (
+        lambda: scan_model([4, 99], 1, "bfloat16"),
+        after(cumsum, "_make_site", attribute("exclusive", lambda _: 1)),
+    ),
+    "a scan along another axis": (
+        lambda: scan_model([9, 9], 1),
+        after(cumsum, "_make_site", attribute("axis", lambda axis: np.asarray(axis - 1))),
+    ),
+    "a sum that drops its axes": (
+        lambda: xor_model([3, 50], keepdims=True),
+        after(xor_sum, "_make_site", attribute("keepdims", lambda _: 0)),
+    ),
+    # Packing
+    "rows shifted": (block, after(packing, "_dense", lambda w: np.roll(w, 1, 0))),
+    "rows shifted, and results that underflow float16": (
+        lambda: block(dtype="float16", scale=1e-4),
+        after(packing, "_dense", lambda w: np.roll(w, 1, 0)),
+    ),
+    "rows shifted, and results that overflow float16": (
+        lambda: block(dtype="float16", scale=3000),
+        after(packing, "_dense", lambda w: np.roll(w, 1, 0)),
+    ),
+    "one weight changed": (lambda: block((200, 600, 200)), after(packing, "_dense", last_changed)),
+    "weights rounded to float16": (
+        block,
+        instead(packing, "_exact_types", lambda *_: {ops.FLOAT16}),
+    ),
+    "nibbles exchanged": (
+        lambda: four_bit(level=4),
+        after(packing, "_words", lambda w: w << 4 | w >> 4),
+    ),
+    "one nibble changed, level 4": (
+        lambda: four_bit(level=4),
+        after(packing, "_words", last_changed),
+    ),
+    "zero points shifted": (
+        lambda: four_bit(zero_points=True),
+        after(packing, "_by_column", lambda w: np.roll(w, 1, 1) if w.shape == (1, 64) else w),
+    ),
+    "scales of the wrong block": (
+        lambda: four_bit(level=4),
+        after(packing, "_by_column", lambda w: w[::-1] if w.dtype.kind == "f" else w),
+    ),
+    # Bodies
+    "a body with tanh for erf": (
+        lambda: gates.glu_model("GeGLU", "bfloat16"),
+        body_op("Erf", lambda op, x: op("Tanh")(x)),
+    ),
+    "a body with another cubic": (
+        lambda: gates.glu_model("TanhGeGLU"),
+        instead(ops, "GELU_CUBIC", 0.045),
+    ),
+    "a body without alpha": (
+        lambda: gates.swish_model(alpha=1.702),
+        instead(ops, "swish", lambda op, x: op.Mul(x, op.Sigmoid(x))),
+    ),
+    "a body without limits": (
+        lambda: gates.glu_model("ClampedSwiGLU"),
+        body_op("Clip", lambda op, x, *_: x),
+    ),
+    "a body that gives float32": (
+        lambda: gates.glu_model("ReGLU", "float16"),
+        instead(bodies.Body, "narrow", bodies.Body.widen),
+    ),
+    "a body without biases": (lambda: block(biased=True), body_op("Add", lambda op, x, _: x)),
+    "a body that unpacks in the wrong order": (
+        lambda: block(SQUARE),
+        body_op("Transpose", lambda op, x, perm: op("Transpose")(x, perm=[2, 0, 1])),
+    ),
+    "a body without zero points": (
+        lambda: four_bit(zero_points=True, level=4),
+        body_op("MatMulNBits", lambda op, *inputs, **a: op("MatMulNBits")(*inputs[:3], **a)),
+    ),
+    "a body that scans forward": (
+        lambda: scan_model([4, 99], 1, reverse=True),
+        body_op("CumSum", lambda op, *inputs, **_: op("CumSum")(*inputs)),
+    ),
+    "a body with OR for XOR": (
+        lambda: xor_model([3, 50]),
+        body_op("BitwiseXor", lambda op, *x: op("BitwiseOr")(*x)),
+    ),
+    "a body that does not load": (block, body_op("Flatten", lambda op, x, **_: op("Flat")(x))),
+}
+
+
+@pytest.mark.parametrize("name", BREAKS)
+def test_the_check_catches(name, monkeypatch):
+    make, apply_break = BREAKS[name]
+    model = make()
+    assert not models.fuse(model)[1].warnings
+    apply_break(monkeypatch)
+    report = models.fuse(model)[1]
+    failed = {near.kind for near in report.left_alone if near.reason == "it did not pass the check"}
+    assert failed
+    assert not failed & report.counts.keys()
+    assert "MLP" not in report.counts
+    # It is the comparison that objects, and not a mistake in the break.
+    assert ("cannot be checked" in report.warnings[0]) == name.endswith(("load", "gives float32"))
