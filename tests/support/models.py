@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime as ort
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
@@ -71,7 +72,7 @@ def edited(model, **changes):
     return model
 
 
-def session(model, *, plugin, threads=2):
+def session(model, *, plugin, threads=2, optimized=True):
     """With the plugin, our functions are removed, so that only a kernel can give a result."""
     model = onnx.ModelProto.FromString(model.SerializeToString())
     if plugin:
@@ -79,10 +80,16 @@ def session(model, *, plugin, threads=2):
         del model.functions[:]
         model.functions.extend(kept)
     options = library.session_options(plugin=plugin, threads=threads)
+    if not optimized:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return library.open_session(model.SerializeToString(), options)
 
 
-def run(model, feeds, *, plugin=False):
+def run(model, feeds, *, plugin=False, **settings):
+    return runner(model, plugin=plugin, **settings)(feeds)
+
+
+def runner(model, **settings):
     """ONNX Runtime cannot hand bfloat16 to numpy, so such outputs pass through float32."""
     model = onnx.ModelProto.FromString(model.SerializeToString())
     narrow = []
@@ -92,8 +99,13 @@ def run(model, feeds, *, plugin=False):
             model.graph.node.append(onnx.helper.make_node("Cast", [output.name], [wide], to=1))
             output.name, output.type.tensor_type.elem_type = wide, onnx.TensorProto.FLOAT
             narrow.append(index)
-    results = library.run(session(model, plugin=plugin), feeds)
-    return [x.astype(BFLOAT16) if index in narrow else x for index, x in enumerate(results)]
+    opened = session(model, **settings)
+
+    def run(feeds):
+        results = library.run(opened, feeds)
+        return [x.astype(BFLOAT16) if index in narrow else x for index, x in enumerate(results)]
+
+    return run
 
 
 def reference(model, feeds):

@@ -82,9 +82,12 @@ class _Obstacles:
         self._blocked = profit.blocked_values(facts) if respect_layout else set()
         self._quantized = profit.quantized_values(facts)
         self._mapped: set[ir.Graph] = set()
+        self._needs_ranks = False
         for node in facts.nodes:
             if op_name(node) == "SequenceMap" or node.graph in self._mapped:
                 self._mapped.update(subgraphs(node))
+            for body in subgraphs(node) if op_name(node) == "Scan" else ():
+                self._needs_ranks |= any(output.shape is None for output in body.outputs)
 
     def why_left_alone(self, site: Site) -> str | None:
         target = self._options.target
@@ -94,6 +97,8 @@ class _Obstacles:
             return f"{target.name} has no bfloat16"
         if site.output.graph in self._mapped:
             return "ONNX Runtime cannot call its fallback function from inside a SequenceMap"
+        if self._needs_ranks and self._facts.shape(site.output) is None:
+            return "its rank is not proved, and ONNX Runtime may have to infer a Scan's from it"
         if not self._options.everywhere and (
             reason := profit.why_unprofitable(self._facts, site, self._quantized)
         ):

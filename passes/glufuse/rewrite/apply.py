@@ -13,6 +13,7 @@ from glufuse.match.facts import Facts
 from glufuse.rewrite import float16
 from glufuse.rewrite.float16 import Edge, keep_float32
 from glufuse.rewrite.nodes import Replacement
+from glufuse.rewrite.stale import forget_stale_sizes
 
 
 def apply(model: ir.Model, facts: Facts, replacements: Sequence[Replacement]) -> None:
@@ -21,6 +22,7 @@ def apply(model: ir.Model, facts: Facts, replacements: Sequence[Replacement]) ->
         return
     model.opset_imports[ops.DOMAIN] = ops.VERSION
     model.ir_version = max(model.ir_version, versions.FIRST_IR_VERSION_WITH_FUNCTIONS)
+    forget_stale_sizes(model, facts)
     names = Names(model)
     _unhide_operands(model, replacements, names)
     open_edges = [float16.open_edges(facts, replacement.site) for replacement in replacements]
@@ -87,10 +89,10 @@ def _replace(
     # Other tools cannot infer past a custom node. ONNX Runtime trusts this, so it must be proved.
     result.dtype = ops.FLOAT32 if casts else facts.dtype(site.output) or site.dtype
     nodes[-1].outputs[0].dtype = facts.dtype(site.output) or site.dtype
-    shape = facts.shape(site.output)
-    for output in {result, nodes[-1].outputs[0]}:
-        if not output.is_graph_output():
-            output.shape = None if shape is None else ir.Shape(shape)
+    if (shape := facts.shape(site.output)) is not None:
+        for output in {result, nodes[-1].outputs[0]}:
+            if not output.is_graph_output():
+                output.shape = ir.Shape(shape)
     graph.insert_before(root, nodes)
     graph.remove(root, safe=True)
     return casts

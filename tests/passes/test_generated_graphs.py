@@ -1,0 +1,138 @@
+"""Generated graphs keep their results: with the library, without it, and restored.
+
+The reference is ONNX Runtime without optimizations. GLUFUSE_TEST_GRAPHS sets how many graphs run.
+"""
+
+import os
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from support import models
+from support.generator import generate
+
+import glufuse
+from glufuse import ops
+
+COUNT, BATCH = int(os.environ.get("GLUFUSE_TEST_GRAPHS", "200")), 20
+ROWS = (1, 3, 14)
+TOLERANCE = {"float64": 2e-5, "float32": 2e-5, "float16": 8e-3, "bfloat16": 4e-2}
+# Our kernels and ONNX Runtime's round activations to 8 bits at other places.
+QUANTIZED_TOLERANCE = 0.1
+
+
+def results_or_none(model, cases, **settings):
+    try:
+        run = models.runner(model, plugin=False, threads=1, **settings)
+    except Exception:
+        return [None] * len(cases)
+    results = []
+    for feeds in cases:
+        try:
+            results.append(run(feeds))
+        except Exception:
+            results.append(None)
+    return results
+
+
+def largest(array):
+    return float(np.abs(array.astype(np.float64)).max(initial=0))
+
+
+def allowances(graph, expected, nudged):
+    """A chain magnifies each rounding, as it does a nudge of its input. None takes any result."""
+    share = QUANTIZED_TOLERANCE if graph.plan.quantizes else TOLERANCE[graph.plan.dtype]
+    allowed = []
+    for info, wanted, moved in zip(graph.model.graph.output, expected, nudged, strict=True):
+        if wanted.dtype.kind == "i":
+            allowed.append(0)
+        elif not np.isfinite(largest(wanted) + largest(moved)):
+            assert info.doc_string == "may overflow" or graph.plan.dtype == "float16"
+            allowed.append(None)
+        else:
+            allowed.append(
+                share * max(largest(wanted), 0.1)
+                + largest(moved.astype(float) - wanted.astype(float))
+            )
+    return allowed
+
+
+def nudge(graph, feeds):
+    share = QUANTIZED_TOLERANCE if graph.plan.quantizes else TOLERANCE[graph.plan.dtype]
+    x = feeds["rows"].astype(float)
+    x *= 1 + share * np.random.default_rng(0).choice([-1, 1], x.shape)
+    return feeds | {"rows": x.astype(graph.plan.dtype)}
+
+
+def agrees(actual, expected, allowed):
+    for got, wanted, limit in zip(actual, expected, allowed, strict=True):
+        if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+            return False
+        if limit is not None and not largest(got.astype(float) - wanted.astype(float)) <= limit:
+            return False
+    return True
+
+
+def optimize_and_restore(model, seed, folder):
+    source, fused, again, back = (
+        folder / f"{name}.onnx" for name in ("in", "fused", "again", "back")
+    )
+    onnx.save(model, source)
+    options = {"everywhere": seed % 4 > 0, "skip": ["MLP"] if seed % 7 == 0 else []}
+    assert not glufuse.optimize(source, fused, **options).warnings
+    glufuse.optimize(fused, again, **options)
+    assert again.read_bytes() == fused.read_bytes()
+    glufuse.restore(fused, back)
+    return onnx.load(fused), onnx.load(back)
+
+
+def try_graph(seed, folder):
+    """Returns at how many input sizes it was compared."""
+    graph = generate(seed)
+    cases = [graph.feeds(rows) for rows in ROWS]
+    results = results_or_none(
+        graph.model, cases + [nudge(graph, feeds) for feeds in cases], optimized=False
+    )
+    stock = results_or_none(graph.model, cases)
+    fused, restored = optimize_and_restore(graph.model, seed, folder)
+    checks = {False: [], True: []}
+    for feeds, expected, nudged, optimized in zip(
+        cases, results, results[len(cases) :], stock, strict=False
+    ):
+        if expected is not None:
+            check = feeds, expected, allowances(graph, expected, nudged)
+            checks[False].append(check)
+            # ONNX Runtime's optimizations trust a stale shape in the original, too.
+            if optimized is not None and agrees(optimized, *check[1:]):
+                checks[True].append(check)
+    forms = {"kernels": (fused, True), "fallback": (fused, False), "restored": (restored, False)}
+    for optimized, chosen in checks.items():
+        for name, (model, plugin) in forms.items() if chosen else ():
+            run = models.runner(model, plugin=plugin, threads=1, optimized=optimized)
+            for feeds, *wanted in chosen:
+                assert agrees(run(feeds), *wanted), (
+                    f"{name}, {optimized=}, {len(feeds['rows'])} rows"
+                )
+    return len(checks[False])
+
+
+@pytest.mark.parametrize("first", range(0, COUNT, BATCH))
+def test_generated_graphs(first, tmp_path):
+    compared = 0
+    for seed in range(first, first + BATCH):
+        try:
+            compared += try_graph(seed, tmp_path)
+        except Exception as error:
+            error.add_note(f"in graph {seed}")
+            raise
+    print(f"compared {compared} of {BATCH * len(ROWS)}")
+    assert compared >= 0.7 * BATCH * len(ROWS)
+
+
+def test_the_graphs_hold_every_kind_in_every_type():
+    found = Counter()
+    for seed in range(200):
+        for site in models.fuse(generate(seed).model)[1].sites:
+            found.update([site.kind, site.dtype, site.op[:6], site.op.partition("MLP")[2]])
+    assert found.keys() >= {*ops.KINDS, *models.FLOATS, "Packed", "Clampe", "Half", "Q4", "Q4Z"}

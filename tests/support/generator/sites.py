@@ -1,0 +1,306 @@
+"""Stages that are sites, or nearly."""
+
+import math
+
+import numpy as np
+from onnx import helper
+
+from support.generator.scope import code
+
+END = 2**63 - 1
+
+
+def doubtful(scope, value):
+    """A constant that is mostly right; else a near miss, or one that the caller replaces."""
+    plan = scope.plan
+    if plan.chance(0.04):
+        return scope.number(value * plan.pick(1.25, 0.75, -1) or 0.5)
+    name = scope.number(value)
+    is_initializer = scope.is_main and scope.initializers and scope.initializers[-1].name == name
+    if is_initializer and plan.chance(0.04):
+        plan.overrides[name] = np.full(scope.initializers[-1].dims, value / 2 + 0.25, scope.dtype)
+    return name
+
+
+def leaky(scope, value):
+    if scope.plan.chance(0.04):
+        scope.show(value)
+    return value
+
+
+def again(scope, x):
+    """The same value, perhaps by another name."""
+    choice = scope.plan.pick("same", "same", "same", "Identity", "Cast")
+    if choice == "same":
+        return x
+    return scope.op("Identity", x) if choice == "Identity" else scope.cast(x, scope.dtype)
+
+
+def product(scope, *factors):
+    factors = [factors[n] for n in scope.plan.random.permutation(len(factors))]
+    while len(factors) > 1:
+        at = scope.plan.random.integers(len(factors) - 1)
+        factors[at : at + 2] = [scope.op("Mul", *factors[at : at + 2])]
+    return factors[0]
+
+
+def swish_factors(scope, x):
+    plan, alpha = scope.plan, scope.plan.pick(1.0, 1.0, 1.702, 0.5)
+    form = plan.pick("sigmoid", "sigmoid", "exp", "op")
+    if form == "op" and scope.dtype != "float64":
+        return [scope.op("com.microsoft.QuickGelu", x, alpha=alpha)]
+    if form == "exp":
+        power = scope.op("Exp", scope.op("Mul", again(scope, x), doubtful(scope, -alpha)))
+        return [x, scope.op("Reciprocal", scope.op("Add", power, scope.number(1)))]
+    inner = again(scope, x) if alpha == 1 else scope.op("Mul", x, doubtful(scope, alpha))
+    return [x, leaky(scope, scope.op("Sigmoid", inner))]
+
+
+def relu_factors(scope, x):
+    form = scope.plan.pick("Relu", "Relu", "Max", "Clip")
+    if form == "Clip" and scope.dtype != "float64":
+        return [scope.op("Clip", x, scope.scalar(0))]
+    return [
+        leaky(
+            scope, scope.op("Max", x, doubtful(scope, 0)) if form == "Max" else scope.op("Relu", x)
+        )
+    ]
+
+
+def gelu_factors(scope, x):
+    plan = scope.plan
+    form = "tanh" if scope.dtype == "float64" else plan.pick("erf", "tanh", "op", "microsoft")
+    if form == "op" and plan.opset >= 20:
+        return [scope.op("Gelu", x, approximate=plan.pick("none", "tanh"))]
+    if form == "microsoft":
+        return [scope.op(plan.pick("com.microsoft.Gelu", "com.microsoft.FastGelu"), x)]
+    if form == "tanh":
+        cubic = scope.op("Add", x, product(scope, x, x, x, doubtful(scope, 0.044715)))
+        curve = scope.op("Tanh", scope.op("Mul", cubic, doubtful(scope, math.sqrt(2 / math.pi))))
+    else:
+        curve = scope.op("Erf", scope.op("Div", again(scope, x), doubtful(scope, math.sqrt(2))))
+    return [x, doubtful(scope, 0.5), scope.op("Add", leaky(scope, curve), scope.number(1))]
+
+
+def gated(scope, gate, value):
+    plan = scope.plan
+    if plan.chance(0.12) and scope.dtype != "float64":
+        limit = scope.scalar(1.5)
+        gate = plan.pick(
+            lambda: scope.op("Min", gate, limit), lambda: scope.op("Clip", gate, "", limit)
+        )()
+        value = scope.op("Clip", value, scope.scalar(-1.5), plan.pick(limit, limit, ""))
+        return product(scope, *swish_factors(scope, gate), scope.op("Add", value, scope.number(1)))
+    factors = plan.pick(swish_factors, relu_factors, gelu_factors)(scope, gate)
+    if plan.chance():
+        factors = [leaky(scope, product(scope, *factors))]
+    return product(scope, *factors, value)
+
+
+def swish(scope, x):
+    return product(scope, *swish_factors(scope, x))
+
+
+def glu(scope, x):
+    plan = scope.plan
+    form = plan.pick("other", "other", "same", "row", "column", "constant", "squared")
+    if form == "squared":
+        activation = product(scope, *plan.pick(relu_factors, gelu_factors)(scope, x))
+        return scope.op("Mul", activation, activation)
+    if form == "constant":
+        other = scope.constant(plan.random.standard_normal(plan.width).astype(scope.dtype))
+    else:
+        other = x if form == "same" else scope.op("Tanh", scope.op("Neg", x))
+    if form in ("row", "column"):  # of a size that only shows at run time
+        one = scope.op("Div", *[scope.op("Add", scope.rows(x), scope.integers(1))] * 2)
+        other = scope.op(
+            "Slice", other, scope.integers(0), one, scope.integers(int(form == "column"))
+        )
+    return gated(scope, *plan.pick((x, other), (x, other), (other, x)))
+
+
+def halves(scope, whole, half):
+    """Gate and value from the last axis."""
+    plan = scope.plan
+    axis, form = (
+        plan.pick(1, -1),
+        plan.pick("split", "slices", "interleaved", "gather", "shape", "miss"),
+    )
+    if form == "split":
+        parts = scope.halve(whole, axis)
+    elif form == "slices":
+        parts = [
+            scope.slice(whole, 0, half, axis),
+            scope.slice(whole, half, plan.pick(END, 2 * half), axis),
+        ]
+    elif form == "interleaved":
+        parts = [scope.slice(whole, start, END, axis, 2) for start in (0, 1)]
+    elif form == "gather":
+        parts = [
+            scope.op("Gather", whole, scope.integers(*range(n, 2 * half, 2)), axis=axis)
+            for n in (0, 1)
+        ]
+    elif form == "shape":
+        size = scope.op("Gather", scope.op("Shape", whole), scope.integers(axis))
+        middle = scope.op("Div", size, scope.integers(2))
+        ends = (scope.integers(0), middle), (middle, size)
+        parts = [scope.op("Slice", whole, *pair, scope.integers(axis)) for pair in ends]
+    else:
+        parts = [scope.slice(whole, 0, half, axis), scope.slice(whole, half - 1, -1, axis)]
+    return [leaky(scope, part) for part in parts][:: plan.pick(1, -1)]
+
+
+def packed(scope, x):
+    whole = scope.op("Concat", x, scope.op("Tanh", x), axis=1)
+    return gated(scope, *halves(scope, whole, scope.plan.width))
+
+
+def packed_rows(scope, x):
+    """At most 8 rows are halved: it is tempting to take them for 8."""
+    whole = scope.slice(scope.op("Concat", x, scope.op("Tanh", x), axis=0), 0, 8, 0)
+    return gated(scope, *scope.halve(whole, 0))
+
+
+def packed_rank_by_input(scope, x):
+    """Axis 1 is the last only if Squeeze drops a batch of one."""
+    wide = scope.op("Concat", x, scope.op("Tanh", x), axis=1)
+    cube = scope.op("Tile", scope.with_axes("Unsqueeze", wide, [1]), scope.integers(1, 2, 1))
+    return scope.as_rows(gated(scope, *scope.halve(scope.op("Squeeze", cube), 1)))
+
+
+def alpha_from_shape(scope, x):
+    x = scope.slice(x, 0, 3, 0) if scope.plan.chance() else x
+    size = scope.op("Gather", scope.op("Shape", x), scope.constant(np.int64(scope.plan.pick(0, 1))))
+    alpha = scope.cast(
+        scope.op("Div", scope.cast(size, "float32"), scope.constant(np.float32(8))), scope.dtype
+    )
+    return scope.op("Mul", x, scope.op("Sigmoid", scope.op("Mul", x, alpha)))
+
+
+def dense(scope, x, depth, width, biased):
+    plan = scope.plan
+    weight = plan.random.standard_normal((depth, width)) / math.sqrt(2 * depth)
+    weight = weight.astype(plan.pick("float32", "float16", "bfloat16")).astype(scope.dtype)
+    bias = [scope.constant(plan.random.uniform(-1, 1, width).astype(scope.dtype))] if biased else []
+    form = plan.pick("MatMul", "MatMul", "Gemm", "Transpose")
+    if form == "Gemm":
+        return scope.op(
+            "Gemm", x, scope.constant(weight.T), *bias, transB=1, alpha=plan.pick(1.0, 0.5)
+        )
+    matrix = (
+        scope.op("Transpose", scope.constant(weight.T))
+        if form == "Transpose"
+        else scope.constant(weight)
+    )
+    result = scope.op("MatMul", x, leaky(scope, again(scope, matrix)))
+    return scope.op("Add", result, *bias) if biased else result
+
+
+def four_bit(scope, x, depth, width, biased, level, zero_points):
+    random, blocks = scope.plan.random, -(-depth // 32)
+    stored = [random.integers(0, 256, (width, blocks, 16), np.uint8)]
+    stored += [(random.uniform(-0.2, 0.2, width * blocks) / math.sqrt(depth)).astype(scope.dtype)]
+    stored += [random.integers(0, 256, width * -(-blocks // 2), np.uint8)] if zero_points else []
+    sizes = {"K": depth, "N": width, "bits": 4, "block_size": 32, "accuracy_level": level}
+    result = scope.op("com.microsoft.MatMulNBits", x, *map(scope.constant, stored), **sizes)
+    return scope.op("Add", result, scope.number(0.25)) if biased else result
+
+
+def mlp(scope, x):
+    plan, project, form = scope.plan, dense, []
+    if plan.chance(0.25) and scope.dtype != "float64":
+        # Without its optimizations, ONNX Runtime gives zeros for some float16 nodes of level 4.
+        level = plan.pick(0, 0, 4) if scope.dtype == "float32" else 0
+        project, form = four_bit, [level, plan.chance()]
+        plan.quantizes |= form[0] == 4
+    form, hidden = [plan.chance(), *form], plan.pick(5, 32, 70)
+    if plan.chance(0.4):
+        pair = halves(scope, project(scope, x, plan.width, 2 * hidden, *form), hidden)
+    else:
+        pair = [
+            leaky(scope, project(scope, again(scope, x), plan.width, hidden, *form)) for _ in "gv"
+        ]
+    return project(scope, leaky(scope, gated(scope, *pair)), hidden, plan.width, *form)
+
+
+def cumsum(scope, x):
+    plan = scope.plan
+    if scope.dtype == "float16" and plan.opset < 14:
+        return x
+    flags = {name: int(plan.chance()) for name in ("exclusive", "reverse")}
+    sums = scope.op("CumSum", x, scope.constant(np.int64(plan.pick(0, 1, -1))), **flags)
+    return scope.op("Mul", sums, scope.number(0.25))
+
+
+def converted_for_each_reader(scope, x):
+    """The integers come from the caller, since quantizing would magnify any rounding."""
+    if not scope.is_main:
+        return x
+    scale, zero = scope.constant(np.float32(1e-4)), scope.constant(np.int32(0))
+    wide = scope.cast("a", "int32")
+    first, second = (scope.op("DequantizeLinear", wide, scale, zero) for _ in range(2))
+    scope.show(scope.op("Mul", second, scope.op("Sigmoid", first)), "float32")
+    return x
+
+
+def xor_sum(scope, x):
+    plan = scope.plan
+    if scope.is_main and plan.opset >= 18:
+        other, dtype = (
+            plan.pick("b", "b", "a", scope.slice("b", 0, 1, 0)),
+            plan.pick("int32", "int64"),
+        )
+        axes = plan.pick([], [scope.integers(0, 1)], [scope.integers(-1)])
+        wide = scope.cast(scope.op("BitwiseXor", "a", other), dtype)
+        total = scope.op("ReduceSum", wide, *axes, keepdims=plan.pick(0, 1))
+        if plan.chance():
+            limits = (scope.constant(np.array(limit, dtype)) for limit in (-(2**15), 2**15 - 1))
+            total, dtype = scope.cast(scope.op("Clip", total, *limits), "int16"), "int16"
+        scope.show(total, dtype)
+    return x
+
+
+def beyond_float16(scope, x):
+    """Sites whose inputs and results pass 65,504, as ONNX Runtime lets them between nodes."""
+    plan = scope.plan
+    if not scope.is_main or scope.dtype != "float16":
+        return x
+
+    def moved(value):
+        return plan.pick(lambda: value, lambda: scope.as_rows(value))()
+
+    value = moved(scope.op("Mul", scope.op("Tanh", x), scope.number(plan.pick(300, 60000))))
+    value = moved(scope.op("Mul", value, scope.number(4)))
+    for _ in range(plan.pick(1, 1, 2)):
+        value = plan.pick(swish, cumsum, packed, lambda s, v: gated(s, v, x))(scope, value)
+    value = moved(mlp(scope, value)) if plan.chance() else moved(value)
+    for _ in range(3):
+        value = scope.op("Mul", value, scope.number(1e-2))
+    scope.show(scope.op("Neg", value))
+    scope.outputs[-1].doc_string = "may overflow"
+    return x
+
+
+def stale(scope, x):
+    """A shape that was left over from a batch of one, and slices that would cover only that."""
+    width = scope.plan.width
+    whole = scope.op("Tanh", scope.op("Concat", x, x, axis=1))
+    scope.value_info.append(helper.make_tensor_value_info(whole, code(scope.dtype), [1, 2 * width]))
+    cuts = ((0, 0), (1, width)), ((0, width), (1, 2 * width))
+    parts = [scope.op("Slice", whole, *(scope.integers(*end) for end in cut)) for cut in cuts]
+    return gated(scope, *parts)
+
+
+STAGES = [
+    swish,
+    glu,
+    glu,
+    packed,
+    packed_rows,
+    packed_rank_by_input,
+    alpha_from_shape,
+    mlp,
+    mlp,
+    mlp,
+]
+STAGES += [cumsum, converted_for_each_reader, xor_sum, beyond_float16, stale]
