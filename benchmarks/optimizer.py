@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import chains
 import harness
 import numpy as np
 import onnx
@@ -18,6 +19,7 @@ import onnx
 import glufuse
 
 GB = 10**9
+FAULTS = Path(__file__).parents[1] / "tests/faults"
 # The peak of this process's own memory; getrusage would count the parent's, from before the fork.
 MEASURED = """
 import atexit, re, sys
@@ -32,10 +34,11 @@ def size_of(path: Path) -> int:
     return sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
 
 
-def measure(title: str, source: Path, out: Path, cap: int = resource.RLIM_INFINITY) -> None:
+def run(source: Path, out: Path, cap: int = resource.RLIM_INFINITY) -> tuple[float, int]:
+    """The command's seconds and peak bytes."""
     start = time.perf_counter()
     done = subprocess.run(
-        [sys.executable, "-c", MEASURED, "optimize", source, out],
+        [sys.executable, "-c", MEASURED, "optimize", "--everywhere", source, out],
         capture_output=True,
         text=True,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (cap, cap)),
@@ -43,7 +46,11 @@ def measure(title: str, source: Path, out: Path, cap: int = resource.RLIM_INFINI
     seconds = time.perf_counter() - start
     if done.returncode:
         raise RuntimeError(done.stderr)
-    peak, size = 1024 * int(done.stderr.split()[-1]), size_of(source)
+    return seconds, 1024 * int(done.stderr.split()[-1])
+
+
+def measure(title: str, source: Path, out: Path, cap: int = resource.RLIM_INFINITY) -> None:
+    (seconds, peak), size = run(source, out, cap), size_of(source)
     harness.row(
         title,
         f"{size / 1e6:,.0f} MB",
@@ -52,27 +59,18 @@ def measure(title: str, source: Path, out: Path, cap: int = resource.RLIM_INFINI
     )
 
 
-def chain(nodes: int) -> onnx.ModelProto:
-    step = "s{n} = Sigmoid(x{n}) t{n} = Mul(x{n}, s{n}) x{m} = Mul(t{n}, b)"
-    body = " ".join(step.format(n=n, m=n + 1) for n in range(nodes // 3))
-    signature = f"(float[N,64] x0, float[N,64] b) => (float[N,64] x{nodes // 3})"
-    return onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["": 20]> g {signature} {{{body}}}'
-    )
-
-
 def measure_scaling(folder: Path) -> None:
-    best = {3_000: float("inf"), 30_000: float("inf")}
-    for nodes in best:
-        onnx.save(chain(nodes), folder / f"{nodes}.onnx")
-    for nodes in [*best] * 3:
-        start = time.perf_counter()
-        glufuse.optimize(folder / f"{nodes}.onnx", folder / "out.onnx")
-        best[nodes] = min(best[nodes], time.perf_counter() - start)
-    few, many = best.values()
-    harness.row(
-        "3,000 and 30,000 nodes", "", f"{few:.2f} s and {many:.1f} s: {many / few:.1f}x", ""
-    )
+    harness.header("Chain of", "3,000 nodes", "30,000 nodes", "Ratio")
+    for name in chains.STEPS:
+        best = {3_000: float("inf"), 30_000: float("inf")}
+        for nodes in best:
+            onnx.save(chains.chain(name, nodes), folder / f"{nodes}.onnx")
+        for nodes in [*best] * 3:
+            start = time.perf_counter()
+            glufuse.optimize(folder / f"{nodes}.onnx", folder / "out.onnx")
+            best[nodes] = min(best[nodes], time.perf_counter() - start)
+        few, many = best.values()
+        harness.row(name, f"{few:.2f} s", f"{many:.2f} s", f"{many / few:.1f}x")
 
 
 def write_huge(path: Path, total_bytes: int) -> None:
@@ -107,10 +105,13 @@ def main() -> None:
         measure("SmolLM2-135M, external data", source, folder / "out.onnx")
         onnx.save(onnx.load(source), folder / "inline.onnx")
         measure("SmolLM2-135M, inline weights", folder / "inline.onnx", folder / "out.onnx")
-        measure_scaling(folder)
         write_huge(folder / "huge.onnx", 5 * GB)
         title = "4096x14336 blocks, address space capped at 2 GB"
         measure(title, folder / "huge.onnx", folder / "out.onnx", 2 * GB)
+        faults = [run(path, folder / "out.onnx") for path in sorted(FAULTS.glob("*.onnxtxt"))]
+        seconds, peak = map(max, zip(*faults, strict=True))
+        harness.row("The worst of `tests/faults/`", "", f"{seconds:.1f} s", f"{peak / 1e6:,.0f} MB")
+        measure_scaling(folder)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ import transformers
 import vision
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLAN_T5 = "google/flan-t5-small"
 BATCH = torch.export.Dim("batch")
 SEQUENCE = torch.export.Dim("seq")
 
@@ -121,6 +122,16 @@ def quantize_smollm2(folder: Path) -> None:
     transformers.AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
 
 
+def convert_flan_t5(folder: Path) -> None:
+    """Float16 from ONNX Runtime's own converter."""
+    import onnx
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    source = ensure("flan-t5-encoder", folder.parent)
+    onnx.save(convert_float_to_float16(onnx.load(source / "model.onnx")), folder / "model.onnx")
+    transformers.AutoTokenizer.from_pretrained(FLAN_T5).save_pretrained(folder)
+
+
 def build_with_genai(folder: Path, precision: str) -> None:
     from huggingface_hub import snapshot_download
 
@@ -139,9 +150,10 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "flan-t5-encoder": partial(
         export_encoder,
         loader=transformers.T5EncoderModel,
-        name="google/flan-t5-small",
+        name=FLAN_T5,
         attn_implementation="eager",  # the default one does not export
     ),
+    "flan-t5-encoder-fp16": convert_flan_t5,
     "modernbert": partial(
         export_encoder, loader=transformers.AutoModel, name="answerdotai/ModernBERT-base"
     ),

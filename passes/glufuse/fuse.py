@@ -20,6 +20,7 @@ from glufuse.match.sites import Site
 from glufuse.options import Options, make_options
 from glufuse.report import FusedSite, LeftAlone, Progress, Report, silent
 from glufuse.rewrite.apply import apply
+from glufuse.rewrite.float16 import library_hazard
 from glufuse.rewrite.nodes import Replacement, prepare
 from glufuse.runtime.library import load_warnings
 from glufuse.shapes.inference import dimension_names
@@ -62,7 +63,8 @@ def fuse(
     report.left_alone = [
         near for near in report.left_alone if (near.kind, near.output) not in fused
     ]
-    report.warnings += load_warnings(model) if report.sites else []
+    if report.sites:
+        report.warnings += filter(None, [*load_warnings(model), library_hazard(model)])
     report.nodes_after = count_nodes(model)
     return report
 

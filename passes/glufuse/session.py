@@ -19,6 +19,7 @@ from glufuse.api import fuse_for_cpu
 from glufuse.errors import GlufuseError
 from glufuse.options import make_options
 from glufuse.report import Report
+from glufuse.rewrite.float16 import library_hazard
 from glufuse.runtime import layout
 from glufuse.runtime.caller_options import CallerOptions
 from glufuse.runtime.library import library_path
@@ -66,8 +67,15 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     ) -> str | None:
         if caller.writes_model:
             raise GlufuseError("ONNX Runtime would save fused nodes without their functions")
-        caller.options.register_custom_ops_library(library_path())
-        loaded = _load(source, caller)
+        hazard: str | None = None
+        try:
+            loaded = _load(source, caller)
+            hazard = library_hazard(loaded.model) if loaded else None
+        finally:  # a model that we cannot read may still hold fused nodes
+            if not hazard:
+                caller.options.register_custom_ops_library(library_path())
+        if hazard:
+            raise GlufuseError(hazard)
         if loaded is None:
             return None
         # ONNX Runtime reads the files again when its providers change.

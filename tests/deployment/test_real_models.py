@@ -1,8 +1,10 @@
 """The full-size models. The figures that these print are those in docs/benchmarks.md."""
 
 import numpy as np
+import onnx
+import onnx_ir as ir
 import pytest
-from support import cli, language, module
+from support import cli, language, models, module
 
 import glufuse
 from glufuse.runtime import library
@@ -55,6 +57,41 @@ def test_smollm2_generates_the_same(exported, name, tolerance, skip, tmp_path):
     error = np.abs(actual - expected).max() / np.abs(expected).max()
     print(f"{name}, skip={skip}: logits within {error:.1e} of the largest")
     assert error <= tolerance
+
+
+@pytest.mark.parametrize("skip", [[], ["MLP"]])
+def test_flan_t5_in_float16(exported, skip, tmp_path):
+    """At the end-of-text token, its MLPs give values that float16 cannot hold."""
+    path = exported("flan-t5-encoder-fp16")
+    stock, fused = sessions(path, tmp_path, skip=skip)
+    assert len(models.fused_nodes(onnx.load(tmp_path / "fused.onnx"))) == 8
+    fallback = library.open_session(tmp_path / "fused.onnx", library.session_options(plugin=False))
+    tokens = np.array([encode(path, "Translate English to German: The house is wonderful.")])
+    feeds = {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
+    expected = stock.run(None, feeds)[0].astype(float)
+    for session in (fused, fallback):
+        error = np.abs(session.run(None, feeds)[0] - expected).max() / np.abs(expected).max()
+        print(f"flan-t5 in float16, skip={skip}: within {error:.1e} of the largest")
+        assert error <= 2e-3
+
+
+def test_verify_reaches_flan_t5s_largest_values(exported, tmp_path):
+    """Rounding each MLP's result to float16 is wrong, but only at special tokens."""
+    path = exported("flan-t5-encoder-fp16")
+    glufuse.optimize(path, tmp_path / "fused.onnx")
+    assert cli.glufuse("verify", path, tmp_path / "fused.onnx").returncode == 0
+    model = ir.load(tmp_path / "fused.onnx")
+    for node in [node for node in model.graph if node.domain == "glufuse"]:
+        # ONNX Runtime keeps a pair of Casts that are both the model's own.
+        (cast,) = node.outputs[0].consumers()
+        narrow = ir.node("Cast", node.outputs, {"to": ir.DataType.FLOAT16})
+        wide = ir.node("Cast", narrow.outputs, {"to": ir.DataType.FLOAT})
+        negated = ir.node("Neg", wide.outputs)
+        back = ir.node("Neg", negated.outputs)
+        cast.replace_input_with(0, back.outputs[0])
+        model.graph.insert_after(node, [narrow, wide, negated, back])
+    ir.save(model, tmp_path / "rounded.onnx")
+    assert "DIFFERS" in cli.glufuse("verify", path, tmp_path / "rounded.onnx").stdout
 
 
 @pytest.fixture(scope="module")

@@ -1,39 +1,20 @@
 """Every sample export and trap gives its manifest's sites, and keeps its results."""
 
-import json
-
-import numpy as np
 import onnx
 import pytest
-from support import ROOT, models
+from support import ROOT, models, samples
 
 import glufuse
 from glufuse.runtime import library
 
-SAMPLES = [
-    pytest.param(folder / name, entry, id=name)
-    for folder in (ROOT / "models/exports", ROOT / "tests/traps")
-    for name, entry in json.loads((folder / "manifest.json").read_text()).items()
-]
-
-
-def inputs(entry):
-    random, feeds = np.random.default_rng(0), {}
-    for name, spec in entry["inputs"].items():
-        if "low" in spec:
-            values = random.integers(spec["low"], spec["high"], spec["shape"])
-        else:
-            values = random.standard_normal(spec["shape"])
-        feeds[name] = np.asarray(values).astype(spec["dtype"])
-    return feeds
+SAMPLES = [*samples.listed("models/exports"), *samples.listed("tests/traps")]
 
 
 @pytest.mark.parametrize("skip", [["MLP"], []], ids=["activations", "blocks"])
 @pytest.mark.parametrize(("path", "entry"), SAMPLES)
 def test_sample(path, entry, skip, tmp_path):
     first, second, back = (tmp_path / f"{name}.onnx" for name in "abc")
-    is_text = path.suffix == ".onnxtxt"
-    original = onnx.parser.parse_model(path.read_text()) if is_text else onnx.load(path)
+    original = samples.load(path)
 
     report = glufuse.optimize(path, first, everywhere=True, skip=skip)
     fused = onnx.load(first)
@@ -60,7 +41,7 @@ def test_sample(path, entry, skip, tmp_path):
     for model in (fused, restored):
         onnx.checker.check_model(model, full_check=True)
 
-    feeds = inputs(entry)
+    feeds = samples.inputs(entry)
     if not entry.get("ort_runs", True):
         expected = models.reference(original, feeds)
         for model in (fused, restored):

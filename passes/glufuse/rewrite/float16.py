@@ -19,9 +19,12 @@ from glufuse import ops
 from glufuse.graphs import Names, bypass, op_name
 from glufuse.match.facts import CASTS, Facts
 from glufuse.match.sites import Site
+from glufuse.runtime.library import library_narrows_float16
+from glufuse.shapes import inference
 
 _WIDENED = {"Abs", "Add", "Conv", "Div", "Erf", "Exp", "Gemm", "MatMul", "Mul", "Neg", "Sigmoid"}
 _WIDENED |= {"Softplus", "Sub", "Tanh"}
+_NEVER_NARROWED = {*_WIDENED, "Cast", "Constant", "Gelu", "Relu", "Sum"}
 
 
 def needs_float32(facts: Facts, site: Site) -> bool:
@@ -34,6 +37,21 @@ def needs_float32(facts: Facts, site: Site) -> bool:
     is_fed = any(value.producer() and value.graph is graph for value in site.operands)
     is_read = any(reader.graph is graph for reader in facts.readers(site.output))
     return is_fed or is_read
+
+
+def library_hazard(model: ir.Model) -> str | None:
+    """What the installed ONNX Runtime would do to this model once any library is registered."""
+    if not library_narrows_float16():
+        return None
+    known = inference.infer(model)
+    for node in model.graph.all_nodes():
+        is_float16 = any(known[output].dtype == ops.FLOAT16 for output in node.outputs)
+        if is_float16 and node.domain != ops.DOMAIN and op_name(node) not in _NEVER_NARROWED:
+            return (
+                f"with a library, this ONNX Runtime runs nodes like {node.op_type} in float16, "
+                "where they can overflow; use 1.23 or newer"
+            )
+    return None
 
 
 def open_edges(facts: Facts, site: Site) -> set[ir.Value]:

@@ -17,6 +17,7 @@ from glufuse.shapes.known import Array
 
 _DEFAULT_SIZE = 16
 _DEFAULT_IMAGE_SIDE = 224
+_SPECIAL_TOKENS = (0, 2, 1)
 _CACHE = re.compile(r"past|cache|mems", re.IGNORECASE)
 _PASSES_INDICES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
@@ -173,7 +174,11 @@ def _draw(value: ir.Value, shape: tuple[int, ...], past: int, random: np.random.
     elif "type" in name or "segment" in name:
         array = np.zeros(shape)
     else:
-        array = random.integers(0, min(_table_size(value) or 16, dtype.max + 1), shape)
+        count = min(_table_size(value) or 16, dtype.max + 1)
+        array = random.integers(0, count, shape)
+        # Language models reach their largest values at special tokens, which mostly come first.
+        if shape and shape[-1] > len(_SPECIAL_TOKENS):
+            array[..., -len(_SPECIAL_TOKENS) :] = np.array(_SPECIAL_TOKENS) % count
     return np.array(array, dtype.numpy())
 
 

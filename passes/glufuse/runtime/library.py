@@ -85,6 +85,27 @@ def loadable_opset(opset: int) -> int:
     )
 
 
+@functools.cache
+def library_narrows_float16() -> bool:
+    """Whether loading any custom-op library makes a float16 model overflow sooner.
+
+    Up to 1.22, ONNX Runtime then no longer widens a node with a float16 kernel, such as Reshape.
+    """
+    model = onnx.parser.parse_model(
+        f'<ir_version: {SAFE_IR_VERSION}, opset_import: ["": 13]>'
+        "probe (float16[1] x) => (float16[1] y)"
+        "{ large = Mul(x, x) moved = Transpose(large) y = Sqrt(moved) }"
+    )
+
+    def overflows(plugin: bool) -> bool:
+        options = session_options(plugin=plugin, threads=1)
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = open_session(model.SerializeToString(), options)
+        return bool(np.isinf(session.run(None, {"x": np.array([1000], np.float16)})).any())
+
+    return overflows(True) and not overflows(False)
+
+
 def load_warnings(model: ir.Model) -> list[str]:
     opset, runtime = model.opset_imports[""], f"ONNX Runtime {ort.__version__}"
     if not loads(opset):
