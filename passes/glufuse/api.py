@@ -55,7 +55,7 @@ def optimize(
         progress: Called with the current step's name, how much is done, and the total.
 
     Raises:
-        GlufuseError: For a bad file or option. Nothing is written.
+        GlufuseError: For a bad file or option. No model is lost.
     """
     options = make_options(
         everywhere=everywhere,

@@ -14,7 +14,7 @@ from typing import Any
 import onnx_ir as ir
 import onnxruntime as ort
 
-from glufuse import files
+from glufuse import files, ops
 from glufuse.api import fuse_for_cpu
 from glufuse.errors import GlufuseError
 from glufuse.options import make_options
@@ -27,6 +27,7 @@ from glufuse.runtime.library import library_path
 _ORT_FORMAT_MARK = b"ORTM"
 # Under this key a model can carry options of its own, which may replace the caller's.
 _OPTIONS_IN_MODEL = "ort_config"
+_REGISTERED = "glufuse.registered"  # by the library, in the options
 
 Source = str | bytes | os.PathLike[str]
 
@@ -65,19 +66,17 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     def _optimize(
         self, source: Source, caller: CallerOptions, kwargs: dict[str, Any]
     ) -> str | None:
-        if caller.writes_model:
-            raise GlufuseError("ONNX Runtime would save fused nodes without their functions")
-        hazard: str | None = None
         try:
             loaded = _load(source, caller)
-            hazard = library_hazard(loaded.model) if loaded else None
-        finally:  # a model that we cannot read may still hold fused nodes
-            if not hazard:
-                caller.options.register_custom_ops_library(library_path())
-        if hazard:
-            raise GlufuseError(hazard)
+        except GlufuseError:
+            _register(caller)  # a model that we cannot read may still hold fused nodes
+            raise
         if loaded is None:
+            _register(caller)
             return None
+        _require_library_harmless(loaded.model, caller)
+        if ops.DOMAIN in loaded.model.opset_imports:
+            _register(caller)
         # ONNX Runtime reads the files again when its providers change.
         folder = Path(tempfile.mkdtemp(prefix="glufuse-"))
         remove = weakref.finalize(self, _remove, folder, os.getpid())
@@ -97,9 +96,11 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         def save(model: ir.Model, path: Path) -> None:
             # Our data file would be looked for where the options say that the model's is.
             external = bool(loaded.data_files) and caller.data_folder is None
-            if not external and not files.fits_inline(model):
+            if caller.data_folder and not files.fits_inline(model):
                 raise GlufuseError("its weights come from the options' folder, and exceed 2 GB")
             files.save(model, path, external=external)
+            if ops.DOMAIN in model.opset_imports:
+                _register(caller)
 
         def lay_out(model: ir.Model) -> ir.Model | None:
             save(model, folder / "plain.onnx")
@@ -107,15 +108,31 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
                 disabled = kwargs.get("disabled_optimizers")
                 return layout.read_layout(model, folder / "plain.onnx", options, disabled)
 
-        level = caller.options.graph_optimization_level
-        lays_out = level == ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-        lays_out &= _OPTIONS_IN_MODEL not in loaded.model.metadata_props
+        lays_out = caller.lays_out and _OPTIONS_IN_MODEL not in loaded.model.metadata_props
         options = make_options(skip=caller.changed_kinds)
         model, report = fuse_for_cpu(loaded.model, options, lay_out if lays_out else None)
         if report.sites:
             save(model, folder / "model.onnx")
         self.report = report
         return str(folder / "model.onnx") if report.sites else None
+
+
+def _register(caller: CallerOptions) -> None:
+    """Only where it is needed, since it stays in the caller's options."""
+    caller.options.register_custom_ops_library(library_path())
+
+
+def _require_library_harmless(model: ir.Model, caller: CallerOptions) -> None:
+    saves = "with the library, ONNX Runtime saves fused nodes without their functions"
+    harm = saves if caller.writes_model else library_hazard(model)
+    if harm is None:
+        return
+    fused = {node.op_identifier() for node in model.graph.all_nodes() if node.domain == ops.DOMAIN}
+    if not fused <= model.functions.keys():  # it cannot run without
+        _register(caller)
+    if caller.entry(_REGISTERED):
+        harm += "; and these options hold the library"
+    raise GlufuseError(harm)
 
 
 def _load(source: Source, caller: CallerOptions) -> files.Loaded | None:

@@ -19,7 +19,7 @@ from support.files import assert_runs, names, save, snapshot
 
 import glufuse
 from glufuse import GlufuseError
-from glufuse.files import folders
+from glufuse.files import folders, references
 
 
 @pytest.mark.parametrize(
@@ -36,12 +36,13 @@ def test_the_data_file_follows_the_inputs_convention(given, written, tmp_path):
     assert names(tmp_path) == ["from", "out.onnx", written]
 
 
-@pytest.mark.parametrize("data", ["model.onnx_data", "model.onnx.data", "weights.bin"])
+@pytest.mark.parametrize("data", ["model.onnx_data", "model.onnx.data", "w.bin", "w.next", "sub/w"])
 def test_in_place_keeps_both_names(data, tmp_path):
+    (tmp_path / data).parent.mkdir(exist_ok=True)
     path = save(tmp_path, "model.onnx", location=data)
     for operation in (glufuse.optimize, glufuse.restore, glufuse.optimize):
         operation(path, path)
-        assert names(tmp_path) == sorted(["model.onnx", data])
+        assert snapshot(tmp_path).keys() == {path, tmp_path / data}
         assert_runs(path)
     before = snapshot(tmp_path)
     assert not glufuse.optimize(path, path).warnings
@@ -59,8 +60,7 @@ def test_in_place_gives_other_data_files_the_usual_name(options, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["v1.onnx", "out.onnx.bak", "v1"])
-def test_a_renamed_output_keeps_its_weights(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(folders, "_PIECE", 7)  # so that every name straddles two reads
+def test_a_renamed_output_keeps_its_weights(name, tmp_path):
     out = tmp_path / "out.onnx"
     glufuse.optimize(save(tmp_path / "first"), out)
     out.rename(tmp_path / name)
@@ -81,6 +81,48 @@ def test_a_copy_keeps_its_weights(duplicate, tmp_path):
     glufuse.restore(path, path)
     assert_runs(copy)
     assert_runs(path)
+
+
+@pytest.mark.parametrize("name", ["copy.json", "copy.textproto", "copy.onnxtxt"])
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+def test_a_copy_in_text_keeps_its_weights(name, tmp_path):
+    path = save(tmp_path)
+    onnx.save(onnx.load(path, load_external_data=False), tmp_path / name)
+    before = (tmp_path / "in.data").read_bytes()
+    glufuse.optimize(path, path)
+    assert (tmp_path / "in.data").read_bytes() == before
+
+
+def test_a_copy_that_cannot_be_read_keeps_its_weights(tmp_path, monkeypatch):
+    def refuse(path):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    path = save(tmp_path)
+    shutil.copy(path, tmp_path / "theirs.onnx")
+    monkeypatch.setattr(references, "in_any_format", refuse)
+    glufuse.optimize(path, path)
+    assert_runs(tmp_path / "theirs.onnx")
+
+
+def test_a_file_of_unknown_use_is_not_changed(tmp_path):
+    """A model in another folder may need it. Only the same bytes may take its name."""
+    (tmp_path / "to").mkdir()
+    source, out = save(tmp_path), tmp_path / "to/out.onnx"
+    for _ in range(2):
+        assert not glufuse.optimize(source, out).warnings
+        out.unlink()
+    before = snapshot(out.parent)
+    assert "is in use" in glufuse.optimize(source, out, skip=["MLP"]).warnings[0]
+    assert snapshot(out.parent).items() > before.items()
+
+
+def test_a_lock_of_another_program_is_not_waited_for_forever(tmp_path, monkeypatch):
+    path = save(tmp_path)
+    monkeypatch.setattr(folders, "_MOST_SECONDS", dict.fromkeys(folders._MOST_SECONDS, 0.05))
+    with folders.locked(tmp_path, exclusive=True):
+        assert glufuse.optimize(path, None).sites
+        with pytest.raises(GlufuseError, match="another program has locked it"):
+            glufuse.optimize(path, path)
 
 
 def test_a_link_to_the_model_follows_it(tmp_path):
@@ -178,8 +220,9 @@ def test_the_model_is_whole_after_each_step(failing, tmp_path, monkeypatch):
 def test_restore_shares_what_was_shared(tmp_path):
     block = Block((24, 72, 24))
     second = "c = MatMul(y, a_weight) d = MatMul(y, other) r = Relu(c) k = Mul(r, d)"
-    second += " u = MatMul(k, y_weight) v = MatMul(u, b_weight) z = MatMul(v, y_weight)"
-    weights = block.constants | {"other": block.constants["a_weight"] + 1}
+    second += " u = MatMul(k, y_weight) v = MatMul(u, b_weight) z = MatMul(v, other)"
+    second = second.replace("MatMul(y, other)", "Gemm<transB=1>(y, other)")
+    weights = block.constants | {"other": block.constants["y_weight"] + 1}
     original = models.parse("(T[N,24] x) => (T[N,24] z)", block.body + second, weights)
     onnx.save(original, path := tmp_path / "model.onnx")
     assert glufuse.optimize(path, path, everywhere=True).counts == {"MLP": 2}

@@ -156,6 +156,23 @@ def test_the_model_that_onnx_runtime_saves_runs_anywhere(is_optimized, tmp_path)
     assert not models.fused_nodes(onnx.load(saved))
 
 
+def test_options_without_constant_folding_still_fuse(tmp_path):
+    entry = (
+        "add_session_config_entry",
+        "optimization.disable_specified_optimizers",
+        "ConstantFolding",
+    )
+    assert compare(files.save(tmp_path), lambda: configured(entry)).report.sites
+
+
+def test_the_library_is_registered_only_for_fused_nodes():
+    options = ort.SessionOptions()
+    model = models.parse("(T[N] x) => (T[N] y)", "y = Neg(x)")
+    glufuse.InferenceSession(model.SerializeToString(), options)
+    with pytest.raises(RuntimeError, match=r"glufuse\.registered"):
+        options.get_session_config_entry("glufuse.registered")
+
+
 def test_approximated_gelu_is_left_to_onnx_runtime():
     model = gates.glu_model("GeGLU")
     entry = ("add_session_config_entry", "optimization.enable_gelu_approximation", "1")

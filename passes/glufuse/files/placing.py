@@ -1,14 +1,15 @@
 """Putting a finished model and its data file into their folder, whole at every instant.
 
-A data file that another model refers to is never overwritten or deleted. Tools fetch a data file by
-its conventional name, so where the replaced model holds that name, the switch takes two steps: to
-the new data under a second name, and from there to a copy under the first. A hard link would save
-the copy, but onnx refuses to load a data file that has two.
+Only the replaced model's data files are overwritten or deleted, and only if no other model refers
+to them. Tools fetch a data file by its conventional name, so where the replaced model holds that
+name, the switch takes two steps: to the new data under a second name, and from there to a copy
+under the first. A hard link would save the copy, but onnx refuses to load data that has two.
 """
 
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import itertools
 import os
 import re
@@ -23,8 +24,8 @@ from glufuse.files.reading import Loaded
 
 _INTERIM = ".next"
 _INTERIM_SUFFIX = re.compile(rf"{re.escape(_INTERIM)}\d*$")
-# What follows the model's name in a data file's, if that is a number or a digest of ours.
-_NUMBERED = r"\.(\d+|[0-9a-f]{12})[._]data"
+# Files of format version 1 name their data after its digest, which new data would belie.
+_DIGEST_NAME = re.compile(r".*\.[0-9a-f]{12}\.data")
 _OWNER_READS_AND_WRITES = 0o600
 
 
@@ -50,78 +51,82 @@ class Placement:
     """Made and used under the folder's lock."""
 
     def __init__(self, path: Path, source: Loaded | None) -> None:
-        self._path, self._source = folders.entry(path), source
-        self._replaced = folders.data_of(self._path)
-        self._needed = folders.data_of_others(self._path)
-        data_files = source.data_files if source else frozenset()
+        self._path, self._folder = folders.entry(path), folders.entry(path).parent
+        self._source_data = sorted(source.data_files) if source else []
         chain = folders.link_chain(source.path) if source and source.path else []
-        self._source_files, self._is_in_place = [*data_files, *chain], self._path in chain
-        source_data = {link for file in data_files for link in folders.link_chain(file)}
-        if self._path in self._needed | source_data:
-            raise GlufuseError(f"cannot write '{path}': it holds a model's weights")
-        if not self._is_in_place:
-            self._needed |= source_data
+        self._source_files, self._is_in_place = [*self._source_data, *chain], self._path in chain
+        self._replaced = folders.data_of(self._path)
         self.warnings: list[str] = []
+
+        inside = {file for file in self._replaced if file.is_relative_to(self._folder)}
+        nearby = {self._folder, *(file.parent for file in inside if file.parent.is_dir())}
+        others = folders.data_of_others(self._path, nearby) if self._path.exists() else set()
+        read = {link for file in self._source_data for link in folders.link_chain(file)}
+        if self._path in read or self._path in (others or ()):
+            raise GlufuseError(f"cannot write '{path}': it holds a model's weights")
+        self._needed = {
+            self._path,
+            *(others or ()),
+            *(() if self._is_in_place else (*read, *chain)),
+        }
+        # What we may overwrite or delete.
+        self._released = set() if others is None else inside - self._needed
 
     def put_inline(self, model: Path) -> None:
         self._move(model, self._path, self._path)
-        self._delete_replaced_data(None)
+        self._delete_released(None)
 
     def put_external(self, data: Path, write_model: Callable[[str], Path]) -> None:
-        """`write_model` stages a model that refers to a data file of the given name."""
+        """`write_model` stages a model that refers to a data file at the given location."""
         wanted = next(self._data_names())
-        final = self._first_free(self._data_names())
-        if final.name != wanted:
-            self.warnings.append(f"'{wanted}' is in use, so the weights are in '{final.name}'")
-        model = write_model(final.name)
-        # Both files are as private as those that they replace.
-        like = next(filter(Path.exists, [final, *sorted(self._replaced)]), self._path)
-        if final not in self._replaced:
-            self._move(data, final, like)
-            self._move(model, self._path, self._path)
-            self._delete_replaced_data(final)
-            return
-        names = (f"{final.name}{_INTERIM}{n or ''}" for n in itertools.count())
-        interim = self._first_free(
-            name for name in names if final.with_name(name) not in self._replaced
-        )
-        first = write_model(interim.name)
-        shutil.copyfile(data, copy := data.with_suffix(".copy"))
-        sync(copy)
-        self._move(data, interim, like)
-        self._move(first, self._path, self._path)
-        self._move(copy, final, like)
+        name = next(name for name in self._data_names() if self._is_free(name, data))
+        if name != wanted:
+            self.warnings.append(f"'{wanted}' is in use, so the weights are in '{name}'")
+        final, model = self._folder / name, write_model(name)
+        like = min(filter(Path.exists, self._replaced), default=self._path)
+        if final in self._replaced:
+            names = (f"{name}{_INTERIM}{number or ''}" for number in itertools.count())
+            interim = next(name for name in names if self._is_free(name, data, switching=False))
+            first, copy = write_model(interim), data.with_suffix(".copy")
+            shutil.copyfile(data, copy)
+            sync(copy)
+            self._move(copy, self._folder / interim, like)
+            self._move(first, self._path, self._path)
+            self._released.add(self._folder / interim)
+        self._move(data, final, like)
         self._move(model, self._path, self._path)
-        interim.unlink()
-        self._delete_replaced_data(final)
+        self._delete_released(final)
 
     def _data_names(self) -> Iterator[str]:
         """From the best on."""
-        files = sorted(self._source.data_files) if self._source else []
-        names = [_INTERIM_SUFFIX.sub("", file.name) for file in files]
-        if self._is_in_place and len(files) == 1 and files[0].parent == self._path.parent:
-            is_ours = re.fullmatch(re.escape(self._path.name) + _NUMBERED, names[0])
-            yield from [] if is_ours else names
-        suffix = "_data" if any(name.endswith("_data") for name in names) else ".data"
+        files = sorted(self._replaced) if self._is_in_place else self._source_data
+        files = [_before_interim(file) for file in files]
+        is_alone = self._is_in_place and len(files) == 1 and files[0].is_relative_to(self._folder)
+        if is_alone and not _DIGEST_NAME.fullmatch(files[0].name):
+            yield str(files[0].relative_to(self._folder))
+        suffix = "_data" if any(file.name.endswith("_data") for file in files) else ".data"
         yield self._path.name + suffix
         yield from (f"{self._path.name}.{number}{suffix}" for number in itertools.count(2))
 
-    def _first_free(self, names: Iterator[str]) -> Path:
-        """A file there that no model needs, and that is no model, is an earlier output's."""
-        places = (self._path.with_name(name) for name in names)
-        return next(
-            place
-            for place in places
-            if place not in self._needed and not place.is_dir() and not folders.is_model(place)
-        )
+    def _is_free(self, name: str, data: Path, *, switching: bool = True) -> bool:
+        """Any other file may be needed by a model that we cannot see, so it is never changed."""
+        place = self._folder / name
+        if place in self._replaced:
+            return switching and place in self._released
+        if place in self._needed or not os.path.lexists(place):
+            return place not in self._needed
+        # A save that was cut short leaves the data that the model has just left, or our own.
+        was_left = place in map(_before_interim, self._released)
+        return was_left or (place.is_file() and filecmp.cmp(place, data, shallow=False))
 
     def _move(self, staged: Path, place: Path, like: Path) -> None:
         """It gets the mode and owner of `like`, or else no more readers than the input has."""
         if like.exists():
             status = like.stat()
             staged.chmod(stat.S_IMODE(status.st_mode))
-            with contextlib.suppress(PermissionError):  # only root may give a file away
-                os.chown(staged, status.st_uid, status.st_gid)
+            with contextlib.suppress(OSError):  # only root may give a file away
+                os.chown(staged, -1, status.st_gid)
+                os.chown(staged, status.st_uid, -1)
         else:
             mode = stat.S_IMODE(staged.stat().st_mode)
             for file in filter(Path.exists, self._source_files):
@@ -131,11 +136,13 @@ class Placement:
         with contextlib.suppress(OSError):  # not every file system syncs a folder
             sync(place.parent)
 
-    def _delete_replaced_data(self, kept: Path | None) -> None:
-        """Models in another folder are out of sight, so its files stay."""
-        unused = self._replaced - self._needed - {kept, self._path}
-        elsewhere = {file for file in unused if file.parent != self._path.parent}
-        self.warnings += [f"'{f}' is no longer used by this model" for f in sorted(elsewhere)[:3]]
-        for file in unused - elsewhere:
-            if not file.is_dir() and not folders.is_model(file):
+    def _delete_released(self, kept: Path | None) -> None:
+        for file in self._released - {kept}:
+            if not file.is_dir():
                 file.unlink(missing_ok=True)
+
+
+def _before_interim(file: Path) -> Path:
+    """The name that a switch was on its way to, if it stopped at this one."""
+    final = Path(_INTERIM_SUFFIX.sub("", str(file)))
+    return final if final.is_file() else file

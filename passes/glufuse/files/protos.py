@@ -16,7 +16,7 @@ def _attributes(model: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
     def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.AttributeProto]:
         for attribute in (attribute for node in nodes for attribute in node.attribute):
             yield attribute
-            for graph in _graphs_of(attribute):
+            for graph in graphs_of(attribute):
                 yield from walk(graph.node)
 
     yield from walk(model.graph.node)
@@ -25,7 +25,7 @@ def _attributes(model: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
         yield from walk(function.node)
 
 
-def _graphs_of(attribute: onnx.AttributeProto) -> Iterable[onnx.GraphProto]:
+def graphs_of(attribute: onnx.AttributeProto) -> Iterable[onnx.GraphProto]:
     return [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
@@ -34,7 +34,7 @@ def locations(model: onnx.ModelProto) -> list[onnx.StringStringEntryProto]:
     tensors = list(model.graph.initializer)
     for attribute in _attributes(model):
         tensors += [attribute.t, *attribute.tensors]
-        for graph in _graphs_of(attribute):
+        for graph in graphs_of(attribute):
             tensors += graph.initializer
     external = (tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL)
     return [

@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from glufuse.errors import GlufuseError
+from glufuse.files.protos import graphs_of
 
 # Subgraphs and function calls together. Protobuf itself stops at about 32 subgraphs.
 MOST_NESTING = 30
@@ -61,7 +62,7 @@ def _walk(nodes: Iterable[onnx.NodeProto], depth: int) -> Iterator[tuple[onnx.No
     for node in nodes:
         yield node, depth
         for attribute in node.attribute:
-            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            for graph in graphs_of(attribute):
                 yield from _walk_graph(graph, depth + 1)
 
 

@@ -76,6 +76,7 @@ class _Weights:
     def __init__(self, model: ir.Model) -> None:
         self._graph, self._names = model.graph, Names(model)
         self._by_content: dict[object, ir.Value] = {}
+        self._by_transpose: dict[object, ir.Value] = {}
         self._unread: dict[object, list[tuple[ir.Value, ir.TensorProtocol]]] = defaultdict(list)
         for value in model.graph.initializers.values():
             if (tensor := stored_tensor(value)) is not None:
@@ -83,9 +84,18 @@ class _Weights:
 
     def add(self, name: str, array: Array, recipe: Recipe) -> ir.Value:
         dtype = ir.DataType.from_numpy(array.dtype)
-        for value, tensor in self._unread.pop((dtype, array.shape), ()):
-            self._by_content.setdefault(_content(tensor.numpy()), value)
+        for shape in (array.shape, array.shape[::-1]):
+            for value, tensor in self._unread.pop((dtype, shape), ()):
+                stored = tensor.numpy()
+                self._by_content.setdefault(_content(stored), value)
+                if stored.ndim == 2:  # as a Gemm outside the block may have kept it
+                    self._by_transpose.setdefault(_content(stored.T), value)
         content = _content(array)
+        if content not in self._by_content and content in self._by_transpose:
+            node = ir.node("Transpose", [self._by_transpose[content]])
+            self._names.assign([node], name)
+            self._graph.insert_before(self._graph[0], node)
+            self._by_content[content] = node.outputs[0]
         if content not in self._by_content:
             name = self._names.fresh(name)
             self._by_content[content] = ir.Value(

@@ -57,6 +57,12 @@ class CallerOptions:
         return bool(self.options.optimized_model_filepath) or "1" in map(self.entry, _WRITE_A_MODEL)
 
     @property
+    def lays_out(self) -> bool:
+        """Whether ONNX Runtime runs its layout pass, and can hand us the result."""
+        is_on = self.options.graph_optimization_level == ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+        return bool(is_on) and self.entry("session.save_model_format") != "ORT"
+
+    @property
     def changed_kinds(self) -> list[str]:
         return [kind for key, kind in _CHANGE_A_KIND.items() if self.entry(key) == "1"]
 
@@ -76,7 +82,9 @@ class CallerOptions:
     def runs_on_cpu(self, providers: Any, provider_options: Sequence[Any] | None) -> bool:
         """A provider that is named may be missing, and a policy may pick one that is not."""
         available = set(ort.get_available_providers())
-        named = {entry if isinstance(entry, str) else entry[0] for entry in providers or available}
+        named = {
+            entry[0] if isinstance(entry, tuple) else str(entry) for entry in providers or available
+        }
         if named & available <= _CPU_PROVIDERS and not library.has_providers(self.options):
             return True
         model = _model([], {"y": onnx.numpy_helper.from_array(_STAND_IN, "y")}, ["y"])
@@ -95,14 +103,15 @@ class CallerOptions:
         stored = {name: onnx.numpy_helper.from_array(_STAND_IN, name) for name in names}
         nodes, outputs = [], list(names)
         if loaded.data_files:
-            # Only its shape is read. Files in memory would have to hold its location, too.
-            unread, shape = fresh("unread"), fresh("shape")
-            stored[unread] = _external(unread, ".")
-            nodes, outputs = [helper.make_node("Shape", [unread], [shape])], [*outputs, shape]
-        if loaded.data_files and self.data_folder:
-            # Not every version looks in that folder.
-            first = fresh("first")
-            location = min(loaded.data_files).relative_to(self.data_folder.resolve())
+            # Data files in memory would have to include one that is not the model's.
+            first, unread, shape = map(fresh, ("first", "unread", "shape"))
+            location = Path("probe.onnx")
+            if self.data_folder:
+                # Not every version looks there. The only other name that it surely has is its own,
+                # which will do for a tensor that is never read.
+                location = min(loaded.data_files).relative_to(self.data_folder.resolve())
+                stored[unread] = _external(unread, ".")
+                nodes, outputs = [helper.make_node("Shape", [unread], [shape])], [*outputs, shape]
             stored[first], outputs = _external(first, str(location)), [*outputs, first]
         if not outputs:
             return
@@ -112,7 +121,7 @@ class CallerOptions:
             try:
                 results = library.open_session(path, options).run(None, {})
             except Exception as error:  # ONNX Runtime's errors share no base class
-                raise GlufuseError("the options supply weights from elsewhere") from error
+                raise GlufuseError("the options may supply weights from elsewhere") from error
         for name, result in zip(names, results, strict=False):
             if result.shape != _STAND_IN.shape:
                 raise GlufuseError(f"the options replace the weight '{name}'")
