@@ -12,6 +12,7 @@ STEPS = {
     "no-op Casts": "xNEXT = Cast<to=1>(x#)",
     "Casts to float16 and back": "n# = Cast<to=10>(x#) xNEXT = Cast<to=1>(n#)",
     "Casts, each read by a site": "xNEXT = Cast<to=1>(x#) r# = Relu(xNEXT) uNEXT = Mul(r#, u#)",
+    "products of one gate": "s# = Sigmoid(b) t# = Mul(s#, x#) xNEXT = Mul(t#, b)",
     "function calls": "xNEXT = local.Gate(x#, b)",
     "MLPs with one weight": "g# = MatMul(x#, w) v# = MatMul(x#, w) r# = Relu(g#) k# = Mul(r#, v#)"
     " xNEXT = MatMul(k#, w)",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -25,6 +24,9 @@ from glufuse.rewrite.nodes import Replacement, prepare
 from glufuse.runtime.library import load_warnings
 from glufuse.shapes.inference import dimension_names
 
+# Two or three are usual. The limit keeps the time linear on a graph that would take more.
+_MOST_TURNS = 8
+
 
 @reading_a_model()
 def fuse(
@@ -46,7 +48,7 @@ def fuse(
     # Going on until nothing is found also means that a second run changes nothing.
     failed: set[Place] = set()
     with versions.weights_as_constants(model):
-        for turn in itertools.count():
+        for turn in range(_MOST_TURNS):
             progress("Matching", 0, 0)
             facts, matches = _match(model, options, respect_layout, failed)
             if turn == 0:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
@@ -41,7 +41,10 @@ def substitute(old: ir.Value, new: ir.Value) -> None:
     new.name, new.doc_string = old.name, old.doc_string
     new.type, new.shape = old.type, old.shape
     new.metadata_props.update(old.metadata_props)
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    # onnx_ir's own search of the outputs is slow enough to show on a graph with thousands.
+    while old.is_graph_output() and old.graph is not None:
+        old.graph.outputs[old.graph.outputs.index(old)] = new
+    old.replace_all_uses_with(new)
 
 
 def bypass(node: ir.Node, source: ir.Value) -> None:
@@ -66,12 +69,15 @@ def remove_unused(model: ir.Model, suspects: Iterable[ir.Value]) -> None:
     def unused(value: ir.Value) -> bool:
         return not value.uses() and not value.is_graph_output()
 
+    dead: dict[ir.Graph | None, list[ir.Node]] = defaultdict(list)
     for node in reversed(list(model.graph.all_nodes())):
         if not suspected.isdisjoint(node.outputs) and all(map(unused, node.outputs)):
             suspected.update(filter(None, node.inputs))
-            assert node.graph is not None
-            node.graph.remove(node, safe=True)
-    for graph in model.graphs():
+            dead[node.graph].append(node)
+            for index in range(len(node.inputs)):
+                node.replace_input_with(index, None)
+    for graph in list(model.graphs()):
+        graph.remove(dead[graph])
         for name, value in list(graph.initializers.items()):
             if value in suspected and unused(value) and not value.is_graph_input():
                 del graph.initializers[name]

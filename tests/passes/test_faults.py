@@ -1,5 +1,6 @@
 """Models that ONNX Runtime runs, but that tempt a wrong size, a refusal or a hang."""
 
+import chains
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -62,6 +63,60 @@ def test_four_bit_ops_need_no_import():
     models.assert_same_results(original, model)
 
 
+@pytest.mark.parametrize(
+    "size",
+    [
+        # ONNX Runtime does not round the product to float16, and so gets 2.
+        "h = Cast<to=10>(thirty) p = Mul(h, tenth) n = Cast<to=7>(p) a = Slice(x, zero, n)",
+        'a = Resize(x, "", scales)',
+        "a = Slice(x, last, end, zero, last)",
+    ],
+)
+def test_sizes_that_onnx_runtime_works_out_in_its_own_way(size):
+    numbers = {"thirty": [30], "tenth": np.float16([0.1]), "zero": [0], "last": [-1]}
+    numbers |= {"scales": np.float32([0.7, 1]), "end": [2**63 - 1]}
+    body = (
+        f"{size} r = Shape<end=1>(a) k = Cast<to=1>(r) z = Mul(a, k) s = Sigmoid(z) y = Mul(a, s)"
+    )
+    original = models.parse("(T[10,4] x) => (T[?,4] y)", body, numbers)
+    feeds = models.draw(original)
+    actual = models.run(models.fuse(original)[0], feeds, plugin=True, optimized=False)
+    models.assert_close(actual, models.run(original, feeds, optimized=False), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("body", "kind"),
+    [
+        ("t = local.Mystery(x) s = Sigmoid(t) u = Mul(t, s) v = Transpose(u) y = Neg(v)", "Swish"),
+        ("t = Squeeze(x) y = CumSum(t, one)", "CumSum"),
+        ("c = Cast<to=8>(one) k = CastLike(c, x) s = Sigmoid(x) y = Mul(x, s)", "Swish"),
+        ("a, b = Split<num_outputs=2>(few) t = Relu(a) y = Mul(t, b)", "ReGLU"),
+        (
+            "q = Cast<to=3>(x) a = DequantizeLinear(q, many) b = DequantizeLinear(q, same)"
+            " s = Sigmoid(a) y = Mul(b, s)",
+            "Swish",
+        ),
+    ],
+)
+def test_sites_of_which_little_is_known(body, kind):
+    numbers = {"one": np.int64(1), "few": np.arange(8, dtype="f")}
+    numbers |= dict.fromkeys(["many", "same"], np.full(99, 0.1, "f"))
+    report = models.fuse(models.parse("(T[N,99] x) => (T[] y)", body, numbers))[1]
+    assert (report.counts, report.warnings) == ({kind: 1}, [])
+
+
+def test_a_size_that_contradicts_a_proved_one_is_not_kept():
+    original = models.parse("(T[4,8] x) => (T[4,8] y)", "a = Neg(x) s = Sigmoid(a) y = Mul(a, s)")
+    original.graph.value_info.append(onnx.helper.make_tensor_value_info("a", 1, [1, 8]))
+    (info,) = models.fuse(original)[0].graph.value_info
+    assert [dim.dim_value for dim in info.type.tensor_type.shape.dim] == [4, 8]
+
+
+def test_a_chain_of_products_of_one_gate_fuses_whole():
+    report = models.fuse(chains.chain("products of one gate", 90))[1]
+    assert report.counts == {"SwiGLU": 30}
+
+
 def test_conversions_that_differ_are_not_taken_for_one():
     body = "a = DequantizeLinear(q, k) b = DequantizeLinear(q, other) s = Sigmoid(a) y = Mul(b, s)"
     original = models.parse("(uint8[N] q) => (T[N] y)", body, {"k": 0.05, "other": 0.06})
@@ -85,13 +140,17 @@ def test_a_name_that_a_loop_reuses_does_not_hide_an_operand():
     [
         ("q, k, z = DynamicQuantizeLinear(h)", True),
         ("u = Transpose(h) q, k, z = DynamicQuantizeLinear(u)", True),
+        ("q = local.Quantize(h)", True),
         ("u = MatMul(h, b) q, k, z = DynamicQuantizeLinear(u)", False),
         ("q, k, z = DynamicQuantizeLinear(a)", False),
     ],
 )
 def test_an_activation_that_feeds_a_dynamic_quantizer(reader, is_left):
     body = f"{gates.SPELLINGS['SwiGLU']} {reader}"
-    original = models.parse("(T[8,8] a, T[8,8] b) => (T[8,8] h, uint8[8,8] q)", body)
+    function = """ <domain: "local", opset_import: ["": 20]>
+        Quantize (x) => (q) { q, k, z = DynamicQuantizeLinear(x) }"""
+    signature = "(T[8,8] a, T[8,8] b) => (T[8,8] h, uint8[8,8] q)"
+    original = models.parse(signature, body, functions=function)
     report = models.fuse(original, everywhere=False)[1]
     assert ("dynamic quantizer" in models.reasons(report), not report.sites) == (is_left, is_left)
     assert models.fuse(original)[1].counts == {"SwiGLU": 1}

@@ -14,6 +14,7 @@ from support.generator import generate
 
 import glufuse
 from glufuse import ops
+from glufuse.runtime import library
 
 COUNT, BATCH = int(os.environ.get("GLUFUSE_TEST_GRAPHS", "200")), 20
 ROWS = (1, 3, 14)
@@ -117,6 +118,7 @@ def try_graph(seed, folder):
     return len(checks[False])
 
 
+@pytest.mark.skipif(library.library_narrows_float16(), reason="needs ONNX Runtime 1.23")
 @pytest.mark.parametrize("first", range(0, COUNT, BATCH))
 def test_generated_graphs(first, tmp_path):
     compared = 0

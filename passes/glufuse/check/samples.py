@@ -34,7 +34,7 @@ def shape_for(facts: Facts, site: Site) -> tuple[int, ...]:
     """A small shape of the site's rank, with the real size on each axis that the site relies on."""
     sizes = facts.shape(site.inputs[0])
     axis = int(site.attributes.get("axis", -1))
-    rank = max(2, axis + 1, -axis) if sizes is None else len(sizes)
+    rank = site.assumed_rank if sizes is None else len(sizes)
     if site.block:
         return (*[1] * (rank - 2), len(_ROW_SCALES), site.block.gate.depth)[-rank:]
     shape = [_SHORT_AXIS if n >= rank - _SHORT_AXES else 1 for n in range(rank)]
@@ -88,7 +88,7 @@ def shorten(replacement: Replacement, probe: Probe) -> tuple[Replacement, Probe]
     )
     attributes = dict(replacement.attributes)
     for name in ("gate_slice", "value_slice"):
-        attributes[name] = ir.tensor(move_all(np.asarray(attributes[name])))
+        attributes[name] = ir.tensor(move_all(np.asarray(site.attributes[name])))
     site = dataclasses.replace(site, halves=dataclasses.replace(site.halves, size=short))
     return dataclasses.replace(replacement, site=site, attributes=attributes), probe
 

@@ -46,7 +46,13 @@ def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Site |
         if whole and whole.gate.kind not in skip:
             yield _whole_glu(algebra, whole, root)
         return
-    product = algebra.product(output)
+    for product in algebra.products(output):
+        yield from _match_product(algebra, product, skip)
+
+
+def _match_product(
+    algebra: Algebra, product: Term, skip: Collection[str]
+) -> Iterator[Site | Refusal]:
     factors = product.factors()
     for factor in factors if len(factors) <= _MOST_FACTORS else ():
         try:
@@ -136,23 +142,10 @@ def _make_site(
             raise Refused(
                 "its types differ" if mixed else f"no kernel takes {ops.type_name(dtype)}"
             )
-    if value is not None and _one_broadcasts(facts, *inputs):
+    if value is not None and facts.one_broadcasts(*inputs):
         raise Refused("the gate and the value do not have one shape")
     _require_legal(facts, site)
     return site
-
-
-def _one_broadcasts(facts: Facts, gate: ir.Value, value: ir.Value) -> bool:
-    """The kernels would give the right result, but compute a repeated gate over and over."""
-    first, second = facts.hint(gate), facts.hint(value)
-    if first is None or second is None:
-        return False
-    if len(first.dims) != len(second.dims):
-        return True
-    if (first.sizes[-1:] == [1]) != (second.sizes[-1:] == [1]):
-        return True
-    pairs = zip(first.sizes, second.sizes, strict=True)
-    return any(None not in pair and pair[0] != pair[1] for pair in pairs)
 
 
 def _require_legal(facts: Facts, site: Site) -> None:

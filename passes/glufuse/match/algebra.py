@@ -36,6 +36,18 @@ class Term:
             scale *= part.total_scale()
         return scale
 
+    def depth(self) -> int:
+        return max((1 + part.depth() for part in self.parts or ()), default=0)
+
+    def pruned(self, depth: int) -> Term:
+        """The same tree, with each subtree at this depth as one factor."""
+        if not self.parts or not self.factors():
+            return self
+        if depth == 0:
+            return Term(self.value, self.inverted)
+        parts = tuple(part.pruned(depth - 1) for part in self.parts)
+        return Term(self.value, self.inverted, self.scale, parts)
+
     def isolate(self, kept: list[Term]) -> Term:
         """The same tree, with each largest subtree that has none of `kept` as one factor."""
         factors = self.factors()
@@ -76,6 +88,13 @@ class Algebra:
                 break
             node = operands(node, 1)[0].producer()
         return node
+
+    def products(self, value: ir.Value) -> Iterator[Term]:
+        """The whole product; then ever less of it, as its deeper factors may be another site's."""
+        tree = self.product(value)
+        yield tree
+        for depth in range(tree.depth() - 1, 1, -1):
+            yield tree.pruned(depth)
 
     def product(self, value: ir.Value, inverted: bool = False, depth: int = 0) -> Term:
         """Flatten a tree of single-use Mul and Div nodes."""

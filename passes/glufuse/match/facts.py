@@ -36,6 +36,7 @@ def optional(node: ir.Node, index: int) -> ir.Value | None:
 class Facts:
     def __init__(self, model: ir.Model) -> None:
         self.opsets = dict(model.opset_imports)
+        self.functions = model.functions
         self.nodes = list(model.graph.all_nodes())
         self._known = defaultdict(Known, inference.infer(model))
         self._order = {node: index for index, node in enumerate(self.nodes)}
@@ -57,13 +58,18 @@ class Facts:
             return self.through_casts(source)
         if name not in _DUPLICATED:
             return None
-        parameters = [
-            value and (self._known[value] if self.constant(value) is not None else value)
-            for value in node.inputs[1:]
-        ]
+        # A weight's scales can be large, so they are not read to be compared.
+        is_weight = stored_tensor(source) is not None
+        parameters = [value and self._content(value, is_weight) for value in node.inputs[1:]]
         attributes = {(key, str(attribute.value)) for key, attribute in node.attributes.items()}
         key = (node.graph, name, self.through_casts(source), *parameters, *sorted(attributes))
         return conversions.setdefault(key, output)
+
+    def _content(self, value: ir.Value, only_if_small: bool) -> object:
+        if self.constant(value) is not None:
+            return self._known[value]
+        tensor = None if only_if_small else stored_tensor(value)
+        return value if tensor is None else (self._known[value], tensor.tobytes())
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
         known = self._known[value]
@@ -82,6 +88,18 @@ class Facts:
         if declared is None or len(declared) != len(dims):
             return Hint(dims)
         return Hint(tuple(b if a is None else a for a, b in zip(dims, declared, strict=True)))
+
+    def one_broadcasts(self, a: ir.Value, b: ir.Value) -> bool:
+        """Whether that is likely. A kernel would be right, but repeat work that is done once."""
+        first, second = self.hint(a), self.hint(b)
+        if first is None or second is None:
+            return False
+        if len(first.dims) != len(second.dims) or (first.sizes[-1:] == [1]) != (
+            second.sizes[-1:] == [1]
+        ):
+            return True
+        pairs = zip(first.sizes, second.sizes, strict=True)
+        return any(None not in pair and pair[0] != pair[1] for pair in pairs)
 
     def constant(self, value: ir.Value) -> Array | None:
         return self._known[value].constant
@@ -129,8 +147,8 @@ class Facts:
 
     def between(self, inputs: Collection[ir.Value], output: ir.Value) -> list[ir.Node]:
         """The nodes that compute `output` from `inputs` and constants, in the graph's order."""
-        # A constant may then be computed from that input, and be of its size.
-        sizes = {array.size for array in map(self.constant, inputs) if array is not None}
+        # Then other constants may be computed from that input.
+        has_constant = any(self.constant(value) is not None for value in inputs)
         nodes: set[ir.Node] = set()
         pending = [output]
         while pending:
@@ -138,7 +156,7 @@ class Facts:
             node, array = value.producer(), self.constant(value)
             if node is None or node in nodes or value in inputs or op_name(node) in _SOURCES:
                 continue
-            if value is not output and array is not None and array.size not in sizes:
+            if value is not output and array is not None and (array.size == 1 or not has_constant):
                 continue
             nodes.add(node)
             pending.extend(self.data_inputs(node))

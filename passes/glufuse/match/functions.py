@@ -9,6 +9,7 @@ from glufuse.graphs import op_name
 from glufuse.inlining import can_inline, inline
 from glufuse.match.facts import Facts
 from glufuse.match.finder import Matches, find_sites
+from glufuse.match.sites import Site
 from glufuse.options import Options
 
 _OWNER = "glufuse.function"
@@ -30,15 +31,17 @@ def survey(
     inline(copy, set(names))
     facts = Facts(copy)
     matches = find_sites(facts, options, respect_layout=respect_layout)
-    nodes = {node for site in matches.sites for node in _sources(facts, site.operands, site.output)}
+    nodes: set[ir.Node] = set()
+    for site in matches.sites:
+        _add_sources(facts, site, nodes)
     marks = {mark for node in nodes for mark in node.metadata_props}
     return {name for index, name in enumerate(names) if f"{_OWNER}.{index}" in marks}, matches
 
 
-def _sources(facts: Facts, inputs: tuple[ir.Value, ...], output: ir.Value) -> set[ir.Node]:
+def _add_sources(facts: Facts, site: Site, found: set[ir.Node]) -> None:
     """A site's nodes, and those that give it its constants or that it sees through."""
-    nodes = facts.between(inputs, output)
-    found, pending = set(nodes), list(nodes)
+    inputs, pending = site.operands, facts.between(site.operands, site.output)
+    found.update(pending)
     while pending:
         reader = pending.pop()
         # Of these inputs only a type or a shape is used, which is known through a call too.
@@ -49,7 +52,6 @@ def _sources(facts: Facts, inputs: tuple[ir.Value, ...], output: ir.Value) -> se
             if node and node not in found and (is_seen_through or value not in inputs):
                 found.add(node)
                 pending.append(node)
-    return found
 
 
 def warnings(model: ir.Model) -> list[str]:

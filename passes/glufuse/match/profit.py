@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+
 import onnx_ir as ir
 
-from glufuse.graphs import op_name
+from glufuse.graphs import op_name, subgraphs
 from glufuse.match.facts import CASTS, Facts
 from glufuse.match.sites import Site
 from glufuse.tiling.planner import product
@@ -30,8 +32,7 @@ _LEAST_COLUMN_SCAN = {16: (64, _LEAST_SCAN_ELEMENTS), 32: (256, 1 << 18)}
 _WEIGHT_STEPS = (*CASTS, "Transpose")
 
 # Any change in the last bit of their input can tip a value to the next 8-bit step.
-_DYNAMIC_QUANTIZERS = {"DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul"}
-_DYNAMIC_QUANTIZERS |= {"com.microsoft.DynamicQuantizeLSTM"}
+_DYNAMIC_QUANTIZERS = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
 _ENDS_THE_WAY = {"Einsum", "FusedMatMul", "Gemm", "MatMul", "MatMulNBits", "Shape", "Size"}
 
 
@@ -55,12 +56,22 @@ def blocked_values(facts: Facts) -> set[ir.Value]:
 
 def quantized_values(facts: Facts) -> set[ir.Value]:
     """The values that reach a dynamic quantizer with no matrix product on the way."""
+
+    @functools.cache
+    def quantizes(op: ir.OperatorIdentifier) -> bool:
+        if op in facts.functions:
+            return any(quantizes(node.op_identifier()) for node in facts.functions[op].all_nodes())
+        return op[1] in _DYNAMIC_QUANTIZERS
+
+    pending = [v for node in facts.nodes if quantizes(node.op_identifier()) for v in node.inputs]
     quantized: set[ir.Value] = set()
-    for node in reversed(facts.nodes):
-        if op_name(node) in _DYNAMIC_QUANTIZERS:
-            quantized.update(filter(None, node.inputs[:1]))
-        elif node.op_type not in _ENDS_THE_WAY and not quantized.isdisjoint(node.outputs):
-            quantized.update(filter(None, node.inputs))
+    while pending:
+        value = pending.pop()
+        if value is None or value in quantized:
+            continue
+        quantized.add(value)
+        if (node := value.producer()) and node.op_type not in _ENDS_THE_WAY:
+            pending += [*node.inputs, *(v for body in subgraphs(node) for v in body.outputs)]
     return quantized
 
 
@@ -81,7 +92,7 @@ def why_unprofitable(facts: Facts, site: Site, quantized: set[ir.Value]) -> str 
 
 def _why_scan_is_slower(facts: Facts, site: Site) -> str | None:
     hint = facts.hint(site.inputs[0])
-    sizes = hint.sizes if hint else []
+    sizes = hint.sizes if hint else [None] * site.assumed_rank
     axis = int(site.attributes["axis"]) % len(sizes)
     length, inner, count = sizes[axis], product(sizes[axis + 1 :]), product(sizes)
     if inner == 1:

@@ -120,6 +120,12 @@ class Site:
         return (*self.inputs, self.gate_bias) if self.gate_bias else self.inputs
 
     @property
+    def assumed_rank(self) -> int:
+        """For an input of unknown rank: one that has the site's axis, last only if that is -1."""
+        axis = int(self.attributes.get("axis", -1))
+        return max(2, axis + 2, -axis)
+
+    @property
     def prepares_gate(self) -> bool:
         return self.gate_bias is not None or self.gate_scale != 1
 

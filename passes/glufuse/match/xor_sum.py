@@ -1,6 +1,7 @@
 """ReduceSum(Cast(BitwiseXor(a, b))). It is replaced if:
 
-1. a and b are int16 tensors of one shape, and the Cast widens to int32 or int64;
+1. a and b are int16 tensors, not known to differ in shape, and the Cast widens to int32 or
+   int64;
 2. the sum is over all elements;
 3. nothing else reads the XOR or its widened copy.
 
@@ -49,10 +50,8 @@ def _make_site(facts: Facts, xor: ir.Node, total: ir.Node) -> Site:
     if sum_type is None or sum_type not in _NAMES:
         name = ops.type_name(sum_type) if sum_type else "an unknown type"
         raise Refused(f"it sums in {name}, which one pass cannot keep exact")
-    # The kernel broadcasts if it must, but slowly.
-    hint = facts.hint(a)
-    if a is not b and (hint is None or hint != facts.hint(b)):
-        raise Refused("its inputs are not known to have one shape")
+    if facts.one_broadcasts(a, b):
+        raise Refused("its inputs do not have one shape")
     given, rank = optional(total, 1), len(facts.shape(xor.outputs[0]) or ())
     axes = facts.integers(given) if given else []
     if axes == []:

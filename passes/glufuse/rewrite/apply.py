@@ -10,8 +10,7 @@ import onnx_ir as ir
 from glufuse import ops, versions
 from glufuse.graphs import Names, remove_unused, substitute, values_of
 from glufuse.match.facts import Facts
-from glufuse.rewrite import float16
-from glufuse.rewrite.float16 import Edge, keep_float32
+from glufuse.rewrite.float16 import Edge, keep_float32, open_edges
 from glufuse.rewrite.nodes import Replacement
 from glufuse.rewrite.stale import forget_stale_sizes
 
@@ -25,11 +24,11 @@ def apply(model: ir.Model, facts: Facts, replacements: Sequence[Replacement]) ->
     forget_stale_sizes(model, facts)
     names = Names(model)
     _unhide_operands(model, replacements, names)
-    open_edges = [float16.open_edges(facts, replacement.site) for replacement in replacements]
+    all_open = [open_edges(facts, replacement.site) for replacement in replacements]
     stored: dict[int, ir.Value] = {}
     leftovers: list[ir.Value] = []
     edges: list[Edge] = []
-    for replacement, open_values in zip(replacements, open_edges, strict=True):
+    for replacement, open_values in zip(replacements, all_open, strict=True):
         site = replacement.site
         for role, tensor in replacement.weights.items():
             if id(tensor) not in stored:
@@ -41,7 +40,7 @@ def apply(model: ir.Model, facts: Facts, replacements: Sequence[Replacement]) ->
         weights = [stored[id(tensor)] for tensor in replacement.weights.values()]
         root = site.output.producer()
         assert root is not None
-        leftovers += filter(None, root.inputs)
+        leftovers.append(site.output)
         casts = _replace(facts, replacement, root, weights, names)
         edges += [Edge(site, cast) for value, cast in casts.items() if value in open_values]
         function = replacement.function(model)
@@ -94,7 +93,6 @@ def _replace(
             if not output.is_graph_output():
                 output.shape = ir.Shape(shape)
     graph.insert_before(root, nodes)
-    graph.remove(root, safe=True)
     return casts
 
 

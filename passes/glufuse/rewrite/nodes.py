@@ -100,7 +100,7 @@ def _plan(facts: Facts, site: Site, options: Options) -> tiling.Plan:
     # Where gate and value may broadcast, the result has the larger shape.
     is_pair = site.gate is not None and len(site.inputs) == 2
     dims = _bounds(facts, site.output if is_pair else site.inputs[0], options.dims)
-    shape: list[int | None] = [None] if dims is None else list(dims)
+    shape: list[int | None] = [None] * site.assumed_rank if dims is None else dims
     last_axis = True
     if site.block:
         rows = None if dims is None else product(shape[:-1])

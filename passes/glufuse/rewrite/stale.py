@@ -15,7 +15,7 @@ def forget_stale_sizes(model: ir.Model, facts: Facts) -> None:
     """Unproved sizes help ONNX Runtime to optimize, so they go only if one of them looks stale."""
     inner = [v for node in facts.nodes for v in node.outputs if v.shape and not v.is_graph_output()]
     is_dynamic = any(s is None or None in s for s in map(facts.shape, model.graph.inputs))
-    if not is_dynamic or not any(_looks_stale(facts, value) for value in inner):
+    if not any(_looks_stale(facts, value, is_dynamic) for value in inner):
         return
     for value in inner:
         declared, proved = declared_dims(value) or (), facts.shape(value)
@@ -25,11 +25,13 @@ def forget_stale_sizes(model: ir.Model, facts: Facts) -> None:
         value.shape = ir.Shape([size if isinstance(dim, int) else dim for dim, size in pairs])
 
 
-def _looks_stale(facts: Facts, value: ir.Value) -> bool:
-    """A static size where an input's dynamic one arrives, or where an unproved batch would be."""
+def _looks_stale(facts: Facts, value: ir.Value, is_dynamic: bool) -> bool:
+    """A size where another one or a dynamic one arrives, or where an unproved batch would be."""
     declared, hint = declared_dims(value) or (), facts.hint(value)
     if hint and any(
         isinstance(a, int) and a != b for a, b in zip(declared, hint.dims, strict=False)
     ):
         return True
-    return isinstance(declared[0], int) and (facts.shape(value) or (None,))[0] is None
+    return (
+        is_dynamic and isinstance(declared[0], int) and (facts.shape(value) or (None,))[0] is None
+    )

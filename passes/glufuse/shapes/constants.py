@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -9,12 +10,15 @@ import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
+from glufuse import ops
 from glufuse.graphs import op_name
 from glufuse.shapes.known import MOST_CONSTANT_ELEMENTS, UNPROVED, Array, Known
 
 # These only move the elements of their first input, or for Concat of all: so also unproved ones.
 _SELECTIONS = {"Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
 _ARITHMETIC = {"Add", "Cast", "Div", "Floor", "Mul", "Neg", "Reciprocal", "Sqrt", "Sub"}
+# These can turn a small difference in rounding into a large one.
+_MAGNIFYING = {"Add", "Floor", "Sub"}
 
 
 def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
@@ -58,12 +62,25 @@ def fold(node: ir.Node, inputs: Sequence[Known], opsets: Mapping[str, int]) -> K
     name, given = op_name(node), [k for k, value in zip(inputs, node.inputs, strict=True) if value]
     if name == "Shape" and given:
         return _shape(node, given[0])
+    result = _evaluate(node, given, opsets)
+    if result is None or result.size > MOST_CONSTANT_ELEMENTS or result.dtype.kind in "OSU":
+        return None
+    folded = Known.of_array(result, from_shape=any(known.is_partial for known in given))
+    reads_rough = any(known.is_rough for known in given[: 1 if name == "CastLike" else None])
+    if reads_rough and (name in _MAGNIFYING or result.dtype.kind in "biu"):
+        return None
+    rounds = folded.dtype == ops.FLOAT16 and name not in _SELECTIONS
+    return dataclasses.replace(folded, is_rough=reads_rough or rounds)
+
+
+def _evaluate(node: ir.Node, given: Sequence[Known], opsets: Mapping[str, int]) -> Array | None:
+    name = op_name(node)
     if name == "CastLike" and len(given) == 2:
         array, dtype = given[0].constant, given[1].dtype
         if array is None or dtype is None or not dtype.is_floating_point():
             return None
         with np.errstate(all="ignore"):
-            return Known.of_array(array.astype(dtype.numpy()))
+            return array.astype(dtype.numpy())
     if name not in _SELECTIONS and name not in _ARITHMETIC:
         return None
     moved = len(given) if name == "Concat" else int(name in _SELECTIONS)
@@ -73,11 +90,9 @@ def fold(node: ir.Node, inputs: Sequence[Known], opsets: Mapping[str, int]) -> K
             return None
         arrays.append(array)
     try:
-        result = evaluator(lone_node(node), opsets)(arrays)
-        folded = Known.of_array(result, from_shape=any(known.is_partial for known in given))
+        return evaluator(lone_node(node), opsets)(arrays)
     except Exception:  # a malformed node is no constant
         return None
-    return folded if result.size <= MOST_CONSTANT_ELEMENTS else None
 
 
 def _shape(node: ir.Node, operand: Known) -> Known | None:

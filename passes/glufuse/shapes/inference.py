@@ -29,6 +29,8 @@ def infer(model: ir.Model) -> dict[ir.Value, Known]:
         inputs.append(known if known.is_sequence else known.with_dims(declared_dims(value)))
     walk = _Walk(model)
     walk.graph(model.graph, inputs, model.opset_imports)
+    for node in reversed(list(model.graph.all_nodes())):
+        walk.pass_types_back(node, model.opset_imports)
     return walk.known
 
 
@@ -53,6 +55,18 @@ class _Walk:
         for node in graph:
             self._record(node.outputs, self._node(node, opsets))
         return self._read(graph.outputs)
+
+    def pass_types_back(self, node: ir.Node, opsets: Opsets) -> None:
+        """After an unknown op, a type shows only at the next weight or output."""
+        if all(self.known.get(value, Known()).dtype for value in node.inputs if value):
+            return
+        schema = standard_ops.find_schema(node.op_type, node.domain, opsets.get(node.domain, 0))
+        if schema and not subgraphs(node):
+            inputs, outputs = self._read(node.inputs), self._read(node.outputs)
+            self._write(node.inputs, standard_ops.types_from_outputs(schema, inputs, outputs))
+
+    def _write(self, values: Sequence[ir.Value | None], results: Sequence[Known]) -> None:
+        self.known.update((v, known) for v, known in zip(values, results, strict=True) if v)
 
     def _read(self, values: Sequence[ir.Value | None]) -> list[Known]:
         return [self.known.get(value, Known()) if value else Known() for value in values]
@@ -87,7 +101,9 @@ class _Walk:
             return other_ops.infer(node, inputs)
         if any(known.dtype is None for known in inputs):
             inputs = standard_ops.complete_types(schema, inputs)
-            self.known.update((v, k) for v, k in zip(node.inputs, inputs, strict=True) if v)
+            self._write(node.inputs, inputs)
+        if standard_ops.is_disputed(node, inputs):
+            return [inputs[0].with_dims(None)]
         proto = constants.lone_node(node)
         key = (schema.since_version, proto.SerializeToString(), *inputs)
         if key not in self._results:
@@ -98,7 +114,7 @@ class _Walk:
     def _call(self, node: ir.Node, inputs: list[Known]) -> list[Known]:
         function = self._functions[node.op_identifier()]
         stand_ins = [value and ir.Value(name="argument") for value in node.inputs]
-        self.known.update((v, k) for v, k in zip(stand_ins, inputs, strict=True) if v)
+        self._write(stand_ins, inputs)
         body = Expansion(function, node, stand_ins, str)
         for inner in body.nodes:
             self._record(inner.outputs, self._node(inner, function.opset_imports))

@@ -18,6 +18,8 @@ Sizes = tuple[int | None, ...]
 Dims = tuple[int | str | None, ...]
 
 MOST_CONSTANT_ELEMENTS = 64
+# A longer shape is taken for unknown, so that no chain of nodes can grow one.
+MOST_RANK = 32
 # Stands for an unproved size among the elements of a partial constant.
 UNPROVED = np.iinfo(np.int64).min
 
@@ -48,6 +50,8 @@ class Known:
     is_sequence: bool = False  # of tensors like this
     data: bytes | None = None  # of a small constant
     is_partial: bool = False  # the data comes from a Shape, and holds UNPROVED
+    # It was computed by way of float16, where ONNX Runtime may round less often.
+    is_rough: bool = False
 
     @classmethod
     def of_array(cls, array: Array, *, from_shape: bool = False) -> Known:

@@ -73,6 +73,10 @@ def _same_rank(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     return [inputs[0].with_dims(dims and (None,) * len(dims))]
 
 
+def _same_type(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    return [inputs[0].with_dims(None)]
+
+
 def _scaled(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     """The shape of the input, in the type of its scale."""
     return [Known(inputs[1].dtype, inputs[0].dims)]
@@ -109,6 +113,8 @@ _MICROSOFT_RULES: dict[str, Rule] = {
     "Attention": _attention,
     "BiasAdd": _like_input,
     "BiasGelu": _like_input,
+    "BiasSplitGelu": _same_rank,
+    "CausalConvWithState": _same_type,
     "DequantizeLinear": _scaled,
     "DynamicQuantizeMatMul": _product,
     "EmbedLayerNormalization": _embedding,
@@ -116,10 +122,14 @@ _MICROSOFT_RULES: dict[str, Rule] = {
     "FusedConv": _same_rank,
     "FusedGemm": _same_rank,
     "FusedMatMul": _product,
+    "GatedRMSNorm": _like_input,
     "GatherBlockQuantized": _quantized_gather,
     "Gelu": _like_input,
+    "GemmFastGelu": _same_type,
     "GroupNorm": _like_input,
     "GroupQueryAttention": _attention,
+    "LinearAttention": _same_type,
+    "MatMulBnb4": _quantized_product,
     "MatMulIntegerToFloat": _product,
     "MatMulNBits": _quantized_product,
     "MoE": _like_input,
@@ -128,9 +138,11 @@ _MICROSOFT_RULES: dict[str, Rule] = {
     "QuickGelu": _like_input,
     "RotaryEmbedding": _like_input,
     "ScaledSiLU": _like_input,
+    "SkipGroupNorm": _like_input,
     "SkipLayerNormalization": _skip_normalization,
     "SkipSimplifiedLayerNormalization": _skip_normalization,
     "SwiGLU": _swiglu,
+    "TransposeMatMul": _product,
 }
 _RULES = {f"{ops.MICROSOFT}.{name}": rule for name, rule in _MICROSOFT_RULES.items()}
 # ONNX Runtime has these in the standard domain, at every opset.

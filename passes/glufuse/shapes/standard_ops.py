@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
-from glufuse.shapes.known import MOST_CONSTANT_ELEMENTS, Dims, Known
+from glufuse.shapes.known import MOST_CONSTANT_ELEMENTS, MOST_RANK, Dims, Known
 
-# A longer shape or a larger size is taken for unknown, so that no chain of nodes can grow one.
-_MOST_RANK = 32
+# A larger size is taken for unknown, so that no chain of nodes can make it overflow.
 _MOST_SIZE = 1 << 48
 _BROADCASTS = {"Add", "Div", "Mul", "Sub"}
 
@@ -34,16 +34,44 @@ def _type_names(formals: Sequence[onnx.defs.OpSchema.FormalParameter], count: in
     return (names + names[-1:] * count)[:count]
 
 
-def shared_types(schema: onnx.defs.OpSchema, inputs: Sequence[Known]) -> dict[str, Known]:
+def _shared_types(schema: onnx.defs.OpSchema, inputs: Sequence[Known]) -> dict[str, Known]:
     pairs = zip(_type_names(schema.inputs, len(inputs)), inputs, strict=True)
     return {name: known.with_dims(None) for name, known in pairs if name and known.dtype}
 
 
 def complete_types(schema: onnx.defs.OpSchema, inputs: Sequence[Known]) -> list[Known]:
     """An input from an unknown op has the type that it must share with another."""
-    shared = shared_types(schema, inputs)
-    pairs = zip(_type_names(schema.inputs, len(inputs)), inputs, strict=True)
-    return [known if known.dtype else shared.get(name, known) for name, known in pairs]
+    return _with_types(schema, inputs, _shared_types(schema, inputs))
+
+
+def _with_types(
+    schema: onnx.defs.OpSchema, inputs: Sequence[Known], types: Mapping[str, Known]
+) -> list[Known]:
+    completed = []
+    for name, known in zip(_type_names(schema.inputs, len(inputs)), inputs, strict=True):
+        is_given = known.dtype is None and name and name in types
+        completed.append(types[name].with_dims(known.dims) if is_given else known)
+    return completed
+
+
+def types_from_outputs(
+    schema: onnx.defs.OpSchema, inputs: Sequence[Known], outputs: Sequence[Known]
+) -> list[Known]:
+    """The inputs, with any type that they must share with an output."""
+    pairs = zip(_type_names(schema.outputs, len(outputs)), outputs, strict=True)
+    return _with_types(schema, inputs, {name: known for name, known in pairs if known.dtype})
+
+
+def is_disputed(node: ir.Node, inputs: Sequence[Known]) -> bool:
+    """Whether ONNX's rule and ONNX Runtime's kernel can disagree on the result's shape."""
+    name = node.op_type
+    if name == "Slice" and len(inputs) > 4:
+        steps, ends = inputs[4].constant, inputs[2].constant
+        is_backward = steps is not None and bool((steps < 0).any())
+        return is_backward and ends is not None and bool((ends >= np.iinfo(np.int32).max).any())
+    if name == "Squeeze":
+        return len(inputs) > 1 and inputs[1].dims == (0,)
+    return name == "Range" and inputs[0].dtype not in (ir.DataType.INT32, ir.DataType.INT64)
 
 
 def infer(schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Known]) -> list[Known]:
@@ -51,19 +79,35 @@ def infer(schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Kno
     types, data = {}, {}
     for index, (name, known) in enumerate(zip(node.input, inputs, strict=True)):
         types[name] = _to_proto(known, may_be_shape=index > 0 or len(inputs) == 1)
-        if (array := known.constant) is not None:
+        if (array := known.constant) is not None and not known.is_rough:
             data[name] = onnx.numpy_helper.from_array(array, name)
     types.pop("", None)
     try:
         found = onnx.shape_inference.infer_node_outputs(schema, node, types, data)
     except Exception:  # an input of unknown type, or a malformed node
         found = {}
-    shared, outputs = shared_types(schema, inputs), []
+    shared, outputs = _shared_types(schema, inputs), []
     names = _type_names(schema.outputs, len(node.output))
     for output, name in zip(node.output, names, strict=True):
         known = _from_proto(found.get(output, onnx.TypeProto()))
         outputs.append(known if known.dtype else shared.get(name, known))
+    if node.op_type == "Attention":  # whose rule guesses the shapes of its other outputs
+        outputs[1:] = [known.with_dims(None) for known in outputs[1:]]
+    outputs = (
+        [_without_rounded_sizes(node, inputs[0], known) for known in outputs] if inputs else outputs
+    )
     return [_refine(node, inputs, outputs[0]), *outputs[1:]]
+
+
+def _without_rounded_sizes(node: onnx.NodeProto, x: Known, output: Known) -> Known:
+    """ONNX Runtime rounds some scaled and pooled sizes differently than ONNX's rules do."""
+    if output.dims is None or x.dims is None or len(x.dims) != len(output.dims):
+        return output
+    if node.op_type in ("Resize", "Upsample"):
+        return output.join(x)
+    if any(attribute.name == "ceil_mode" and attribute.i for attribute in node.attribute):
+        return output.with_dims((*output.dims[:2], *[None] * len(output.dims[2:])))
+    return output
 
 
 def _with_implied_rank(op_type: str, inputs: Sequence[Known]) -> Sequence[Known]:
@@ -91,7 +135,7 @@ def _refine(node: onnx.NodeProto, inputs: Sequence[Known], output: Known) -> Kno
 
 def _reshaped(target: Known) -> Dims | None:
     rank = target.sizes[0] if target.sizes and len(target.sizes) == 1 else None
-    if rank is None or rank > _MOST_RANK:
+    if rank is None or rank > MOST_RANK:
         return None
     if (sizes := target.elements) is None:
         return (None,) * rank
@@ -124,7 +168,7 @@ def _from_proto(proto: onnx.TypeProto) -> Known:
     if not tensor.elem_type:
         return Known()
     known = Known(ir.DataType(tensor.elem_type), None, is_sequence)
-    if not tensor.HasField("shape") or len(tensor.shape.dim) > _MOST_RANK:
+    if not tensor.HasField("shape") or len(tensor.shape.dim) > MOST_RANK:
         return known
     dims: list[int | str | None] = []
     for dim in tensor.shape.dim:
