@@ -6,6 +6,7 @@ subgraphs, and renames a caller's value that a function returns unchanged.
 
 from __future__ import annotations
 
+import graphlib
 from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
@@ -24,6 +25,10 @@ def inline(model: ir.Model, functions: Collection[ir.OperatorIdentifier]) -> Non
     chosen = {name for name in functions if can_inline(model, model.functions[name])}
     if not chosen:
         return
+    calls = {
+        name: {n.op_identifier() for n in model.functions[name].all_nodes()} for name in chosen
+    }
+    graphlib.TopologicalSorter(calls).prepare()  # raises for a function that calls itself
     _inline_in(model, model.graph, chosen, Names(model))
     pending = [function for name, function in model.functions.items() if name not in chosen]
     while pending:

@@ -6,6 +6,8 @@ import pytest
 from support import models
 from support.blocks import Block
 
+from glufuse import GlufuseError
+
 GLU = "s = Sigmoid(g) t = Mul(g, s) o = Mul(t, v)"
 
 
@@ -75,6 +77,23 @@ def test_inlined_names_do_not_clash_with_those_in_subgraphs():
     model, report = models.fuse(original)
     assert report.counts == {"Swish": 1}
     models.assert_same_results(original, model)
+
+
+def test_a_function_that_returns_its_input_and_one_value_twice():
+    functions = function("Act", "(x) => (y, x, y)", "s = Sigmoid(x) y = Mul(x, s)")
+    signature = "(T[3] a) => (T[3] p, T[3] q, T[3] r)"
+    original = models.parse(signature, "p, q, r = local.Act(a)", functions=functions)
+    model, report = models.fuse(original)
+    assert report.counts == {"Swish": 1}
+    feeds = models.draw(original)
+    swish = feeds["a"] / (1 + np.exp(-feeds["a"]))
+    models.assert_close(models.run(model, feeds, plugin=True), [swish, feeds["a"], swish], 1e-6)
+
+
+def test_the_pass_refuses_a_function_that_calls_itself():
+    functions = function("Act", "(x) => (y)", "y = local.Act(x)")
+    with pytest.raises(GlufuseError, match="cycle"):
+        models.fuse(models.parse("(T[3] a) => (T[3] y)", "y = local.Act(a)", functions=functions))
 
 
 def test_a_near_miss_in_a_function_is_reported_and_the_function_stays():

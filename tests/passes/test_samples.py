@@ -1,6 +1,7 @@
 """Every sample export and trap gives its manifest's sites, and keeps its results."""
 
 import onnx
+import onnxruntime as ort
 import pytest
 from support import ROOT, models, samples
 
@@ -50,6 +51,8 @@ def test_sample(path, entry, skip, tmp_path):
     opset = next(entry.version for entry in original.opset_import if entry.domain == "")
     if not library.loads(opset, original.ir_version):
         pytest.skip(f"this ONNX Runtime refuses opset {opset}")
+    if "double" in path.name and ort.__version__ < "1.23":
+        pytest.skip("this ONNX Runtime fuses a float64 Swish into an op that it cannot run")
     runner = models.reference if "SwiGLU" in models.op_types(original) else models.run
     expected = runner(original, feeds)
     tolerance = 1e-2 if "fp16" in path.name else 1e-5

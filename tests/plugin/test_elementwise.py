@@ -161,3 +161,17 @@ def test_sizes_that_differ_at_run_time_broadcast(any_kernel, axes):
     value = value[0] if value.shape[:1] == (1,) else value
     expected = np.asarray(gates.exact("SwiGLU", gate, value), np.float32)
     models.assert_close([any_kernel(glu("SwiGLU"), gate, np.asarray(value))], [expected], 1e-5)
+
+
+@pytest.mark.parametrize("dtype", models.FLOATS)
+@pytest.mark.parametrize("length", [2, 1023, 1024, 1025, 40_000])
+def test_one_element_stands_for_a_whole_row(kernel, length, dtype):
+    random = np.random.default_rng(0)
+    row, column = (random.standard_normal(shape).astype(dtype) for shape in ((3, length), (3, 1)))
+    for pair in ((row, column), (column, row)):
+        actual = kernel.run(glu("SwiGLU", dtype), *pair, threads=2).output
+        assert_same_bits(actual, kernel(glu("SwiGLU", dtype), *np.broadcast_arrays(*pair)))
+
+
+def test_a_clamped_gate_of_minus_infinity_gives_zero(kernel):
+    assert kernel(glu("ClampedSwiGLU"), np.float32([-np.inf]), np.float32([1])) == 0

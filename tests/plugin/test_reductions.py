@@ -108,3 +108,11 @@ def test_overflow_equals_the_original_graph_in_this_runtime(sum_type, saturated)
     for value in (32767, -32768):
         a = np.full(100_000, value, np.int16)
         models.assert_same_results(original, models.fuse(original)[0], {"a": a, "b": a * 0})
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (1, 2500), ()])
+def test_a_xor_sum_broadcasts(kernel, shape):
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-(2**15), 2**15, size, np.int16) for size in ((3, 2500), shape))
+    model = models.fuse(xor_model("NM"))[0]
+    assert kernel(model, a, np.asarray(b)) == (a ^ b).sum(dtype=np.int64)
