@@ -117,6 +117,29 @@ def test_a_chain_of_products_of_one_gate_fuses_whole():
     assert report.counts == {"SwiGLU": 30}
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_site_beside_a_sequence_map(dtype):
+    """In float16, QuickGelu runs as a function."""
+    body = """s = Sigmoid(x) t = Mul(x, s) q = SequenceConstruct(t, t)
+        r = SequenceMap(q) <body = each (T[3] e) => (T[3] o) { o = com.microsoft.QuickGelu(e) }>
+        y = ConcatFromSequence<axis=0>(r)"""
+    original = models.parse("(T[3] x) => (T[6] y)", body, dtype=dtype)
+    model, report = models.fuse(original)
+    assert len(report.sites) == (dtype == "float32")
+    if report.sites:
+        models.assert_same_results(original, model)
+
+
+def test_restore_keeps_the_proved_shape_of_a_result(tmp_path):
+    block = Block()
+    block.body, block.signature = block.body + "z = Neg(y)", "(T[N,24] x) => (T[N,40] z)"
+    onnx.save(models.fuse(block.model())[0], path := tmp_path / "model.onnx")
+    glufuse.restore(path, path)
+    graph = onnx.load(path).graph
+    (info,) = (info for info in graph.value_info if info.name == graph.node[-1].input[0])
+    assert [dim.dim_value for dim in info.type.tensor_type.shape.dim] == [0, 40]
+
+
 def test_conversions_that_differ_are_not_taken_for_one():
     body = "a = DequantizeLinear(q, k) b = DequantizeLinear(q, other) s = Sigmoid(a) y = Mul(b, s)"
     original = models.parse("(uint8[N] q) => (T[N] y)", body, {"k": 0.05, "other": 0.06})

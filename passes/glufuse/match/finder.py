@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from glufuse import ops
-from glufuse.graphs import op_name, subgraphs
+from glufuse.graphs import op_name
 from glufuse.match import activations, cumsum, mlp, profit, xor_sum
 from glufuse.match.facts import Facts
+from glufuse.match.obstacles import Obstacles
 from glufuse.match.sites import Refusal, Refused, Site
 from glufuse.options import Options
 
@@ -33,7 +33,7 @@ def find_sites(
     facts: Facts, options: Options, *, respect_layout: bool, failed: Collection[Place] = ()
 ) -> Matches:
     """`failed` are the sites that the check has turned down."""
-    obstacles = _Obstacles(facts, options, respect_layout)
+    obstacles = Obstacles(facts, options, respect_layout)
     sites: list[Site] = []
     refusals: dict[ir.Value, Refusal] = {}
     claimed: set[ir.Node] = set()
@@ -72,38 +72,6 @@ def _first_site(
     except Refused:  # a node that lacks an input
         pass
     return None
-
-
-class _Obstacles:
-    """What keeps a matched site from being fused."""
-
-    def __init__(self, facts: Facts, options: Options, respect_layout: bool) -> None:
-        self._facts, self._options = facts, options
-        self._blocked = profit.blocked_values(facts) if respect_layout else set()
-        self._quantized = profit.quantized_values(facts)
-        self._mapped: set[ir.Graph] = set()
-        self._needs_ranks = False
-        for node in facts.nodes:
-            if op_name(node) == "SequenceMap" or node.graph in self._mapped:
-                self._mapped.update(subgraphs(node))
-            for body in subgraphs(node) if op_name(node) == "Scan" else ():
-                self._needs_ranks |= any(output.shape is None for output in body.outputs)
-
-    def why_left_alone(self, site: Site) -> str | None:
-        target = self._options.target
-        if 0 in (self._facts.shape(site.inputs[0]) or ()):
-            return "it is statically empty"
-        if site.dtype == ops.BFLOAT16 and not target.has_bfloat16:
-            return f"{target.name} has no bfloat16"
-        if site.output.graph in self._mapped:
-            return "ONNX Runtime cannot call its fallback function from inside a SequenceMap"
-        if self._needs_ranks and self._facts.shape(site.output) is None:
-            return "its rank is not proved, and ONNX Runtime may have to infer a Scan's from it"
-        if not self._options.everywhere and (
-            reason := profit.why_unprofitable(self._facts, site, self._quantized)
-        ):
-            return reason
-        return profit.BLOCKED_LAYOUT_REASON if profit.is_blocked(site, self._blocked) else None
 
 
 def _shared_swishes(facts: Facts, sites: list[Site], skip: Collection[str]) -> Iterator[Refusal]:

@@ -134,6 +134,8 @@ def _drop_no_ops(model: ir.Model, nodes: list[ir.Node]) -> None:
         if source is None or not _changes_nothing(facts, node):
             continue
         if not output.is_graph_output():
+            if output.shape is not None and source.producer() in new:
+                source.type, source.shape = output.type, output.shape
             output.replace_all_uses_with(source)
         elif source.producer() in new and not source.is_graph_output():
             name = source.name
