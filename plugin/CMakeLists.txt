@@ -23,8 +23,10 @@ if(GLUFUSE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(ops OBJECT kernels/dispatch.cc ops/cumsum.cc ops/elementwise.cc ops/mlp.cc
-                       ops/mlp_block.cc ops/op.cc ops/operands.cc ops/xor_sum.cc)
+add_library(ops OBJECT kernels/dispatch.cc host/host.cc gemm/driver.cc gemm/epilogues.cc
+                       gemm/formats.cc gemm/rows.cc ops/cumsum.cc ops/elementwise.cc
+                       ops/mlp.cc ops/mlp_aliases.cc ops/op.cc
+                       ops/operands.cc ops/projections.cc ops/weights.cc ops/xor_sum.cc)
 set(objects ops)
 
 # Compiles kernels/<kind>_kernels.cc into the table <kind>_<name>, for each of `kinds`.

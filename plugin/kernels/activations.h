@@ -88,6 +88,8 @@ struct TanhGeluGate {
 template <class Body>
 GLUFUSE_INLINE void WithGate(const Activation& activation, Body body) {
   switch (activation.gate) {
+    case Gate::kNone:
+      return;
     case Gate::kSwish:
       return body(SwishGate(activation));
     case Gate::kClampedSwish:

@@ -1,7 +1,6 @@
-// Rows times a weight panel in float32, and the two epilogues of a gated MLP.
+// Rows times a weight panel in float32.
 #pragma once
 
-#include "kernels/activations.h"
 #include "kernels/panels.h"
 
 namespace glufuse {
@@ -107,9 +106,10 @@ void MultiplyAs(const Product& product) {
   const bool keep = product.decoded && rows >= 2 * kTileRows;
   Lookahead lookahead(product, kFetch, tiles * kPanelVectors / VectorsFor(rows));
   for (size_t done = 0; done < product.depth; done += kChunkDepth) {
-    Tile tile{static_cast<const FloatChunk*>(product.rows) + done / kChunkDepth * rows,
-              Least(kChunkDepth, product.depth - done), product.sums,
-              product.accumulate || done > 0, product.decoded};
+    Tile tile{
+        static_cast<const FloatChunk*>(product.rows) + done / kChunkDepth * product.chunk_stride,
+        Least(kChunkDepth, product.depth - done), product.sums, product.accumulate || done > 0,
+        product.decoded};
     const Chunk chunk(product.panel, product.begin + done, tile.depth);
     if (product.lone_row) {
       MultiplyTile<1, kLoneRowChains, false, kFetch>(chunk, tile, lookahead);
@@ -124,42 +124,32 @@ void MultiplyAs(const Product& product) {
   }
 }
 
-void Multiply(const Product& product) {
-  if (product.panel.zero_points) return MultiplyAs<DequantizedChunk<true>>(product);
-  if (product.panel.scales) return MultiplyAs<DequantizedChunk<false>>(product);
-  WithFormat(product.panel.type,
-             [&](auto format) { MultiplyAs<DenseChunk<decltype(format)>>(product); });
-}
-
-GLUFUSE_INLINE Floats Apply(Affine affine, const float* sums, size_t column) {
-  return Fma(Load<Floats>(sums + column), Splat(affine.scale), Load<Floats>(affine.bias + column));
-}
-
-void Activate(const Activation& activation, const float* gate, Affine gate_affine,
-              const float* value, Affine value_affine, size_t rows, float* out, size_t out_stride) {
-  WithGate(activation, [=](const auto function) {
-    for (size_t row = 0; row < rows; ++row) {
-      for (size_t column = 0; column < kPanelColumns; column += kLanes) {
-        const Floats result = function(Apply(gate_affine, gate + row * kPanelColumns, column),
-                                       Apply(value_affine, value + row * kPanelColumns, column));
-        Store(result, out + row * out_stride + column);
-      }
+template <class Chunk>
+void ReadColumn(const Panel& panel, size_t column, size_t depth, float* out) {
+  for (size_t done = 0; done < depth; done += kChunkDepth) {
+    const size_t count = Least(kChunkDepth, depth - done);
+    const Chunk chunk(panel, done, count);
+    for (size_t k = 0; k < count; ++k) {
+      const size_t j = k % kDepthStep, lane = column % kLanes;
+      out[done + k] = chunk.At(k - j, j, column - lane)[lane];
     }
-  });
+  }
 }
 
-void Finish(const float* sums, Affine affine, size_t rows, size_t columns, Type type, void* output,
-            size_t out_stride) {
-  WithFormat(type, [=](auto format) {
-    using Format = decltype(format);
-    for (size_t row = 0; row < rows; ++row) {
-      auto* out = static_cast<typename Format::Element*>(output) + row * out_stride;
-      ForEachVector(columns, [=](size_t column, size_t lanes) GLUFUSE_INLINE_LAMBDA {
-        Write<Format>(Apply(affine, sums + row * kPanelColumns, column), out + column, lanes);
+template <class Chunk>
+constexpr Decoder kDecoder = {MultiplyAs<Chunk>, ReadColumn<Chunk>};
+
+constexpr Decoder kDenseDecoder = {
+    [](const Product& product) {
+      WithFormat(product.panel.type,
+                 [&](auto format) { MultiplyAs<DenseChunk<decltype(format)>>(product); });
+    },
+    [](const Panel& panel, size_t column, size_t depth, float* out) {
+      WithFormat(panel.type, [&](auto format) {
+        ReadColumn<DenseChunk<decltype(format)>>(panel, column, depth, out);
       });
-    }
-  });
-}
+    },
+};
 
 }  // namespace
 }  // namespace glufuse

@@ -30,7 +30,7 @@ struct NibbleOrder {
 };
 
 void Quantize(const float* in, size_t in_stride, size_t rows, Int8Chunk* out, size_t group,
-              bool zero_points) {
+              int implied_zero_point) {
   typedef int8_t Bytes __attribute__((vector_size(kLanes)));
   const auto larger = [](Ints a, Ints b) GLUFUSE_INLINE_LAMBDA { return a > b ? a : b; };
   const auto plus = [](Ints a, Ints b) GLUFUSE_INLINE_LAMBDA { return a + b; };
@@ -55,7 +55,7 @@ void Quantize(const float* in, size_t in_stride, size_t rows, Int8Chunk* out, si
       sum += rounded;
     }
     out[row].scales[group] = range[0] / 127;
-    out[row].corrections[group] = Reduce(sum, plus)[0] * (zero_points ? -1 : -8);
+    out[row].corrections[group] = Reduce(sum, plus)[0] * -implied_zero_point;
   }
 }
 
@@ -130,7 +130,7 @@ void MultiplyAs(const Product& product) {
     const size_t depth = Least(kChunkDepth, product.depth - done);
     const FourBitChunk chunk(product.panel, product.begin + done, depth);
     const Int8Chunk* values =
-        static_cast<const Int8Chunk*>(product.rows) + done / kChunkDepth * rows;
+        static_cast<const Int8Chunk*>(product.rows) + done / kChunkDepth * product.chunk_stride;
     for (size_t row = 0; row < rows; row += kDotRows) {
       WithCount<kDotRows>(Least(kDotRows, rows - row), [&](auto count) {
         MultiplyTile<decltype(count)::value, HasZeroPoints>(
@@ -140,12 +140,8 @@ void MultiplyAs(const Product& product) {
   }
 }
 
-void Multiply(const Product& product) {
-  product.panel.zero_points ? MultiplyAs<true>(product) : MultiplyAs<false>(product);
-}
-
 }  // namespace
 
-extern const IntegerKernels GLUFUSE_TABLE = {Quantize, Multiply};
+extern const IntegerKernels GLUFUSE_TABLE = {Quantize, MultiplyAs<false>, MultiplyAs<true>};
 
 }  // namespace glufuse

@@ -19,10 +19,13 @@ enum class Type : int {
   kBfloat16 = 16,
 };
 
-enum class Gate { kSwish, kClampedSwish, kRelu, kGelu, kTanhGelu };
+constexpr size_t kCacheLine = 64;
+
+// The values are those of a node's attribute `activation`.
+enum class Gate { kNone = 0, kSwish = 1, kClampedSwish = 2, kRelu = 3, kGelu = 4, kTanhGelu = 5 };
 
 struct Activation {
-  Gate gate = Gate::kSwish;
+  Gate gate = Gate::kNone;
   float alpha = 1;
   float gate_max = 0;
   float value_min = 0;
@@ -53,6 +56,8 @@ constexpr size_t kChunkDepth = 128;
 // 8-bit activations have one scale for each group of this many values.
 constexpr size_t kGroupDepth = 32;
 constexpr size_t kChunkGroups = kChunkDepth / kGroupDepth;
+// No instruction set holds more rows in registers.
+constexpr size_t kMostTileRows = 12;
 
 // One row's share of one chunk. Rows are laid out as [chunk][row].
 struct FloatChunk {
@@ -66,10 +71,10 @@ struct Int8Chunk {
 };
 
 struct Panel {
-  Type type;  // of the weights or, for 4-bit weights, of their scales
+  Type type;  // of the weights or, if those are quantized, of their scales
   const void* weights;
-  const void* scales;          // null unless the weights have 4 bits
-  const uint8_t* zero_points;  // null means 8
+  const void* scales;
+  const void* zero_points;
   size_t block_size;
 };
 
@@ -80,11 +85,31 @@ struct Product {
   size_t depth;  // a multiple of kDepthStep
   const void* rows;
   size_t row_count;
-  bool lone_row;  // the whole input has one row, which is summed in several chains
+  size_t chunk_stride;  // in rows
+  bool lone_row;        // the whole input has one row, which is summed in several chains
   float* sums;
   bool accumulate;
   float* decoded;       // room for one chunk of the panel as float32, or null
   uintptr_t next_read;  // where the caller's next product starts reading weights
+};
+
+using Microkernel = void (*)(const Product&);
+
+// What reads one format of weights as float32.
+struct Decoder {
+  Microkernel multiply;
+  void (*read_column)(const Panel&, size_t column, size_t depth, float* out);
+};
+
+// One chunk's worth of some rows. With `weights`, a value is multiplied by its row's factor and
+// then by its column's weight.
+struct RowPiece {
+  Type type;
+  const void* data;
+  size_t stride;
+  size_t rows, count;
+  const float* factors;
+  const float* weights;
 };
 
 // A panel's sums become scale * sum + bias[column].
@@ -108,12 +133,16 @@ struct FloatKernels {
   void (*swish)(const Activation&, Type, const void* in, void* out, size_t count, size_t tile);
   void (*glu)(const Activation&, const GluRun&);
   void (*widen)(Type, const void* in, float* out, size_t count);
-  void (*multiply)(const Product&);
-  // Gates one panel of sums by another; each output row has kPanelColumns values.
+  float (*sum_squares)(const float* in, size_t count);
+  // Pads each row with zeros to a whole group.
+  void (*copy_rows)(const RowPiece&, FloatChunk* out);
+  Decoder dense, four_bit, four_bit_with_zeros;
+  // Gates one panel of sums by another, or by 1 if that is null. Each output row has kPanelColumns
+  // values.
   void (*activate)(const Activation&, const float* gate, Affine gate_affine, const float* value,
                    Affine value_affine, size_t rows, float* out, size_t out_stride);
-  void (*finish)(const float* sums, Affine, size_t rows, size_t columns, Type, void* out,
-                 size_t out_stride);
+  void (*finish)(const float* sums, Affine, size_t rows, size_t columns, const float* residual,
+                 Type, void* out, size_t out_stride);
   // Scans along each of `rows` rows, `segment` elements at a time.
   void (*scan_rows)(const Scan&, size_t rows, size_t segment);
   // Scans down each of `columns` columns. 16-bit types need one float of `sums` for each.
@@ -124,8 +153,8 @@ struct FloatKernels {
 struct IntegerKernels {
   // Quantizes kGroupDepth values of each row into group `group` of its chunk.
   void (*quantize)(const float* in, size_t in_stride, size_t rows, Int8Chunk* out, size_t group,
-                   bool zero_points);
-  void (*multiply)(const Product&);
+                   int implied_zero_point);
+  Microkernel four_bit, four_bit_with_zeros;
 };
 
 }  // namespace glufuse

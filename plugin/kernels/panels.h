@@ -45,7 +45,8 @@ class FourBitChunk {
           Store(Format::Read(from), &scales_[group][column]);
         }
         if (!panel.zero_points) continue;
-        const uint8_t* pairs = panel.zero_points + block / 2 * kPanelColumns;
+        const uint8_t* pairs =
+            static_cast<const uint8_t*>(panel.zero_points) + block / 2 * kPanelColumns;
         for (size_t column = 0; column < kPanelColumns; ++column) {
           zero_points_[group][column] = (uint32_t{pairs[column]} >> (block % 2 * 4)) & 15;
         }

@@ -96,8 +96,38 @@ void ScanOneRow(const Scan scan, size_t row) {
   });
 }
 
+template <bool Reverse>
+struct LaneBefore {
+  static constexpr uint32_t At(size_t lane) {
+    return uint32_t((lane + (Reverse ? 1 : kLanes - 1)) % kLanes);
+  }
+};
+
+// Rows so short that a square would be mostly empty. Several lie in one vector, and each step
+// adds the lane before to those at one position in their rows.
+template <class Format, bool Reverse>
+void ScanShortRows(const Scan scan, size_t rows) {
+  using Element = typename Format::Element;
+  const size_t length = scan.length, step = kLanes / length * length, count = rows * length;
+  Ints position = {};
+  for (size_t lane = 0; lane < kLanes; ++lane) {
+    position[lane] = int32_t(Reverse ? length - 1 - lane % length : lane % length);
+  }
+  for (size_t done = 0; done < count; done += step) {
+    // Lanes past the last whole row are written again by the next step.
+    const size_t lanes = Least(kLanes, count - done);
+    Floats sums = Read<Format>(static_cast<const Element*>(scan.in) + done, lanes);
+    if (scan.exclusive) sums = position == 0 ? Floats{} : Shuffle<LaneBefore<Reverse>>(sums, sums);
+    for (int32_t at = 1; at < int32_t(length); ++at) {
+      sums = position == at ? Shuffle<LaneBefore<Reverse>>(sums, sums) + sums : sums;
+    }
+    Write<Format>(sums, static_cast<Element*>(scan.out) + done, lanes);
+  }
+}
+
 template <class Format, bool Reverse>
 void ScanRowsAs(const Scan& scan, size_t rows, size_t segment) {
+  if (2 * scan.length <= kLanes) return ScanShortRows<Format, Reverse>(scan, rows);
   constexpr size_t kFewestRowsForLanes = 3;
   size_t row = 0;
   for (; row + kFewestRowsForLanes <= rows; row += kLanes) {

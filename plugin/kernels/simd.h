@@ -13,7 +13,7 @@ namespace glufuse {
 namespace {
 
 constexpr size_t kPanelVectors = kPanelColumns / kLanes;
-constexpr size_t kCacheLine = 64;
+static_assert(kTileRows <= kMostTileRows);
 
 constexpr size_t Least(size_t a, size_t b) { return a < b ? a : b; }
 

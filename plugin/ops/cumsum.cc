@@ -1,5 +1,6 @@
 // CumSum. The shape folds to [outer, length, inner] around the axis.
-#include "ops/workspace.h"
+#include "host/workers.h"
+#include "ops/op.h"
 
 namespace glufuse {
 namespace {
@@ -50,12 +51,13 @@ class CumSum : public Kernel {
     const size_t strips = CeilDiv(inner, tile), items = outer * strips;
     const size_t grain = Grain(items, CeilDiv(tile * scan.length, kAdditionsPerElement), 1);
     ForEachRange(context, items, grain, [&](size_t begin, size_t end) {
-      float* sums = workers.Mine();
-      for (size_t item = begin; item < end; ++item) {
-        const size_t column = item % strips * tile;
-        kernels_.scan_columns(From(scan, item / strips * scan.length * inner + column),
-                              std::min(tile, inner - column), sums);
-      }
+      workers.With([&](float* sums) {
+        for (size_t item = begin; item < end; ++item) {
+          const size_t column = item % strips * tile;
+          kernels_.scan_columns(From(scan, item / strips * scan.length * inner + column),
+                                std::min(tile, inner - column), sums);
+        }
+      });
     });
   }
 
@@ -72,7 +74,7 @@ class CumSum : public Kernel {
 
 void AddCumSumOps(std::vector<OpDefinition>& ops) {
   for (const Type type : kFloatTypes) {
-    ops.push_back({"CumSum", {type}, type, OutputShape::kSameAsInputs, false, Creator<CumSum>()});
+    ops.push_back({"CumSum", {type}, {type}, OutputShape::kSameAsInputs, false, Creator<CumSum>()});
   }
 }
 

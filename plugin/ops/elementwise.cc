@@ -1,7 +1,7 @@
 // Swish, and the GLUs with two inputs or one packed.
+#include "host/workers.h"
 #include "ops/gates.h"
 #include "ops/operands.h"
-#include "ops/workspace.h"
 
 namespace glufuse {
 namespace {
@@ -53,12 +53,13 @@ class Glu : public Kernel {
     const size_t widened = type_ == Type::kFloat32 ? 0 : 2 * std::min(tile, total);
     WorkerScratch workers(context, widened * sizeof(float));
     ForEachRange(context, total, Grain(total, 1, tile), [&](size_t begin, size_t end) {
-      float* scratch = workers.Mine();
-      const auto run = [&](const void* gate, const void* value, size_t out, size_t count) {
-        kernels_.glu(activation_, {type_, operands.interleaved, gate, value, Offset(y, out * size),
-                                   count, tile, scratch});
-      };
-      operands.ForEachRun(gates, values, size, begin, end, run);
+      workers.With([&](float* scratch) {
+        const auto run = [&](const void* gate, const void* value, size_t out, size_t count) {
+          kernels_.glu(activation_, {type_, operands.interleaved(), gate, value,
+                                     Offset(y, out * size), count, tile, scratch});
+        };
+        operands.ForEachRun(gates, values, size, begin, end, run);
+      });
     });
   }
 
@@ -101,14 +102,14 @@ class PackedGlu : public Glu {
 
 void AddElementwiseOps(std::vector<OpDefinition>& ops) {
   for (const Type type : kFloatTypes) {
-    ops.push_back({"Swish", {type}, type, OutputShape::kSameAsInputs, true, Creator<Swish>()});
+    ops.push_back({"Swish", {type}, {type}, OutputShape::kSameAsInputs, true, Creator<Swish>()});
     for (const GateDefinition& gate : kGates) {
       const std::string name = gate.name;
       ops.push_back(
-          {name, {type, type}, type, OutputShape::kSameAsInputs, true, Creator<Glu>(gate, type)});
+          {name, {type, type}, {type}, OutputShape::kSameAsInputs, true, Creator<Glu>(gate, type)});
       ops.push_back({"Packed" + name,
                      {type},
-                     type,
+                     {type},
                      OutputShape::kHalvedAxis,
                      false,
                      Creator<PackedGlu>(gate, type)});

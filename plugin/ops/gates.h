@@ -1,4 +1,4 @@
-// The gates. Each row gives an op in every form: two inputs, packed, and whole MLP.
+// The gates. Each row gives a GLU, a packed GLU, and an activation of Linear and the MLPs.
 #pragma once
 
 #include "ops/op.h"
@@ -30,6 +30,17 @@ inline Activation ReadActivation(Gate gate, const Attributes& attributes) {
     activation.value_offset = attributes.Float("value_offset");
   }
   return activation;
+}
+
+// The one that attribute `activation` names. A clamped gate needs a value.
+inline Activation ReadChosenActivation(const Attributes& attributes, bool has_value) {
+  const double code = attributes.Values("activation", Type::kInt64, 1)[0];
+  if (code == double(Gate::kNone)) return {};
+  for (const GateDefinition& row : kGates) {
+    const bool fits = has_value || row.gate != Gate::kClampedSwish;
+    if (fits && code == double(row.gate)) return ReadActivation(row.gate, attributes);
+  }
+  Fail("attribute 'activation' names none that this op has");
 }
 
 }  // namespace glufuse

@@ -1,142 +1,52 @@
-// The gated MLP ops: their names, and the validation of their attributes and inputs.
+#include "ops/mlp.h"
+
 #include "ops/gates.h"
-#include "ops/mlp_block.h"
-#include "ops/workspace.h"
 
 namespace glufuse {
-namespace {
 
-struct WeightFormat {
-  const char* suffix;
-  bool four_bit;
-  bool zero_points;
-};
-
-constexpr WeightFormat kFormats[] = {{"", false, false}, {"Q4", true, false}, {"Q4Z", true, true}};
-
-constexpr int64_t kMaxWidth = int64_t{1} << 24;
-constexpr int64_t kMaxRowBlock = int64_t{1} << 16;
-constexpr int64_t kIntegerAccuracyLevel = 4;
-
-class GatedMlp : public Kernel {
- public:
-  GatedMlp(Gate gate, WeightFormat format, const Attributes& attributes, const InstructionSet& set)
-      : format_(format),
-        plan_(attributes),
-        block_size_(format.four_bit ? size_t(attributes.Int("block_size", 32, 128)) : 0),
-        mlp_{set,
-             ReadActivation(gate, attributes),
-             attributes.Float("gate_scale"),
-             attributes.Float("value_scale"),
-             attributes.Float("output_scale"),
-             size_t(attributes.Int("input_size", 1, kMaxWidth)),
-             size_t(attributes.Int("hidden_size", 1, kMaxWidth)),
-             size_t(attributes.Int("output_size", 1, kMaxWidth)),
-             format.four_bit && attributes.Int("accuracy_level", 0, 4) == kIntegerAccuracyLevel,
-             {plan_.tile, size_t(attributes.Int("row_block", 1, kMaxRowBlock)),
-              plan_.workspace_bytes}} {
-    const std::vector<double> sizes = {double(mlp_.input_size), double(mlp_.hidden_size),
-                                       double(mlp_.output_size)};
-    if (attributes.Values("sizes", Type::kInt64, sizes.size()) != sizes) {
-      Fail("attribute 'sizes' disagrees with input_size, hidden_size and output_size");
-    }
-    if (block_size_ & (block_size_ - 1)) Fail("block_size must be 32, 64 or 128");
-    if (plan_.tile % kChunkDepth) Fail("tile must be a multiple of " + std::to_string(kChunkDepth));
-    plan_.RequireWorkspace(MlpWorkerBytes(mlp_.blocking.row_block));
-    attributes.Int("shared_workspace_bytes", int64_t(MlpSharedBytes(mlp_, mlp_.blocking.row_block)),
-                   int64_t{1} << 46);
+Mlp::Mlp(const Projections& projections, const Attributes& attributes, const InstructionSet& set)
+    : ProjectingKernel(projections, attributes, set) {
+  const StoredMatrix &gate = matrices_[0], &value = matrices_.end()[-2], &down = matrices_.back();
+  if (value.depth() != gate.depth() || value.width() != gate.width() ||
+      down.depth() != gate.width()) {
+    Fail("the sizes of the matrices do not fit together");
   }
-
-  void Run(Context& context) const override {
-    const Tensor x = context.Input(0);
-    if (x.shape.empty() || size_t(x.shape.back()) != mlp_.input_size) {
-      Fail("the input's shape " + Describe(x.shape) + " does not end in input_size, " +
-           std::to_string(mlp_.input_size));
-    }
-    size_t next = 1;
-    const Matrix gate_value =
-        ReadMatrix(context, next, "gate_value", mlp_.input_size, {Panels(mlp_.hidden_size), 2});
-    const Matrix down =
-        ReadMatrix(context, next, "down", mlp_.hidden_size, {Panels(mlp_.output_size)});
-    Shape shape = x.shape;
-    shape.back() = int64_t(mlp_.output_size);
-    RunMlp(context, mlp_, gate_value, down, x.type, x.data, context.Output(shape),
-           ElementCount(shape, 0, shape.size() - 1));
-  }
-
- private:
-  static int64_t Panels(size_t columns) { return int64_t(CeilDiv(columns, kPanelColumns)); }
-
-  // Reads one projection's inputs, from `next` on.
-  Matrix ReadMatrix(Context& context, size_t& next, const char* name, size_t depth,
-                    const Shape& panels) const {
-    const auto read = [&](const char* part, std::initializer_list<size_t> panel_shape) {
-      Shape expected = panels;
-      for (const size_t size : panel_shape) expected.push_back(int64_t(size));
-      Tensor tensor = context.Input(next++);
-      if (tensor.shape != expected) {
-        Fail(std::string("the packed ") + name + " " + part + " have shape " +
-             Describe(tensor.shape) + ", but the attributes need " + Describe(expected));
-      }
-      return tensor;
-    };
-    Matrix matrix{Type::kUndefined, depth, nullptr, nullptr, nullptr, block_size_, nullptr};
-    if (format_.four_bit) {
-      const size_t blocks = CeilDiv(depth, block_size_);
-      matrix.weights = read("weights", {blocks * block_size_ / kDepthStep, kPanelColumns, 4}).data;
-      const Tensor scales = read("scales", {blocks, kPanelColumns});
-      matrix.type = scales.type;
-      matrix.scales = scales.data;
-      if (format_.zero_points) {
-        matrix.zero_points = static_cast<const uint8_t*>(
-            read("zero points", {CeilDiv(blocks, 2), kPanelColumns}).data);
-      }
-    } else {
-      const Tensor weights = read("weights", {RoundUp(depth, kDepthStep), kPanelColumns});
-      matrix.type = weights.type;
-      matrix.weights = weights.data;
-    }
-    matrix.bias = static_cast<const float*>(read("biases", {kPanelColumns}).data);
-    return matrix;
-  }
-
-  WeightFormat format_;
-  Plan plan_;
-  size_t block_size_;
-  Mlp mlp_;
-};
-
-std::vector<Type> InputTypes(const WeightFormat& format, Type x, Type gate_value, Type down) {
-  std::vector<Type> types = {x};
-  for (const Type stored : {gate_value, down}) {
-    if (format.four_bit) types.push_back(Type::kUint8);
-    types.push_back(stored);
-    if (format.zero_points) types.push_back(Type::kUint8);
-    types.push_back(Type::kFloat32);
-  }
-  return types;
+  if (plan_.tile % kChunkDepth) Fail("tile must be a multiple of " + std::to_string(kChunkDepth));
+  ReadLimits(
+      attributes, size_t(attributes.Int("row_block", 1, kMaxRowBlock)),
+      method_.rows.RowBytes(gate.depth()) + method_.rows.RowBytes(HiddenTile()) + TotalsRowBytes());
 }
 
-}  // namespace
+size_t Mlp::TotalsRowBytes() const {
+  if (HiddenTile() == HiddenSize()) return 0;
+  return CeilDiv(matrices_.back().width(), kPanelColumns) * kPanelRowBytes;
+}
 
-// ONNX Runtime widens a node's float16 inputs, weights included, if its name has a kernel for
-// the widened types. So 16-bit storage has names of its own, which never mix the two 16-bit types.
-void AddMlpOps(std::vector<OpDefinition>& ops) {
-  for (const Type gate_value : kFloatTypes) {
-    for (const Type down : kFloatTypes) {
-      const int narrow = (gate_value != Type::kFloat32) + (down != Type::kFloat32);
-      if (narrow == 2 && gate_value != down) continue;
-      for (const GateDefinition& gate : kGates) {
-        for (const WeightFormat& format : kFormats) {
-          for (const Type x : kFloatTypes) {
-            ops.push_back({std::string(gate.name) + "MLP" + format.suffix + (narrow ? "Half" : ""),
-                           InputTypes(format, x, gate_value, down), x, OutputShape::kLastIsWidth,
-                           false, Creator<GatedMlp>(gate.gate, format)});
-          }
-        }
-      }
+void Mlp::Run(Context& context) const {
+  const Tensor x = ReadInput(context);
+  const Source source = SourceOf(context, x);
+  const Result result(context, 0, x, matrices_.back().width(), adds_residual_);
+  if (result.is_empty()) return;
+  Matrix matrices[kMostProjections];
+  const size_t inner = matrices_.size() - 1;
+  const Matrix *value = inner == 2 ? &matrices[1] : nullptr, &down = matrices[inner];
+  ForEachBlock(context, x, matrices, [&](Block& block) {
+    const Rows input = block.TakeRows(source.depth), hidden = block.TakeRows(HiddenTile());
+    float* totals = TotalsRowBytes() ? block.Take(TotalsRowBytes()) : nullptr;
+    const ToOutput store(down, {}, result.From(block.first_row()));
+    block.Load(input, source);
+    for (size_t first = 0; first < HiddenSize(); first += HiddenTile()) {
+      const size_t units = std::min(HiddenTile(), HiddenSize() - first);
+      const ToRows activate(matrices[0], value, activation_, hidden, first);
+      const Job up{matrices, inner, first / kPanelColumns, CeilDiv(units, kPanelColumns),
+                   &activate};
+      block.Multiply(input, source.depth, &up, 1);
+      const bool is_last = first + units == HiddenSize();
+      const Job back{&down, 1, 0, down.Panels(), is_last ? &store : nullptr, first, totals};
+      block.Multiply(hidden, units, &back, 1);
     }
-  }
+  });
+  result.AddBroadcastResidual(context);
 }
 
 }  // namespace glufuse

@@ -48,12 +48,30 @@ Operands Operands::Slices(const Shape& packed, size_t axis, const Shape& a, cons
   const size_t inner = ElementCount(packed, axis + 1), count = ElementCount(operands.shape);
   operands.a_start_ = size_t(a[0]) * inner;
   operands.b_start_ = size_t(b[0]) * inner;
-  operands.interleaved = alternate && inner == 1;
-  operands.run_ = operands.interleaved ? count : halves ? size_t(half) * inner : inner;
+  operands.interleaved_ = inner == 1 && (alternate || half == 1);
+  operands.run_ = operands.interleaved_ ? count : halves ? size_t(half) * inner : inner;
   if (count > 0) {
     operands.outer_.push_back({count / operands.run_, 2 * operands.run_, 2 * operands.run_});
   }
   return operands;
+}
+
+void Operands::Collect(const void* first, size_t bytes, size_t stride, size_t runs, void* copies) {
+  // Copies of a fixed size are one instruction each, but must not read past the last run.
+  const size_t whole = RoundUp(bytes, kPieceBytes), end = (runs - 1) * stride + bytes;
+  size_t run = 0;
+  for (; run < runs && run * stride + whole <= end; ++run) {
+    const void* from = Offset(first, run * stride);
+    void* to = Offset(copies, run * bytes);
+    for (size_t i = 0; i < bytes; i += kPieceBytes) {
+      std::memcpy(Offset(to, i), Offset(from, i), kPieceBytes);
+      // Or the compiler turns this loop into a call.
+      __asm__ volatile("");
+    }
+  }
+  for (; run < runs; ++run) {
+    std::memcpy(Offset(copies, run * bytes), Offset(first, run * stride), bytes);
+  }
 }
 
 void Operands::Repeat(const void* element, size_t size, size_t count, void* copies) {

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "ops/op.h"
+#include "host/host.h"
 
 namespace glufuse {
 
@@ -14,28 +14,41 @@ class Operands {
   // Two slices of one tensor, each [start, end, step] along `axis`: its halves, or interleaved.
   static Operands Slices(const Shape& packed, size_t axis, const Shape& a, const Shape& b);
 
+  // The elements of a and of b that give one output.
+  std::pair<size_t, size_t> Sources(size_t out) const {
+    const size_t skipped = (interleaved_ ? 2 : 1) * (out % run_);
+    size_t a = a_start_ + (a_repeats_ ? 0 : skipped), b = b_start_ + (b_repeats_ ? 0 : skipped);
+    size_t index = out / run_;
+    for (const Axis& axis : outer_) {
+      a += index % axis.size * axis.a_stride;
+      b += index % axis.size * axis.b_stride;
+      index /= axis.size;
+    }
+    return {a, b};
+  }
+
   // Calls body(a, b, out, count) for the outputs in [begin, end). `a` and `b` point at elements of
   // `size` bytes, and `out` is an index.
   template <class Body>
   void ForEachRun(const void* a_data, const void* b_data, size_t size, size_t begin, size_t end,
                   Body body) const {
+    alignas(kCacheLine) char copies[2][kCopiesBytes];
     while (begin < end) {
-      const size_t within = begin % run_;
-      size_t count = std::min(run_ - within, end - begin);
-      const size_t skipped = interleaved ? 2 * within : within;
-      size_t a = a_start_ + (a_repeats_ ? 0 : skipped), b = b_start_ + (b_repeats_ ? 0 : skipped);
-      size_t index = begin / run_;
-      for (const Axis& axis : outer_) {
-        a += index % axis.size * axis.a_stride;
-        b += index % axis.size * axis.b_stride;
-        index /= axis.size;
-      }
+      size_t count = std::min(run_ - begin % run_, end - begin);
+      const auto [a, b] = Sources(begin);
       const void *a_run = Offset(a_data, a * size), *b_run = Offset(b_data, b * size);
-      if (a_repeats_ || b_repeats_) {
-        alignas(64) char copies[kMostCopies * sizeof(float)];
+      if (count == run_ && HasShortRuns() && !a_repeats_ && !b_repeats_) {
+        const Axis& axis = outer_[0];
+        const size_t left = axis.size - begin / run_ % axis.size;
+        const size_t runs = std::min({left, (end - begin) / run_, kMostCopies / run_});
+        Collect(a_run, run_ * size, axis.a_stride * size, runs, copies[0]);
+        Collect(b_run, run_ * size, axis.b_stride * size, runs, copies[1]);
+        count = runs * run_;
+        body(copies[0], copies[1], begin, count);
+      } else if (a_repeats_ || b_repeats_) {
         count = std::min(count, kMostCopies);
-        Repeat(a_repeats_ ? a_run : b_run, size, count, copies);
-        body(a_repeats_ ? copies : a_run, b_repeats_ ? copies : b_run, begin, count);
+        Repeat(a_repeats_ ? a_run : b_run, size, count, copies[0]);
+        body(a_repeats_ ? copies[0] : a_run, b_repeats_ ? copies[0] : b_run, begin, count);
       } else {
         body(a_run, b_run, begin, count);
       }
@@ -43,18 +56,29 @@ class Operands {
     }
   }
 
+  // Whether a and b are the even and odd elements of one run.
+  bool interleaved() const { return interleaved_; }
+
   Shape shape;
-  bool interleaved = false;
 
  private:
   struct Axis {
     size_t size, a_stride, b_stride;
   };
   static constexpr size_t kMostCopies = 1024;
+  // Collect copies whole pieces, so it may write one past its runs.
+  static constexpr size_t kPieceBytes = 16;
+  static constexpr size_t kCopiesBytes = kMostCopies * sizeof(float) + kPieceBytes;
+  static constexpr size_t kLeastDirectRun = 48;
+
+  // Such runs would leave most of a vector empty, so several are copied side by side.
+  bool HasShortRuns() const { return run_ < kLeastDirectRun && !interleaved_ && !outer_.empty(); }
+  static void Collect(const void* first, size_t bytes, size_t stride, size_t runs, void* copies);
   static void Repeat(const void* element, size_t size, size_t count, void* copies);
 
   // One element stands for a whole run. Copies of it keep the run on the vector path.
   bool a_repeats_ = false, b_repeats_ = false;
+  bool interleaved_ = false;
   size_t run_ = 1, a_start_ = 0, b_start_ = 0;
   std::vector<Axis> outer_;  // innermost first
 };

@@ -1,8 +1,9 @@
 // ReduceXorSum: the sum of a XOR b, as the runtime's own ReduceSum would give it.
 #include <atomic>
 
+#include "host/workers.h"
+#include "ops/op.h"
 #include "ops/operands.h"
-#include "ops/workspace.h"
 
 namespace glufuse {
 namespace {
@@ -65,7 +66,7 @@ void AddXorSumOps(std::vector<OpDefinition>& ops) {
   for (const auto& [name, output] : variants) {
     ops.push_back({name,
                    {Type::kInt16, Type::kInt16},
-                   output,
+                   {output},
                    OutputShape::kAllReduced,
                    false,
                    Creator<XorSum>(output)});

@@ -61,6 +61,8 @@ constexpr int kIntAttribute = 1;
   X(236, KernelInfoGetAttribute_tensor, Status*,                                                   \
     (const KernelInfo*, const char*, Allocator*, Value**))                                         \
   X(237, HasSessionConfigEntry, Status*, (const SessionOptions*, const char*, int*))               \
+  X(249, KernelInfoGetConstantInput_tensor, Status*,                                               \
+    (const KernelInfo*, size_t, int*, const Value**))                                              \
   X(253, KernelContext_GetAllocator, Status*,                                                      \
     (const KernelContext*, const MemoryInfo*, Allocator**))                                        \
   X(268, ShapeInferContext_GetInputTypeShape, Status*, (const InferContext*, size_t, TensorInfo**))\

@@ -72,8 +72,10 @@ RegisteredOp::RegisteredOp(const Runtime& host, const OpDefinition& op)
     return int(From(self).definition.inputs[i]);
   };
   GetInputTypeCount = [](const CustomOp* self) { return From(self).definition.inputs.size(); };
-  GetOutputType = [](const CustomOp* self, size_t) { return int(From(self).definition.output); };
-  GetOutputTypeCount = [](const CustomOp*) { return size_t{1}; };
+  GetOutputType = [](const CustomOp* self, size_t i) {
+    return int(From(self).definition.outputs[i]);
+  };
+  GetOutputTypeCount = [](const CustomOp* self) { return From(self).definition.outputs.size(); };
   GetInputCharacteristic = [](const CustomOp*, size_t) { return kRequiredInput; };
   GetOutputCharacteristic = GetInputCharacteristic;
   GetInputMemoryType = [](const CustomOp*, size_t) { return kDefaultMemory; };

@@ -38,27 +38,34 @@ Shape Runtime::ShapeOf(const TensorInfo* info) const {
   return shape;
 }
 
+void* Runtime::DataOf(const Value* value) const {
+  void* data = nullptr;
+  Check(GetTensorMutableData(const_cast<Value*>(value), &data));
+  return data;
+}
+
 Tensor Runtime::Read(const Value* value) const {
   TensorInfo* info = nullptr;
   Check(GetTensorTypeAndShape(value, &info));
   const Owned<TensorInfo> owned(info, ReleaseTensorTypeAndShapeInfo);
-  void* data = nullptr;
-  Check(GetTensorMutableData(const_cast<Value*>(value), &data));
-  return {TypeOf(info), ShapeOf(info), data};
+  return {TypeOf(info), ShapeOf(info), DataOf(value)};
 }
 
-std::optional<int64_t> NodeAttributes::FindInt(const char* name) const {
+std::optional<int64_t> NodeAttributes::FindInt(const std::string& name) const {
   int64_t value = 0;
-  if (!runtime_.Succeeded(runtime_.KernelInfoGetAttribute_int64(info_, name, &value))) return {};
+  if (!runtime_.Succeeded(runtime_.KernelInfoGetAttribute_int64(info_, name.c_str(), &value)))
+    return {};
   return value;
 }
 
-std::optional<std::vector<double>> NodeAttributes::FindTensor(const char* name, Type type) const {
+std::optional<std::vector<double>> NodeAttributes::FindTensor(const std::string& name,
+                                                              Type type) const {
   constexpr size_t kMostValues = 8;
   Allocator* allocator = nullptr;
   runtime_.Check(runtime_.GetAllocatorWithDefaultOptions(&allocator));
   Value* value = nullptr;
-  if (!runtime_.Succeeded(runtime_.KernelInfoGetAttribute_tensor(info_, name, allocator, &value))) {
+  if (!runtime_.Succeeded(
+          runtime_.KernelInfoGetAttribute_tensor(info_, name.c_str(), allocator, &value))) {
     return {};
   }
   const Owned<Value> owned(value, runtime_.ReleaseValue);
@@ -70,20 +77,30 @@ std::optional<std::vector<double>> NodeAttributes::FindTensor(const char* name, 
   return values(static_cast<const int64_t*>(tensor.data));
 }
 
-Tensor RunContext::Input(size_t index) {
+std::optional<Tensor> NodeAttributes::ConstantInput(size_t index) const {
+  int is_constant = 0;
+  const Value* value = nullptr;
+  runtime_.Check(runtime_.KernelInfoGetConstantInput_tensor(info_, index, &is_constant, &value));
+  return is_constant && value ? std::optional(runtime_.Read(value)) : std::nullopt;
+}
+
+const Value* RunContext::InputValue(size_t index) const {
   const Value* value = nullptr;
   runtime_.Check(runtime_.KernelContext_GetInput(context_, index, &value));
   if (!value) Fail("input " + std::to_string(index) + " is missing");
-  return runtime_.Read(value);
+  return value;
 }
 
-void* RunContext::Output(const Shape& shape) {
+Tensor RunContext::Input(size_t index) { return runtime_.Read(InputValue(index)); }
+
+const void* RunContext::InputData(size_t index) { return runtime_.DataOf(InputValue(index)); }
+
+void* RunContext::Output(const Shape& shape, size_t index) {
   Value* value = nullptr;
-  runtime_.Check(runtime_.KernelContext_GetOutput(context_, 0, shape.data(), shape.size(), &value));
-  if (!value) Fail("the output is missing");
-  void* data = nullptr;
-  runtime_.Check(runtime_.GetTensorMutableData(value, &data));
-  return data;
+  runtime_.Check(
+      runtime_.KernelContext_GetOutput(context_, index, shape.data(), shape.size(), &value));
+  if (!value) Fail("output " + std::to_string(index) + " is missing");
+  return runtime_.DataOf(value);
 }
 
 // KernelContext_GetScratchBuffer crashes on the CPU up to ONNX Runtime 1.22; this is the same

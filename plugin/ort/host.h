@@ -18,6 +18,7 @@ struct Runtime : Api {
 
   Type TypeOf(const TensorInfo* info) const;
   Shape ShapeOf(const TensorInfo* info) const;
+  void* DataOf(const Value* value) const;
   Tensor Read(const Value* value) const;
 
   MemoryInfo* cpu_memory = nullptr;
@@ -30,8 +31,9 @@ using Owned = std::unique_ptr<Object, void (*)(Object*)>;
 class NodeAttributes : public Attributes {
  public:
   NodeAttributes(const Runtime& runtime, const KernelInfo* info) : runtime_(runtime), info_(info) {}
-  std::optional<int64_t> FindInt(const char* name) const override;
-  std::optional<std::vector<double>> FindTensor(const char* name, Type type) const override;
+  std::optional<int64_t> FindInt(const std::string& name) const override;
+  std::optional<std::vector<double>> FindTensor(const std::string& name, Type type) const override;
+  std::optional<Tensor> ConstantInput(size_t index) const override;
 
  private:
   const Runtime& runtime_;
@@ -43,13 +45,16 @@ class RunContext : public Context {
   RunContext(const Runtime& runtime, KernelContext* context)
       : runtime_(runtime), context_(context), allocator_(nullptr, runtime.ReleaseAllocator) {}
   Tensor Input(size_t index) override;
-  void* Output(const Shape& shape) override;
+  const void* InputData(size_t index) override;
+  void* Output(const Shape& shape, size_t index) override;
   void* Allocate(size_t bytes) override;
   void Free(void* block) noexcept override;
   void ParallelFor(size_t tasks, const std::function<void(size_t)>& task) override;
   bool SaturatesInt32Sums() const override { return runtime_.saturates_int32_sums; }
 
  private:
+  const Value* InputValue(size_t index) const;
+
   const Runtime& runtime_;
   KernelContext* context_;
   std::mutex mutex_;

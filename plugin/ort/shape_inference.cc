@@ -20,28 +20,29 @@ class Inference {
  public:
   Inference(const Runtime& runtime, InferContext* context) : runtime_(runtime), context_(context) {}
 
-  // A name serves all its types with one function, so the type comes from the node's input.
-  void Run(const OpDefinition& op) const {
-    std::optional<SymbolicShape> shape = OutputShapeOf(op);
+  void Run(const OpDefinition& op, size_t output) const {
+    std::optional<SymbolicShape> shape = OutputShapeOf(op, output);
     if (!shape) return;
     std::vector<const char*> names;
     for (size_t axis = 0; axis < shape->sizes.size(); ++axis) {
       if (shape->sizes[axis] < 0 && shape->names[axis].empty()) return;
       names.push_back(shape->names[axis].c_str());
     }
-    const bool reduces = op.output_shape == OutputShape::kAllReduced;
+    // A name serves all its types with one function, so a float type comes from the node's input.
+    const bool is_fixed =
+        op.output_shape == OutputShape::kAllReduced || op.output_shape == OutputShape::kEmbedded;
     TensorInfo* info = nullptr;
     runtime_.Check(runtime_.CreateTensorTypeAndShapeInfo(&info));
     const Owned<TensorInfo> owned(info, runtime_.ReleaseTensorTypeAndShapeInfo);
-    runtime_.Check(
-        runtime_.SetTensorElementType(info, int(reduces ? op.output : runtime_.TypeOf(Input(0)))));
+    runtime_.Check(runtime_.SetTensorElementType(
+        info, int(is_fixed ? op.outputs[0] : runtime_.TypeOf(Input(0)))));
     runtime_.Check(runtime_.SetDimensions(info, shape->sizes.data(), shape->sizes.size()));
     runtime_.Check(runtime_.SetSymbolicDimensions(info, names.data(), names.size()));
-    runtime_.Check(runtime_.ShapeInferContext_SetOutputTypeShape(context_, 0, info));
+    runtime_.Check(runtime_.ShapeInferContext_SetOutputTypeShape(context_, output, info));
   }
 
  private:
-  std::optional<SymbolicShape> OutputShapeOf(const OpDefinition& op) const {
+  std::optional<SymbolicShape> OutputShapeOf(const OpDefinition& op, size_t output) const {
     SymbolicShape shape = InputShape(0);
     const size_t rank = shape.sizes.size();
     if (rank == 0) return {};
@@ -61,6 +62,20 @@ class Inference {
       }
       case OutputShape::kLastIsWidth:
         shape.Fix(rank - 1, IntAttribute("output_size").value_or(-1));
+        return shape;
+      case OutputShape::kProjected: {
+        size_t matrices = op.outputs.size();
+        while (IntAttribute("width_" + std::to_string(matrices))) ++matrices;
+        const size_t number = matrices - op.outputs.size() + output;
+        shape.Fix(rank - 1, IntAttribute("width_" + std::to_string(number)).value_or(-1));
+        if (op.outputs.size() > 1 || IntAttribute("adds_residual") == 0) return shape;
+        const SymbolicShape residual = InputShape(2);
+        if (residual.sizes != shape.sizes || residual.names != shape.names) return {};
+        return shape;
+      }
+      case OutputShape::kEmbedded:
+        shape.sizes.push_back(IntAttribute("depth_0").value_or(-1));
+        shape.names.emplace_back();
         return shape;
       case OutputShape::kAllReduced:
         if (IntAttribute("keepdims") != 1 || InputShape(1).sizes.size() != rank) return {};
@@ -86,15 +101,15 @@ class Inference {
     return {sizes, {names.begin(), names.end()}};
   }
 
-  std::optional<int64_t> IntAttribute(const char* name) const {
+  std::optional<int64_t> IntAttribute(const std::string& name) const {
     const Attribute* attribute = nullptr;
     int64_t value = 0;
     size_t size = 0;
-    const bool found =
-        runtime_.Succeeded(runtime_.ShapeInferContext_GetAttribute(context_, name, &attribute)) &&
-        attribute &&
-        runtime_.Succeeded(
-            runtime_.ReadOpAttr(attribute, kIntAttribute, &value, sizeof value, &size));
+    const bool found = runtime_.Succeeded(runtime_.ShapeInferContext_GetAttribute(
+                           context_, name.c_str(), &attribute)) &&
+                       attribute &&
+                       runtime_.Succeeded(runtime_.ReadOpAttr(attribute, kIntAttribute, &value,
+                                                              sizeof value, &size));
     return found ? std::optional(value) : std::nullopt;
   }
 
@@ -105,7 +120,9 @@ class Inference {
 }  // namespace
 
 void InferOutput(const Runtime& runtime, const OpDefinition& op, InferContext* context) {
-  Inference(runtime, context).Run(op);
+  for (size_t output = 0; output < op.outputs.size(); ++output) {
+    Inference(runtime, context).Run(op, output);
+  }
 }
 
 }  // namespace glufuse::ort

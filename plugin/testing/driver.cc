@@ -6,7 +6,9 @@
 //   int <name> <value> | tensor <name> <type> <count> <values> | input <type> <rank>
 //   <sizes>\n<data>
 // it answers "error <message>", or
-//   ok <type> <peak scratch> <largest block> <parallel steps> <rank> <sizes>\n<data>
+//   ok <peak scratch> <largest block> <outputs> <the tasks of each parallel step>\n
+// and for each output
+//   <type> <rank> <sizes>\n<data>
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
@@ -56,37 +58,45 @@ class Request : public Attributes, public Context {
   void Answer(std::ostream& out) {
     try {
       const OpDefinition& op = FindOp();
-      output_type_ = op.output;
+      output_types_ = op.outputs;
+      outputs_.resize(op.outputs.size());
       setenv("GLUFUSE_ISA", set_.c_str(), 1);
       op.create(*this, ChooseInstructionSet())->Run(*this);
       if (!scratch_.empty()) Fail("scratch was not freed");
-      out << "ok " << int(op.output) << ' ' << peak_ << ' ' << largest_ << ' ' << parallel_steps_
-          << ' ' << shape_.size();
-      for (const int64_t size : shape_) out << ' ' << size;
-      out.put('\n').write(output_.data(), std::streamsize(output_.size()));
+      out << "ok " << peak_ << ' ' << largest_ << ' ' << outputs_.size();
+      for (const size_t tasks : steps_) out << ' ' << tasks;
+      out.put('\n');
+      for (size_t i = 0; i < outputs_.size(); ++i) {
+        const auto& [shape, data] = outputs_[i];
+        out << int(op.outputs[i]) << ' ' << shape.size();
+        for (const int64_t size : shape) out << ' ' << size;
+        out.put('\n').write(data.data(), std::streamsize(data.size()));
+      }
     } catch (const std::exception& error) {
       out << "error " << error.what() << '\n';
     }
     out.flush();
   }
 
-  std::optional<int64_t> FindInt(const char* name) const override {
+  std::optional<int64_t> FindInt(const std::string& name) const override {
     const auto found = ints_.find(name);
     return found == ints_.end() ? std::nullopt : std::optional(found->second);
   }
 
-  std::optional<std::vector<double>> FindTensor(const char* name, Type type) const override {
+  std::optional<std::vector<double>> FindTensor(const std::string& name, Type type) const override {
     const auto found = tensors_.find(name);
     if (found == tensors_.end() || found->second.first != type) return {};
     return found->second.second;
   }
 
+  std::optional<Tensor> ConstantInput(size_t) const override { return {}; }
   Tensor Input(size_t index) override { return inputs_.at(index); }
+  const void* InputData(size_t index) override { return inputs_.at(index).data; }
 
-  void* Output(const Shape& shape) override {
-    shape_ = shape;
-    output_ = Block(ElementCount(shape) * SizeOf(output_type_), kPoison);
-    return output_.data();
+  void* Output(const Shape& shape, size_t index) override {
+    outputs_.at(index) = {shape,
+                          Block(ElementCount(shape) * SizeOf(output_types_[index]), kPoison)};
+    return outputs_[index].second.data();
   }
 
   void* Allocate(size_t bytes) override {
@@ -107,7 +117,7 @@ class Request : public Attributes, public Context {
 
   // Tasks start from the last, so that none can rely on running after another.
   void ParallelFor(size_t tasks, const std::function<void(size_t)>& task) override {
-    ++parallel_steps_;
+    steps_.push_back(tasks);
     std::atomic<size_t> claimed{0};
     const auto work = [&] {
       for (size_t n; (n = claimed++) < tasks;) task(tasks - 1 - n);
@@ -136,12 +146,12 @@ class Request : public Attributes, public Context {
   std::map<std::string, std::pair<Type, std::vector<double>>> tensors_;
   std::vector<Block> data_;
   std::vector<Tensor> inputs_;
-  Type output_type_ = Type::kUndefined;
-  Shape shape_;
-  Block output_;
+  std::vector<Type> output_types_;
+  std::vector<std::pair<Shape, Block>> outputs_;
+  std::vector<size_t> steps_;
   std::mutex mutex_;
   std::map<void*, Block> scratch_;
-  size_t held_ = 0, peak_ = 0, largest_ = 0, parallel_steps_ = 0;
+  size_t held_ = 0, peak_ = 0, largest_ = 0;
 };
 
 }  // namespace

@@ -67,7 +67,7 @@ def test_absurd_plans(name, attribute, value):
         ("mlp", {"tile": 100}, "multiple of 128"),
         ("mlp", {"shared_workspace_bytes": 16}, "'shared_workspace_bytes' is 16"),
         ("mlp", {"hidden_size": 71}, "'sizes' disagrees"),
-        ("four_bit", {"block_size": 48}, "block_size must be"),
+        ("four_bit", {"block_size": 48}, "block_size must be one of"),
         ("four_bit", {"block_size": 128}, "the packed gate_value weights have shape"),
     ],
 )
@@ -102,8 +102,8 @@ def loosened(model):
         ("xor", [(3, 40), (3, 41)], "do not match"),
         ("packed", [(3, 41)], "do not divide"),
         ("packed", [()], "is outside"),
-        ("mlp", [(3, 25)], "does not end in input_size, 24"),
-        ("mlp", [()], "does not end in input_size"),
+        ("mlp", [(3, 25)], "does not end in the weights' depth, 24"),
+        ("mlp", [()], "does not end in the weights' depth"),
     ],
 )
 def test_wrong_input_shapes(name, shapes, cause):

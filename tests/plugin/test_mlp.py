@@ -125,9 +125,10 @@ def test_wide_layers_group_their_panels(kernel):
 def test_scratch_does_not_grow_with_the_sequence(any_kernel):
     block = Block()
     model = fused(block)
-    rows = models.attributes(models.fused_nodes(model)[0])["row_block"]
-    short, long = (any_kernel.run(model, block.rows(n * rows)).peak_scratch for n in (1, 9))
-    assert long == short
+    stated = models.attributes(models.fused_nodes(model)[0])
+    for blocks in (1, 9, 90):
+        peak = any_kernel.run(model, block.rows(blocks * stated["row_block"])).peak_scratch
+        assert 0 < peak <= stated["workspace_bytes"] + stated["shared_workspace_bytes"]
 
 
 @pytest.mark.parametrize("block", [Block((24, 70, 9)), Block((40, 70, 9), block_size=32, level=4)])

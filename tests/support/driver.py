@@ -37,10 +37,19 @@ class KernelError(Exception):
 
 @dataclass
 class Result:
-    output: np.ndarray
+    outputs: list
     peak_scratch: int
     largest_block: int
-    parallel_steps: int
+    tasks: list  # of each parallel step
+
+    @property
+    def output(self):
+        (only,) = self.outputs
+        return only
+
+    @property
+    def parallel_steps(self):
+        return len(self.tasks)
 
 
 def _environment():
@@ -119,10 +128,14 @@ class Driver:
         assert status, "the driver crashed"
         if status == "error":
             raise KernelError(rest.strip())
-        code, peak, largest, steps, _, *shape = map(int, rest.split())
+        peak, largest, count, *tasks = map(int, rest.split())
+        return Result([self._read_output() for _ in range(count)], peak, largest, tasks)
+
+    def _read_output(self):
+        code, _, *shape = map(int, self._process.stdout.readline().split())
         dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
         data = self._process.stdout.read(int(np.prod(shape)) * dtype.itemsize)
-        return Result(np.frombuffer(data, dtype).reshape(shape), peak, largest, steps)
+        return np.frombuffer(data, dtype).reshape(shape)
 
 
 def _code(array):

@@ -1,36 +1,13 @@
-// A node's plan, and the scratch and threads that it leads to.
+// The scratch and the tasks of one run.
 #pragma once
 
 #include <algorithm>
-#include <map>
-#include <mutex>
+#include <atomic>
 #include <thread>
 
-#include "ops/op.h"
+#include "host/host.h"
 
 namespace glufuse {
-
-// No plan goes beyond these, and sizes within them cannot overflow when multiplied.
-constexpr int64_t kMaxTile = int64_t{1} << 24;
-constexpr int64_t kMaxWorkspace = int64_t{1} << 30;
-
-struct Plan {
-  explicit Plan(const Attributes& attributes) : tile(size_t(attributes.Int("tile", 1, kMaxTile))) {
-    const int64_t least = attributes.Int("workspace_min", 0, kMaxWorkspace);
-    const int64_t most = attributes.FindInt("workspace_max").value_or(kMaxWorkspace);
-    workspace_bytes =
-        size_t(attributes.Int("workspace_bytes", least, std::min(most, kMaxWorkspace)));
-  }
-
-  void RequireWorkspace(size_t bytes) const {
-    if (bytes <= workspace_bytes) return;
-    Fail("a tile of " + std::to_string(tile) + " needs " + std::to_string(bytes) +
-         " bytes, but workspace_bytes is " + std::to_string(workspace_bytes));
-  }
-
-  size_t tile;
-  size_t workspace_bytes;
-};
 
 class Scratch {
  public:
@@ -54,18 +31,43 @@ class Scratch {
 class WorkerScratch {
  public:
   WorkerScratch(Context& context, size_t bytes) : context_(context), bytes_(bytes) {}
+  ~WorkerScratch() {
+    for (Slot& slot : slots_) {
+      if (slot.owner.load(std::memory_order_relaxed) == std::thread::id()) break;
+      if (slot.block) context_.Free(slot.block);
+    }
+  }
+  WorkerScratch(const WorkerScratch&) = delete;
 
-  float* Mine() {
-    if (bytes_ == 0) return nullptr;
-    const std::lock_guard lock(mutex_);
-    return blocks_.try_emplace(std::this_thread::get_id(), context_, bytes_).first->second.floats();
+  // Calls body with this thread's block.
+  template <class Body>
+  void With(Body body) {
+    if (bytes_ == 0) return body(nullptr);
+    const std::thread::id self = std::this_thread::get_id();
+    for (Slot& slot : slots_) {
+      std::thread::id owner = slot.owner.load(std::memory_order_relaxed);
+      if (owner == std::thread::id() && slot.owner.compare_exchange_strong(owner, self)) {
+        owner = self;
+      }
+      if (owner != self) continue;
+      if (!slot.block) slot.block = context_.Allocate(bytes_);
+      return body(static_cast<float*>(slot.block));
+    }
+    body(Scratch(context_, bytes_).floats());
   }
 
  private:
+  // The runtime does not number its threads, so each takes the first slot that is free.
+  struct Slot {
+    std::atomic<std::thread::id> owner{std::thread::id()};
+    void* block = nullptr;
+  };
+  // Any further threads allocate for each task.
+  static constexpr size_t kSlots = 64;
+
   Context& context_;
   size_t bytes_;
-  std::mutex mutex_;
-  std::map<std::thread::id, Scratch> blocks_;
+  Slot slots_[kSlots];
 };
 
 // Calls body(begin, end) on ranges of `grain` items that cover [0, count), in the thread pool if

@@ -1,0 +1,210 @@
+#include "gemm/driver.h"
+
+namespace glufuse {
+namespace {
+
+constexpr size_t kDecodedBytes = kChunkDepth * kPanelRowBytes;
+// How far ahead a streamed panel is prefetched, in bytes. Nearer, it fights the hardware's own.
+constexpr size_t kStreamDistance = 8192;
+// A parallel step has at least this many tasks, where its rows and panels allow.
+constexpr size_t kTasksPerStep = 32;
+// Enough to pay for reading the weights. More would only leave the L2 cache less room.
+constexpr size_t kMostGroupRows = 132;
+constexpr size_t kMostTaskPanels = 8;
+// A step with fewer multiply-adds than this stays on the calling thread.
+constexpr size_t kLeastParallelWork = 1 << 19;
+// Fewer rows than this take as long: they wait for the weights.
+constexpr size_t kRowsOfOneRead = 4;
+// Weights of this size stay in a core's cache, so a few rows at a time can take all their steps.
+constexpr size_t kCachedWeightBytes = 256 << 10;
+constexpr size_t kMostTaskTiles = 4;
+
+}  // namespace
+
+// A group of rows, times a range of one job's panels.
+struct Block::Task {
+  const Rows& input;
+  size_t depth;
+  size_t row, rows;
+  size_t first_panel, end_panel;
+};
+
+float* Block::Take(size_t row_bytes) {
+  float* taken = static_cast<float*>(memory_);
+  memory_ = Offset(memory_, rows_ * row_bytes);
+  return taken;
+}
+
+void Block::Load(const Rows& rows, const Source& source) const {
+  const size_t cost = method_.rows.is_quantized ? source.depth : CeilDiv(source.depth, 2);
+  ForEachRange(context_, rows_, workers_ ? Grain(rows_, cost, 1) : rows_,
+               [&](size_t begin, size_t end) { rows.Load(source, first_row_, begin, end); });
+}
+
+void Block::Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t count) const {
+  size_t panels = 0;
+  for (size_t i = 0; i < count; ++i) panels += jobs[i].panels;
+  const size_t tile_rows = method_.set.floats->tile_rows, matrices = jobs[0].count;
+  const size_t weights = matrices * panels * kPanelColumns * depth;
+  const bool is_parallel =
+      workers_ && weights * std::max(rows_, kRowsOfOneRead) >= kLeastParallelWork;
+
+  // A narrow output has few panels, so its rows are divided further.
+  size_t group_rows = CeilDiv(rows_, CeilDiv(rows_, kMostGroupRows));
+  if (is_parallel && CeilDiv(rows_, group_rows) * panels < kTasksPerStep / 2) {
+    const size_t tiles = rows_ / CeilDiv(kTasksPerStep / 2, panels) / tile_rows;
+    group_rows = std::min(group_rows, std::max<size_t>(tiles, 1) * tile_rows);
+  }
+  const size_t groups = CeilDiv(rows_, group_rows);
+  const bool streams = group_rows <= tile_rows;
+  size_t task_panels = is_parallel ? CeilDiv(groups * panels, kMostTasks) : panels;
+  if (!streams) {
+    const size_t panel_bytes = matrices * group_rows * kPanelRowBytes;
+    const size_t fitting = (std::max(scratch_bytes_, kDecodedBytes) - kDecodedBytes) / panel_bytes;
+    const size_t wanted = is_parallel ? groups * panels / kTasksPerStep : panels;
+    task_panels = std::max<size_t>(std::min({wanted, fitting, kMostTaskPanels / matrices}), 1);
+  }
+  const size_t ranges = CeilDiv(panels, task_panels);
+
+  // Neighbouring tasks share their rows, so that a thread meets those that it wrote.
+  const auto run = [&](size_t index) {
+    const size_t row = index / ranges * group_rows, begin = index % ranges * task_panels;
+    for (size_t i = 0, start = 0; i < count; start += jobs[i++].panels) {
+      const Job& job = jobs[i];
+      const size_t from = std::max(begin, start);
+      const size_t to = std::min(begin + task_panels, start + job.panels);
+      if (from >= to) continue;
+      const Task task{rows,
+                      RoundUp(depth, kDepthStep),
+                      row,
+                      std::min(group_rows, rows_ - row),
+                      job.first_panel + from - start,
+                      job.first_panel + to - start};
+      if (streams) {
+        Stream(task, job);
+      } else if (workers_) {
+        workers_->With([&](float* scratch) { MultiplyByChunks(task, job, scratch); });
+      } else {
+        MultiplyByChunks(task, job, own_scratch_);
+      }
+    }
+  };
+  if (is_parallel && groups * ranges > 1) return context_.ParallelFor(groups * ranges, run);
+  for (size_t index = 0; index < groups * ranges; ++index) run(index);
+}
+
+// One register tile of rows reads each panel from end to end.
+void Block::Stream(const Task& task, const Job& job) const {
+  alignas(kCacheLine) float own[kMostMatrices * kMostTileRows * kPanelColumns];
+  for (size_t panel = task.first_panel; panel < task.end_panel; ++panel) {
+    const Patch patch{panel, task.row, task.rows};
+    float* sums = job.totals ? job.totals + (panel * rows_ + task.row) * kPanelColumns : own;
+    if (job.epilogue) job.epilogue->Claim(patch);
+    for (size_t i = 0; i < job.count; ++i) {
+      const Matrix& matrix = job.matrices[i];
+      MultiplyPanel(task, job, matrix, panel, 0, task.depth, sums + i * task.rows * kPanelColumns,
+                    nullptr, matrix.AddressOf(panel, job.first_depth) + kStreamDistance);
+    }
+    if (job.epilogue) job.epilogue->Finish(patch, sums);
+  }
+}
+
+// More rows take one chunk through all the panels before the next, so that it stays in the cache.
+void Block::MultiplyByChunks(const Task& task, const Job& job, float* scratch) const {
+  const size_t panel_floats = job.count * task.rows * kPanelColumns;
+  const size_t all_floats = (task.end_panel - task.first_panel) * panel_floats;
+  const bool decodes = all_floats * sizeof(float) + kDecodedBytes <= scratch_bytes_;
+  float* decoded = decodes ? scratch + (scratch_bytes_ - kDecodedBytes) / sizeof(float) : nullptr;
+  const auto sums_of = [&](size_t panel) {
+    if (job.totals) return job.totals + (panel * rows_ + task.row) * kPanelColumns;
+    return scratch + (panel - task.first_panel) * panel_floats;
+  };
+  for (size_t k = 0; k < task.depth; k += kChunkDepth) {
+    const size_t next_k = std::min(k + kChunkDepth, task.depth);
+    const size_t claimed = task.rows * k / task.depth, due = task.rows * next_k / task.depth;
+    const auto next_read = [&](size_t panel, size_t i) {
+      if (i + 1 < job.count) return job.matrices[i + 1].AddressOf(panel, job.first_depth + k);
+      const Matrix& first = job.matrices[0];
+      if (panel + 1 < task.end_panel) return first.AddressOf(panel + 1, job.first_depth + k);
+      if (next_k < task.depth) return first.AddressOf(task.first_panel, job.first_depth + next_k);
+      return first.AddressOf(task.end_panel, job.first_depth);
+    };
+    for (size_t panel = task.first_panel; panel < task.end_panel; ++panel) {
+      if (job.epilogue) job.epilogue->Claim({panel, task.row + claimed, due - claimed});
+      for (size_t i = 0; i < job.count; ++i) {
+        MultiplyPanel(task, job, job.matrices[i], panel, k, next_k - k,
+                      sums_of(panel) + i * task.rows * kPanelColumns, decoded, next_read(panel, i));
+      }
+      if (job.epilogue && next_k == task.depth) {
+        job.epilogue->Finish({panel, task.row, task.rows}, sums_of(panel));
+      }
+    }
+  }
+}
+
+void Block::MultiplyPanel(const Task& task, const Job& job, const Matrix& matrix, size_t panel,
+                          size_t k, size_t depth, float* sums, float* decoded,
+                          uintptr_t next_read) const {
+  const size_t begin = job.first_depth + k;
+  method_.multiply({matrix.PanelAt(panel), begin, depth, task.input.At(k, task.row), task.rows,
+                    rows_, lone_row_, sums, begin > 0, decoded, next_read});
+}
+
+size_t Driver::ScratchBytes(size_t rows) const {
+  return kDecodedBytes + kMostTaskPanels * std::min(rows, kMostGroupRows) * kPanelRowBytes;
+}
+
+// Zero unless each task should take a few rows through all the steps, with no waiting between.
+size_t Driver::RowsOfATask() const {
+  const size_t tile_rows = method_.set.floats->tile_rows;
+  const size_t tiles = demand_.rows / tile_rows / (kTasksPerStep / 4);
+  if (demand_.weight_bytes > kCachedWeightBytes || tiles == 0) return 0;
+  for (size_t rows = std::clamp<size_t>(tiles / 4, 1, kMostTaskTiles) * tile_rows; rows > 0;
+       rows -= tile_rows) {
+    const size_t bytes = RoundUp(rows * demand_.row_bytes, kCacheLine) + ScratchBytes(rows);
+    if (rows <= limits_.rows && bytes <= limits_.worker_bytes) return rows;
+  }
+  return 0;
+}
+
+Block Driver::BlockOf(size_t first_row, size_t most_rows, void* memory) const {
+  Block block(context_, method_);
+  block.first_row_ = first_row;
+  block.rows_ = std::min(most_rows, demand_.rows - first_row);
+  block.lone_row_ = demand_.rows == 1;
+  block.memory_ = memory;
+  block.scratch_bytes_ =
+      std::min(ScratchBytes(most_rows), limits_.worker_bytes / kCacheLine * kCacheLine);
+  return block;
+}
+
+void Driver::ForEachBlock(const std::function<void(Block&)>& body) const {
+  if (demand_.rows == 0) return;
+  if (const size_t rows = RowsOfATask()) {
+    const size_t memory_bytes = RoundUp(rows * demand_.row_bytes, kCacheLine);
+    WorkerScratch workers(context_, memory_bytes + ScratchBytes(rows));
+    const bool is_parallel = demand_.weights * demand_.rows >= kLeastParallelWork;
+    const size_t grain = RoundUp(CeilDiv(demand_.rows, is_parallel ? kMostTasks : 1), rows);
+    ForEachRange(context_, demand_.rows, grain, [&](size_t begin, size_t end) {
+      workers.With([&](float* memory) {
+        for (size_t row = begin; row < end; row += rows) {
+          Block block = BlockOf(row, rows, memory);
+          block.own_scratch_ = memory + memory_bytes / sizeof(float);
+          body(block);
+        }
+      });
+    });
+    return;
+  }
+  // Equal blocks: a short last one would read all the weights for little work.
+  const size_t rows = CeilDiv(demand_.rows, CeilDiv(demand_.rows, limits_.rows));
+  const Scratch shared(context_, rows * demand_.row_bytes);
+  WorkerScratch workers(context_, BlockOf(0, rows, nullptr).scratch_bytes_);
+  for (size_t row = 0; row < demand_.rows; row += rows) {
+    Block block = BlockOf(row, rows, shared.floats());
+    block.workers_ = &workers;
+    body(block);
+  }
+}
+
+}  // namespace glufuse

@@ -1,0 +1,68 @@
+#include "host/host.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace glufuse {
+
+int64_t Attributes::Int(const std::string& name, int64_t least, int64_t most) const {
+  const std::optional<int64_t> value = FindInt(name);
+  if (!value) Fail("the integer attribute '" + name + "' is missing");
+  if (*value < least || *value > most) {
+    Fail("attribute '" + name + "' is " + std::to_string(*value) + ", but must be from " +
+         std::to_string(least) + " to " + std::to_string(most));
+  }
+  return *value;
+}
+
+std::vector<double> Attributes::Values(const std::string& name, Type type, size_t count) const {
+  const std::optional<std::vector<double>> values = FindTensor(name, type);
+  if (!values || values->size() != count ||
+      std::any_of(values->begin(), values->end(), [](double x) { return std::isnan(x); })) {
+    Fail("attribute '" + name + "' must be a tensor of " + std::to_string(count) +
+         (type == Type::kFloat32 ? " float32" : " int64") + (count == 1 ? " number" : " numbers"));
+  }
+  return *values;
+}
+
+size_t SizeOf(Type type) {
+  switch (type) {
+    case Type::kUint8:
+      return 1;
+    case Type::kInt16:
+    case Type::kFloat16:
+    case Type::kBfloat16:
+      return 2;
+    case Type::kFloat32:
+    case Type::kInt32:
+      return 4;
+    case Type::kInt64:
+      return 8;
+    default:
+      Fail("unsupported element type " + std::to_string(int(type)));
+  }
+}
+
+size_t ElementCount(const Shape& shape, size_t first_axis, size_t end_axis) {
+  size_t count = 1;
+  for (size_t axis = first_axis; axis < std::min(end_axis, shape.size()); ++axis) {
+    count *= size_t(shape[axis]);
+  }
+  return count;
+}
+
+size_t NormalizeAxis(int64_t axis, const Shape& shape) {
+  const int64_t rank = int64_t(shape.size());
+  if (axis < -rank || axis >= rank) {
+    Fail("axis " + std::to_string(axis) + " is outside the input's shape " + Describe(shape));
+  }
+  return size_t(axis < 0 ? axis + rank : axis);
+}
+
+std::string Describe(const Shape& shape) {
+  std::string text;
+  for (const int64_t size : shape) text += (text.empty() ? "" : ",") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+}  // namespace glufuse

@@ -1,0 +1,68 @@
+// What the ops need from the runtime that hosts them. They report every problem by throwing.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace glufuse {
+
+using Shape = std::vector<int64_t>;
+
+struct Tensor {
+  Type type;
+  Shape shape;
+  const void* data;
+};
+
+// A node, as its kernel is created.
+class Attributes {
+ public:
+  virtual ~Attributes() = default;
+  virtual std::optional<int64_t> FindInt(const std::string& name) const = 0;
+  // The values of a tensor attribute, if it has this type and at most a few elements.
+  virtual std::optional<std::vector<double>> FindTensor(const std::string& name,
+                                                        Type type) const = 0;
+  // An input, if no run can change it.
+  virtual std::optional<Tensor> ConstantInput(size_t index) const = 0;
+
+  int64_t Int(const std::string& name, int64_t least, int64_t most) const;
+  std::vector<double> Values(const std::string& name, Type type, size_t count) const;
+  float Float(const std::string& name) const { return float(Values(name, Type::kFloat32, 1)[0]); }
+};
+
+// One run of one node. Allocate and Free may be called from any task.
+class Context {
+ public:
+  virtual ~Context() = default;
+  virtual Tensor Input(size_t index) = 0;
+  // Cheaper, for an input whose shape is known.
+  virtual const void* InputData(size_t index) = 0;
+  virtual void* Output(const Shape& shape, size_t index = 0) = 0;
+  virtual void* Allocate(size_t bytes) = 0;
+  virtual void Free(void* block) noexcept = 0;
+  virtual void ParallelFor(size_t tasks, const std::function<void(size_t)>& task) = 0;
+  // Whether the runtime's own ReduceSum clamps an int32 sum that overflows, or lets it wrap.
+  virtual bool SaturatesInt32Sums() const = 0;
+};
+
+size_t SizeOf(Type type);
+size_t ElementCount(const Shape& shape, size_t first_axis = 0, size_t end_axis = SIZE_MAX);
+size_t NormalizeAxis(int64_t axis, const Shape& shape);
+std::string Describe(const Shape& shape);
+
+[[noreturn]] inline void Fail(const std::string& cause) { throw std::invalid_argument(cause); }
+
+constexpr size_t CeilDiv(size_t a, size_t b) { return (a + b - 1) / b; }
+constexpr size_t RoundUp(size_t a, size_t step) { return CeilDiv(a, step) * step; }
+
+inline const void* Offset(const void* data, size_t bytes) {
+  return static_cast<const char*>(data) + bytes;
+}
+inline void* Offset(void* data, size_t bytes) { return static_cast<char*>(data) + bytes; }
+
+}  // namespace glufuse

@@ -1,0 +1,52 @@
+// Bringing a product's input rows into chunks of float32.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace glufuse {
+namespace {
+
+float SumSquares(const float* in, size_t count) {
+  constexpr size_t kChains = 4;
+  Floats sums[kChains] = {};
+  size_t done = 0;
+  for (; done + kChains * kLanes <= count; done += kChains * kLanes) {
+    GLUFUSE_UNROLL
+    for (size_t chain = 0; chain < kChains; ++chain) {
+      const Floats x = Load<Floats>(in + done + chain * kLanes);
+      sums[chain] = Fma(x, x, sums[chain]);
+    }
+  }
+  ForEachVector(count - done, [&](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+    const Floats x = Read<Float32>(in + done + i, lanes);
+    sums[0] = Fma(x, x, sums[0]);
+  });
+  const Floats all = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  float total = 0;
+  for (size_t lane = 0; lane < kLanes; ++lane) total += all[lane];
+  return total;
+}
+
+template <class Format, bool Scales>
+void CopyRowsAs(const RowPiece piece, FloatChunk* chunks) {
+  const size_t vectors = (piece.count + kLanes - 1) / kLanes;
+  for (size_t row = 0; row < piece.rows; ++row) {
+    const auto* in = static_cast<const typename Format::Element*>(piece.data) + row * piece.stride;
+    float* out = chunks[row].values;
+    const Floats factor = Splat(Scales ? piece.factors[row] : 1);
+    ForEachVector(piece.count, [=](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+      Floats x = Read<Format>(in + i, lanes);
+      if constexpr (Scales) x = x * factor * Read<Float32>(piece.weights + i, lanes);
+      Store(x, out + i);
+    });
+    for (size_t i = vectors * kLanes; i % kGroupDepth; i += kLanes) Store(Floats{}, out + i);
+  }
+}
+
+void CopyRows(const RowPiece& piece, FloatChunk* chunks) {
+  if (piece.weights) return CopyRowsAs<Float32, true>(piece, chunks);
+  WithFormat(piece.type, [&](auto format) { CopyRowsAs<decltype(format), false>(piece, chunks); });
+}
+
+}  // namespace
+}  // namespace glufuse
