@@ -12,17 +12,21 @@ from typing import Any, NamedTuple
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+import numpy as np
 import onnx
+import onnxruntime
 
 import glufuse
-from glufuse.match.sites import Array
 from glufuse.runtime import library, timing
+from glufuse.shapes.known import Array
 
 THREADS = int(os.environ.get("THREADS", "2"))
 SECONDS = float(os.environ.get("BENCH_SECONDS", "3"))
 ROOT = Path(__file__).resolve().parent.parent
 
 Feeds = Mapping[str, Array]
+# A binding does not keep them alive.
+_bound_buffers: list[Any] = []
 
 
 class Limits(NamedTuple):
@@ -49,6 +53,22 @@ def session(path: Path, *, plugin: bool) -> Any:
 
 def runner(opened: Any, feeds: Feeds) -> Callable[[], object]:
     return lambda: opened.run(None, feeds)
+
+
+def bound_runner(opened: Any, feeds: Feeds, total_length: int) -> Callable[[], object]:
+    """With each past and present cache tensor in one buffer, as onnxruntime-genai binds them."""
+    binding = opened.io_binding()
+    binding.bind_output("logits")
+    for name, array in feeds.items():
+        if not name.startswith("past_key_values"):
+            binding.bind_cpu_input(name, array)
+            continue
+        room = [(0, 0), (0, 0), (0, total_length - array.shape[2]), (0, 0)]
+        buffer = onnxruntime.OrtValue.ortvalue_from_numpy(np.pad(array, room))
+        binding.bind_ortvalue_input(name, buffer)
+        binding.bind_ortvalue_output(name.replace("past_key_values", "present"), buffer)
+        _bound_buffers.append(buffer)
+    return lambda: opened.run_with_iobinding(binding)
 
 
 def openvino_runner(path: Path) -> Callable[[Feeds], Callable[[], object]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,29 +21,46 @@ class Case(NamedTuple):
     options: dict[str, Any]
 
 
-def language(tokens: str, cached: str) -> dict[str, dict[str, int]]:
-    return {"decode": {tokens: 1, cached: 64}, "prefill": {tokens: 128, cached: 0}}
+def language(tokens: str, cached: str, *lengths: int) -> dict[str, dict[str, int]]:
+    prefills = {f"prefill {length:,}": {tokens: length, cached: 0} for length in (128, *lengths)}
+    return {"decode": {tokens: 1, cached: 64}, **prefills}
+
+
+def encode(tokens: str, *lengths: int) -> dict[str, dict[str, int]]:
+    return {f"{length} tokens": {tokens: length} for length in lengths}
 
 
 EXPORTED, BUILT = language("seq", "past_seq"), language("sequence_length", "past_sequence_length")
-ENCODE, IMAGE = {"128 tokens": {"seq": 128}}, {"one image": dict[str, int]()}
-NO_MLP, THIS_CPU = {"skip": ["MLP"]}, {"this_cpu": True}
+WHISPER = {
+    "decode": {
+        "decoder_sequence_length": 1,
+        "past_decoder_sequence_length": 64,
+        "encoder_sequence_length": 1500,
+    }
+}
+IMAGE, THIS_CPU = {"one image": dict[str, int]()}, {"this_cpu": True}
 CASES = [
-    Case("smollm2", "SmolLM2-135M float32", EXPORTED, {}),
-    Case("smollm2-fp16", "SmolLM2-135M float16", EXPORTED, {}),
-    Case("smollm2-int4", "SmolLM2-135M 4-bit, ORT's quantizer", EXPORTED, {}),
     Case("smollm2-genai", "SmolLM2-135M float32, genai's builder", BUILT, {}),
     Case("smollm2-genai-int4", "SmolLM2-135M 4-bit, genai's builder", BUILT, {}),
-    Case("flan-t5-encoder", "flan-t5-small encoder", ENCODE, {}),
-    Case("modernbert", "ModernBERT-base", ENCODE, {}),
+    Case("smollm2-360m-genai-int4", "SmolLM2-360M 4-bit, genai's builder", BUILT, {}),
+    Case("smollm2", "SmolLM2-135M float32, PyTorch", language("seq", "past_seq", 1024), {}),
+    Case("smollm2-fp16", "SmolLM2-135M float16, PyTorch", EXPORTED, {}),
+    Case("smollm2-int4", "SmolLM2-135M 4-bit, ORT's quantizer", EXPORTED, {}),
+    Case("whisper-decoder", "whisper-tiny decoder", WHISPER, {}),
+    Case("minilm", "all-MiniLM-L6-v2", encode("sequence_length", 16, 128), {}),
+    Case("modernbert", "ModernBERT-base", encode("seq", 16, 512), {}),
+    Case("flan-t5-encoder", "flan-t5-small encoder", encode("seq", 128), {}),
     Case("detector", "YOLO-style detector, --this-cpu", IMAGE, THIS_CPU),
     Case("efficientnet-b0", "EfficientNet-B0, --this-cpu", IMAGE, THIS_CPU),
     Case("detector", "YOLO-style detector", IMAGE, {}),
     Case("efficientnet-b0", "EfficientNet-B0", IMAGE, {}),
-    Case("smollm2", "SmolLM2-135M float32, --skip MLP", EXPORTED, NO_MLP),
-    Case("flan-t5-encoder", "flan-t5-small encoder, --skip MLP", ENCODE, NO_MLP),
-    Case("modernbert", "ModernBERT-base, --skip MLP", ENCODE, NO_MLP),
 ]
+
+
+def runner(case: Case, session: Any, feeds: harness.Feeds) -> Callable[[], object]:
+    if "genai" in case.folder:
+        return harness.bound_runner(session, feeds, feeds["attention_mask"].shape[1])
+    return harness.runner(session, feeds)
 
 
 def measure(case: Case, root: Path, with_openvino: bool) -> list[dict[str, Any]]:
@@ -55,13 +73,16 @@ def measure(case: Case, root: Path, with_openvino: bool) -> list[dict[str, Any]]
         openvino = harness.openvino_runner(stock) if with_openvino and is_standard else None
         for work, dims in case.works.items():
             feeds = make_inputs(model, None, dims, 0)
-            baseline, ours = (harness.runner(session, feeds) for session in sessions)
+            baseline, ours = (runner(case, session, feeds) for session in sessions)
             result = harness.compare(baseline, ours)
             before, after = (footprint(path, feeds, harness.THREADS) for path in (stock, fused))
-            memory = after.resident_bytes / before.resident_bytes
+            without = footprint(fused, feeds, harness.THREADS, plugin=False)
+            shares = [
+                f"{size.resident_bytes / before.resident_bytes:.2f}" for size in (after, without)
+            ]
             peer = f"{harness.compare(baseline, openvino(feeds)).speedup:.2f}x" if openvino else ""
-            resident = f"{memory:.2f} of {before.resident_bytes / 1e6:.0f} MB"
-            harness.row(case.title, work, *harness.times(result), resident, peer)
+            resident = f"{shares[0]} of {before.resident_bytes / 1e6:.0f} MB"
+            harness.row(case.title, work, *harness.times(result), resident, shares[1], peer)
             results.append({"model": case.title, "work": work, **vars(result)})
     return results
 
@@ -73,13 +94,15 @@ def main() -> None:
     parser.add_argument("--openvino", action="store_true", help="also time OpenVINO")
     parser.add_argument("--chart", type=Path, help="draw the results into this SVG file")
     options = parser.parse_args()
-    harness.header("Model", "Work", "Stock", "glufuse", "Speed-up", "Memory", "OpenVINO")
+    harness.header(
+        "Model", "Work", "Stock", "glufuse", "Speed-up", "Memory", "Without the library", "OpenVINO"
+    )
     cases = [case for case in CASES if options.only in case.title]
     results = [r for case in cases for r in measure(case, options.folder, options.openvino)]
     if options.chart:
         import chart
 
-        chart.draw([result for result in results if "--skip" not in result["model"]], options.chart)
+        chart.draw(results, options.chart)
 
 
 if __name__ == "__main__":

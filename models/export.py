@@ -1,12 +1,15 @@
 """Export the full-size models that the benchmarks and the end-to-end tests use.
 
 python models/export.py OUT_DIR [NAME ...]
+
+Whisper needs a Python with optimum-onnx, in $GLUFUSE_TEST_OPTIMUM_PYTHON.
 """
 
 from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -132,13 +135,28 @@ def convert_flan_t5(folder: Path) -> None:
     transformers.AutoTokenizer.from_pretrained(FLAN_T5).save_pretrained(folder)
 
 
-def build_with_genai(folder: Path, precision: str) -> None:
+def build_with_genai(folder: Path, precision: str, name: str = SMOLLM2) -> None:
     from huggingface_hub import snapshot_download
 
-    checkpoint = snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    checkpoint = snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
     places = ["-i", checkpoint, "-o", str(folder), "-c", str(folder / "cache")]
     subprocess.run([*builder, *places, "-p", precision], check=True)
+
+
+def fetch_minilm(folder: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    published = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    shutil.copyfile(published, folder / "model.onnx")
+
+
+def export_whisper(folder: Path) -> None:
+    """The decoder for the tokens after the first is model.onnx, beside Optimum's other files."""
+    python = os.environ.get("GLUFUSE_TEST_OPTIMUM_PYTHON", sys.executable)
+    export = ["-m", "optimum.exporters.onnx", "--task", "automatic-speech-recognition-with-past"]
+    subprocess.run([python, *export, "-m", "openai/whisper-tiny", folder], check=True)
+    (folder / "decoder_with_past_model.onnx").rename(folder / "model.onnx")
 
 
 MODELS: dict[str, Callable[[Path], None]] = {
@@ -147,6 +165,11 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "smollm2-int4": quantize_smollm2,
     "smollm2-genai": partial(build_with_genai, precision="fp32"),
     "smollm2-genai-int4": partial(build_with_genai, precision="int4"),
+    "smollm2-360m-genai-int4": partial(
+        build_with_genai, precision="int4", name="HuggingFaceTB/SmolLM2-360M-Instruct"
+    ),
+    "minilm": fetch_minilm,
+    "whisper-decoder": export_whisper,
     "flan-t5-encoder": partial(
         export_encoder,
         loader=transformers.T5EncoderModel,

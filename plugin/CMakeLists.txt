@@ -25,7 +25,7 @@ endif()
 
 add_library(ops OBJECT kernels/dispatch.cc host/host.cc gemm/driver.cc gemm/epilogues.cc
                        gemm/formats.cc gemm/rows.cc ops/cumsum.cc ops/elementwise.cc
-                       ops/mlp.cc ops/mlp_aliases.cc ops/op.cc
+                       ops/embedding.cc ops/linear.cc ops/mlp.cc ops/mlp_aliases.cc ops/op.cc
                        ops/operands.cc ops/projections.cc ops/weights.cc ops/xor_sum.cc)
 set(objects ops)
 

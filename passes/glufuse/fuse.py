@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Unpack
 
 import onnx_ir as ir
 
 from glufuse import ops, versions
 from glufuse.check import Checker
 from glufuse.errors import reading_a_model
+from glufuse.facts import Facts
+from glufuse.families.site import Site
+from glufuse.formats.store import Store
 from glufuse.graphs import count_nodes
 from glufuse.inlining import inline
 from glufuse.match import functions
-from glufuse.match.facts import Facts
-from glufuse.match.finder import Matches, Place, find_sites
-from glufuse.match.sites import Site
-from glufuse.options import Options, make_options
+from glufuse.match.finder import Matches, find_sites
+from glufuse.match.obstacles import Place
+from glufuse.options import Keywords, Options
+from glufuse.refusals import Code
 from glufuse.report import FusedSite, LeftAlone, Progress, Report, silent
 from glufuse.rewrite.apply import apply
 from glufuse.rewrite.float16 import library_hazard
 from glufuse.rewrite.nodes import Replacement, prepare
 from glufuse.runtime.library import load_warnings
 from glufuse.shapes.inference import dimension_names
+from glufuse.spelling import Spelling
 
 # Two or three are usual. The limit keeps the time linear on a graph that would take more.
 _MOST_TURNS = 8
@@ -44,22 +48,27 @@ def fuse(
     report.warnings += [f"the model has no dimension named '{name}'" for name in unknown]
     report.warnings += functions.warnings(model)
 
-    # One fusion can clear the way for another, and a block that fails leaves its activation.
+    # One fusion can clear the way for another, and an MLP that fails leaves its parts.
     # Going on until nothing is found also means that a second run changes nothing.
     failed: set[Place] = set()
+    spelling = Spelling(model)
     with versions.weights_as_constants(model):
         for turn in range(_MOST_TURNS):
             progress("Matching", 0, 0)
-            facts, matches = _match(model, options, respect_layout, failed)
+            store = Store(opset, options.weights)
+            facts, matches = _match(model, options, store, spelling, respect_layout, failed)
             if turn == 0:
                 report.left_alone = [
-                    LeftAlone(refusal.kind, refusal.output.name or "", refusal.reason)
+                    LeftAlone(
+                        refusal.kind, refusal.output.name or "", refusal.reason, refusal.code.value
+                    )
                     for refusal in matches.refusals
                 ]
             if not matches.sites:
                 break
-            replacements = _plan(facts, matches.sites, options, progress)
+            replacements = _plan(facts, matches.sites, options, store, progress)
             apply(model, facts, _check(model, facts, replacements, report, failed, progress))
+    spelling.put_back()
 
     fused = {(site.kind, site.output) for site in report.sites}
     report.left_alone = [
@@ -72,23 +81,29 @@ def fuse(
 
 
 def _match(
-    model: ir.Model, options: Options, respect_layout: bool, failed: set[Place]
+    model: ir.Model,
+    options: Options,
+    store: Store,
+    spelling: Spelling,
+    respect_layout: bool,
+    failed: set[Place],
 ) -> tuple[Facts, Matches]:
     survey = None
     if functions.local_functions(model):
         needed, survey = functions.survey(model, options, respect_layout=respect_layout)
         inline(model, needed)
+    spelling.spell_out()
     facts = Facts(model)
-    matches = find_sites(facts, options, respect_layout=respect_layout, failed=failed)
+    matches = find_sites(facts, options, store, respect_layout=respect_layout, failed=failed)
     return facts, Matches(matches.sites, (survey or matches).refusals)
 
 
 def _plan(
-    facts: Facts, sites: list[Site], options: Options, progress: Progress
+    facts: Facts, sites: list[Site], options: Options, store: Store, progress: Progress
 ) -> list[Replacement]:
     replacements: list[Replacement] = []
-    for replacement in prepare(facts, sites, options):
-        replacements.append(replacement)
+    for site in sites:
+        replacements.append(prepare(facts, site, options, store))
         progress("Planning", len(replacements), len(sites))
     return replacements
 
@@ -108,8 +123,10 @@ def _check(
         site, verdict = replacement.site, checker.judge(replacement)
         name = site.output.name or ""
         if verdict.fault:
-            failed.add((site.kind, site.output))
-            report.left_alone.append(LeftAlone(site.kind, name, "it did not pass the check"))
+            failed.update((site.kind, output) for output in site.outputs)
+            report.left_alone.append(
+                LeftAlone(site.kind, name, "it did not pass the check", Code.CHECK.value)
+            )
             report.warnings.append(f"the {site.kind} at '{name}' is left alone: {verdict.fault}")
             continue
         passed.append(replacement)
@@ -122,10 +139,10 @@ def _check(
 
 
 def _describe(replacement: Replacement) -> FusedSite:
-    site, plan = replacement.site, replacement.plan
+    site, form, plan = replacement.site, replacement.form, replacement.plan
     return FusedSite(
         site.kind,
-        replacement.op,
+        form.op,
         site.output.name or "",
         ops.type_name(site.dtype),
         plan.tile,
@@ -133,8 +150,8 @@ def _describe(replacement: Replacement) -> FusedSite:
         plan.workspace_min,
         plan.workspace_max,
         plan.attributes.get("shared_workspace_bytes", 0),
-        replacement.packed.description if replacement.packed else None,
-        plan.note,
+        form.description,
+        "; ".join(filter(None, [plan.note, form.note])) or None,
     )
 
 
@@ -149,25 +166,9 @@ class FusePass(ir.passes.InPlacePass):
     The keywords are those of `optimize`. The result has the report as `.report`.
     """
 
-    def __init__(
-        self,
-        *,
-        everywhere: bool = False,
-        skip: Iterable[str] = (),
-        target: str = "cpu",
-        workspace_budget: int | None = None,
-        dims: Mapping[str, int] | None = None,
-        weights: str | None = None,
-    ) -> None:
+    def __init__(self, **keywords: Unpack[Keywords]) -> None:
         super().__init__()
-        self._options = make_options(
-            everywhere=everywhere,
-            skip=skip,
-            target=target,
-            workspace_budget=workspace_budget,
-            dims=dims,
-            weights=weights,
-        )
+        self._options = Options(**keywords)
 
     def call(self, model: ir.Model) -> FuseResult:
         existing, function_count = set(model.graph.initializers), len(model.functions)

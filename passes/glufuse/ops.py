@@ -19,7 +19,7 @@ OLDEST_OPSET = 11
 # At this level of MatMulNBits, activations are quantized to 8 bits.
 INTEGER_ACCURACY_LEVEL = 4
 
-KINDS = ("Swish", "SwiGLU", "ReGLU", "GeGLU", "MLP", "CumSum", "ReduceXorSum")
+KINDS = ("Swish", "SwiGLU", "ReGLU", "GeGLU", "MLP", "Linear", "CumSum", "ReduceXorSum")
 
 FLOAT32 = ir.DataType.FLOAT
 FLOAT16 = ir.DataType.FLOAT16
@@ -39,51 +39,67 @@ def epsilon(dtype: ir.DataType) -> float:
     return float(ml_dtypes.finfo(dtype.numpy()).eps)
 
 
+# Records nodes on a body.Body.
+Formula = Callable[[Any, ir.Value], ir.Value]
+
+
 @dataclass(frozen=True)
 class Gate:
-    """One activation. It exists as `name`, `Packed<name>` and `<name>MLP...`."""
+    """One activation. It exists as `name`, as `Packed<name>`, and in Linear and the MLPs."""
 
     name: str
     kind: str
-    # (op, gate, value) -> result in float32, where `op` is a rewrite.bodies.Body.
-    formula: Callable[[Any, ir.Value, ir.Value], ir.Value]
+    code: int  # of the attribute `activation`
+    activate: Formula
+    shape_value: Formula | None = None
+
+    @property
+    def needs_value(self) -> bool:
+        return self.shape_value is not None
+
+    def kind_of(self, *, has_value: bool) -> str:
+        return "Swish" if self is SWIGLU and not has_value else self.kind
+
+    def record(self, op: Any, gate: ir.Value, value: ir.Value | None = None) -> ir.Value:
+        result = self.activate(op, gate)
+        if value is not None:
+            result = op.Mul(result, self.shape_value(op, value) if self.shape_value else value)
+        return result
 
 
-def swish(op: Any, x: ir.Value) -> ir.Value:
-    result: ir.Value = op.Mul(x, op.Sigmoid(op.Mul(x, op.parameter("alpha"))))
-    return result
+def swish(op: Any, x: ir.Value) -> Any:
+    return op.Mul(x, op.Sigmoid(op.Mul(x, op.parameter("alpha"))))
 
 
-def _swiglu(op: Any, gate: ir.Value, value: ir.Value) -> Any:
-    return op.Mul(swish(op, gate), value)
+def _clamped_swish(op: Any, x: ir.Value) -> Any:
+    return swish(op, op.Clip(x, op.number(-FLOAT32_MAX), op.parameter("gate_max")))
 
 
-def _clamped_swiglu(op: Any, gate: ir.Value, value: ir.Value) -> Any:
-    gate = op.Clip(gate, op.number(-FLOAT32_MAX), op.parameter("gate_max"))
-    value = op.Clip(value, op.parameter("value_min"), op.parameter("value_max"))
-    return _swiglu(op, gate, op.Add(value, op.parameter("value_offset")))
+def _clamped_value(op: Any, x: ir.Value) -> Any:
+    clamped = op.Clip(x, op.parameter("value_min"), op.parameter("value_max"))
+    return op.Add(clamped, op.parameter("value_offset"))
 
 
-def _reglu(op: Any, gate: ir.Value, value: ir.Value) -> Any:
-    return op.Mul(op.Relu(gate), value)
+def _gelu_of(op: Any, x: ir.Value, curve: ir.Value) -> Any:
+    return op.Mul(op.Mul(x, op.number(0.5)), op.Add(curve, op.number(1)))
 
 
-def _gelu_times(op: Any, gate: ir.Value, value: ir.Value, curve: ir.Value) -> Any:
-    return op.Mul(op.Mul(op.Mul(gate, op.number(0.5)), op.Add(curve, op.number(1))), value)
+def _gelu(op: Any, x: ir.Value) -> Any:
+    return _gelu_of(op, x, op.Erf(op.Div(x, op.number(math.sqrt(2)))))
 
 
-def _geglu(op: Any, gate: ir.Value, value: ir.Value) -> Any:
-    return _gelu_times(op, gate, value, op.Erf(op.Div(gate, op.number(math.sqrt(2)))))
+def _tanh_gelu(op: Any, x: ir.Value) -> Any:
+    cubic = op.Add(x, op.Mul(op.Pow(x, op.number(3)), op.number(GELU_CUBIC)))
+    return _gelu_of(op, x, op.Tanh(op.Mul(cubic, op.number(GELU_SCALE))))
 
 
-def _tanh_geglu(op: Any, gate: ir.Value, value: ir.Value) -> Any:
-    cubic = op.Add(gate, op.Mul(op.Mul(op.Mul(gate, gate), gate), op.number(GELU_CUBIC)))
-    return _gelu_times(op, gate, value, op.Tanh(op.Mul(cubic, op.number(GELU_SCALE))))
-
-
-SWIGLU = Gate("SwiGLU", "SwiGLU", _swiglu)
-CLAMPED_SWIGLU = Gate("ClampedSwiGLU", "SwiGLU", _clamped_swiglu)
-REGLU = Gate("ReGLU", "ReGLU", _reglu)
-GEGLU = Gate("GeGLU", "GeGLU", _geglu)
-TANH_GEGLU = Gate("TanhGeGLU", "GeGLU", _tanh_geglu)
+SWIGLU = Gate("SwiGLU", "SwiGLU", 1, swish)
+CLAMPED_SWIGLU = Gate("ClampedSwiGLU", "SwiGLU", 2, _clamped_swish, _clamped_value)
+REGLU = Gate("ReGLU", "ReGLU", 3, lambda op, x: op.Relu(x))
+GEGLU = Gate("GeGLU", "GeGLU", 4, _gelu)
+TANH_GEGLU = Gate("TanhGeGLU", "GeGLU", 5, _tanh_gelu)
 GATES = (SWIGLU, CLAMPED_SWIGLU, REGLU, GEGLU, TANH_GEGLU)
+# A node that chooses its activation has them all, since its function reads them all.
+GATE_PARAMETERS = dict.fromkeys(
+    ("alpha", "gate_max", "value_min", "value_max", "value_offset"), 0.0
+)

@@ -3,47 +3,70 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from typing import TypedDict, Unpack
 
 import onnx_ir as ir
 
 from glufuse import ops
 from glufuse.errors import GlufuseError
-from glufuse.tiling.targets import Target, find_target
+from glufuse.tiling.targets import CPU, find_target
 
 _ROUNDED_TYPES = {"bfloat16": ops.BFLOAT16, "float16": ops.FLOAT16}
 
 
-@dataclass(frozen=True)
-class Options:
+class Keywords(TypedDict, total=False):
+    """Of `optimize` and `FusePass`.
+
+    Attributes:
+        everywhere: Fuse each legal site, also where that is not expected to pay.
+        skip: Kinds to leave alone, such as "MLP".
+        target: "cpu", "ascend910b", "ascend310p" or "ascend950".
+        workspace_budget: The most scratch for one worker, in bytes.
+        dims: Upper bounds of symbolic dimensions, for planning. The model's shapes stay dynamic.
+        weights: "bfloat16" or "float16", to round the projections that no 16-bit type holds.
+    """
+
     everywhere: bool
-    skip: frozenset[str]
-    target: Target
+    skip: Iterable[str]
+    target: str
     workspace_budget: int | None
-    dims: Mapping[str, int]
-    weights: ir.DataType | None
+    dims: Mapping[str, int] | None
+    weights: str | None
 
 
-def make_options(
-    *,
-    everywhere: bool = False,
-    skip: Iterable[str] = (),
-    target: str = "cpu",
-    workspace_budget: int | None = None,
-    dims: Mapping[str, int] | None = None,
-    weights: str | None = None,
-) -> Options:
+class Options:
+    def __init__(self, **given: Unpack[Keywords]) -> None:
+        if unknown := sorted(given.keys() - Keywords.__optional_keys__):
+            raise TypeError(f"unexpected keyword argument '{unknown[0]}'")
+        self.everywhere = given.get("everywhere", False)
+        self.skip = _kinds(given.get("skip", ()))
+        self.target = find_target(given.get("target", CPU.name))
+        self.workspace_budget = _budget(given.get("workspace_budget"))
+        self.dims = _bounds(given.get("dims") or {})
+        self.weights = _rounded_type(given.get("weights"))
+
+
+def _kinds(skip: Iterable[str]) -> frozenset[str]:
     kinds = frozenset([skip] if isinstance(skip, str) else skip)
     if unknown := sorted(kinds - set(ops.KINDS)):
         raise GlufuseError(f"cannot skip '{unknown[0]}': the kinds are {', '.join(ops.KINDS)}")
-    if workspace_budget is not None and workspace_budget < 0:
-        raise GlufuseError(f"the workspace budget is {workspace_budget}; it cannot be negative")
-    for name, size in (dims or {}).items():
+    return kinds
+
+
+def _budget(budget: int | None) -> int | None:
+    if budget is not None and budget < 0:
+        raise GlufuseError(f"the workspace budget is {budget}; it cannot be negative")
+    return budget
+
+
+def _bounds(dims: Mapping[str, int]) -> dict[str, int]:
+    for name, size in dims.items():
         if size < 1:
             raise GlufuseError(f"dimension '{name}' is bounded by {size}; the least bound is 1")
-    if weights is not None and weights not in _ROUNDED_TYPES:
-        raise GlufuseError(f"weights can be rounded to bfloat16 or float16, not '{weights}'")
-    rounded = _ROUNDED_TYPES[weights] if weights else None
-    return Options(
-        everywhere, kinds, find_target(target), workspace_budget, dict(dims or {}), rounded
-    )
+    return dict(dims)
+
+
+def _rounded_type(name: str | None) -> ir.DataType | None:
+    if name is not None and name not in _ROUNDED_TYPES:
+        raise GlufuseError(f"weights can be rounded to bfloat16 or float16, not '{name}'")
+    return _ROUNDED_TYPES[name] if name else None

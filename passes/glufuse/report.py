@@ -35,6 +35,7 @@ class LeftAlone:
     kind: str
     output: str
     reason: str
+    code: str = ""  # for programs: the reason's wording may change
 
 
 @dataclass

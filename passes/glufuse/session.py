@@ -17,7 +17,7 @@ import onnxruntime as ort
 from glufuse import files, ops
 from glufuse.api import fuse_for_cpu
 from glufuse.errors import GlufuseError
-from glufuse.options import make_options
+from glufuse.options import Options
 from glufuse.report import Report
 from glufuse.rewrite.float16 import library_hazard
 from glufuse.runtime import layout
@@ -109,7 +109,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
                 return layout.read_layout(model, folder / "plain.onnx", options, disabled)
 
         lays_out = caller.lays_out and _OPTIONS_IN_MODEL not in loaded.model.metadata_props
-        options = make_options(skip=caller.changed_kinds)
+        options = Options(skip=caller.changed_kinds)
         model, report = fuse_for_cpu(loaded.model, options, lay_out if lays_out else None)
         if report.sites:
             save(model, folder / "model.onnx")

@@ -49,4 +49,23 @@ void Mlp::Run(Context& context) const {
   result.AddBroadcastResidual(context);
 }
 
+void AddMlpOps(std::vector<OpDefinition>& ops) {
+  for (const bool is_gated : {false, true}) {
+    for (const Storage& storage : AllStorages(is_gated ? 3 : 2)) {
+      const auto create = [=](const Attributes& attributes, const InstructionSet& set) {
+        Projections projections = Projections::Read(attributes, storage, true);
+        projections.activation = ReadChosenActivation(attributes, is_gated);
+        if (projections.activation.gate == Gate::kNone) Fail("attribute 'activation' is 0");
+        return std::make_unique<Mlp>(projections, attributes, set);
+      };
+      ops.push_back({(is_gated ? "GatedMLP" : "MLP") + storage.Suffix(),
+                     storage.Inputs(std::vector(3, Type::kFloat32)),
+                     {Type::kFloat32},
+                     OutputShape::kProjected,
+                     false,
+                     create});
+    }
+  }
+}
+
 }  // namespace glufuse

@@ -9,7 +9,10 @@ const std::vector<OpDefinition>& AllOps() {
   static const auto& all = *new std::vector<OpDefinition>([] {
     std::vector<OpDefinition> ops;
     AddElementwiseOps(ops);
+    AddLinearOps(ops);
+    AddMlpOps(ops);
     AddMlpAliases(ops);
+    AddEmbeddingOps(ops);
     AddCumSumOps(ops);
     AddXorSumOps(ops);
     return ops;

@@ -45,7 +45,10 @@ auto Creator(Arguments... arguments) {
 const std::vector<OpDefinition>& AllOps();
 
 void AddElementwiseOps(std::vector<OpDefinition>& ops);
+void AddLinearOps(std::vector<OpDefinition>& ops);
+void AddMlpOps(std::vector<OpDefinition>& ops);
 void AddMlpAliases(std::vector<OpDefinition>& ops);
+void AddEmbeddingOps(std::vector<OpDefinition>& ops);
 void AddCumSumOps(std::vector<OpDefinition>& ops);
 void AddXorSumOps(std::vector<OpDefinition>& ops);
 

@@ -1,13 +1,11 @@
 """Matching, packing and restoring gated MLPs."""
 
 import numpy as np
-import onnx
 import pytest
 from onnx import numpy_helper
 from support import gates, models
 from support.blocks import Block
 
-import glufuse
 from glufuse import GlufuseError
 
 RANDOM = np.random.default_rng(0)
@@ -77,8 +75,8 @@ def test_spellings(body):
         (GATE + UP + GLU + "n = Neg(h) y = MatMul(n, wd)", "", "no down projection"),
         (GATE + UP + GLU + "w = Neg(wd) y = MatMul(h, w)", "", "not a stored constant"),
         (
-            GATE + UP + GLU + DOWN + " z = MatMul(other, wg)",
-            ", T[3,10] z",
+            GATE + UP + GLU + DOWN + " z = Neg(wg)",
+            ", T[6,10] z",
             "'wg' is read elsewhere",
         ),
         (
@@ -92,17 +90,17 @@ def test_spellings(body):
 def test_what_cannot_grow_stays_elementwise(body, outputs, reason):
     original = block_model(body, "T[3,6] y" + outputs)
     model, report = models.fuse(original, everywhere=False)
-    assert report.counts == {"ReGLU": 1}
+    assert report.counts.keys() == {"ReGLU", "Linear"}
     assert reason in models.reasons(report)
     models.assert_same_results(original, model)
 
 
-@pytest.mark.parametrize("addend", ["other", "rows", "lifted"])
+@pytest.mark.parametrize("addend", ["rows", "lifted"])
 def test_an_add_that_is_no_bias_stays_outside(addend):
     output = "T[1,3,6] z" if addend == "lifted" else "T[3,6] z"
     original = block_model(GATE + UP + GLU + DOWN + f" z = Add(y, {addend})", output)
     model = models.fuse(original)[0]
-    assert models.op_types(model) == ["ReGLUMLP", "Add"]
+    assert models.op_types(model) == ["GatedMLP", "Add"]
     models.assert_same_results(original, model)
 
 
@@ -110,7 +108,7 @@ def test_a_projection_between_two_blocks_joins_one():
     body = GATE + UP + GLU + "p = MatMul(h, wq) c, d = Split<axis=1, num_outputs=2>(p)"
     original = block_model(body + " r = Relu(c) k = Mul(r, d) y = MatMul(k, wd)")
     model = models.fuse(original)[0]
-    assert models.op_types(model) == ["MatMul", "MatMul", "ReGLU", "ReGLUMLP"]
+    assert models.op_types(model) == ["Linear2", "ReGLU", "GatedMLP"]
     models.assert_same_results(original, model)
 
 
@@ -120,36 +118,30 @@ def test_any_rank(shape):
     block.signature = f"(T[{shape.replace('0', 'N')}] x) => (T[{shape.replace('0', 'N')[:-2]}40] y)"
     original = block.model()
     model = models.fuse(original)[0]
-    assert models.op_types(model) == ["SwiGLUMLP"]
+    assert models.op_types(model) == ["GatedMLP"]
     models.assert_same_results(original, model, models.draw(original, size=0))
 
 
 @pytest.mark.parametrize(
-    ("exact_in", "opset", "expected"),
+    ("exact_in", "opset"),
     [
-        (("bfloat16",) * 3, 13, ["bfloat16", "bfloat16"]),
-        (("float16",) * 3, 11, ["float16", "float16"]),
-        (("bfloat16", "float32", "bfloat16"), 20, ["float32", "bfloat16"]),
-        (("float16", "float16", "float32"), 20, ["float16", "float32"]),
-        (("float32",) * 3, 11, ["float32", "float32"]),
+        (("bfloat16",) * 3, 13),
+        (("float16",) * 3, 11),
+        (("bfloat16", "float32", "bfloat16"), 20),
+        (("float16", "bfloat16", "float32"), 20),
+        (("float32",) * 3, 11),
     ],
 )
-def test_weights_narrow_only_without_loss(exact_in, opset, expected, tmp_path):
+def test_weights_narrow_only_without_loss(exact_in, opset, tmp_path):
     original = Block(exact_in=exact_in, opset=opset).model()
     model, report = models.fuse(original)
-    weights = [array for name, array in stored(model).items() if name.endswith("weights")]
-    assert [array.dtype.name for array in weights] == expected
+    weights = [array for name, array in stored(model).items() if ".weights" in name]
+    assert [array.dtype.name for array in weights] == list(exact_in)
     assert report.rounding_error is None
     models.assert_same_results(original, model)
-    back = restored(model, tmp_path)
+    back = models.restored(model, tmp_path)
     assert models.op_types(back) == ["MatMul", "MatMul", "Sigmoid", "Mul", "Mul", "MatMul"]
     assert contents(back) == contents(original)
-
-
-def restored(model, folder):
-    onnx.save(model, folder / "fused.onnx")
-    glufuse.restore(folder / "fused.onnx", folder / "back.onnx")
-    return onnx.load(folder / "back.onnx")
 
 
 def contents(model):
@@ -159,12 +151,13 @@ def contents(model):
 def test_one_inexact_value_keeps_a_weight_wide():
     block = Block((1100, 1000, 8), exact_in=("bfloat16",) * 3)
     block.constants["b_weight"][-1, -1] = 1 + 2**-20
-    assert models.fuse(block.model())[1].sites[0].weights == "float32 and bfloat16"
+    assert models.fuse(block.model())[1].sites[0].weights == "bfloat16 and float32"
 
 
 def test_bfloat16_is_not_stored_before_opset_13():
     block = Block(exact_in=("bfloat16",) * 3, opset=12)
-    block.constants["a_weight"][0, 0] = block.constants["y_weight"][0, 0] = 2.0**-40
+    for weight in block.constants.values():
+        weight[0, 0] = 2.0**-40
     assert models.fuse(block.model())[1].sites[0].weights == "float32"
     with pytest.raises(GlufuseError, match="need opset 13"):
         models.fuse(block.model(), weights="bfloat16")
@@ -190,7 +183,7 @@ def test_rounding_spares_what_is_exact_and_refuses_what_overflows():
 
 def test_float16_weights_are_restored_as_float16(tmp_path):
     original = Block(dtype="float16").model()
-    assert contents(restored(models.fuse(original)[0], tmp_path)) == contents(original)
+    assert contents(models.restored(models.fuse(original)[0], tmp_path)) == contents(original)
 
 
 @pytest.mark.parametrize("gate", list(gates.SPELLINGS))
@@ -198,12 +191,14 @@ def test_float16_weights_are_restored_as_float16(tmp_path):
 @pytest.mark.parametrize("zero_points", [False, True])
 def test_four_bit_blocks_keep_their_bits(gate, dtype, zero_points, tmp_path):
     exact_in = ("bfloat16",) * 3 if gate == "SwiGLU" else ()
-    block = Block((70, 130, 33), gate, dtype, exact_in, block_size=32, zero_points=zero_points)
+    block = Block(
+        (70, 130, 33), gate, dtype=dtype, exact_in=exact_in, block_size=32, zero_points=zero_points
+    )
     original = block.model()
     model, report = models.fuse(original, weights="bfloat16")
     assert report.counts == {"MLP": 1}
     models.assert_same_results(original, model, tolerance=models.TOLERANCE[dtype])
-    back = restored(model, tmp_path)
+    back = models.restored(model, tmp_path)
     for before, after in zip(
         *([n for n in m.graph.node if n.op_type == "MatMulNBits"] for m in (original, back)),
         strict=True,
@@ -221,7 +216,7 @@ def test_four_bit_bias_input_and_flat_scales():
     block.constants["bias"] = np.linspace(-1, 1, 128, dtype=np.float32)
     block.body = block.body.replace("ab_scales)", 'ab_scales, "", "", bias)')
     model = models.fuse(block.model())[0]
-    assert models.op_types(model) == ["SwiGLUMLPQ4"]
+    assert models.op_types(model) == ["GatedMLPQ4"]
     models.assert_same_results(block.model(), model, tolerance=3e-2)
 
 
@@ -241,7 +236,7 @@ def test_other_quantized_formats_stay_elementwise(old, new, reason):
     block.constants["order"] = np.zeros(64, np.int32)
     block.body = block.body.replace(old, new, 1)
     report = models.fuse(block.model())[1]
-    assert report.counts == {"SwiGLU": 1}
+    assert report.counts == {"SwiGLU": 1, "Linear": 3 if "level" in old else 2}
     assert reason in models.reasons(report)
 
 

@@ -12,7 +12,7 @@ from support.blocks import Block
 import glufuse
 from glufuse import GlufuseError, ops
 from glufuse.match import gates as rules
-from glufuse.rewrite import packing
+from glufuse.match import mlp
 
 
 def assert_passes(model, counts, **options):
@@ -53,10 +53,10 @@ def test_a_failing_site_is_left_alone_and_the_rest_is_fused(monkeypatch, tmp_pat
     models.assert_same_results(original, onnx.load(path))
 
 
-def test_a_failing_block_leaves_its_activation_to_be_fused(monkeypatch):
-    monkeypatch.setattr(packing, "_dense", lambda p, right=packing._dense: right(p)[::-1])
+def test_a_failing_mlp_leaves_its_parts_to_be_fused(monkeypatch):
+    monkeypatch.setattr(mlp, "ups_of", lambda *given, right=mlp.ups_of: right(*given)[::-1])
     model, report = models.fuse(Block().model())
-    assert (report.counts, len(report.warnings)) == ({"SwiGLU": 1}, 1)
+    assert (report.counts, len(report.warnings)) == ({"SwiGLU": 1, "Linear": 2}, 1)
     models.assert_same_results(Block().model(), model)
 
 

@@ -7,12 +7,25 @@ import numpy as np
 import pytest
 from support import gates, models
 from support.blocks import Block
+from support.projections import Layer, embedding_model
 from support.reductions import scan_model, xor_model
 
 from glufuse import ops
-from glufuse.match import activations, algebra, cumsum, mlp, packed, projections, sites, xor_sum
+from glufuse.body import Body
+from glufuse.formats import dense, store
+from glufuse.formats.four_bit import FourBit
+from glufuse.formats.matrix import Matrix
+from glufuse.match import (
+    activations,
+    algebra,
+    cumsum,
+    mlp,
+    normalizations,
+    packed,
+    projections,
+    xor_sum,
+)
 from glufuse.match import gates as rules
-from glufuse.rewrite import bodies, packing
 
 PAIR = "(T[N,12] a, T[N,12] b) => (T[N,12] h)"
 ERF = "z = Div(a, root) e = Erf(z) p = Add(e, one) g = Mul(a, p) t = Mul(g, half) h = Mul(t, b)"
@@ -53,13 +66,25 @@ def fields(**changes):
     return lambda made: made and dataclasses.replace(made, **changes)
 
 
-def attribute(name, change):
+def parameter(name, change):
     def edit(site):
-        return dataclasses.replace(
-            site, attributes={**site.attributes, name: change(site.attributes[name])}
-        )
+        changed = {**site.parameters, name: change(site.parameters[name])}
+        return dataclasses.replace(site, parameters=changed)
 
     return edit
+
+
+def packing(change):
+    """A break in each matrix that is packed: float weights, scales or zero points."""
+
+    def apply(monkeypatch):
+        def panels(matrix, read, *layout):
+            return right(matrix, lambda: change(read()) if read().ndim == 2 else read(), *layout)
+
+        right = Matrix._panels
+        monkeypatch.setattr(Matrix, "_panels", panels)
+
+    return apply
 
 
 def gate_taken_for(gate):
@@ -73,7 +98,7 @@ def body_op(op_type, wrong):
         def record(body, *inputs, **attributes):
             return wrong(body.__getattr__, *inputs, **attributes)
 
-        monkeypatch.setattr(bodies.Body, op_type, record, raising=False)
+        monkeypatch.setattr(Body, op_type, record, raising=False)
 
     return apply
 
@@ -126,7 +151,7 @@ BREAKS = {
     ),
     "alpha a thousandth off": (
         lambda: gates.swish_model("float16"),
-        after(activations, "_make_site", attribute("alpha", lambda x: sites.number(x * 1.001))),
+        after(activations, "_make_site", parameter("alpha", lambda x: x * 1.001)),
     ),
     "a factor lost": (
         lambda: pair("s = Sigmoid(a) t = Mul(s, half) h = Mul(a, t)"),
@@ -138,7 +163,7 @@ BREAKS = {
     ),
     "a limit lost": (
         lambda: gates.glu_model("ClampedSwiGLU"),
-        after(activations, "_with_clamps", attribute("value_min", lambda _: sites.number(-np.inf))),
+        after(activations, "_with_clamps", parameter("value_min", lambda _: -np.inf)),
     ),
     "a Clip taken for Relu": (
         lambda: pair("t = Clip(a, zero) h = Mul(t, b)"),
@@ -167,13 +192,13 @@ BREAKS = {
     ),
     "Gemm's alpha lost": (
         lambda: block(edit=("MatMul(h", "Gemm<alpha=1.001>(h")),
-        after(projections, "_dense", fields(scale=1.0)),
+        after(projections, "read_product", fields(scale=1.0)),
     ),
     "a Transpose missed": (
         lambda: block(
             SQUARE, edit=("y = MatMul(h, y_weight", "w = Transpose(y_weight) y = MatMul(h, w")
         ),
-        after(projections, "_weight", fields(transposed=False)),
+        after(dense, "read_weight", fields(transposed=False)),
     ),
     "a weight's rounding Cast missed": (
         lambda: block(
@@ -182,59 +207,82 @@ BREAKS = {
                 "v = Cast<to=10>(y_weight) w = Cast<to=1>(v) y = MatMul(h, w",
             )
         ),
-        after(projections, "_weight", fields(casts=())),
+        after(dense, "read_weight", fields(casts=())),
     ),
-    "projections exchanged": (block, after(mlp, "_gate_and_value", lambda both: both[::-1])),
-    "level 0 taken for 4": (four_bit, after(mlp, "grow", attribute("accuracy_level", lambda _: 4))),
+    "projections exchanged": (block, after(mlp, "ups_of", lambda both: both[::-1])),
+    "level 0 taken for 4": (
+        four_bit,
+        instead(FourBit, "attributes", {"block_size": 32, "accuracy_level": 4}),
+    ),
+    "a scale after a projection lost": (
+        lambda: Layer(scale=1.001).model(),
+        instead(projections, "scaled", lambda projection, _: projection),
+    ),
+    "a lone erf taken for tanh": (
+        lambda: Layer(activation="GeGLU").model(),
+        gate_taken_for(ops.TANH_GEGLU),
+    ),
+    "another epsilon": (
+        lambda: Layer(norm="formula").model(),
+        after(normalizations, "ending_in", fields(epsilon=2e-5)),
+    ),
+    "a normalization's weights lost": (
+        lambda: Layer(norm="op").model(),
+        after(normalizations, "_vector", np.ones_like),
+    ),
+    "another table taken for the head's": (
+        lambda: embedding_model("copied", changed=True),
+        instead(dense.Dense, "repeats", lambda *_: True),
+    ),
     **{
         f"a scan backwards, {dtype}": (
             lambda t=dtype: scan_model([4, 99], 1, t),
-            after(cumsum, "_make_site", attribute("reverse", lambda _: 1)),
+            after(cumsum, "_make_site", fields(reverse=1)),
         )
         for dtype in models.FLOATS
     },
     "a scan that is exclusive": (
         lambda: scan_model([4, 99], 1, "bfloat16"),
-        after(cumsum, "_make_site", attribute("exclusive", lambda _: 1)),
+        after(cumsum, "_make_site", fields(exclusive=1)),
     ),
     "a scan along another axis": (
         lambda: scan_model([9, 9], 1),
-        after(cumsum, "_make_site", attribute("axis", lambda axis: np.asarray(axis - 1))),
+        after(cumsum, "_make_site", fields(axis=0)),
     ),
     "a sum that drops its axes": (
         lambda: xor_model([3, 50], keepdims=True),
-        after(xor_sum, "_make_site", attribute("keepdims", lambda _: 0)),
+        after(xor_sum, "_make_site", fields(keepdims=0)),
     ),
     # Packing
-    "rows shifted": (block, after(packing, "_dense", lambda w: np.roll(w, 1, 0))),
+    "rows shifted": (block, packing(lambda w: np.roll(w, 1, 0))),
     "rows shifted, and results that underflow float16": (
         lambda: block(dtype="float16", scale=1e-4),
-        after(packing, "_dense", lambda w: np.roll(w, 1, 0)),
+        packing(lambda w: np.roll(w, 1, 0)),
     ),
     "rows shifted, and results that overflow float16": (
         lambda: block(dtype="float16", scale=3000),
-        after(packing, "_dense", lambda w: np.roll(w, 1, 0)),
+        packing(lambda w: np.roll(w, 1, 0)),
     ),
-    "one weight changed": (lambda: block((200, 600, 200)), after(packing, "_dense", last_changed)),
+    "one weight changed": (lambda: block((200, 600, 200)), packing(last_changed)),
     "weights rounded to float16": (
         block,
-        instead(packing, "_exact_types", lambda *_: {ops.FLOAT16}),
+        instead(store, "narrowest_type", lambda *_, **__: ops.FLOAT16),
     ),
     "nibbles exchanged": (
         lambda: four_bit(level=4),
-        after(packing, "_words", lambda w: w << 4 | w >> 4),
+        after(FourBit, "_words", lambda w: w << 4 | w >> 4),
     ),
     "one nibble changed, level 4": (
         lambda: four_bit(level=4),
-        after(packing, "_words", last_changed),
+        after(FourBit, "_words", last_changed),
     ),
     "zero points shifted": (
         lambda: four_bit(zero_points=True),
-        after(packing, "_by_column", lambda w: np.roll(w, 1, 1) if w.shape == (1, 64) else w),
+        packing(lambda w: np.roll(w, 1, 1) if w.shape == (1, 64) else w),
     ),
     "scales of the wrong block": (
         lambda: four_bit(level=4),
-        after(packing, "_by_column", lambda w: w[::-1] if w.dtype.kind == "f" else w),
+        packing(lambda w: w[::-1] if w.dtype.kind == "f" else w),
     ),
     # Bodies
     "a body with tanh for erf": (
@@ -247,7 +295,7 @@ BREAKS = {
     ),
     "a body without alpha": (
         lambda: gates.swish_model(alpha=1.702),
-        instead(ops, "swish", lambda op, x: op.Mul(x, op.Sigmoid(x))),
+        instead(Body, "parameter", lambda op, _: op.number(1)),
     ),
     "a body without limits": (
         lambda: gates.glu_model("ClampedSwiGLU"),
@@ -255,7 +303,7 @@ BREAKS = {
     ),
     "a body that gives float32": (
         lambda: gates.glu_model("ReGLU", "float16"),
-        instead(bodies.Body, "narrow", bodies.Body.widen),
+        instead(Body, "narrow", Body.widen),
     ),
     "a body without biases": (lambda: block(biased=True), body_op("Add", lambda op, x, _: x)),
     "a body that unpacks in the wrong order": (
@@ -265,6 +313,14 @@ BREAKS = {
     "a body without zero points": (
         lambda: four_bit(zero_points=True, level=4),
         body_op("MatMulNBits", lambda op, *inputs, **a: op("MatMulNBits")(*inputs[:3], **a)),
+    ),
+    "a body without its residual": (
+        lambda: Layer(residual=True).model(),
+        body_op("Add", lambda op, x, _: x),
+    ),
+    "a body that never normalizes": (
+        lambda: Layer(norm="op").model(),
+        instead(Body, "normalize", lambda op, x, *_: op.Identity(x)),
     ),
     "a body that scans forward": (
         lambda: scan_model([4, 99], 1, reverse=True),
@@ -285,9 +341,11 @@ def test_the_check_catches(name, monkeypatch):
     assert not models.fuse(model)[1].warnings
     apply_break(monkeypatch)
     report = models.fuse(model)[1]
-    failed = {near.kind for near in report.left_alone if near.reason == "it did not pass the check"}
+    failed = {near.kind for near in report.left_alone if near.code == "check"}
     assert failed
-    assert not failed & report.counts.keys()
+    assert {(near.kind, near.output) for near in report.left_alone}.isdisjoint(
+        (site.kind, site.output) for site in report.sites
+    )
     assert "MLP" not in report.counts
     # It is the comparison that objects, and not a mistake in the break.
     assert ("cannot be checked" in report.warnings[0]) == name.endswith(("load", "gives float32"))

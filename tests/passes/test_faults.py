@@ -43,7 +43,7 @@ def test_weights_of_ir_version_3_are_fused_and_stay_constant():
     block.constants["outer"] = np.eye(24, dtype=np.float32)
     block.body, block.signature = block.body + "z = MatMul(y, outer)", "(T[N,24] x) => (T[N,24] z)"
     original = old(block.model())
-    model, report = models.fuse(original)
+    model, report = models.fuse(original, skip=["Linear"])
     assert report.counts == {"MLP": 1}
     assert not models.session(model, plugin=True).get_overridable_initializers()
     models.assert_same_results(original, model)
@@ -213,7 +213,7 @@ def test_scaled_silu_in_a_block():
         "s = Sigmoid(a) t = Mul(a, s)", "t = com.microsoft.ScaledSiLU<alpha=0.7>(a)"
     )
     model = models.fuse(block.model())[0]
-    assert models.op_types(model) == ["SwiGLUMLP"]
+    assert models.op_types(model) == ["GatedMLP"]
     models.assert_same_results(block.model(), model)
 
 

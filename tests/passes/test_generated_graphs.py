@@ -4,6 +4,7 @@ The reference is ONNX Runtime without optimizations. GLUFUSE_TEST_GRAPHS sets ho
 """
 
 import os
+import re
 from collections import Counter
 
 import numpy as np
@@ -136,5 +137,6 @@ def test_the_graphs_hold_every_kind_in_every_type():
     found = Counter()
     for seed in range(200):
         for site in models.fuse(generate(seed).model)[1].sites:
-            found.update([site.kind, site.dtype, site.op[:6], site.op.partition("MLP")[2]])
-    assert found.keys() >= {*ops.KINDS, *models.FLOATS, "Packed", "Clampe", "Half", "Q4", "Q4Z"}
+            found.update([site.kind, site.dtype, *re.split("(Packed|Clamped|Q4Z?|Half)", site.op)])
+    assert found.keys() >= {*ops.KINDS, *models.FLOATS, "Packed", "Clamped", "Half", "Q4", "Q4Z"}
+    assert found.keys() >= {"GatedMLP", "Linear2", "Linear3", "Embedding", "TiedEmbedding"}

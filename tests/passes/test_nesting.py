@@ -122,5 +122,35 @@ def test_a_block_after_an_unknown_op(packed):
         "(T[N,24] p) => (T[N,40] y)", "x = local.Mystery(p)" + block.body, block.constants
     )
     model = models.fuse(original)[0]
-    assert models.op_types(model) == ["Mystery", "SwiGLUMLP"]
+    assert models.op_types(model) == ["Mystery", "GatedMLP"]
     onnx.checker.check_model(model)
+
+
+@pytest.mark.parametrize("optimized", [False, True])
+@pytest.mark.parametrize(
+    ("site", "dtype"),
+    [
+        ("{0}s = Sigmoid({1}) {0} = Mul({0}s, {1})", 1),
+        ("{0}i = Cast<to=7>({1}) {0} = Gather(table, {0}i)", 16),
+    ],
+    ids=["Swish", "Embedding"],
+)
+def test_a_branch_calls_the_function_whose_result_it_reads_through_a_cast(site, dtype, optimized):
+    """ONNX Runtime gives a function's inner values the same names in every graph."""
+    x, constants = np.float32([1, 0, 2]), {"table": np.float32([[1], [2], [0]])}
+    inner = f"n = Cast<to=7>(c) w = Cast<to=1>(n) {site.format('p', 'w')} {site.format('q', 'p')}"
+    branches = [f"{name}_branch = g () => (float[] q) {{ {inner} }}" for name in ("then", "else")]
+    body = f"{site.format('t', 'x')} c = Cast<to={dtype}>(t) y = If<{', '.join(branches)}>(go)"
+    original = models.parse("(T[N] x, bool go) => (T[] y)", body, constants)
+    model, report = models.fuse(original)
+    assert len(report.sites) == 5
+    feeds = {"x": x, "go": np.array(True)}
+    actual = models.run(model, feeds, optimized=optimized)
+    models.assert_close(actual, models.run(original, feeds), 1e-6)
+
+
+def test_a_constant_site_that_gives_an_output_is_restored(tmp_path):
+    constants = {"a": np.float32([1, -2, 3])}
+    original = models.parse("() => (T[3] y)", "s = Sigmoid(a) y = Mul(a, s)", constants)
+    back = models.restored(models.fuse(original)[0], tmp_path)
+    models.assert_close(models.run(back, {}), models.run(original, {}), 1e-6)

@@ -11,7 +11,9 @@ from glufuse.runtime import library
 SAMPLES = [*samples.listed("models/exports"), *samples.listed("tests/traps")]
 
 
-@pytest.mark.parametrize("skip", [["MLP"], []], ids=["activations", "blocks"])
+@pytest.mark.parametrize(
+    "skip", [["MLP", "Linear"], ["MLP"], []], ids=lambda skip: "-".join(skip) or "all"
+)
 @pytest.mark.parametrize(("path", "entry"), SAMPLES)
 def test_sample(path, entry, skip, tmp_path):
     first, second, back = (tmp_path / f"{name}.onnx" for name in "abc")
@@ -22,8 +24,16 @@ def test_sample(path, entry, skip, tmp_path):
     assert first.read_bytes() == fused.SerializeToString()
     assert len(models.fused_nodes(fused)) == len(report.sites)
     if entry["sites"] is not None:
-        assert sum(report.counts.values()) == sum(entry["sites"].values())
-        assert report.counts == entry["sites"] or not skip
+        if "Linear" in skip:
+            assert report.counts == entry["sites"]
+        # Each activation is still fused, alone or with its projections.
+        activations = sum(count for kind, count in report.counts.items() if kind != "Linear")
+        activations += sum(
+            models.attributes(n).get("activation") == 1
+            for n in models.fused_nodes(fused)
+            if n.op_type.startswith("Linear")
+        )
+        assert activations >= sum(entry["sites"].values())
     assert (fused.graph.input, fused.graph.output) == (original.graph.input, original.graph.output)
     assert fused.metadata_props == original.metadata_props
     before, after = ({(o.domain, o.version) for o in m.opset_import} for m in (original, fused))
@@ -63,7 +73,7 @@ def test_sample(path, entry, skip, tmp_path):
 @pytest.mark.parametrize(
     "path", sorted(ROOT.glob("models/exports/*mlp*.onnx")), ids=lambda p: p.name
 )
-def test_every_gated_mlp_becomes_one_node(path):
+def test_every_mlp_becomes_one_node(path):
     counts = glufuse.optimize(path, None).counts
-    ungated = any(word in path.name for word in ("clip", "sigmoid", "conv"))
-    assert (counts == {"MLP": 1}) != ungated
+    is_other = any(word in path.name for word in ("sigmoid", "conv"))
+    assert (counts == {"MLP": 1}) != is_other

@@ -225,7 +225,7 @@ def test_restore_shares_what_was_shared(tmp_path):
     weights = block.constants | {"other": block.constants["y_weight"] + 1}
     original = models.parse("(T[N,24] x) => (T[N,24] z)", block.body + second, weights)
     onnx.save(original, path := tmp_path / "model.onnx")
-    assert glufuse.optimize(path, path, everywhere=True).counts == {"MLP": 2}
+    assert glufuse.optimize(path, path, everywhere=True).counts == {"MLP": 2, "Linear": 2}
     glufuse.restore(path, path)
     assert len(onnx.load(path).graph.initializer) == len(weights)
     models.assert_same_results(original, onnx.load(path))

@@ -11,7 +11,7 @@ from support.reductions import scan_model
         (["N", "M"], -1, "float32", ""),
         ([1024, 2048], 0, "float32", ""),
         ([64, 64, 64], 1, "float16", ""),
-        (["N", 4], 1, "float32", "long enough"),
+        (["N", 4], 1, "float32", ""),
         (["N", 20], 0, "float16", "long enough"),
         (["N", "M"], 0, "float32", "long enough"),
         ([3, 37], 1, "float32", "too small"),

@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 from support import ROOT, gates, models
 
-from glufuse.match.facts import Facts
+from glufuse.facts import Facts
 
 NUMBERS = {"zero": [0], "one": [1], "many": [512], "rest": [-1], "four": [4]}
 NUMBERS |= {"turns": np.int64(3), "go": np.array(True), "w": np.ones((8, 5), np.float32)}

@@ -69,7 +69,9 @@ def test_scan_rows_follow_the_reference_and_split_when_they_must():
 
 @settings(max_examples=1500)
 @given(
-    op=st.sampled_from(["Swish", "SwiGLU", "ReGLU", "GeGLU", "MLP", "CumSum", "ReduceXorSum"]),
+    op=st.sampled_from(
+        ["Swish", "SwiGLU", "ReGLU", "GeGLU", "MLP", "Linear", "CumSum", "ReduceXorSum"]
+    ),
     dtype=st.sampled_from(["float32", "float16"]),
     rows=st.none() | st.integers(1, 10**9),
     sizes=st.tuples(*[st.integers(1, 50_000)] * 3),
@@ -78,7 +80,7 @@ def test_scan_rows_follow_the_reference_and_split_when_they_must():
     last_axis=st.booleans(),
 )
 def test_every_plan_is_within_its_bounds(op, dtype, rows, sizes, target, budget, last_axis):
-    shape = [rows, *(sizes if op == "MLP" else sizes[:1])]
+    shape = [rows, *sizes[: {"MLP": 3, "Linear": 2}.get(op, 1)]]
     request = {"target": target.name, "last_axis": last_axis}
     dtype = "int16" if op == "ReduceXorSum" else dtype
     least = tiling.plan(op, shape, dtype, **request).workspace_min

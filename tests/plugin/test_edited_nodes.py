@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import numpy_helper
-from support import gates, models
+from support import ROOT, frozen, gates, models
 from support.blocks import Block
+from support.projections import Layer, embedding_model
 from support.reductions import scan_model, xor_model
 
 ORIGINALS = {
@@ -21,11 +22,18 @@ ORIGINALS = {
     "xor": lambda: xor_model([3, 400], "int32", saturated=True, keepdims=True),
     "mlp": lambda: Block(exact_in=("bfloat16",) * 3).model(),
     "four_bit": lambda: Block((70, 70, 40), block_size=32, zero_points=True, level=4).model(),
+    "linear": lambda: Layer(activation="GeGLU", norm="op", residual=True, biased=True).model(),
+    "three": lambda: Layer(widths=(40, 70, 9), block_size=32).model(),
+    "table": lambda: embedding_model("alone"),
+    "tied": lambda: embedding_model("gemm"),
+    "version_1": None,
 }
 
 
 @functools.cache
 def fused(name):
+    if name == "version_1":
+        return frozen.load(ROOT / "tests/frozen/SwiGLUMLPQ4Z.onnx")[0]
     return models.fuse(ORIGINALS[name]())[0]
 
 
@@ -66,9 +74,20 @@ def test_absurd_plans(name, attribute, value):
         ("mlp", {"row_block": 60_000}, "workspace_bytes is"),
         ("mlp", {"tile": 100}, "multiple of 128"),
         ("mlp", {"shared_workspace_bytes": 16}, "'shared_workspace_bytes' is 16"),
-        ("mlp", {"hidden_size": 71}, "'sizes' disagrees"),
+        ("mlp", {"width_0": 71}, "'shape_0' disagrees"),
+        ("mlp", {"activation": np.int64(0)}, "'activation' is 0"),
+        ("mlp", {"activation": np.int64(6)}, "'activation'"),
+        ("mlp", {"normalizes": np.int64(1)}, "the packed normalization weights have shape"),
+        ("mlp", {"biased_1": 1}, "the packed matrix 1 biases have shape"),
+        ("mlp", {"width_0": 71, "shape_0": np.int64([24, 71])}, "do not fit together"),
+        ("linear", {"activation": np.int64(2)}, "'activation'"),
+        ("linear", {"tile": 60_000}, "workspace_bytes is"),
+        ("three", {"depth_1": 25, "shape_1": np.int64([25, 70])}, "differ in depth"),
+        ("table", {"width_0": 71, "shape_0": np.int64([24, 71])}, "the packed rows have shape"),
+        ("tied", {"width_0": 97, "shape_0": np.int64([24, 97])}, "matrix 0 weights have shape"),
+        ("version_1", {"hidden_size": 1}, "'sizes' disagrees"),
         ("four_bit", {"block_size": 48}, "block_size must be one of"),
-        ("four_bit", {"block_size": 128}, "the packed gate_value weights have shape"),
+        ("four_bit", {"block_size": 128}, "the packed matrix 0 weights have shape"),
     ],
 )
 def test_contradictions(name, changes, cause):
@@ -76,9 +95,11 @@ def test_contradictions(name, changes, cause):
         run(models.edited(fused(name), **changes))
 
 
-@pytest.mark.parametrize("name", ["mlp", "four_bit"])
+@pytest.mark.parametrize(
+    "name", ["mlp", "four_bit", "linear", "three", "table", "tied", "version_1"]
+)
 def test_packed_tensors_of_the_wrong_size(name):
-    for index in range(len(fused(name).graph.initializer)):
+    for index in (n for n, tensor in enumerate(fused(name).graph.initializer) if tensor.dims):
         model = models.edited(fused(name))
         del model.graph.value_info[:]
         tensor = model.graph.initializer[index]
@@ -103,6 +124,7 @@ def loosened(model):
         ("packed", [(3, 41)], "do not divide"),
         ("packed", [()], "is outside"),
         ("mlp", [(3, 25)], "does not end in the weights' depth, 24"),
+        ("linear", [(3, 24), (2, 40)], r"\[3,40\] and \[2,40\] do not match"),
         ("mlp", [()], "does not end in the weights' depth"),
     ],
 )
@@ -119,7 +141,7 @@ def test_wrong_input_shapes(name, shapes, cause):
 @pytest.mark.parametrize("edit", ["blank", "fewer", "more", "untyped", "two outputs"])
 def test_wrong_inputs_and_outputs(name, edit):
     model = models.edited(fused(name))
-    (node,) = models.fused_nodes(model)
+    node = models.fused_nodes(model)[0]
     if edit == "blank":
         node.input[-1] = ""
     elif edit == "fewer":
@@ -138,7 +160,7 @@ NUMBERS = st.sampled_from([-(2**63), -1, 0, 1, 2, 3, 31, 32, 128, 4096, 2**24, 2
 _PLAN = {"tile", "workspace_bytes", "workspace_min", "workspace_max", "row_block", "segment"}
 
 
-@settings(max_examples=400)
+@settings(max_examples=600)
 @given(name=st.sampled_from(list(ORIGINALS)), data=st.data())
 def test_any_edit_gives_an_error_or_a_result(name, data):
     stated = models.attributes(models.fused_nodes(fused(name))[0])

@@ -14,6 +14,7 @@ from onnx import numpy_helper
 from support import gates, models
 from support.blocks import Block
 from support.driver import SANITIZE
+from support.projections import Layer, embedding_model
 from support.reductions import scan_model, xor_model
 
 import glufuse
@@ -35,6 +36,8 @@ def planned(model, folder):
         (gates.glu_model("GeGLU", "float16", "N,8"), ["N", 8]),
         (gates.packed_model("SwiGLU", [6, 5], 0, (0, 1, 3)), [3, 5]),
         (Block().model(), ["N", 40]),
+        (Layer(widths=(7, 40)).model(), ["N", 7]),
+        (embedding_model("alone"), ["N", 24]),
     ],
 )
 def test_shape_inference(original, shape):
@@ -81,10 +84,10 @@ def test_float16_weights_are_not_widened(block_size, tmp_path):
     block.constants["outer"] = np.eye(24, dtype=np.float16)
     block.body = "x = MatMul(p, outer)" + block.body + "q = MatMul(y, outer)"
     block.signature = "(T[N,24] p) => (T[N,24] q)"
-    graph = planned(models.fuse(block.model())[0], tmp_path).graph
+    graph = planned(models.fuse(block.model(), skip=["Linear"])[0], tmp_path).graph
     (node,) = (node for node in graph.node if node.domain == "glufuse")
     types = {tensor.name: tensor.data_type for tensor in graph.initializer}
-    assert [types[name] for name in node.input[1:]].count(onnx.TensorProto.FLOAT16) == 2
+    assert [types[name] for name in node.input[1:]].count(onnx.TensorProto.FLOAT16) == 3
 
 
 def test_unavailable_instruction_set_is_an_error(monkeypatch):

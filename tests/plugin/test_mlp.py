@@ -3,23 +3,15 @@ import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT, gates, models
+from support import ROOT, frozen, gates, models
 from support.blocks import Block
-
-ROWS = [0, 1, 2, 3, 5, 6, 7, 11, 12, 13, 23, 24, 25, 37]
-SIZES = st.sampled_from([1, 7, 8, 9, 31, 32, 33, 127, 128, 129, 200, 260])
-STORAGE = [("bfloat16",) * 3, ("float16",) * 3, ("float32",) * 3]
-STORAGE += [("bfloat16", "bfloat16", "float32"), ("float32", "float32", "float16")]
-
-
-def error(actual, expected):
-    assert actual.shape == expected.shape
-    return np.abs(actual.astype(float) - expected).max(initial=0) / np.abs(expected).max(initial=1)
+from support.edges import BUDGETS, ROWS, SIZES, STORAGE
+from support.models import error
 
 
 def fused(block, **options):
     model = models.fuse(block.model(), **options)[0]
-    assert "MLP" in models.op_types(model)[0]
+    assert [node.op_type[:8] for node in models.fused_nodes(model)] == ["GatedMLP"]
     return model
 
 
@@ -43,13 +35,12 @@ def test_every_row_count(kernel, exact_in):
         packed=st.booleans(),
     ),
     rows=st.sampled_from(ROWS),
-    budget=st.sampled_from([256, 2000, 30_000, None]),
+    budget=BUDGETS,
 )
 def test_odd_sizes(kernel, block, rows, budget):
-    x = block.rows(rows)
+    x = block.rows(rows).astype(np.float32)
     actual = kernel.run(fused(block, workspace_budget=budget), x, threads=3).output
-    assert actual.dtype == x.dtype
-    assert error(actual, block.exact(x)) < models.TOLERANCE[block.dtype]
+    assert error(actual, block.exact(x)) < 1e-5
 
 
 @settings(max_examples=25)
@@ -67,12 +58,12 @@ def test_odd_sizes(kernel, block, rows, budget):
         level=st.sampled_from([0, 1, 4]),
     ),
     rows=st.sampled_from(ROWS),
-    budget=st.sampled_from([256, 2000, 30_000, None]),
+    budget=BUDGETS,
 )
 def test_four_bit_odd_sizes(integer_kernel, block, rows, budget):
-    x = block.rows(rows)
+    x = block.rows(rows).astype(np.float32)
     actual = integer_kernel.run(fused(block, workspace_budget=budget), x, threads=3).output
-    limit = 3e-2 if block.level == 4 else models.TOLERANCE[block.dtype]
+    limit = 3e-2 if block.level == 4 else 1e-5
     assert error(actual, block.exact(x)) < limit
 
 
@@ -105,7 +96,7 @@ def test_any_workspace_and_thread_count_give_the_same_bits_within_the_scratch(ke
         for budget, threads in plans:
             model = fused(block, workspace_budget=budget)
             stated = models.attributes(models.fused_nodes(model)[0])
-            result = kernel.run(model, x, threads=threads)
+            result = kernel.run(model, x.astype(np.float32), threads=threads)
             allowed = threads * stated["workspace_bytes"] + stated["shared_workspace_bytes"]
             assert 0 < result.peak_scratch <= allowed
             outputs.add(result.output.tobytes())
@@ -151,13 +142,26 @@ def test_padding_does_not_turn_infinity_into_nan(kernel):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("tests/traps/mlp_*")), ids=lambda path: path.stem)
 def test_traps(kernel, path):
     original = onnx.parser.parse_model(path.read_text())
-    model = models.fuse(original)[0]
+    model = models.fuse(original, skip=["Linear"])[0]
     (node,) = models.fused_nodes(model)
     stored = {tensor.name for tensor in model.graph.initializer}
     operands = [name for name in node.input if name not in stored]
     values = models.ReferenceEvaluator(original).run(None, models.draw(original), intermediate=True)
     actual = kernel(model, *(values[name] for name in operands))
     models.assert_close([actual], [values[node.output[0]]], 1e-5)
+
+
+def test_the_names_of_format_version_1(integer_kernel):
+    """They have a layout of their own, and take 16-bit rows."""
+    paths = [path for path in frozen.PATHS if "GLUMLP" in path.stem]
+    assert len(paths) >= 30
+    for path in paths:
+        model, feeds, expected = frozen.load(path)
+        (x,) = feeds.values()
+        for copies in (1, 9):
+            actual = integer_kernel.run(model, np.concatenate([x] * copies), threads=3).outputs
+            wanted = np.concatenate([expected] * copies)
+            models.assert_close(actual, [wanted], frozen.tolerance(path, expected))
 
 
 @pytest.mark.parametrize("rows", [1, 3, 40])

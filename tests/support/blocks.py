@@ -7,14 +7,13 @@ import numpy as np
 from support import gates, models
 
 
-@dataclass
-class Block:
-    sizes: tuple = (24, 72, 40)  # input, hidden, output
-    gate: str = "SwiGLU"
+@dataclass(kw_only=True)
+class Weights:
+    """Projections in one format. A subclass sets `signature` and `body`."""
+
     dtype: str = "float32"
-    exact_in: tuple = ()  # the types that hold the gate, value and down weights, or their scales
+    exact_in: tuple = ()  # the types that hold each projection's weights, or their scales
     biased: bool = False
-    packed: bool = False
     block_size: int = 0  # of 4-bit weights
     zero_points: bool = False
     level: int = 0
@@ -23,26 +22,18 @@ class Block:
 
     def __post_init__(self):
         self._random = np.random.default_rng(self.seed)
-        self.constants, self._exact = gates.constants(self.gate), {}
-        inputs, hidden, outputs = self.sizes
-        types = self.exact_in or (self.dtype,) * 3
-        if self.packed:
-            body = self._project("x", "ab", inputs, 2 * hidden, types[0])
-            body += " a, b = Split<axis=-1, num_outputs=2>(ab) "
-        else:
-            body = self._project("x", "a", inputs, hidden, types[0])
-            body += self._project("x", "b", inputs, hidden, types[1])
-        body += gates.SPELLINGS[self.gate] + self._project("h", "y", hidden, outputs, types[2])
-        self.body, self.signature = body, f"(T[N,{inputs}] x) => (T[N,{outputs}] y)"
+        self.constants, self._exact = {}, {}
 
     def model(self):
         return models.parse(
             self.signature, self.body, self.constants, dtype=self.dtype, opset=self.opset
         )
 
-    def _project(self, x, y, depth, width, exact_in):
+    def _project(self, x, y, depth, width, index):
         def rounded(array):
-            return array.astype(exact_in).astype(self.dtype)
+            return array.astype(self.exact_in[index] if self.exact_in else self.dtype).astype(
+                self.dtype
+            )
 
         random, product = self._random, f"{y}_product" if self.biased else y
         if self.block_size:
@@ -71,6 +62,26 @@ class Block:
             text += f"{y} = Add({product}, {y}_bias) "
         self._exact[y] = lambda rows: rows @ weight.astype(float) + bias.astype(float)
         return text
+
+
+@dataclass
+class Block(Weights):
+    sizes: tuple = (24, 72, 40)  # input, hidden, output
+    gate: str = "SwiGLU"
+    packed: bool = False
+
+    def __post_init__(self):
+        super().__post_init__()
+        self.constants |= gates.constants(self.gate)
+        inputs, hidden, outputs = self.sizes
+        if self.packed:
+            body = self._project("x", "ab", inputs, 2 * hidden, 0)
+            body += " a, b = Split<axis=-1, num_outputs=2>(ab) "
+        else:
+            body = self._project("x", "a", inputs, hidden, 0)
+            body += self._project("x", "b", inputs, hidden, 1)
+        body += gates.SPELLINGS[self.gate] + self._project("h", "y", hidden, outputs, 2)
+        self.body, self.signature = body, f"(T[N,{inputs}] x) => (T[N,{outputs}] y)"
 
     def rows(self, count, seed=0):
         return (

@@ -107,10 +107,14 @@ class Driver:
         return self.run(model, *arrays).output
 
     def run(self, model, *arrays, threads=1):
-        """Run the model's one fused node. `arrays` are its inputs, ahead of any weights."""
+        """Run the model's one fused node. `arrays` are those inputs that are not stored."""
         (node,) = models.fused_nodes(model)
         stored = {tensor.name: tensor for tensor in model.graph.initializer}
-        weights = [numpy_helper.to_array(stored[name]) for name in node.input[len(arrays) :]]
+        given = iter(arrays)
+        inputs = [
+            numpy_helper.to_array(stored[name]) if name in stored else next(given)
+            for name in node.input
+        ]
         records = []
         for name, value in models.attributes(node).items():
             if isinstance(value, int):
@@ -118,7 +122,7 @@ class Driver:
             elif isinstance(value, np.ndarray):
                 numbers = " ".join(map(repr, value.ravel().tolist()))
                 records.append(f"tensor {name} {_code(value)} {value.size} {numbers}\n".encode())
-        for array in (*arrays, *weights):
+        for array in inputs:
             sizes = " ".join(map(str, (array.ndim, *array.shape)))
             records.append(f"input {_code(array)} {sizes}\n".encode() + array.tobytes())
         header = f"{node.op_type} {self.name} {threads} {len(records)}\n"

@@ -15,7 +15,7 @@ def original(seed=0):
     """A block, and weights that no fusion touches: an initializer and a Constant."""
     random = np.random.default_rng(seed)
     outer, last = random.standard_normal((2, 24, 24)).astype(np.float32)
-    body = BLOCK.body + "p = MatMul(y, outer) z = MatMul(p, last)"
+    body = BLOCK.body + "w = Sub(outer, last) z = MatMul(y, w)"
     model = models.parse("(T[N,24] x) => (T[N,24] z)", body, BLOCK.constants | {"outer": outer})
     constant = helper.make_node(
         "Constant", [], ["last"], value=numpy_helper.from_array(last, "last")

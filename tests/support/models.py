@@ -33,6 +33,12 @@ def fuse(model, **options):
     return ir.to_proto(result.model), result.report
 
 
+def restored(model, folder):
+    onnx.save(model, folder / "fused.onnx")
+    glufuse.restore(folder / "fused.onnx", folder / "back.onnx")
+    return onnx.load(folder / "back.onnx")
+
+
 def all_nodes(graph):
     for node in graph.node:
         yield node
@@ -136,6 +142,12 @@ def assert_close(actual, expected, tolerance):
             got, wanted = got.astype(np.float64), wanted.astype(np.float64)
             largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
             np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * largest)
+
+
+def error(actual, expected):
+    """Relative to the largest of the float64 values, or to 1."""
+    assert actual.shape == expected.shape
+    return np.abs(actual.astype(float) - expected).max(initial=0) / np.abs(expected).max(initial=1)
 
 
 def assert_same_results(original, fused, feeds=None, tolerance=1e-5):

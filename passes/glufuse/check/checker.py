@@ -23,7 +23,8 @@ from glufuse.check.estimates import MARGIN, Estimate
 from glufuse.check.probes import Probe, make_probe
 from glufuse.check.runners import Runners
 from glufuse.errors import GlufuseError, first_line
-from glufuse.match.facts import CASTS, Facts
+from glufuse.facts import CASTS, Facts
+from glufuse.families.elementwise import Elementwise
 from glufuse.rewrite.nodes import Replacement
 from glufuse.shapes.known import Array
 
@@ -62,12 +63,12 @@ class Checker:
         try:
             probe = make_probe(self._facts, replacement.site, _DERIVING_OPS)
             replacement, probe = samples.shorten(replacement, probe)
-            shape = samples.shape_for(self._facts, replacement.site)
+            shape = replacement.site.sample_shape(self._facts)
             form = _form(replacement, probe, shape)
             identity = (form, *(constant.identity for constant in probe.constants))
             if identity not in self._verdicts:
-                # A fallback only moves a block's weights, so it runs for one block of each form.
-                is_new = not replacement.packed or form not in self._proved_forms
+                # A fallback only moves a site's weights, so it runs for one site of each form.
+                is_new = not replacement.form.weights or form not in self._proved_forms
                 trial = _Trial(self._runners, replacement, probe, shape)
                 self._verdicts[identity] = trial.run(with_fallback=is_new)
                 self._proved_forms.add(form)
@@ -87,10 +88,11 @@ def _form(replacement: Replacement, probe: Probe, shape: tuple[int, ...]) -> obj
         (name, value if isinstance(value, int | str) else value.tobytes())
         for name, value in replacement.attributes.items()
     ]
-    weights = [(tensor.dtype, tensor.shape.numpy()) for tensor in replacement.weights.values()]
+    weights = [(tensor.dtype, tensor.shape.numpy()) for tensor in replacement.form.weights.values()]
     order = [probe.operands.index(v) if v in probe.operands else None for v in site.operands]
-    fused = (replacement.op, site.dtype, site.gate_scale, *attributes, *weights, *order)
-    return fused, probe.steps, shape
+    scale = site.gate_scale if isinstance(site, Elementwise) else None
+    fused = (replacement.form.op, site.dtype, scale, *attributes, *weights, *order)
+    return fused, probe.steps, probe.results, shape
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ class _Trial:
         cases = [self._case(inputs, constants, with_fallback) for inputs in self._inputs]
         if not any(np.isfinite(case.exact.noise).any() for case in cases):
             raise _Failed("the original gives no finite result to compare with")
-        if self._site.gate and not self._site.block:
+        if isinstance(self._site, Elementwise):
             self._try_infinities(constants)
         del constants
 
@@ -131,7 +133,7 @@ class _Trial:
         return Verdict(None, error, self._rounding_error(cases[0]))
 
     def _read_constants(self, *, rounded: bool) -> list[Array]:
-        types = self._replacement.packed.rounded if rounded and self._replacement.packed else {}
+        types = self._replacement.form.rounded if rounded else {}
         arrays = []
         for constant in self._probe.constants:
             array, dtype = constant.read(), types.get(constant.source)
@@ -140,15 +142,14 @@ class _Trial:
 
     def _case(self, inputs: list[Array], constants: list[Array], with_fallback: bool) -> _Case:
         probe = self._probe
-        evaluate = functools.partial(reference.evaluate, inputs=[*inputs, *constants])
-        exact = unquantized = evaluate(probe.steps, quantize=True)
+        evaluate = functools.partial(reference.evaluate, probe.steps, [*inputs, *constants])
+        exact = unquantized = evaluate(probe.results, quantize=True)
         if with_fallback and any("accuracy_level" in dict(step.attributes) for step in probe.steps):
-            unquantized = evaluate(probe.steps)
+            unquantized = evaluate(probe.results)
         given = dict(zip(probe.operands, inputs, strict=True))
-        if probe.value_steps:
+        if probe.derived is not None:
             with np.errstate(over="ignore"):
-                derived = evaluate(probe.steps[: probe.value_steps]).value.astype(np.float32)
-            given[self._site.inputs[1]] = derived
+                given[self._site.operands[1]] = evaluate([probe.derived]).value.astype(np.float32)
         return _Case(inputs, [given[value] for value in self._site.operands], exact, unquantized)
 
     def _in_type(self, dtype: ir.DataType) -> Replacement:
@@ -161,7 +162,9 @@ class _Trial:
             return [(self._replacement, ops.FLOAT32)]
         wide = (self._in_type(ops.FLOAT32), ops.FLOAT32)
         # A value that is derived from the gate would have to be rounded.
-        return [wide] if self._probe.value_steps else [wide, (self._replacement, self._site.dtype)]
+        if self._probe.derived is not None:
+            return [wide]
+        return [wide, (self._replacement, self._site.dtype)]
 
     def _try_infinities(self, constants: list[Array]) -> None:
         case = self._case(samples.with_infinities(self._inputs[0]), constants, False)
@@ -172,19 +175,19 @@ class _Trial:
 
     def _run_fused(self, cases: list[_Case], with_fallback: bool) -> tuple[dict[str, float], float]:
         """How far the kernel and the fallback stray, and the kernel's error."""
-        weights = [tensor.numpy() for tensor in self._replacement.weights.values()]
+        weights = [tensor.numpy() for tensor in self._replacement.form.weights.values()]
         strays, error = {"its kernel": 0.0, "its fallback": 0.0}, 0.0
 
         def note(subject: str, actual: Array, exact: Estimate, dtype: ir.DataType) -> None:
             strays[subject] = max(strays[subject], _stray(actual, exact, dtype))
 
         for case, (replacement, dtype) in itertools.product(cases, self._typed_nodes()):
-            operands = [array.astype(dtype.numpy()) for array in case.operands]
+            operands = [samples.in_type(array, dtype) for array in case.operands]
             actual = self._runners.kernel(replacement, operands, weights)
             note("its kernel", actual, case.exact, dtype)
             error = max(error, _error(actual, case.exact, dtype))
-            if self._site.block and operands[0].ndim > 1:  # one row takes other loops than many
-                actual = self._runners.kernel(replacement, [_first_row(operands[0])], weights)
+            if self._site.HAS_ROWS and operands[0].ndim > 1:
+                actual = self._runners.kernel(replacement, list(map(_first_row, operands)), weights)
                 note("its kernel", actual, case.exact.moved(_first_row), dtype)
             if with_fallback:
                 actual = self._runners.fallback(replacement, operands, weights)
@@ -194,16 +197,18 @@ class _Trial:
     def _stray_of_original(self) -> float:
         constants, worst = self._read_constants(rounded=True), 0.0
         for inputs in self._inputs:
-            actual = self._runners.original(self._probe.steps, [*inputs, *constants])
+            actual = self._runners.original(self._probe, [*inputs, *constants])
             if actual is not None:
-                exact = reference.evaluate(self._probe.steps, [*inputs, *constants])
+                exact = reference.evaluate(
+                    self._probe.steps, [*inputs, *constants], self._probe.results
+                )
                 worst = max(worst, _stray(actual, exact, ops.FLOAT32))
         if not worst <= _MOST_STRAY:
             raise _Failed(_too_far("the original itself", worst))
         return worst
 
     def _rounding_error(self, case: _Case) -> float | None:
-        if not self._replacement.packed or not self._replacement.packed.rounded:
+        if not self._replacement.form.rounded:
             return None
         before = self._case(case.inputs, self._read_constants(rounded=False), False).exact
         return _error(case.exact.value, before, ops.FLOAT32)
@@ -214,7 +219,7 @@ class _Trial:
         runners: dict[str, Callable[[Replacement, Sequence[Array], Sequence[Array]], Array]]
         runners = {"its kernel": self._runners.kernel, "its fallback": self._runners.fallback}
         for inputs in self._inputs:
-            expected = self._runners.original(self._probe.steps, [*inputs, *constants])
+            expected = self._runners.original(self._probe, [*inputs, *constants])
             if expected is None:
                 raise _Failed("ONNX Runtime cannot run the original")
             given = dict(zip(self._probe.operands, inputs, strict=True))

@@ -92,6 +92,12 @@ def product(x: Estimate, columns: Callable[[slice], Array], width: int) -> Estim
     return Estimate.rounded(value, np.concatenate(noises, axis=-1) + rounding * np.abs(value))
 
 
+def mean(x: Estimate, axis: int, *, keepdims: bool) -> Estimate:
+    rounding = EPSILON * math.sqrt(x.value.shape[axis]) / 4
+    noise = (x.noise + rounding * np.abs(x.value)).mean(axis, keepdims=keepdims)
+    return Estimate.rounded(x.value.mean(axis, keepdims=keepdims), noise)
+
+
 def running_sum(x: Estimate, axis: int) -> Estimate:
     value = np.cumsum(x.value, axis)
     return Estimate.rounded(value, np.sqrt(np.cumsum(x.noise**2 + (EPSILON * value) ** 2, axis)))

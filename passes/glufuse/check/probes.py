@@ -14,9 +14,10 @@ import numpy as np
 import onnx_ir as ir
 
 from glufuse import ops
+from glufuse.facts import CASTS, Facts
+from glufuse.families.elementwise import Elementwise
+from glufuse.families.site import Site
 from glufuse.graphs import op_name
-from glufuse.match.facts import CASTS, Facts
-from glufuse.match.sites import Site
 from glufuse.shapes.constants import stored_tensor
 from glufuse.shapes.known import Array
 
@@ -46,21 +47,23 @@ class Probe:
     operands: tuple[ir.Value, ...]  # the site's, each once, but for a value derived from the gate
     constants: tuple[Constant, ...]
     steps: tuple[Step, ...]
-    value_steps: int  # how many of the steps derive that value
+    results: tuple[int, ...]  # the indices of the site's outputs
+    derived: int | None  # and of that value
 
 
 def make_probe(facts: Facts, site: Site, elementwise: Collection[str]) -> Probe:
-    derived = site.inputs[1] if _value_follows_gate(facts, site, elementwise) else None
+    derived = site.operands[1] if _value_follows_gate(facts, site, elementwise) else None
     operands = tuple(value for value in dict.fromkeys(site.operands) if value is not derived)
     computed, nodes = set(operands), []
-    for node in facts.between(operands, site.output):
+    for node in facts.between(operands, *site.outputs):
         if not computed.isdisjoint(facts.data_inputs(node)):
             computed.update(node.outputs)
             nodes.append(node)
 
     constants: dict[ir.Value, Constant] = {}
+    gelu_nodes = site.gelu_nodes(facts)
     for node in nodes:
-        is_gelu_factor = site.gate in (ops.GEGLU, ops.TANH_GEGLU) and node.op_type in ("Mul", "Div")
+        is_gelu_factor = node in gelu_nodes and node.op_type in ("Mul", "Div")
         for value in facts.data_inputs(node):
             if value not in computed and value not in constants:
                 constants[value] = _constant(facts, value, site, is_gelu_factor)
@@ -68,13 +71,19 @@ def make_probe(facts: Facts, site: Site, elementwise: Collection[str]) -> Probe:
     results = [output for node in nodes for output in node.outputs]
     index = {value: n for n, value in enumerate([*operands, *constants, *results])}
     steps = tuple(_step(facts, node, index) for node in nodes)
-    count = next((n + 1 for n, node in enumerate(nodes) if derived in node.outputs), 0)
-    return Probe(operands, tuple(constants.values()), steps, count)
+    outputs = tuple(index[output] for output in site.outputs)
+    return Probe(
+        operands, tuple(constants.values()), steps, outputs, index[derived] if derived else None
+    )
 
 
 def _value_follows_gate(facts: Facts, site: Site, elementwise: Collection[str]) -> bool:
     """As in a squared ReLU. The activation may pass through such a value, so it is not free."""
-    if site.gate is None or len(site.inputs) != 2 or site.inputs[0] is site.inputs[1]:
+    if (
+        not isinstance(site, Elementwise)
+        or len(site.inputs) != 2
+        or site.inputs[0] is site.inputs[1]
+    ):
         return False
     pending, reaches_gate = [site.inputs[1]], False
     for _ in range(_MOST_DERIVING_NODES):
@@ -94,7 +103,8 @@ def _value_follows_gate(facts: Facts, site: Site, elementwise: Collection[str]) 
 
 
 def _step(facts: Facts, node: ir.Node, index: dict[ir.Value, int]) -> Step:
-    if op_name(node) in CASTS:
+    # The only Reshapes in a site are a pair that cancels, around an activation.
+    if op_name(node) in (*CASTS, "Reshape"):
         dtype = facts.dtype(node.outputs[0])
         to = ops.FLOAT32 if dtype in ops.FLOAT_TYPES else dtype or 0
         return Step("Cast", (index[facts.data_inputs(node)[0]],), 1, (("to", int(to)),))
@@ -107,16 +117,16 @@ def _step(facts: Facts, node: ir.Node, index: dict[ir.Value, int]) -> Step:
 
 
 def _constant(facts: Facts, value: ir.Value, site: Site, is_gelu_factor: bool) -> Constant:
-    """It follows a weight's Casts and Transposes itself, to repeat no mistake of the matcher."""
+    """It follows the steps to a weight itself, to repeat no mistake of the matcher."""
     array, node = facts.constant(value), value.producer()
-    if array is not None and (array.size == 1 or not site.block):
+    if array is not None and (array.size == 1 or not site.matrices):
         if is_gelu_factor and array.size == 1:
             array = np.full(array.shape, _unrounded(array.item(), site.dtype), np.float32)
         small = array
         return Constant(value, (small.dtype, small.shape, small.tobytes()), lambda: small)
     if (tensor := stored_tensor(value)) is not None:
         return Constant(value, value, tensor.numpy)
-    if node is None or op_name(node) not in (*CASTS, "Transpose"):
+    if node is None or op_name(node) not in (*CASTS, "Reshape", "Transpose"):
         if (known := facts.constant(value)) is None:
             raise ValueError(f"it reads '{value.name}', which is neither an operand nor a constant")
         return Constant(value, value, lambda: known)
@@ -124,6 +134,9 @@ def _constant(facts: Facts, value: ir.Value, site: Site, is_gelu_factor: bool) -
     if node.op_type == "Transpose":
         order = node.attributes.get_ints("perm")
         return Constant(inner.source, value, lambda: inner.read().transpose(order))
+    if node.op_type == "Reshape":
+        sizes = [size or 0 for size in facts.shape(value) or ()]
+        return Constant(inner.source, value, lambda: inner.read().reshape(sizes))
     dtype = facts.dtype(value) or ir.DataType.UNDEFINED
     return Constant(inner.source, value, lambda: inner.read().astype(dtype.numpy()))
 

@@ -23,8 +23,14 @@ Attributes = Mapping[str, Any]
 Rule = Any
 
 
-def evaluate(steps: Sequence[Step], inputs: Sequence[Array], *, quantize: bool = False) -> Estimate:
-    """The last step's result. `quantize` rounds activations where an accuracy level allows."""
+def evaluate(
+    steps: Sequence[Step],
+    inputs: Sequence[Array],
+    results: Sequence[int],
+    *,
+    quantize: bool = False,
+) -> Estimate:
+    """The values at these indices, side by side. `quantize` rounds rows where a level allows."""
     values: list[Any] = list(inputs)
     with np.errstate(all="ignore"):
         for step in steps:
@@ -34,7 +40,12 @@ def evaluate(steps: Sequence[Step], inputs: Sequence[Array], *, quantize: bool =
             operands = [None if index is None else values[index] for index in step.inputs]
             result = _RULES[step.op](attributes, *operands)
             values += result if isinstance(result, tuple) else [result]
-    return _wide(values[-1])
+    wide = [_wide(values[index]) for index in results]
+    return Estimate(side_by_side([x.value for x in wide]), side_by_side([x.noise for x in wide]))
+
+
+def side_by_side(arrays: Sequence[Array]) -> Array:
+    return np.concatenate(arrays, axis=-1) if len(arrays) > 1 else arrays[0]
 
 
 def _wide(x: Estimate | Array) -> Estimate:
@@ -159,7 +170,22 @@ def _slice(a: Attributes, x: Any, *bounds: Array | None) -> Estimate:
 
 
 def _gather(a: Attributes, x: Any, indices: Array) -> Estimate:
-    return _wide(x).moved(lambda array: np.take(array, indices, a.get("axis", 0)))
+    take = functools.partial(np.take, indices=indices, axis=a.get("axis", 0))
+    return x.moved(take) if isinstance(x, Estimate) else Estimate.exact(take(x))
+
+
+def _mean(a: Attributes, x: Any, axes: Array | None = None) -> Estimate:
+    (axis,) = a["axes"] if axes is None else axes.tolist()
+    return estimates.mean(_wide(x), axis, keepdims=bool(a.get("keepdims", 1)))
+
+
+def _normalization(a: Attributes, x: Any, weights: Array) -> tuple[Estimate, ...]:
+    x = _wide(x)
+    if a.get("axis", -1) not in (-1, x.value.ndim - 1):
+        raise ValueError("it normalizes over several axes")
+    mean = estimates.mean(x * x, -1, keepdims=True) + float(a.get("epsilon", 1e-5))
+    factor = estimates.apply(lambda u: u**-0.5, mean)
+    return (x * factor * _wide(weights), factor)[: a["outputs"]]
 
 
 def _cumsum(a: Attributes, x: Any, given_axis: Array) -> Estimate:
@@ -190,6 +216,36 @@ def _nibbles(packed: Array) -> Array:
     return np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
 
 
+def _dequantize(
+    width: int,
+    block_size: int,
+    chosen: slice | Array,
+    packed: Array,
+    scales: Array,
+    zero_points: Array | None,
+) -> Array:
+    """Some columns of 4-bit weights, each as a row."""
+    scale = scales.reshape(width, -1, 1)[chosen].astype(np.float64)
+    codes = _nibbles(packed.reshape(width, -1)[chosen]).reshape(*scale.shape[:2], block_size)
+    zeros: Any = 8.0
+    if zero_points is not None:
+        zeros = _nibbles(zero_points.reshape(width, -1)[chosen])[:, : scale.shape[1], None]
+    weights: Array = (codes.astype(np.float64) - zeros) * scale
+    return weights.reshape(len(scale), -1)
+
+
+def _quantized_gather(
+    a: Attributes, packed: Array, indices: Array, scales: Array, zero_points: Array | None = None
+) -> Estimate:
+    if a.get("bits", 4) != 4 or a.get("gather_axis", 0) % 2 or not a.get("quantize_axis", 1) % 2:
+        raise ValueError("it holds a GatherBlockQuantized in another format")
+    block_size = a.get("block_size", 128)
+    rows = _dequantize(len(packed), block_size, indices.ravel(), packed, scales, zero_points)
+    return Estimate.rounded(rows, np.zeros_like(rows)).moved(
+        lambda x: x.reshape(*indices.shape, -1)
+    )
+
+
 def _matmul_nbits(
     a: Attributes,
     x: Any,
@@ -204,15 +260,7 @@ def _matmul_nbits(
         raise ValueError("it holds a MatMulNBits in another format")
 
     def columns(strip: slice) -> Array:
-        scale = scales.reshape(width, -1, 1)[strip].astype(np.float64)
-        codes = _nibbles(packed.reshape(width, -1)[strip]).reshape(
-            *scale.shape[:2], a["block_size"]
-        )
-        zeros: Any = 8.0
-        if zero_points is not None:
-            zeros = _nibbles(zero_points.reshape(width, -1)[strip])[:, : scale.shape[1], None]
-        weights: Array = (codes.astype(np.float64) - zeros) * scale
-        return weights.reshape(len(scale), -1)[:, :depth].T
+        return _dequantize(width, a["block_size"], strip, packed, scales, zero_points)[:, :depth].T
 
     x = _wide(x)
     if a.get("accuracy_level") == ops.INTEGER_ACCURACY_LEVEL:
@@ -231,10 +279,15 @@ _RULES: dict[str, Rule] = {
     "Gather": _gather,
     "Gemm": _matmul,
     "MatMul": _matmul,
+    "RMSNormalization": _normalization,
+    "ReduceMean": _mean,
+    "SimplifiedLayerNormalization": _normalization,
+    "Sqrt": lambda a, x: estimates.apply(np.sqrt, x),
     "SequenceAt": lambda a, sequence, position: sequence[position.item()],
     "Slice": _slice,
     "Split": _split,
     "SplitToSequence": _split_to_sequence,
     "com.microsoft.FusedMatMul": _matmul,
+    "com.microsoft.GatherBlockQuantized": _quantized_gather,
     "com.microsoft.MatMulNBits": _matmul_nbits,
 }

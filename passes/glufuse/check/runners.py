@@ -14,7 +14,8 @@ import onnxruntime as ort
 from onnx import helper
 
 from glufuse import ops
-from glufuse.check.probes import Step
+from glufuse.check.probes import Probe
+from glufuse.check.reference import side_by_side
 from glufuse.errors import GlufuseError, first_line
 from glufuse.rewrite.nodes import Replacement
 from glufuse.runtime import library
@@ -24,7 +25,7 @@ _KEPT_SESSIONS = 16
 
 
 class Runners:
-    """Weights are inputs of these small models, so that equal blocks share a session."""
+    """Weights are inputs of these small models, so that equal sites share a session."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
@@ -37,19 +38,20 @@ class Runners:
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise GlufuseError(f"cannot load the library: {first_line(error)}") from error
 
-    def original(self, steps: Sequence[Step], inputs: Sequence[Array]) -> Array | None:
+    def original(self, probe: Probe, inputs: Sequence[Array]) -> Array | None:
         """Without quantized activations. None if ONNX Runtime lacks one of the ops."""
         inputs = [x if x.dtype.kind in "iu" else np.asarray(x, np.float32, "C") for x in inputs]
         nodes, count = [], len(inputs)
-        for step in steps:
+        for step in probe.steps:
             domain, _, op_type = step.op.rpartition(".")
             names = ["" if index is None else f"v{index}" for index in step.inputs]
             outputs = [f"v{count + n}" for n in range(step.outputs)]
             attributes = {name: x for name, x in step.attributes if name != "accuracy_level"}
             nodes.append(helper.make_node(op_type, names, outputs, domain=domain, **attributes))
             count += step.outputs
+        results = [f"v{index}" for index in probe.results]
         try:
-            session = self._session(self._serialize(nodes, inputs, None, []), False)
+            session = self._session(self._serialize(nodes, inputs, results, None, []), False)
         except Exception:  # ONNX Runtime's errors share no base class
             return None
         return _run(session, inputs)
@@ -81,18 +83,20 @@ class Runners:
     ) -> Array:
         arrays = [*operands, *weights]
         inputs = [ir.val(f"v{index}") for index in range(len(arrays))]
-        nodes = replacement.make_nodes(inputs[: len(operands)], inputs[len(operands) :])
+        by_role = dict(zip(replacement.form.weights, inputs[len(operands) :], strict=True))
+        nodes = replacement.make_nodes(inputs[: len(operands)], by_role)
         dtype = ir.DataType(nodes[-1].attributes.get_int("T", 0))
-        for index, node in enumerate(nodes):
-            node.outputs[0].name = f"result{index}"
+        for index, value in enumerate(value for node in nodes for value in node.outputs):
+            value.name = f"result{index}"
         protos = list(map(ir.serde.serialize_node, nodes))
-        model = self._serialize(protos, arrays, dtype, functions)
+        model = self._serialize(protos, arrays, protos[-1].output, dtype, functions)
         return _run(self._session(model, not functions), arrays)
 
     def _serialize(
         self,
         nodes: list[onnx.NodeProto],
         inputs: Sequence[Array],
+        results: Sequence[str],
         dtype: ir.DataType | None,
         functions: list[onnx.FunctionProto],
     ) -> bytes:
@@ -100,15 +104,13 @@ class Runners:
             helper.make_tensor_value_info(f"v{n}", ir.DataType.from_numpy(array.dtype), None)
             for n, array in enumerate(inputs)
         ]
-        # ONNX Runtime cannot infer the type that one of our nodes gives.
-        output = helper.make_empty_tensor_value_info(nodes[-1].output[0])
-        if dtype is not None:
-            output.type.tensor_type.elem_type = dtype
-        results = []
+        outputs, inner = list(map(helper.make_empty_tensor_value_info, results)), []
+        if dtype is not None:  # ONNX Runtime cannot infer the type that one of our nodes gives
+            outputs = [helper.make_tensor_value_info(name, dtype, None) for name in results]
         if dtype == ops.BFLOAT16:  # which it cannot hand to numpy
-            nodes = [*nodes, helper.make_node("Cast", [output.name], ["y"], to=ops.FLOAT32)]
-            results, output = [output], helper.make_empty_tensor_value_info("y")
-        graph = helper.make_graph(nodes, "probe", declared, [output], value_info=results)
+            nodes = [*nodes, helper.make_node("Cast", results, ["y"], to=ops.FLOAT32)]
+            inner, outputs = outputs, [helper.make_empty_tensor_value_info("y")]
+        graph = helper.make_graph(nodes, "probe", declared, outputs, value_info=inner)
         versions = {"": self._opset, ops.MICROSOFT: 1, ops.DOMAIN: ops.VERSION}
         imports = [helper.make_opsetid(*entry) for entry in versions.items()]
         model = helper.make_model(
@@ -120,10 +122,10 @@ class Runners:
 def _open(model: bytes, plugin: bool) -> Any:
     options = library.session_options(plugin=plugin, threads=1)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_cpu_mem_arena = False  # which would keep a block's worth of memory
+    options.enable_cpu_mem_arena = False  # which would keep a matrix's worth of memory
     return library.open_session(model, options)
 
 
 def _run(session: Any, arrays: Sequence[Array]) -> Array:
     feeds = {f"v{index}": array for index, array in enumerate(arrays)}
-    return np.asarray(library.run(session, feeds)[0])
+    return np.asarray(side_by_side(library.run(session, feeds)))

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import importlib.metadata
 import shutil
+from inspect import signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -53,7 +54,8 @@ ThisCpu = Annotated[
     typer.Option("--this-cpu", help="Also fuse among convolutions, for this class of CPU only."),
 ]
 Weights = Annotated[
-    str | None, typer.Option(metavar="TYPE", help="Round MLP weights to bfloat16 or float16.")
+    str | None,
+    typer.Option(metavar="TYPE", help="Round the projections' weights to bfloat16 or float16."),
 ]
 Inputs = Annotated[
     Path | None, typer.Option(metavar="FILE.npz", help="Your own inputs, by name.", readable=False)
@@ -72,7 +74,7 @@ def glufuse(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Fuse gated activations and MLPs in ONNX models, for ONNX Runtime on CPUs."""
+    """Fuse projections, MLPs and gated activations in ONNX models, for ONNX Runtime on CPUs."""
 
 
 def _parse_dims(entries: list[str] | None) -> dict[str, int]:
@@ -99,48 +101,6 @@ def optimize(
     json: Json = False,
 ) -> None:
     """Fuse a model, check the result and save it."""
-    _fuse(
-        source,
-        destination,
-        everywhere,
-        skip,
-        target,
-        workspace_budget,
-        dim,
-        this_cpu,
-        weights,
-        json,
-    )
-
-
-@app.command()
-def inspect(
-    source: Source,
-    everywhere: Everywhere = False,
-    skip: Skip = None,
-    target: Target = "cpu",
-    workspace_budget: Budget = None,
-    dim: Bounds = None,
-    this_cpu: ThisCpu = False,
-    weights: Weights = None,
-    json: Json = False,
-) -> None:
-    """Print what optimize would do, and write nothing."""
-    _fuse(source, None, everywhere, skip, target, workspace_budget, dim, this_cpu, weights, json)
-
-
-def _fuse(
-    source: Path,
-    destination: Path | None,
-    everywhere: bool,
-    skip: list[str] | None,
-    target: str,
-    workspace_budget: int | None,
-    dim: list[str] | None,
-    this_cpu: bool,
-    weights: str | None,
-    json: bool,
-) -> None:
     with display.progress_bar() as progress:
         report = api.optimize(
             source,
@@ -157,13 +117,31 @@ def _fuse(
     display.show(json, report.to_dict(), display.report_lines(report))
 
 
+def inspect(**arguments: Any) -> None:
+    """Print what optimize would do, and write nothing."""
+    arguments["destination"] = None
+    optimize(**arguments)
+
+
+_parameters = signature(optimize, eval_str=True).parameters.values()
+inspect.__signature__ = signature(optimize).replace(  # type: ignore[attr-defined]
+    parameters=[parameter for parameter in _parameters if parameter.name != "destination"]
+)
+app.command()(inspect)
+
+
 @app.command()
 def workspace(
     op: Annotated[
-        str, typer.Argument(help="Swish, SwiGLU, ReGLU, GeGLU, MLP, CumSum or ReduceXorSum.")
+        str,
+        typer.Argument(help="Swish, SwiGLU, ReGLU, GeGLU, MLP, Linear, CumSum or ReduceXorSum."),
     ],
     shape: Annotated[
-        str, typer.Option(metavar="A,B,...", help="For MLP: rows,input,hidden,output.")
+        str,
+        typer.Option(
+            metavar="A,B,...",
+            help="For MLP: rows,input,hidden,output. For Linear: rows,input,output.",
+        ),
     ],
     dtype: Annotated[
         str | None, typer.Option(help="float32 unless given; int16 for ReduceXorSum.")

@@ -93,7 +93,7 @@ def report_lines(report: Report) -> Iterator[str]:
         checks = "1 check" if report.checks == 1 else f"{report.checks} checks"
         yield f"Worst error in {checks}: {report.worst_error:.1e} of the largest result"
     if report.rounding_error is not None:
-        yield f"Rounding moved a block's results by {report.rounding_error:.1e} of the largest"
+        yield f"Rounding moved a site's results by {report.rounding_error:.1e} of the largest"
     if report.cpu_class:
         yield f"Runs only on this class of CPU: {report.cpu_class}"
     left: dict[tuple[str, str], list[str]] = defaultdict(list)

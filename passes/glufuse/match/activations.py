@@ -1,4 +1,4 @@
-"""Swish and the GLUs. A product becomes a site if:
+"""Activations and GLUs. A product becomes a site if:
 
 1. two of its factors, or one op, form an activation, with constants right for the type;
 2. at most one other factor remains, and the scalars multiply to exactly 1;
@@ -13,27 +13,26 @@ import dataclasses
 import math
 from collections.abc import Collection, Iterator
 
-import numpy as np
 import onnx_ir as ir
 
 from glufuse import ops
+from glufuse.facts import Facts, operands, optional
+from glufuse.families.elementwise import Elementwise, Halves
 from glufuse.graphs import op_name
 from glufuse.match import gates
 from glufuse.match.algebra import Algebra, Term
-from glufuse.match.facts import Facts, operands, optional
 from glufuse.match.gates import Activation
 from glufuse.match.packed import find_halves, halves_of_last_axis
 from glufuse.match.projections import least_rank
-from glufuse.match.sites import Halves, Refusal, Refused, Site, number
+from glufuse.refusals import Code, Refusal, Refused
 
-_SWISH_OPS = ("Swish", "com.microsoft.QuickGelu", "com.microsoft.ScaledSiLU")
-ROOTS = ("Mul", "Div", "Cast", "CastLike", *_SWISH_OPS, *gates.GLU_OPS)
+ROOTS = ("Mul", "Div", "Cast", "CastLike", *gates.ACTIVATION_OPS, *gates.GLU_OPS)
 _MOST_FACTORS = 12
 # The kernel multiplies alpha by log2(e), in float32.
 _MOST_ALPHA = 1e38
 
 
-def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Site | Refusal]:
+def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Elementwise | Refusal]:
     """Yield refusals, until a site is found."""
     output = root.outputs[0]
     dtype = facts.dtype(output)
@@ -52,7 +51,7 @@ def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Site |
 
 def _match_product(
     algebra: Algebra, product: Term, skip: Collection[str]
-) -> Iterator[Site | Refusal]:
+) -> Iterator[Elementwise | Refusal]:
     factors = product.factors()
     for factor in factors if len(factors) <= _MOST_FACTORS else ():
         try:
@@ -61,103 +60,110 @@ def _match_product(
             curve = gates.read_curve(algebra, factor)
             is_gelu = curve is not None and curve.node.op_type in ("Erf", "Tanh")
             if curve and (kind := "GeGLU" if is_gelu else "Swish") not in skip:
-                yield Refusal(kind, curve.node.outputs[0], str(refusal))
+                yield refusal.at(kind, curve.node.outputs[0])
             continue
         if activation is not None:
             yield from _complete(algebra, activation, product, skip)
 
 
-def _whole_glu(algebra: Algebra, activation: Activation, node: ir.Node) -> Site | Refusal:
+def _whole_glu(algebra: Algebra, activation: Activation, node: ir.Node) -> Elementwise | Refusal:
     output = node.outputs[0]
     if op_name(node) != "com.microsoft.SwiGLU" or optional(node, 1):
         return _attempt(algebra, activation, operands(node, 2)[1], output)
     try:
-        site = _make_site(algebra, "SwiGLU", activation, activation.x, output)
+        site = _make_site(algebra, activation, activation.x, output)
         halves = halves_of_last_axis(algebra.facts, site.inputs[0])
     except Refused as refusal:
-        return Refusal("SwiGLU", output, str(refusal))
+        return refusal.at("SwiGLU", output)
     return _packed(site, site.inputs[0], halves)
 
 
 def _complete(
     algebra: Algebra, activation: Activation, product: Term, skip: Collection[str]
-) -> Iterator[Site | Refusal]:
+) -> Iterator[Elementwise | Refusal]:
     """Account for the product's other factors: as one subtree, or else one by one."""
     own = list(activation.factors)
-    near = None
+    near: Elementwise | Refusal | None = None
     for tree in (product.isolate(own), product):
         rest = [factor for factor in tree.factors() if factor not in own]
-        kind = activation.gate.kind if rest else "Swish"
-        if kind in skip or (not rest and activation.gate is not ops.SWIGLU):
+        kind = activation.gate.kind_of(has_value=bool(rest))
+        if kind in skip:
             return
         if len(rest) > 1 or any(factor.inverted for factor in rest):
             continue
         scale = tree.total_scale() * activation.scale
         if scale == 1:
-            yield _attempt(algebra, activation, rest[0].value if rest else None, product.value)
+            near = _attempt(algebra, activation, rest[0].value if rest else None, product.value)
+        else:
+            near = Refusal(kind, own[0].value, Code.NEAR_MISS, f"it is multiplied by {scale:.7g}")
+        # No op is a GELU or a ReLU alone, so none of those is nearly one.
+        if isinstance(near, Refusal) and not rest and kind != "Swish":
             return
-        near = Refusal(kind, own[0].value, f"it is multiplied by {scale:.7g}")
+        if scale == 1:
+            break
     if near:
         yield near
 
 
 def _attempt(
     algebra: Algebra, activation: Activation, value: ir.Value | None, output: ir.Value
-) -> Site | Refusal:
-    kind = "Swish" if value is None else activation.gate.kind
+) -> Elementwise | Refusal:
     try:
-        site = _make_site(algebra, kind, activation, value, output)
+        site = _make_site(algebra, activation, value, output)
     except Refused as refusal:
         anchor = activation.factors[0].value if activation.factors else output
-        return Refusal(kind, anchor, str(refusal))
+        return refusal.at(activation.gate.kind_of(has_value=value is not None), anchor)
     return site if value is None else _with_halves(algebra, _with_clamps(algebra, site))
 
 
 def _make_site(
-    algebra: Algebra, kind: str, activation: Activation, value: ir.Value | None, output: ir.Value
-) -> Site:
+    algebra: Algebra, activation: Activation, value: ir.Value | None, output: ir.Value
+) -> Elementwise:
     facts = algebra.facts
     inputs = tuple(algebra.source(operand) for operand in (activation.x, value) if operand)
     alpha = activation.parameters.get("alpha", 1)
     if not abs(alpha) <= _MOST_ALPHA or any(map(math.isnan, activation.parameters.values())):
-        raise Refused("its alpha or its limits are out of range")
+        raise Refused(Code.NEAR_MISS, "its alpha or its limits are out of range")
     if any(facts.scalar(operand) is not None for operand in inputs):
-        raise Refused("its gate or its value is one constant number")
-    site = Site(
-        kind,
-        "Swish" if value is None else activation.gate.name,
+        raise Refused(Code.INCOMPLETE, "its gate or its value is one constant number")
+    site = Elementwise(
+        activation.gate,
+        activation.parameters,
         inputs,
         output,
         algebra.dtype,
-        {name: number(parameter) for name, parameter in activation.parameters.items()},
-        activation.gate,
         activation.bias and algebra.source(activation.bias),
         activation.x_scale,
     )
     for operand in (*site.operands, output):
         if (dtype := facts.dtype(operand)) != algebra.dtype:
             if dtype is None:
-                raise Refused(f"the type of '{operand.name}' is unknown")
+                raise Refused(Code.TYPE, f"the type of '{operand.name}' is unknown")
             mixed = dtype in ops.FLOAT_TYPES
             raise Refused(
-                "its types differ" if mixed else f"no kernel takes {ops.type_name(dtype)}"
+                Code.TYPE,
+                "its types differ" if mixed else f"no kernel takes {ops.type_name(dtype)}",
             )
     if value is not None and facts.one_broadcasts(*inputs):
-        raise Refused("the gate and the value do not have one shape")
+        raise Refused(Code.SHAPE, "the gate and the value do not have one shape")
     _require_legal(facts, site)
     return site
 
 
-def _require_legal(facts: Facts, site: Site) -> None:
+def _require_legal(facts: Facts, site: Elementwise) -> None:
     rank = max(least_rank(facts, operand) for operand in site.inputs)
     for node in facts.between(site.operands, site.output):
         is_clipped_relu = op_name(node) == "Clip" and site.gate is ops.REGLU
         if is_clipped_relu and gates.clamp(facts, node.outputs[0])[2] != math.inf:
-            raise Refused("its Clip turns infinity into the largest number, as Relu does not")
+            raise Refused(
+                Code.NEAR_MISS, "its Clip turns infinity into the largest number, as Relu does not"
+            )
         for operand in facts.data_inputs(node):
             constant = None if operand in site.operands else facts.constant(operand)
             if constant is not None and constant.ndim > rank:
-                raise Refused(f"the constant '{operand.name}' may raise the result's rank")
+                raise Refused(
+                    Code.SHAPE, f"the constant '{operand.name}' may raise the result's rank"
+                )
     facts.require_exclusive(site)
 
 
@@ -181,9 +187,9 @@ def _unshifted(facts: Facts, value: ir.Value) -> tuple[ir.Value, float]:
     return value, 0.0
 
 
-def _with_clamps(algebra: Algebra, site: Site) -> Site:
+def _with_clamps(algebra: Algebra, site: Elementwise) -> Elementwise:
     """gpt-oss's form: swish(min(gate, limit)) * (clip(value) + offset)."""
-    if site.gate is not ops.SWIGLU or site.prepares_gate or site.attributes["alpha"] <= 0:
+    if site.gate is not ops.SWIGLU or site.prepares_gate or site.parameters["alpha"] <= 0:
         return site
     facts = algebra.facts
     gate, gate_min, gate_max = _unclamped(facts, site.inputs[0])
@@ -195,13 +201,9 @@ def _with_clamps(algebra: Algebra, site: Site) -> Site:
     if ops.FLOAT32_MAX in (-value_min, value_max):
         return site
     limits = {"gate_max": gate_max, "value_min": value_min, "value_max": value_max}
-    parameters = {name: number(x) for name, x in {**limits, "value_offset": offset}.items()}
+    parameters = {**site.parameters, **limits, "value_offset": offset}
     clamped = dataclasses.replace(
-        site,
-        op=ops.CLAMPED_SWIGLU.name,
-        gate=ops.CLAMPED_SWIGLU,
-        inputs=(gate, value),
-        attributes={**site.attributes, **parameters},
+        site, gate=ops.CLAMPED_SWIGLU, inputs=(gate, value), parameters=parameters
     )
     try:
         _require_legal(facts, clamped)
@@ -210,7 +212,7 @@ def _with_clamps(algebra: Algebra, site: Site) -> Site:
     return clamped
 
 
-def _with_halves(algebra: Algebra, site: Site) -> Site:
+def _with_halves(algebra: Algebra, site: Elementwise) -> Elementwise:
     """Read gate and value in place, if they are the halves of one tensor and of no other use."""
     found = None if site.prepares_gate else find_halves(algebra.facts, *site.inputs)
     if found is None:
@@ -223,12 +225,5 @@ def _with_halves(algebra: Algebra, site: Site) -> Site:
     return packed
 
 
-def _packed(site: Site, whole: ir.Value, halves: Halves) -> Site:
-    slices = {
-        name: np.array([part.start, part.stop, halves.axis, part.step], np.int64)
-        for name, part in (("gate_slice", halves.gate), ("value_slice", halves.value))
-    }
-    attributes = {**site.attributes, "axis": halves.axis, **slices}
-    return dataclasses.replace(
-        site, op=f"Packed{site.op}", inputs=(whole,), attributes=attributes, halves=halves
-    )
+def _packed(site: Elementwise, whole: ir.Value, halves: Halves) -> Elementwise:
+    return dataclasses.replace(site, inputs=(whole,), halves=halves)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from glufuse import ops
+from glufuse.facts import CASTS, Facts, operands
 from glufuse.graphs import op_name
-from glufuse.match.facts import CASTS, Facts, operands
 
 # Deeper than any spelling of an activation. It keeps long chains of Muls from costing more.
 _MOST_DEPTH = 10

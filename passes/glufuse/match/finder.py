@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from glufuse.facts import Facts
+from glufuse.families.elementwise import Elementwise
+from glufuse.families.site import Site
+from glufuse.formats.store import Store
 from glufuse.graphs import op_name
-from glufuse.match import activations, cumsum, mlp, profit, xor_sum
-from glufuse.match.facts import Facts
-from glufuse.match.obstacles import Obstacles
-from glufuse.match.sites import Refusal, Refused, Site
+from glufuse.match import activations, cumsum, profit, xor_sum
+from glufuse.match.growth import Growth
+from glufuse.match.obstacles import Obstacles, Place
 from glufuse.options import Options
+from glufuse.refusals import Code, Refusal, Refused
 
 Rule = Callable[[Facts, ir.Node, Collection[str]], Iterator[Site | Refusal]]
-Place = tuple[str, ir.Value]  # a site's kind and output
 
 _RULES: dict[str, Rule] = {
     root: family.match for family in (activations, cumsum, xor_sum) for root in family.ROOTS
 }
+# Leaving one weight alone can split a site, and so change how another weight would be packed.
+_MOST_GROWTHS = 4
 
 
 @dataclass
@@ -30,35 +34,60 @@ class Matches:
 
 
 def find_sites(
-    facts: Facts, options: Options, *, respect_layout: bool, failed: Collection[Place] = ()
+    facts: Facts,
+    options: Options,
+    store: Store,
+    *,
+    respect_layout: bool,
+    failed: Collection[Place] = (),
 ) -> Matches:
     """`failed` are the sites that the check has turned down."""
-    obstacles = Obstacles(facts, options, respect_layout)
+    obstacles = Obstacles(facts, options, respect_layout, failed)
+    found, claimed = _without_weights(facts, obstacles, options.skip)
+    pointwise = [site for site in found.sites if isinstance(site, Elementwise)]
+    for _ in range(_MOST_GROWTHS):
+        growth = Growth(facts, store, obstacles, pointwise, claimed, options.skip)
+        twice = set() if options.everywhere else profit.held_twice(facts, growth.sites)
+        if not twice:
+            break
+        obstacles.held_twice |= twice
+    unused = growth.absorbed | {site for site in pointwise if not site.has_op}
+    sites = [site for site in (*found.sites, *growth.sites) if site not in unused]
+    sites.sort(key=lambda site: min(map(facts.position, site.outputs)), reverse=True)
+    refusals = [*found.refusals, *_shared_swishes(facts, sites, options.skip), *growth.refusals]
+    return Matches(sites, sorted(refusals, key=lambda refusal: facts.position(refusal.output)))
+
+
+def _without_weights(
+    facts: Facts, obstacles: Obstacles, skip: Collection[str]
+) -> tuple[Matches, set[ir.Node]]:
+    """Also gives the nodes that these sites claim, whether or not they are fused."""
     sites: list[Site] = []
     refusals: dict[ir.Value, Refusal] = {}
     claimed: set[ir.Node] = set()
     for node in reversed(facts.nodes):
         if node in claimed or not node.outputs or op_name(node) not in _RULES:
             continue
-        site = _first_site(facts, node, options.skip, refusals)
+        site = _first_site(facts, node, skip, refusals)
         if site is None:
             continue
         nodes = facts.freed_by(site)
         claimed |= nodes
+        if isinstance(site, Elementwise) and not site.has_op:
+            sites.append(site)
+            continue
         for value in (output for member in nodes for output in member.outputs):
             # What was said of a larger product is moot, unless this is the Swish of a refused GLU.
             if value in refusals and (site.kind != "Swish" or refusals[value].kind == "Swish"):
                 del refusals[value]
-        if reason := obstacles.why_left_alone(site):
-            refusals[site.output] = Refusal(site.kind, site.output, reason)
-        elif (site.kind, site.output) not in failed:
+        try:
+            obstacles.require_none(site)
+        except Refused as refused:
+            refusals[site.output] = refused.at(site.kind, site.output)
+            continue
+        if not obstacles.has_failed(site):
             sites.append(site)
-    found = [*refusals.values(), *_shared_swishes(facts, sites, options.skip)]
-    if "MLP" not in options.skip:
-        sites = _grow_blocks(facts, sites, options, claimed, found, failed)
-    # A block's place is that of its last node.
-    sites.sort(key=lambda site: facts.position(site.output), reverse=True)
-    return Matches(sites, found[::-1])
+    return Matches(sites, list(refusals.values())), claimed
 
 
 def _first_site(
@@ -76,40 +105,12 @@ def _first_site(
 
 def _shared_swishes(facts: Facts, sites: list[Site], skip: Collection[str]) -> Iterator[Refusal]:
     for site in sites if "SwiGLU" not in skip else ():
-        gated = any(
-            op_name(reader) == "Mul" and not any(facts.is_constant(v) for v in reader.inputs if v)
-            for reader in facts.readers(site.output)
-        )
-        if site.kind == "Swish" and gated and facts.sole_reader(site.output) is None:
-            yield Refusal("SwiGLU", site.output, "the result of its Swish is read elsewhere")
-
-
-def _grow_blocks(
-    facts: Facts,
-    sites: list[Site],
-    options: Options,
-    claimed: set[ir.Node],
-    refusals: list[Refusal],
-    failed: Collection[Place],
-) -> list[Site]:
-    blocks: dict[Site, Site] = {}
-    inside: set[ir.Node] = set()
-    for site in sites:
-        try:
-            block = mlp.grow(facts, site, claimed) if site.gate and site.kind != "Swish" else None
-        except Refused as refusal:
-            refusals.append(Refusal("MLP", site.output, str(refusal)))
+        if site.kind != "Swish" or facts.sole_reader(site.output):
             continue
-        if block and (block.kind, block.output) not in failed:
-            blocks[site] = block
-            nodes = facts.between(block.operands, block.output)
-            inside.update(nodes)
-            claimed.update(nodes)
-    is_shared = functools.cache(lambda weight: profit.is_read_elsewhere(facts, weight, inside))
-    for site, block in [] if options.everywhere else list(blocks.items()):
-        assert block.block is not None
-        if shared := next(filter(is_shared, (w.source for w in block.block.stored)), None):
-            reason = f"the weight '{shared.name}' is read elsewhere, so it would be held twice"
-            refusals.append(Refusal("MLP", site.output, reason))
-            del blocks[site]
-    return [blocks.get(site, site) for site in sites]
+        for reader in facts.readers(site.output):
+            if op_name(reader) == "Mul" and not any(
+                facts.is_constant(v) for v in reader.inputs if v
+            ):
+                reason = "the result of its Swish is read elsewhere"
+                yield Refusal("SwiGLU", site.output, Code.READ_ELSEWHERE, reason)
+                break

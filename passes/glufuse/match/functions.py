@@ -5,12 +5,14 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from glufuse import ops
+from glufuse.facts import Facts
+from glufuse.families.site import Site
+from glufuse.formats.store import Store
 from glufuse.graphs import op_name
 from glufuse.inlining import can_inline, inline
-from glufuse.match.facts import Facts
 from glufuse.match.finder import Matches, find_sites
-from glufuse.match.sites import Site
 from glufuse.options import Options
+from glufuse.spelling import Spelling
 
 _OWNER = "glufuse.function"
 
@@ -29,8 +31,11 @@ def survey(
             node.metadata_props[f"{_OWNER}.{index}"] = ""
     # An inlined node inherits the marks of the calls that led to it.
     inline(copy, set(names))
+    Spelling(copy).spell_out()
     facts = Facts(copy)
-    matches = find_sites(facts, options, respect_layout=respect_layout)
+    matches = find_sites(
+        facts, options, Store(facts.opsets[""], None), respect_layout=respect_layout
+    )
     nodes: set[ir.Node] = set()
     for site in matches.sites:
         _add_sources(facts, site, nodes)
@@ -40,8 +45,9 @@ def survey(
 
 def _add_sources(facts: Facts, site: Site, found: set[ir.Node]) -> None:
     """A site's nodes, and those that give it its constants or that it sees through."""
-    inputs, pending = site.operands, facts.between(site.operands, site.output)
+    inputs, pending = site.operands, facts.between(site.operands, *site.outputs)
     found.update(pending)
+    found.update(reader for value in site.measured for reader in facts.readers(value))
     while pending:
         reader = pending.pop()
         # Of these inputs only a type or a shape is used, which is known through a call too.

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from glufuse import ops
+from glufuse.facts import Facts, operands, optional
 from glufuse.graphs import op_name
 from glufuse.match.algebra import Algebra, Polynomial, Term, scaled
-from glufuse.match.facts import Facts, operands, optional
-from glufuse.match.sites import Refused
+from glufuse.refusals import Code, Refused
 from glufuse.shapes.constants import stored_tensor
 
 
@@ -160,11 +160,16 @@ def _classify(algebra: Algebra, curve: Curve, p: Polynomial) -> tuple[ops.Gate, 
     if is_cubic and algebra.close(p[1], 2 * ops.GELU_SCALE):
         if algebra.close(p[3] / p[1], ops.GELU_CUBIC):
             return ops.TANH_GEGLU, {}
-        raise Refused(f"its cubic coefficient is {p[3] / p[1]:.7g}, not GELU's {ops.GELU_CUBIC}")
-    raise Refused(f"the constants inside its {curve.node.op_type} are not Swish's or GELU's")
+        raise Refused(
+            Code.NEAR_MISS,
+            f"its cubic coefficient is {p[3] / p[1]:.7g}, not GELU's {ops.GELU_CUBIC}",
+        )
+    raise Refused(
+        Code.NEAR_MISS, f"the constants inside its {curve.node.op_type} are not Swish's or GELU's"
+    )
 
 
-def _why_no_polynomial(algebra: Algebra, curve: Curve, x: ir.Value) -> str | None:
+def _why_no_polynomial(algebra: Algebra, curve: Curve, x: ir.Value) -> Refused | None:
     """The reason, if the curve's argument comes from x and stored tensors alone."""
     leaves = set(algebra.leaves(operands(curve.node, 1)[0], x))
     others = sorted(leaves - {x}, key=lambda leaf: leaf.name or "")
@@ -172,10 +177,12 @@ def _why_no_polynomial(algebra: Algebra, curve: Curve, x: ir.Value) -> str | Non
         return None
     for leaf in others:
         if leaf.is_graph_input():
-            return f"'{leaf.name}' is an input too, so a caller can override it"
+            reason = f"'{leaf.name}' is an input too, so a caller can override it"
+            return Refused(Code.NOT_CONSTANT, reason)
         if algebra.facts.scalar(leaf) is None:
-            return f"'{leaf.name}' is not a scalar"
-    return f"the argument of its {curve.node.op_type} is not Swish's or GELU's"
+            return Refused(Code.SHAPE, f"'{leaf.name}' is not a scalar")
+    reason = f"the argument of its {curve.node.op_type} is not Swish's or GELU's"
+    return Refused(Code.NEAR_MISS, reason)
 
 
 def find_activation(algebra: Algebra, factor: Term, factors: list[Term]) -> Activation | None:
@@ -187,7 +194,7 @@ def find_activation(algebra: Algebra, factor: Term, factors: list[Term]) -> Acti
     curve = read_curve(algebra, factor)
     if curve is None:
         return None
-    reason = None
+    near = None
     for other in factors:
         if other is factor or other.inverted:
             continue
@@ -197,9 +204,9 @@ def find_activation(algebra: Algebra, factor: Term, factors: list[Term]) -> Acti
             if polynomial is not None:
                 gate, parameters = _classify(algebra, curve, scaled(polynomial, curve.slope))
                 return Activation(gate, x, parameters, None, curve.scale, (factor, other))
-            reason = reason or _why_no_polynomial(algebra, curve, x)
+            near = near or _why_no_polynomial(algebra, curve, x)
         except Refused as refusal:
-            reason = str(refusal)
-    if reason:
-        raise Refused(reason)
+            near = refusal
+    if near:
+        raise near
     return None

@@ -1,114 +1,155 @@
-"""Growing a GLU into its block, down(act(x Wgate) * (x Wup)). It is legal if:
+"""Growing an activation into an MLP, down(act(x Wgate) * (x Wvalue)). It is legal if:
 
-1. gate and value are projections of one input, or the halves of one projection's columns;
-2. the GLU's only reader is a third projection;
-3. all three have constant weights and biases, in one format;
-4. nothing else reads a result inside the block.
+1. the gate, and the value if there is one, are projections of one input, or the halves of one
+   projection's columns;
+2. the activation's only reader is another projection;
+3. all have constant weights and biases, in one format;
+4. nothing else reads a result inside the MLP.
+
+Without a value, the hidden layer may be reshaped for the activation and back, if both projections
+take matrices: their widths then make the two Reshapes cancel.
 """
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Container
 
-import numpy as np
 import onnx_ir as ir
 
-from glufuse.match.facts import Facts
-from glufuse.match.projections import read_projection, with_bias
-from glufuse.match.sites import Block, Projection, Refused, Site, number
-from glufuse.shapes.known import Array
+from glufuse import ops
+from glufuse.facts import CASTS, Facts, operands
+from glufuse.families.elementwise import Elementwise
+from glufuse.families.mlp import Mlp
+from glufuse.families.projecting import Projection
+from glufuse.graphs import op_name
+from glufuse.match import gates, projections
+from glufuse.refusals import Code, Refused
 
-# A MatMul and an Add, with no-op Casts around each.
-_MOST_STEPS_TO_OUTPUT = 8
-_SLICE_ATTRIBUTES = ("axis", "gate_slice", "value_slice")
+_LINEAR_OPS = {*CASTS, "Add", "Gather", "Reshape", "SequenceAt", "Slice", "Split", "Sum"}
+_LINEAR_OPS |= {"SplitToSequence"}
+_OTHER_OPS = {
+    "Div",
+    "Erf",
+    "Exp",
+    "Min",
+    "Mul",
+    "Neg",
+    "Pow",
+    "Reciprocal",
+    "Sigmoid",
+    "Sub",
+    "Tanh",
+}
+_OTHER_OPS |= {*gates.ACTIVATION_OPS, *gates.GLU_OPS, f"{ops.DOMAIN}.Swish"}
+_OTHER_OPS |= {f"{ops.DOMAIN}.{form}{gate.name}" for gate in ops.GATES for form in ("", "Packed")}
+_MOST_HIDDEN_NODES = 128
 
 
-def grow(facts: Facts, glu: Site, claimed: set[ir.Node]) -> Site | None:
-    """None if no projection feeds the GLU; a refusal if the block is there but cannot be fused."""
-    pair = _gate_and_value(facts, glu)
-    if pair is None:
+def grow(facts: Facts, activation: Elementwise, claimed: Container[ir.Node]) -> Mlp | None:
+    """None if no projection feeds the activation; a refusal if it cannot be fused with them."""
+    reshape = None if activation.has_value else _reshape_before(facts, activation)
+    ups = ups_of(facts, activation, reshape)
+    if not ups:
         return None
-    gate, value = pair
-    output, down = _down(facts, glu.output, claimed)
-    if (gate.depth, gate.size) != (value.depth, value.size) or down.depth != gate.size:
-        raise Refused("the sizes of its projections do not fit together")
-    if facts.dtype(gate.input) != glu.dtype:
-        raise Refused("its projections compute in another type")
-    if len({_format(projection) for projection in (gate, value, down)}) > 1:
-        raise Refused("its projections mix weight formats")
-    sizes = {"input_size": gate.depth, "hidden_size": gate.size, "output_size": down.size}
-    attributes: dict[str, int | Array] = {
-        **{name: x for name, x in glu.attributes.items() if name not in _SLICE_ATTRIBUTES},
-        **sizes,
-        "sizes": np.array(list(sizes.values()), np.int64),
-        "gate_scale": number(gate.scale),
-        "value_scale": number(value.scale),
-        "output_scale": number(down.scale),
-        "weight_type": int(glu.dtype),
-    }
-    if parts := gate.quantization:
-        attributes |= {"block_size": parts.block_size, "accuracy_level": parts.accuracy_level}
-    assert glu.gate is not None
-    block = Block(gate, value, down)
-    name = f"{glu.gate.name}MLP"
-    site = Site("MLP", name, (gate.input,), output, glu.dtype, attributes, glu.gate, block=block)
+    down = _down(facts, activation.result, claimed, reshape is not None)
+    sizes = {(up.matrix.depth, up.matrix.width) for up in ups}
+    if len(sizes) > 1 or down.matrix.depth != ups[0].matrix.width:
+        raise Refused(Code.SHAPE, "the sizes of its projections do not fit together")
+    if reshape and any(len(facts.shape(p.output) or ()) != 2 for p in (*ups, down)):
+        raise Refused(Code.INCOMPLETE, "its hidden layer is reshaped")
+    if facts.dtype(ups[0].input) != activation.dtype:
+        raise Refused(Code.TYPE, "its projections compute in another type")
+    if len({projection.matrix.format for projection in (*ups, down)}) > 1:
+        raise Refused(Code.FORMAT, "its projections mix weight formats")
+    site = Mlp(
+        projections=(*ups, down),
+        results=(down.output,),
+        dtype=activation.dtype,
+        activation=activation,
+        reshape=reshape,
+    )
     facts.require_exclusive(site)
     return site
 
 
-def _gate_and_value(facts: Facts, glu: Site) -> tuple[Projection, Projection] | None:
-    projections = [read_projection(facts, operand) for operand in glu.inputs]
-    gate, value = projections[0], projections[-1]
-    if gate is None or value is None:
-        if gate or value:
-            raise Refused("only one of gate and value is a projection")
-        return None
-    if glu.halves is not None:
-        if glu.halves.axis != -1:
-            raise Refused("gate and value divide the projection's rows, not its columns")
-        return _columns(gate, glu.halves.gate), _columns(gate, glu.halves.value)
-    if gate.input is not value.input:
-        raise Refused("gate and value are projections of different inputs")
-    if glu.gate_bias:
-        gate = with_bias(facts, gate, glu.gate_bias)
-    scale, bias = gate.scale * glu.gate_scale, gate.bias * np.float32(glu.gate_scale)
-    return dataclasses.replace(gate, scale=scale, bias=bias), value
+def _reshape_before(facts: Facts, activation: Elementwise) -> ir.Node | None:
+    node = activation.inputs[0].producer()
+    return node if op_name(node) == "Reshape" and activation.gate_bias is None else None
+
+
+def ups_of(facts: Facts, activation: Elementwise, reshape: ir.Node | None) -> list[Projection]:
+    """The projections that give the gate and any value, with what the activation adds to them."""
+    inputs = operands(reshape, 2)[:1] if reshape else activation.inputs
+    found = [projections.ending_in(facts, operand) for operand in inputs]
+    ups = list(filter(None, found))
+    if not ups:
+        return []
+    if len(ups) < len(found):
+        raise Refused(Code.INCOMPLETE, "only one of gate and value is a projection")
+    if halves := activation.halves:
+        if halves.axis != -1:
+            raise Refused(
+                Code.SHAPE, "gate and value divide the projection's rows, not its columns"
+            )
+        return [_columns(ups[0], halves.gate), _columns(ups[0], halves.value)]
+    if ups[0].input is not ups[-1].input:
+        raise Refused(Code.INCOMPLETE, "gate and value are projections of different inputs")
+    if activation.gate_bias:
+        ups[0] = projections.with_bias(facts, ups[0], activation.gate_bias)
+    return [projections.scaled(ups[0], activation.gate_scale), *ups[1:]]
 
 
 def _columns(projection: Projection, columns: slice) -> Projection:
-    return dataclasses.replace(projection, columns=columns, bias=projection.bias[columns])
+    matrix = dataclasses.replace(projection.matrix, columns=projection.matrix.columns[columns])
+    bias = None if projection.bias is None else projection.bias[columns]
+    return dataclasses.replace(projection, matrix=matrix, bias=bias)
 
 
-def _down(facts: Facts, hidden: ir.Value, claimed: set[ir.Node]) -> tuple[ir.Value, Projection]:
-    """The last value after `hidden` that is still a projection of it."""
-    found = None
-    reason = "no down projection reads its result"
+def _down(
+    facts: Facts, hidden: ir.Value, claimed: Container[ir.Node], is_reshaped: bool
+) -> Projection:
+    if is_reshaped:
+        readers = facts.data_readers(hidden)
+        if len(readers) != 1 or op_name(readers[0]) != "Reshape":
+            raise Refused(Code.INCOMPLETE, "its hidden layer is reshaped")
+        hidden = readers[0].outputs[0]
     if facts.sole_reader(hidden) is None and facts.readers(hidden):
-        reason = "its hidden layer is read elsewhere"
-    value = hidden
-    for _ in range(_MOST_STEPS_TO_OUTPUT):
-        reader = facts.sole_reader(value)
-        if reader is None or len(reader.outputs) != 1:
-            break
-        value = reader.outputs[0]
-        if facts.through_casts(value) is not value:
-            continue
-        if reader in claimed:
-            reason = "what reads its result is part of another site"
-            break
-        try:
-            projection = read_projection(facts, value)
-        except Refused as refusal:
-            reason = str(refusal)
-            break
-        if projection is None or projection.input is not hidden:
-            break
-        found = value, projection
-    if found is None:
-        raise Refused(reason)
+        raise Refused(Code.READ_ELSEWHERE, "its hidden layer is read elsewhere")
+    reader = projections.next_reader(facts, hidden)
+    down = projections.read_product(facts, reader)
+    if down is None or down.input is not hidden:
+        raise Refused(Code.INCOMPLETE, "no down projection reads its result")
+    if reader in claimed:
+        raise Refused(Code.INCOMPLETE, "what reads its result is part of another site")
+    return projections.extend(facts, down, claimed)
+
+
+def products_in_mlps(facts: Facts) -> set[ir.Node]:
+    """The products on either side of a hidden layer, whether or not its activation is fused."""
+    found: set[ir.Node] = set()
+    for node in facts.nodes:
+        if op_name(node) in projections.PRODUCTS and (ups := _products_before(facts, node)):
+            found.update([node, *ups])
     return found
 
 
-def _format(projection: Projection) -> tuple[int, int, bool] | None:
-    parts = projection.quantization
-    return (parts.block_size, parts.accuracy_level, bool(parts.zero_points)) if parts else None
+def _products_before(facts: Facts, down: ir.Node) -> list[ir.Node]:
+    """None, unless they alone give its input, through some activation."""
+    ups, seen, pending = [], set[ir.Node](), list(filter(None, down.inputs[:1]))
+    while pending:
+        value = pending.pop()
+        node, dtype = value.producer(), facts.dtype(value)
+        if node in seen or facts.is_constant(value) or (dtype and dtype.is_integer()):
+            continue
+        name = op_name(node)
+        if node is None or len(seen) > _MOST_HIDDEN_NODES:
+            return []
+        seen.add(node)
+        if name in projections.PRODUCTS:
+            ups.append(node)
+        elif name in _LINEAR_OPS or name in _OTHER_OPS:
+            pending += facts.data_inputs(node)
+        else:
+            return []
+    return ups if any(op_name(node) in _OTHER_OPS for node in seen) else []

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
 from glufuse import ops
+from glufuse.facts import Facts
+from glufuse.families.mlp import Mlp
+from glufuse.families.projecting import Projecting
+from glufuse.families.site import Site
 from glufuse.graphs import op_name, subgraphs
 from glufuse.match import profit
-from glufuse.match.facts import Facts
-from glufuse.match.sites import Site
 from glufuse.options import Options
+from glufuse.refusals import Code, Refused
 from glufuse.shapes.standard_ops import find_schema
+from glufuse.tiling.gemm import LEAST_WORKSPACE
+
+Place = tuple[str, ir.Value]  # a site's kind, and one of its outputs
 
 _HAVE_FLOAT32_KERNELS = {"Clip", "Gelu", "LayerNormalization", "QuickGelu", "Relu", "Softmax"}
 
 
 class Obstacles:
-    def __init__(self, facts: Facts, options: Options, respect_layout: bool) -> None:
-        self._facts, self._options = facts, options
+    def __init__(
+        self, facts: Facts, options: Options, respect_layout: bool, failed: Collection[Place]
+    ) -> None:
+        self._facts, self._options, self._failed = facts, options, failed
+        self.held_twice: set[ir.Value] = set()  # stored tensors, to be left as they are
+        self._folded = profit.folded_values(facts)
         self._blocked = profit.blocked_values(facts) if respect_layout else set()
         self._quantized = profit.quantized_values(facts)
         self._mapped: set[ir.Graph] = set()
@@ -29,23 +41,63 @@ class Obstacles:
             for body in subgraphs(node) if op_name(node) == "Scan" else ():
                 self._needs_ranks |= any(output.shape is None for output in body.outputs)
 
-    def why_left_alone(self, site: Site) -> str | None:
+    def has_failed(self, site: Site) -> bool:
+        return any((site.kind, output) in self._failed for output in site.outputs)
+
+    def is_stored(self, value: ir.Value) -> bool:
+        """Whether it comes from the model's own tensors, though a caller may override them."""
+        return value in self._folded or value.is_initializer()
+
+    def require_none(self, site: Site) -> None:
         target = self._options.target
-        if 0 in (self._facts.shape(site.inputs[0]) or ()):
-            return "it is statically empty"
+        if 0 in (self._facts.shape(site.operands[0]) or ()):
+            raise Refused(Code.SHAPE, "it is statically empty")
         if site.dtype == ops.BFLOAT16 and not target.has_bfloat16:
-            return f"{target.name} has no bfloat16"
+            raise Refused(Code.TYPE, f"{target.name} has no bfloat16")
+        if reason := self._why_unloadable(site):
+            raise Refused(Code.RUNTIME, reason)
+        self._require_budget(site)
+        if not self._options.everywhere:
+            self._require_profit(site)
+        if profit.is_blocked(site, self._blocked):
+            raise Refused(
+                Code.BLOCKED_LAYOUT,
+                "it sits in ONNX Runtime's blocked convolution layout, which a custom node would "
+                "break; --this-cpu fuses it",
+            )
+
+    def _why_unloadable(self, site: Site) -> str | None:
         if site.output.graph in self._mapped:
             return "ONNX Runtime cannot call its fallback function from inside a SequenceMap"
         if self._refuses_functions:
             return "with any function in it, ONNX Runtime may fail to load this model's SequenceMap"
-        if self._needs_ranks and self._facts.shape(site.output) is None:
+        if self._needs_ranks and None in map(self._facts.shape, site.outputs):
             return "its rank is not proved, and ONNX Runtime may have to infer a Scan's from it"
-        if not self._options.everywhere and (
-            reason := profit.why_unprofitable(self._facts, site, self._quantized)
-        ):
-            return reason
-        return profit.BLOCKED_LAYOUT_REASON if profit.is_blocked(site, self._blocked) else None
+        return None
+
+    def _require_budget(self, site: Site) -> None:
+        """For a gated MLP, as for the ops without weights, too small a budget is an error."""
+        budget = self._options.workspace_budget
+        may_refuse = isinstance(site, Projecting) and not (isinstance(site, Mlp) and site.is_gated)
+        if may_refuse and budget is not None and budget < LEAST_WORKSPACE:
+            raise Refused(Code.BUDGET, f"it needs a workspace of {LEAST_WORKSPACE} bytes")
+
+    def _require_profit(self, site: Site) -> None:
+        if self._folded.issuperset(site.operands):
+            reason = "its inputs are constant, so ONNX Runtime computes it once when loading"
+            raise Refused(Code.NO_GAIN, reason)
+        if not site.IS_EXACT and not self._quantized.isdisjoint(site.outputs):
+            reason = "it feeds a dynamic quantizer, so it would gain little and change predictions"
+            raise Refused(Code.QUANTIZER, reason)
+        for matrix in site.matrices:
+            for source in (weight.source for weight in matrix.stored):
+                if source in self.held_twice:
+                    reason = (
+                        f"the weight '{source.name}' is read elsewhere, so it would be held twice"
+                    )
+                    raise Refused(Code.HELD_TWICE, reason)
+        if slower := site.why_unprofitable(self._facts):
+            raise Refused(Code.NO_GAIN, slower)
 
 
 def _may_expand(facts: Facts, node: ir.Node) -> bool:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from glufuse.facts import Facts, operands, optional
+from glufuse.families.elementwise import Halves
 from glufuse.graphs import op_name
-from glufuse.match.facts import Facts, operands, optional
 from glufuse.match.projections import projected_width
-from glufuse.match.sites import Halves, Refused
+from glufuse.refusals import Code, Refused
 from glufuse.shapes.constants import stored_tensor
 
 
@@ -40,7 +41,7 @@ def find_halves(facts: Facts, gate: ir.Value, value: ir.Value) -> tuple[ir.Value
 def halves_of_last_axis(facts: Facts, whole: ir.Value) -> Halves:
     part = _of_axis(facts, whole, -1, range)
     if part is None or part.size % 2 or not part.size:
-        raise Refused("the axis that it halves is not known to have one even size")
+        raise Refused(Code.SHAPE, "the axis that it halves is not known to have one even size")
     return Halves(-1, part.size, slice(0, part.size // 2, 1), slice(part.size // 2, part.size, 1))
 
 

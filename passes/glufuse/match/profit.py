@@ -1,20 +1,19 @@
-"""Legal sites that would not pay. `everywhere` fuses them all the same."""
+"""What, around a legal site, keeps it from paying. Each family also has a rule of its own."""
 
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from glufuse.facts import Facts
+from glufuse.families.elementwise import Elementwise
+from glufuse.families.site import Site
+from glufuse.formats import Matrix
+from glufuse.formats.weights import WEIGHT_STEPS
 from glufuse.graphs import op_name, subgraphs
-from glufuse.match.facts import CASTS, Facts
-from glufuse.match.sites import Site
-from glufuse.tiling.planner import product
-
-BLOCKED_LAYOUT_REASON = (
-    "it sits in ONNX Runtime's blocked convolution layout, which a custom node would break; "
-    "--this-cpu fuses it"
-)
 
 # ONNX Runtime carries its blocked layout from a 2-D convolution or pool through these.
 _STARTS_LAYOUT = {"AveragePool", "Conv", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"}
@@ -24,20 +23,17 @@ _KEEPS_LAYOUT |= {"HardSwish", "Identity", "LeakyRelu", "Mul", "Pad", "Relu", "R
 _KEEPS_LAYOUT |= {"Gelu", "Sum", "Swish", "Tanh", "Upsample"}
 _KEEPS_LAYOUT |= {"com.microsoft.Gelu", "com.microsoft.QuickGelu"}
 
-# Below these, measured against ONNX Runtime's CumSum, ours is no faster. Down columns its own
-# float32 scan is vectorized, so only threads gain; by bits of an element: (columns, elements).
-_LEAST_SCAN_LENGTH = 16
-_LEAST_SCAN_ELEMENTS = 1024
-_LEAST_COLUMN_SCAN = {16: (64, _LEAST_SCAN_ELEMENTS), 32: (256, 1 << 18)}
-_WEIGHT_STEPS = (*CASTS, "Transpose")
-
 # Any change in the last bit of their input can tip a value to the next 8-bit step.
 _DYNAMIC_QUANTIZERS = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
 _ENDS_THE_WAY = {"Einsum", "FusedMatMul", "Gemm", "MatMul", "MatMulNBits", "Shape", "Size"}
 
 
+_NEVER_FOLDED = {"Bernoulli", "DequantizeLinear", "Dropout", "Multinomial"}
+_NEVER_FOLDED |= {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
+
+
 def is_blocked(site: Site, blocked: set[ir.Value]) -> bool:
-    return site.kind != "CumSum" and not site.halves and not blocked.isdisjoint(site.inputs)
+    return isinstance(site, Elementwise) and not site.halves and not blocked.isdisjoint(site.inputs)
 
 
 def blocked_values(facts: Facts) -> set[ir.Value]:
@@ -75,43 +71,43 @@ def quantized_values(facts: Facts) -> set[ir.Value]:
     return quantized
 
 
-def why_unprofitable(facts: Facts, site: Site, quantized: set[ir.Value]) -> str | None:
-    if all(facts.is_constant(operand) for operand in site.operands):
-        return "its inputs are constant, so ONNX Runtime computes it once when loading"
-    if site.kind == "CumSum":
-        return _why_scan_is_slower(facts, site)
-    if site.gate and site.output in quantized:
-        return "it feeds a dynamic quantizer, so it would gain little and change predictions"
-    read = {
-        v for node in facts.between(site.operands, site.output) for v in facts.data_inputs(node)
-    }
-    if site.inputs[0] not in {facts.through_casts(value, site.dtype) for value in read}:
-        return "its activation is also its value, so no work would be saved"
-    return None
+def folded_values(facts: Facts) -> set[ir.Value]:
+    """The values that ONNX Runtime computes once, as it loads the model."""
+    folded: set[ir.Value] = set()
+    for node in facts.nodes:
+        inputs = list(filter(None, node.inputs))
+        folded.update(v for v in inputs if v.producer() is None and facts.is_constant(v))
+        is_plain = not node.domain and node.op_type not in _NEVER_FOLDED and not subgraphs(node)
+        if is_plain and folded.issuperset(inputs):
+            folded.update(node.outputs)
+        else:
+            folded.update(v for v in node.outputs if facts.constant(v) is not None)
+    return folded
 
 
-def _why_scan_is_slower(facts: Facts, site: Site) -> str | None:
-    hint = facts.hint(site.inputs[0])
-    sizes = hint.sizes if hint else [None] * site.assumed_rank
-    axis = int(site.attributes["axis"]) % len(sizes)
-    length, inner, count = sizes[axis], product(sizes[axis + 1 :]), product(sizes)
-    if inner == 1:
-        narrow, least = (length or _LEAST_SCAN_LENGTH) < _LEAST_SCAN_LENGTH, _LEAST_SCAN_ELEMENTS
-    else:
-        columns, least = _LEAST_COLUMN_SCAN[site.dtype.bitwidth]
-        narrow = (inner or 0) < columns
-    if narrow:
-        return "its rows are not known to be long enough for vectors to be faster"
-    return "it is too small to get faster" if (count or least) < least else None
+def held_twice(facts: Facts, sites: Iterable[Site]) -> set[ir.Value]:
+    """The stored tensors that another reader would keep, or that would be packed in two ways."""
+    inside: set[ir.Node] = set()
+    packings: dict[ir.Value, set[Matrix]] = defaultdict(set)
+    for site in sites:
+        inside.update(facts.work_of(site))
+        for matrix in site.matrices:
+            for weight in matrix.stored:
+                packings[weight.source].add(matrix)
+    twice = set()
+    for source, matrices in packings.items():
+        share = sum(matrix.width / matrix.stored_width for matrix in matrices)
+        if share > 1 or _is_read_elsewhere(facts, source, inside):
+            twice.add(source)
+    return twice
 
 
-def is_read_elsewhere(facts: Facts, weight: ir.Value, inside_blocks: set[ir.Node]) -> bool:
-    """Whether another reader would keep a weight, beside the blocks' packed copy."""
+def _is_read_elsewhere(facts: Facts, weight: ir.Value, inside: set[ir.Node]) -> bool:
     pending = [weight]
     while pending:
         value = pending.pop()
-        steps = {node for node in facts.readers(value) if op_name(node) in _WEIGHT_STEPS}
-        if value.is_graph_output() or not inside_blocks >= set(facts.readers(value)) - steps:
+        steps = {node for node in facts.readers(value) if op_name(node) in WEIGHT_STEPS}
+        if value.is_graph_output() or not inside >= set(facts.readers(value)) - steps:
             return True
         pending.extend(step.outputs[0] for step in steps if step.inputs[0] is value)
     return False

@@ -1,50 +1,129 @@
-"""Reading a value as a projection: rows times a constant matrix, plus a constant bias."""
+"""Reading values as projections: rows times a constant matrix, scaled, plus a constant bias."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import re
-from collections.abc import Callable
+from collections.abc import Container
 
 import numpy as np
 import onnx_ir as ir
 
-from glufuse import ops
+from glufuse.facts import Facts, operands
+from glufuse.families.projecting import Projection
+from glufuse.formats import FORMATS
+from glufuse.formats.weights import read_weight
 from glufuse.graphs import op_name
-from glufuse.match.facts import CASTS, Facts, operands, optional
-from glufuse.match.sites import Projection, Quantization, Refused, Weight
-from glufuse.shapes.constants import stored_tensor
-from glufuse.shapes.known import Array
+from glufuse.refusals import Code, Refused
 
-_BLOCK_SIZES = (32, 64, 128)
-_MOST_WEIGHT_STEPS = 16
+PRODUCTS = {op: matrix_format for matrix_format in FORMATS for op in matrix_format.PRODUCTS}
+_STEPS = ("Add", "Div", "Mul")
+# After the product: a bias and a scale or two.
+_MOST_STEPS = 3
+# With no-op Casts around each.
+_MOST_NODES = 4 * _MOST_STEPS
+# Beyond this factor, or its reciprocal, scaling in another order might overflow or underflow.
+_MOST_SCALE = 2.0**20
 
 
-def read_projection(facts: Facts, value: ir.Value) -> Projection | None:
-    """None if the value is no matrix product; a refusal if it is one that we cannot take."""
+def read_product(facts: Facts, node: ir.Node | None) -> Projection | None:
+    """None if the node is no matrix product; a refusal if it is one that we cannot take."""
+    if node is None or op_name(node) not in PRODUCTS or len(node.outputs) != 1:
+        return None
+    product = PRODUCTS[op_name(node)].read_product(facts, node)
+    if product is None:
+        return None
+    x = facts.through_casts(operands(node, 1)[0])
+    projection = Projection(x, node.outputs[0], product.matrix, product.scale)
+    if product.bias is None:
+        return projection
+    return with_bias(facts, projection, product.bias, product.bias_scale)
+
+
+def ending_in(facts: Facts, value: ir.Value, steps: int = _MOST_STEPS) -> Projection | None:
+    """The projection that a value is. A refusal, if a product that we cannot take leads to it."""
     node = facts.through_casts(value).producer()
-    if node is not None and op_name(node) == "Add":
-        a, b = operands(node, 2)
-        for product, bias in ((a, b), (b, a)):
-            if projection := _read_product(facts, product):
-                return with_bias(facts, projection, bias)
-    return _read_product(facts, value)
+    if node is None or op_name(node) not in _STEPS:
+        return read_product(facts, node)
+    has_constant = any(map(facts.is_constant, filter(None, node.inputs)))
+    for operand in operands(node, 2) if steps else ():
+        is_product = op_name(facts.through_casts(operand).producer()) in PRODUCTS
+        if (is_product or has_constant) and (projection := ending_in(facts, operand, steps - 1)):
+            return _step(facts, projection, node)
+    return None
+
+
+def extend(facts: Facts, projection: Projection, claimed: Container[ir.Node]) -> Projection:
+    """Take in the biases and scales that follow it."""
+    for _ in range(_MOST_STEPS):
+        reader = next_reader(facts, projection.output)
+        if reader is None or reader in claimed or op_name(reader) not in _STEPS:
+            break
+        try:
+            longer = _step(facts, projection, reader)
+        except Refused:
+            break
+        if longer is None:
+            break
+        projection = longer
+    return projection
+
+
+def next_reader(facts: Facts, value: ir.Value) -> ir.Node | None:
+    """The one node that reads a value, past any no-op Casts."""
+    for _ in range(_MOST_NODES):
+        reader = facts.sole_reader(value)
+        if reader is None or len(reader.outputs) != 1:
+            return None
+        if facts.through_casts(reader.outputs[0]) is not facts.through_casts(value):
+            return reader
+        value = reader.outputs[0]
+    return None
+
+
+def other_operand(facts: Facts, node: ir.Node, value: ir.Value) -> ir.Value:
+    first, second = map(facts.through_casts, operands(node, 2))
+    return second if first is value else first
+
+
+def _step(facts: Facts, projection: Projection, node: ir.Node) -> Projection | None:
+    other = other_operand(facts, node, projection.output)
+    if node.op_type == "Add":
+        longer = with_bias(facts, projection, other)
+    else:
+        factor, array = facts.scalar(other), facts.constant(other)
+        if factor is None or array is None or array.ndim > _least_rank(facts, projection):
+            return None
+        if not 1 / _MOST_SCALE <= abs(factor) <= _MOST_SCALE:
+            return None
+        if node.op_type == "Div" and facts.through_casts(operands(node, 2)[1]) is not other:
+            return None
+        longer = scaled(projection, factor if node.op_type == "Mul" else 1 / factor)
+    return dataclasses.replace(longer, output=node.outputs[0])
+
+
+def scaled(projection: Projection, factor: float) -> Projection:
+    bias = None if projection.bias is None else projection.bias * np.float32(factor)
+    return dataclasses.replace(projection, scale=projection.scale * factor, bias=bias)
 
 
 def with_bias(facts: Facts, projection: Projection, bias: ir.Value, beta: float = 1) -> Projection:
-    rank = len(facts.shape(projection.input) or (0,))
-    weight = _weight(facts, bias, "bias")
-    shape, size = weight.shape, projection.size
-    if len(shape) > rank or math.prod(shape[:-1]) != 1 or math.prod(shape) not in (1, size):
-        raise Refused(f"the bias '{bias.name}' is not one value for each column")
-    added: Array = np.float32(beta) * weight.read().astype(np.float32).ravel()
-    return dataclasses.replace(projection, bias=projection.bias + added)
+    weight, width = read_weight(facts, bias, "bias"), projection.matrix.width
+    lifts_rank = len(weight.shape) > _least_rank(facts, projection)
+    if lifts_rank or math.prod(weight.shape[:-1]) != 1 or weight.size not in (1, width):
+        raise Refused(Code.SHAPE, f"the bias '{bias.name}' is not one value for each column")
+    total = np.zeros(width, np.float32) if projection.bias is None else projection.bias
+    added = np.float32(beta) * weight.read().astype(np.float32).ravel()
+    return dataclasses.replace(projection, bias=total + added)
+
+
+def _least_rank(facts: Facts, projection: Projection) -> int:
+    return len(facts.shape(projection.output) or (0,))
 
 
 def _quietly(facts: Facts, value: ir.Value) -> Projection | None:
     try:
-        return read_projection(facts, value)
+        return ending_in(facts, value)
     except Refused:
         return None
 
@@ -52,127 +131,9 @@ def _quietly(facts: Facts, value: ir.Value) -> Projection | None:
 def projected_width(facts: Facts, value: ir.Value) -> int | None:
     """The last dimension of a projection, which is known even where its rank is not."""
     projection = _quietly(facts, value)
-    return projection.width if projection else None
+    return projection.matrix.width if projection else None
 
 
 def least_rank(facts: Facts, value: ir.Value) -> int:
     shape = facts.shape(value)
     return len(shape) if shape is not None else int(_quietly(facts, value) is not None)
-
-
-def _read_product(facts: Facts, value: ir.Value) -> Projection | None:
-    node = facts.through_casts(value).producer()
-    rule = _RULES.get(op_name(node))
-    return rule(facts, node) if node and rule else None
-
-
-def _weight(facts: Facts, value: ir.Value, role: str = "weight") -> Weight:
-    transposed = False
-    casts: list[ir.DataType] = []
-    for _ in range(_MOST_WEIGHT_STEPS):
-        value = facts.through_casts(value)
-        if (tensor := stored_tensor(value)) is not None:
-            return Weight(value, tensor, transposed, tuple(reversed(casts)))
-        node = value.producer()
-        if node is None and value.is_initializer():
-            raise Refused(f"the {role} '{value.name}' is an input too, so a caller can override it")
-        if node is None or op_name(node) not in (*CASTS, "Transpose"):
-            raise Refused(f"the {role} '{value.name}' is not a stored constant")
-        if node.op_type == "Transpose":
-            order = tuple(node.attributes.get_ints("perm", (1, 0)))
-            if order not in ((0, 1), (1, 0)):
-                raise Refused(f"the {role} '{value.name}' is not a matrix")
-            transposed ^= order == (1, 0)
-        elif node.op_type != "Identity":
-            dtype = facts.dtype(value)
-            if dtype is None or dtype not in ops.FLOAT_TYPES:
-                raise Refused(f"the {role} '{value.name}' is cast to a type without a kernel")
-            casts.append(dtype)
-        value = operands(node, 1)[0]
-    raise Refused(f"the {role} is cast or transposed too many times")
-
-
-def _dense(facts: Facts, node: ir.Node, transposed: bool, scale: float = 1.0) -> Projection:
-    x, matrix = operands(node, 2)
-    weight = _weight(facts, matrix)
-    weight = dataclasses.replace(weight, transposed=weight.transposed != transposed)
-    if len(weight.shape) != 2 or 0 in weight.shape:
-        raise Refused(f"the weight '{matrix.name}' is not a matrix")
-    if not math.isfinite(scale):
-        raise Refused(f"the scale of {node.op_type} '{node.name}' is not finite")
-    depth, width = weight.shape
-    return Projection(facts.through_casts(x), weight, depth, width, np.zeros(width, "f4"), scale)
-
-
-def _matmul(facts: Facts, node: ir.Node) -> Projection:
-    """MatMul, Gemm and FusedMatMul: each has a subset of these attributes and inputs."""
-    attributes = node.attributes
-    if any(attributes.get_int(name) for name in ("transA", "transBatchA", "transBatchB")):
-        raise Refused(f"{node.op_type} '{node.name}' transposes its input")
-    scale = attributes.get_float("alpha", 1.0)
-    projection = _dense(facts, node, bool(attributes.get_int("transB")), scale)
-    bias, beta = optional(node, 2), attributes.get_float("beta", 1.0)
-    return with_bias(facts, projection, bias, beta) if bias and beta else projection
-
-
-def _einsum(facts: Facts, node: ir.Node) -> Projection | None:
-    equation = node.attributes.get_string("equation", "").replace(" ", "")
-    form = re.fullmatch(r"((?:\.\.\.)?\w*)(\w),(\w)(\w)->\1(\w)", equation)
-    if form is None or facts.shape(operands(node, 1)[0]) is None:
-        return None
-    rows, depth, first, second, width = form.groups()
-    letters = rows.replace(".", "") + depth + width
-    if len(set(letters)) != len(letters) or {first, second} != {depth, width}:
-        return None
-    projection = _dense(facts, node, first == width)
-    # Unlike MatMul, Einsum broadcasts the dimension that it sums over.
-    return projection if (facts.shape(projection.input) or (0,))[-1] == projection.depth else None
-
-
-def _matmul_nbits(facts: Facts, node: ir.Node) -> Projection:
-    x, packed, scales = operands(node, 3)
-    zero_points, bias = optional(node, 3), optional(node, 5)
-    bits, block_size, level, depth, width = (
-        node.attributes.get_int(name, default)
-        for name, default in (
-            ("bits", 4),
-            ("block_size", 0),
-            ("accuracy_level", 0),
-            ("K", 0),
-            ("N", 0),
-        )
-    )
-    if bits != 4:
-        raise Refused(f"its weights have {bits} bits, not 4")
-    if block_size not in _BLOCK_SIZES:
-        raise Refused(f"its quantization blocks hold {block_size} weights, not 32, 64 or 128")
-    if optional(node, 4):
-        raise Refused("its weights are reordered by g_idx")
-    if node.attributes.get_int("weight_prepacked") or not 0 <= level <= 4:
-        raise Refused("its weights are in a layout or at a level that is not MatMulNBits's own")
-    weight = _weight(facts, packed)
-    zeros = _weight(facts, zero_points) if zero_points else None
-    parts = Quantization(block_size, level, _weight(facts, scales), zeros)
-    if parts.zero_points and parts.zero_points.tensor.dtype != ir.DataType.UINT8:
-        raise Refused("its zero points are not packed integers")
-    if facts.dtype(x) == ops.BFLOAT16:
-        raise Refused("its 4-bit projections compute in bfloat16")
-    blocks = -(-depth // block_size)
-    counts = [blocks * block_size // 2, blocks, -(-blocks // 2)]
-    stored = filter(None, (weight, parts.scales, parts.zero_points))
-    sizes = zip(stored, counts, strict=False)
-    if min(depth, width) < 1 or any(math.prod(w.shape) != width * count for w, count in sizes):
-        raise Refused(f"the tensors of MatMulNBits '{node.name}' do not have the sizes it states")
-    projection = Projection(
-        facts.through_casts(x), weight, depth, width, np.zeros(width, "f4"), quantization=parts
-    )
-    return with_bias(facts, projection, bias) if bias else projection
-
-
-_RULES: dict[str, Callable[[Facts, ir.Node], Projection | None]] = {
-    "MatMul": _matmul,
-    "Gemm": _matmul,
-    "com.microsoft.FusedMatMul": _matmul,
-    "Einsum": _einsum,
-    "com.microsoft.MatMulNBits": _matmul_nbits,
-}

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
 from glufuse import ops, versions
+from glufuse.body import Body
+from glufuse.facts import Facts
+from glufuse.families.site import Site
 from glufuse.graphs import Names, remove_unused, substitute, values_of
-from glufuse.match.facts import Facts
 from glufuse.rewrite.float16 import Edge, keep_float32, open_edges
 from glufuse.rewrite.nodes import Replacement
 from glufuse.rewrite.stale import forget_stale_sizes
@@ -30,18 +32,18 @@ def apply(model: ir.Model, facts: Facts, replacements: Sequence[Replacement]) ->
     edges: list[Edge] = []
     for replacement, open_values in zip(replacements, all_open, strict=True):
         site = replacement.site
-        for role, tensor in replacement.weights.items():
+        weights = {}
+        for role, tensor in replacement.form.weights.items():
             if id(tensor) not in stored:
                 tensor.name = names.fresh(f"{site.output.name}.{role}")
                 stored[id(tensor)] = ir.val(
                     tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor
                 )
                 model.graph.register_initializer(stored[id(tensor)])
-        weights = [stored[id(tensor)] for tensor in replacement.weights.values()]
-        root = site.output.producer()
-        assert root is not None
-        leftovers.append(site.output)
-        casts = _replace(facts, replacement, root, weights, names)
+            weights[role] = stored[id(tensor)]
+        leftovers += site.outputs
+        _redirect_shape_readers(facts, site, names)
+        casts = _replace(facts, replacement, weights, names)
         edges += [Edge(site, cast) for value, cast in casts.items() if value in open_values]
         function = replacement.function(model)
         model.functions[function.identifier()] = function
@@ -63,36 +65,52 @@ def _unhide_operands(model: ir.Model, replacements: Sequence[Replacement], names
                     value.name = names.fresh(value.name or "")
 
 
+def _redirect_shape_readers(facts: Facts, site: Site, names: Names) -> None:
+    for value in site.measured:
+        readers = [node for node in facts.readers(value) if node not in facts.data_readers(value)]
+        if not readers or value.graph is None:
+            continue
+        op = Body(facts.opsets[""])
+        stand_in = site.stand_in(op, value)
+        names.assign(op.nodes, f"{value.name}.stand_in")
+        value.graph.insert_before(readers[0], op.nodes)
+        for reader in readers:
+            reader.replace_input_with(0, stand_in)
+
+
 def _replace(
-    facts: Facts, replacement: Replacement, root: ir.Node, weights: list[ir.Value], names: Names
+    facts: Facts, replacement: Replacement, weights: Mapping[str, ir.Value], names: Names
 ) -> dict[ir.Value, ir.Node]:
     """Returns the Casts around a widened node, by the site's value that each converts."""
-    site, graph = replacement.site, root.graph
-    assert graph is not None
+    site = replacement.site
+    root = min(site.outputs, key=facts.position).producer()
+    assert root is not None and root.graph is not None
     casts: dict[ir.Value, ir.Node] = {}
     for operand in dict.fromkeys(site.operands) if replacement.is_widened else ():
-        casts[operand] = _cast(operand, ops.FLOAT32)
-    operands = [casts[value].outputs[0] if casts else value for value in site.operands]
+        if facts.dtype(operand) in ops.FLOAT_TYPES:
+            casts[operand] = _cast(operand, ops.FLOAT32)
+    operands = [casts[value].outputs[0] if value in casts else value for value in site.operands]
     *before, fused = replacement.make_nodes(operands, weights)
     nodes = [*casts.values(), *before, fused]
     names.assign(nodes[:-1], f"{site.output.name}.input")
-    result = fused.outputs[0]
-    if replacement.is_widened:
-        result.name = names.fresh(f"{site.output.name}.float32")
-        casts[site.output] = _cast(result, site.dtype)
-        casts[site.output].name = names.fresh(f"{site.output.name}.cast")
-        nodes.append(casts[site.output])
     fused.name, fused.doc_string = root.name, root.doc_string
     fused.metadata_props.update(root.metadata_props)
-    substitute(site.output, nodes[-1].outputs[0])
-    # Other tools cannot infer past a custom node. ONNX Runtime trusts this, so it must be proved.
-    result.dtype = ops.FLOAT32 if casts else facts.dtype(site.output) or site.dtype
-    nodes[-1].outputs[0].dtype = facts.dtype(site.output) or site.dtype
-    if (shape := facts.shape(site.output)) is not None:
-        for output in {result, nodes[-1].outputs[0]}:
-            if not output.is_graph_output():
-                output.shape = ir.Shape(shape)
-    graph.insert_before(root, nodes)
+    for old, result in zip(site.outputs, fused.outputs, strict=True):
+        new = result
+        if replacement.is_widened:
+            result.name = names.fresh(f"{old.name}.float32")
+            casts[old] = _cast(result, site.dtype)
+            casts[old].name = names.fresh(f"{old.name}.cast")
+            nodes.append(casts[old])
+            new = casts[old].outputs[0]
+        substitute(old, new)
+        # Other tools cannot infer past a custom node. ONNX Runtime trusts this, so it is proved.
+        result.dtype = ops.FLOAT32
+        new.dtype = facts.dtype(old) or site.dtype
+        for value in {result, new}:
+            if (shape := facts.shape(old)) is not None and not value.is_graph_output():
+                value.shape = ir.Shape(shape)
+    root.graph.insert_before(root, nodes)
     return casts
 
 

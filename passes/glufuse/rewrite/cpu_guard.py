@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from glufuse import ops
+from glufuse.body import Body
 from glufuse.graphs import Names
-from glufuse.rewrite.bodies import Body
 
 METADATA_KEY = "glufuse.cpu_class"
 
@@ -34,7 +34,7 @@ def add_guard(model: ir.Model, block: int) -> None:
         if value and value.const_value is not None
     ]
     *_, convolution, index = min(parameters, key=lambda parameter: parameter[:2])
-    op = Body()
+    op = Body(model.opset_imports[""])
     zeros = op.Constant(value=ir.tensor(np.zeros((1, 4, 1, 1), np.float32)))
     flat = op.Reshape(op.ReorderInput(zeros, domain=ops.BLOCKED_LAYOUT), op.integers([block]))
     weight = op.Add(convolution.inputs[index], op.ReduceSum(flat, keepdims=0))

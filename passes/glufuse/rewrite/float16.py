@@ -16,27 +16,15 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from glufuse import ops
+from glufuse.facts import CASTS, Facts
+from glufuse.families.site import Site
 from glufuse.graphs import Names, bypass, op_name
-from glufuse.match.facts import CASTS, Facts
-from glufuse.match.sites import Site
 from glufuse.runtime.library import library_narrows_float16
 from glufuse.shapes import inference
 
 _WIDENED = {"Abs", "Add", "Conv", "Div", "Erf", "Exp", "Gemm", "MatMul", "Mul", "Neg", "Sigmoid"}
 _WIDENED |= {"Softplus", "Sub", "Tanh"}
 _NEVER_NARROWED = {*_WIDENED, "Cast", "Constant", "Gelu", "Relu", "Sum"}
-
-
-def needs_float32(facts: Facts, site: Site) -> bool:
-    """A graph's own inputs and outputs are really float16, so between them nothing is lost."""
-    if site.prepares_gate:  # with standard ops, which have no bfloat16 kernels either
-        return site.dtype != ops.FLOAT32
-    if site.dtype != ops.FLOAT16:
-        return False
-    graph = site.output.graph
-    is_fed = any(value.producer() and value.graph is graph for value in site.operands)
-    is_read = any(reader.graph is graph for reader in facts.readers(site.output))
-    return is_fed or is_read
 
 
 def library_hazard(model: ir.Model) -> str | None:
@@ -55,14 +43,14 @@ def library_hazard(model: ir.Model) -> str | None:
 
 
 def open_edges(facts: Facts, site: Site) -> set[ir.Value]:
-    """The operands and the output, but for those that the site's own Casts already convert."""
+    """The operands and the outputs, but for those that the site's own Casts already convert."""
     edges: set[ir.Value] = set()
-    if site.dtype != ops.FLOAT16 or not needs_float32(facts, site):
+    if site.dtype != ops.FLOAT16 or not site.needs_float32(facts):
         return edges
-    for node in facts.between(site.operands, site.output):
+    for node in facts.between(site.operands, *site.outputs):
         if op_name(node) not in CASTS:
             edges.update(set(facts.data_inputs(node)).intersection(site.operands))
-            edges.update(set(node.outputs) & {site.output})
+            edges.update(set(node.outputs).intersection(site.outputs))
     return edges
 
 
@@ -87,14 +75,14 @@ def _converts(facts: Facts, node: ir.Node) -> bool:
 
 
 def _needs_copy(facts: Facts, site: Site, neighbour: ir.Node, *, is_reader: bool) -> bool:
-    """A copy is nothing beside an MLP's work, so there we rely on no list of ops."""
+    """A copy is nothing beside a projection's work, so there we rely on no list of ops."""
     if _converts(facts, neighbour) or op_name(neighbour) == "Sum":
         return False
     # ONNX Runtime never widens a node for its neighbours' sake if it gives an output of the graph.
     result = neighbour.outputs[0]
     if is_reader and result.is_graph_output() and facts.dtype(result) == ops.FLOAT16:
         return False
-    return bool(site.block) or not _stays_widened(facts, neighbour, is_reader=is_reader)
+    return bool(site.matrices) or not _stays_widened(facts, neighbour, is_reader=is_reader)
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,20 @@
-"""Back to standard ops: inline each fused node's body, and fold the unpacking of its weights."""
+"""Back to standard ops: inline each fused node's body, and fold its Ifs and its unpacking."""
 
 from __future__ import annotations
 
-import hashlib
 import math
-from collections import defaultdict
-from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
 from glufuse import ops, versions
 from glufuse.errors import GlufuseError, reading_a_model
-from glufuse.graphs import Names, remove_unused, substitute
+from glufuse.facts import Facts
+from glufuse.graphs import remove_unused, subgraphs, substitute
 from glufuse.inlining import inline
-from glufuse.match.facts import Facts
 from glufuse.report import Progress
+from glufuse.rewrite.restored_weights import Recipe, RestoredWeights
 from glufuse.shapes.constants import evaluator, lone_node, stored_tensor
-from glufuse.shapes.known import Array
-
-# Computes a constant anew on each call, so that memory holds one weight at a time.
-Recipe = Callable[[], Array]
-_SMALL = 1024
 
 
 @reading_a_model()
@@ -43,23 +36,59 @@ def restore_model(model: ir.Model, progress: Progress) -> int:
     if all(name[0] != ops.DOMAIN for name in model.functions):
         model.opset_imports.pop(ops.DOMAIN, None)
     old = set(before)
+    choices = [node for node in model.graph.all_nodes() if node not in old and subgraphs(node)]
+    for choice in choices:
+        _take_branch(choice)
     new = [node for node in model.graph.all_nodes() if node not in old]
+    _widen_tables(new)
     _fold(model, new, progress)
     _drop_no_ops(model, new)
     remove_unused(model, [*packed, *(value for node in new for value in node.outputs)])
     return len(fused)
 
 
+def _take_branch(choice: ir.Node) -> None:
+    """A body's If tests whether an attribute equals a number."""
+    test = choice.inputs[0].producer() if choice.op_type == "If" and choice.inputs[0] else None
+    sides = [_stored(value) for value in test.inputs if value] if test else []
+    if test is None or test.op_type != "Equal" or choice.graph is None or not all(sides):
+        return
+    first, second = (read() for read in filter(None, sides))
+    branch = choice.attributes["then_branch" if first == second else "else_branch"].as_graph()
+    nodes, result = list(branch), branch.outputs.pop()
+    branch.remove(nodes)
+    choice.graph.insert_before(choice, nodes)
+    substitute(choice.outputs[0], result)
+    for node in (node for body in subgraphs(choice) for node in body):
+        for index in range(len(node.inputs)):
+            node.replace_input_with(index, None)
+    choice.graph.remove(choice, safe=True)
+
+
+def _widen_tables(nodes: list[ir.Node]) -> None:
+    """A body widens the rows that it has looked up. The original's table was wide itself."""
+    for lookup in list(nodes):
+        readers = lookup.outputs[0].consumers()
+        if lookup.op_type == "Gather" and [reader.op_type for reader in readers] == ["Cast"]:
+            cast = ir.node("Cast", lookup.inputs[:1], dict(readers[0].attributes))
+            cast.outputs[0].name = f"{lookup.outputs[0].name}.table"
+            assert lookup.graph is not None
+            lookup.graph.insert_before(lookup, cast)
+            lookup.replace_input_with(0, cast.outputs[0])
+            nodes.insert(nodes.index(lookup), cast)
+
+
 def _fold(model: ir.Model, nodes: list[ir.Node], progress: Progress) -> None:
     recipes: dict[ir.Value, Recipe] = {}
     for node in nodes:
         inputs = [recipes.get(value) or _stored(value) for value in node.inputs if value]
-        if inputs and all(inputs) and node.domain == "":
+        if inputs and all(inputs) and node.domain == "" and not node.outputs[0].is_graph_output():
             recipes[node.outputs[0]] = _recipe(model, node, list(filter(None, inputs)))
     folded = {value.producer() for value in recipes}
     needed = [value for value in recipes if not folded.issuperset(value.consumers())]
-    weights = _Weights(model)
-    for done, value in enumerate(needed):
+    weights = RestoredWeights(model)
+    # Backwards, so that an output head holds its weights, and an embedding derives them.
+    for done, value in enumerate(reversed(needed)):
         progress("Unpacking", done, len(needed))
         array, last = recipes[value](), value.producer()
         # A 16-bit model's matrix stays 16-bit, ahead of the Cast that widens it.
@@ -68,45 +97,6 @@ def _fold(model: ir.Model, nodes: list[ir.Node], progress: Progress) -> None:
         if source in recipes and (narrow := recipes[source]()).itemsize < array.itemsize:
             value, array = source, narrow
         value.replace_all_uses_with(weights.add(f"restored_{done}", array, recipes[value]))
-
-
-class _Weights:
-    """The model's initializers by content, so that a weight that was shared is shared again."""
-
-    def __init__(self, model: ir.Model) -> None:
-        self._graph, self._names = model.graph, Names(model)
-        self._by_content: dict[object, ir.Value] = {}
-        self._by_transpose: dict[object, ir.Value] = {}
-        self._unread: dict[object, list[tuple[ir.Value, ir.TensorProtocol]]] = defaultdict(list)
-        for value in model.graph.initializers.values():
-            if (tensor := stored_tensor(value)) is not None:
-                self._unread[tensor.dtype, tensor.shape.numpy()].append((value, tensor))
-
-    def add(self, name: str, array: Array, recipe: Recipe) -> ir.Value:
-        dtype = ir.DataType.from_numpy(array.dtype)
-        for shape in (array.shape, array.shape[::-1]):
-            for value, tensor in self._unread.pop((dtype, shape), ()):
-                stored = tensor.numpy()
-                self._by_content.setdefault(_content(stored), value)
-                if stored.ndim == 2:  # as a Gemm outside the block may have kept it
-                    self._by_transpose.setdefault(_content(stored.T), value)
-        content = _content(array)
-        if content not in self._by_content and content in self._by_transpose:
-            node = ir.node("Transpose", [self._by_transpose[content]])
-            self._names.assign([node], name)
-            self._graph.insert_before(self._graph[0], node)
-            self._by_content[content] = node.outputs[0]
-        if content not in self._by_content:
-            name = self._names.fresh(name)
-            self._by_content[content] = ir.Value(
-                name=name, const_value=_tensor(name, array, recipe)
-            )
-            self._graph.register_initializer(self._by_content[content])
-        return self._by_content[content]
-
-
-def _content(array: Array) -> object:
-    return array.dtype, array.shape, hashlib.sha256(array.ravel().view(np.uint8).data).digest()
 
 
 def _stored(value: ir.Value) -> Recipe | None:
@@ -119,15 +109,8 @@ def _recipe(model: ir.Model, node: ir.Node, inputs: list[Recipe]) -> Recipe:
     return lambda: run([recipe() for recipe in inputs])
 
 
-def _tensor(name: str, array: Array, recipe: Recipe) -> ir.TensorProtocol:
-    if array.size <= _SMALL or not array.any():
-        return ir.tensor(array, name=name)
-    dtype = ir.DataType.from_numpy(array.dtype)
-    return ir.LazyTensor(lambda: ir.Tensor(recipe()), dtype, ir.Shape(array.shape), name=name)
-
-
 def _drop_no_ops(model: ir.Model, nodes: list[ir.Node]) -> None:
-    """A body casts, scales and adds a bias whether or not its node needs to."""
+    """A body casts, scales and adds whether or not its node needs to."""
     facts, new = Facts(model), set(nodes)
     for node in nodes:
         source, output = node.inputs[0] if node.inputs else None, node.outputs[0]
@@ -144,6 +127,8 @@ def _drop_no_ops(model: ir.Model, nodes: list[ir.Node]) -> None:
 
 
 def _changes_nothing(facts: Facts, node: ir.Node) -> bool:
+    if node.op_type in ("Identity", "Sum") and len(node.inputs) == 1:
+        return True
     if node.op_type == "Cast":
         source = node.inputs[0]
         return source is not None and facts.dtype(source) == node.attributes.get_int("to")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from glufuse.match.facts import Facts
+from glufuse.facts import Facts
 from glufuse.shapes.known import declared_dims
 
 

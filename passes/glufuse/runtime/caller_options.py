@@ -29,7 +29,10 @@ _CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _WRITE_A_MODEL = ("ep.context_enable", "session.compile_only")
 # Under these ONNX Runtime computes a kind of site differently than our kernels do.
-_CHANGE_A_KIND = {"optimization.enable_gelu_approximation": "GeGLU", "mlas.qnbit.force_fp32": "MLP"}
+_CHANGE_KINDS = {
+    "optimization.enable_gelu_approximation": ["GeGLU"],
+    "mlas.qnbit.force_fp32": ["MLP", "Linear"],
+}
 _STAND_IN = np.zeros((7, 0), np.uint8)
 
 _locks: weakref.WeakKeyDictionary[Any, threading.Lock] = weakref.WeakKeyDictionary()
@@ -64,7 +67,9 @@ class CallerOptions:
 
     @property
     def changed_kinds(self) -> list[str]:
-        return [kind for key, kind in _CHANGE_A_KIND.items() if self.entry(key) == "1"]
+        return [
+            kind for key in _CHANGE_KINDS if self.entry(key) == "1" for kind in _CHANGE_KINDS[key]
+        ]
 
     @contextlib.contextmanager
     def quietly(self, **settings: Any) -> Iterator[Any]:

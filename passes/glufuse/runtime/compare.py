@@ -154,15 +154,19 @@ def bench(
     return comparison, [footprint(path, feeds, threads) for path in paths]
 
 
-def footprint(path: Path, feeds: Mapping[str, Array], threads: int) -> Footprint:
+def footprint(
+    path: Path, feeds: Mapping[str, Array], threads: int, *, plugin: bool = True
+) -> Footprint:
     """Load and run a model in a process of its own, where nothing else counts toward its memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure_footprint, path, feeds, threads).result()
+        return pool.submit(_measure_footprint, path, feeds, threads, plugin).result()
 
 
-def _measure_footprint(path: Path, feeds: Mapping[str, Array], threads: int) -> Footprint:
+def _measure_footprint(
+    path: Path, feeds: Mapping[str, Array], threads: int, plugin: bool
+) -> Footprint:
     start = time.perf_counter()
-    session = library.open_session(path, library.session_options(plugin=True, threads=threads))
+    session = library.open_session(path, library.session_options(plugin=plugin, threads=threads))
     loaded = time.perf_counter() - start
     library.run(session, feeds)
     if sys.platform != "linux":

@@ -88,7 +88,7 @@ class _Walk:
         if node.domain != ops.DOMAIN and node.op_identifier() in self._functions:
             return self._call(node, inputs)
         # A node that no rule can follow only leaves its own outputs unknown.
-        with contextlib.suppress(LookupError, TypeError, ValueError):
+        with contextlib.suppress(ArithmeticError, LookupError, TypeError, ValueError):
             return self._op(node, inputs, opsets)
         return []
 
@@ -98,7 +98,10 @@ class _Walk:
             return [] if tensor is None else [Known.of_tensor(tensor)]
         schema = standard_ops.find_schema(node.op_type, node.domain, opsets.get(node.domain, 0))
         if schema is None:
-            return other_ops.infer(node, inputs)
+            results = other_ops.infer(node, inputs)
+            if op_name(node) in other_ops.TYPED_BY_WEIGHTS and inputs[0].dtype is None:
+                self._write(node.inputs[:1], [results[0].with_dims(inputs[0].dims)])
+            return results
         if any(known.dtype is None for known in inputs):
             inputs = standard_ops.complete_types(schema, inputs)
             self._write(node.inputs, inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
@@ -12,6 +13,8 @@ from glufuse.shapes.known import Dims, Known
 
 # Gives the first outputs of a node.
 Rule = Callable[[ir.Node, Sequence[Known]], list[Known]]
+# Their first input has the type of their output, which shows it even after an unknown op.
+TYPED_BY_WEIGHTS = (f"{ops.MICROSOFT}.FusedMatMul", f"{ops.MICROSOFT}.MatMulNBits")
 
 
 def infer(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
@@ -50,7 +53,11 @@ def _quantized_gather(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     table, indices, scales = inputs[:3]
     if table.dims is None or indices.dims is None or node.attributes.get_int("gather_axis"):
         return [Known(scales.dtype)]
-    return [Known(scales.dtype, (*indices.dims, *[None] * (len(table.dims) - 1)))]
+    rest: list[int | str | None] = list(table.dims[1:])
+    if table.dtype == ir.DataType.UINT8 and rest:  # of which each holds several values
+        count = 8 // node.attributes.get_int("bits", 4)
+        rest[-1] = rest[-1] * count if isinstance(rest[-1], int) else None
+    return [Known(scales.dtype, (*indices.dims, *rest))]
 
 
 def _quantized_product(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
@@ -95,9 +102,35 @@ def _swiglu(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     return [inputs[0].with_dims(_halved(inputs[0], -1) if is_packed else inputs[0].dims)]
 
 
+def _projected(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    """The outputs have the widths of the last matrices."""
+    widths: list[int] = []
+    while width := node.attributes.get_int(f"width_{len(widths)}"):
+        widths.append(width)
+    results = [_ending_in(inputs[0], width) for width in widths[-len(node.outputs) :]]
+    if node.attributes.get_int("adds_residual"):
+        return [results[0].with_dims(_broadcast(results[0].dims, inputs[2].dims))]
+    return results
+
+
+def _broadcast(first: Dims | None, second: Dims | None) -> Dims | None:
+    if first is None or second is None:
+        return None
+    dims = []
+    for a, b in itertools.zip_longest(first[::-1], second[::-1], fillvalue=1):
+        fixed = [size for size in (a, b) if isinstance(size, int) and size != 1]
+        dims.append(fixed[0] if fixed else a if b in (1, a) else b if a == 1 else None)
+    return tuple(dims[::-1])
+
+
 def _fused(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     attributes, x = node.attributes, inputs[0]
     result = Known(ir.DataType(attributes.get_int("T", 0)) or None)
+    if "normalizes" in attributes:
+        return _projected(node, inputs)
+    if "depth_0" in attributes:
+        depth = attributes.get_int("depth_0")
+        return [result.with_dims(None if x.dims is None else (*x.dims, depth))]
     if "output_size" in attributes:
         return [_ending_in(result.with_dims(x.dims), attributes.get_int("output_size"))]
     if "gate_slice" in attributes:

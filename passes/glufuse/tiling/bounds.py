@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from glufuse import ops
 from glufuse.errors import GlufuseError
-from glufuse.tiling import mlp
+from glufuse.tiling import gemm
 
 ALIGNMENT = 32
 LEAST_BUFFER = 256
@@ -50,8 +50,8 @@ def live_buffers(
 ) -> LiveBuffers:
     """How `workspace_bounds(...).max` grows with the input."""
     size = element_size(op, dtype)
-    if op == "MLP":
-        raise GlufuseError("an MLP's workspace does not grow with its input")
+    if op in gemm.KINDS:
+        raise GlufuseError(f"the workspace of {op} does not grow with its input")
     if op == "ReduceXorSum":
         return LiveBuffers(2 if reuse_source else 3, 0)
     if op == "CumSum" and last_axis:
@@ -71,16 +71,16 @@ def workspace_bounds(
     last_axis: bool = True,
     reuse_source: bool = False,
 ) -> Bounds:
-    """The bounds of `op` on a tensor. An MLP's shape is [rows, input, hidden, output]."""
+    """The bounds of `op` on a tensor, or on a shape as `plan` takes it for MLP and Linear."""
     size = element_size(op, dtype)
     if not all(isinstance(extent, numbers.Integral) for extent in shape):
         raise GlufuseError(f"shape {list(shape)} has a dynamic dimension; bounds need sizes")
     sizes = [int(extent) for extent in shape]
     if any(extent < 1 for extent in sizes):
         raise GlufuseError(f"shape {sizes} is empty or dynamic; every size must be at least 1")
-    if op == "MLP":
-        rows, _, hidden, _ = mlp.block_sizes(sizes)
-        return Bounds(mlp.LEAST_WORKSPACE, mlp.most_workspace(rows, hidden))
+    if op in gemm.KINDS:
+        gemm.require_rank(op, sizes)
+        return Bounds(gemm.LEAST_WORKSPACE, gemm.most_workspace(sizes[0], sizes[2]))
     buffers, extra = live_buffers(op, dtype, last_axis=last_axis, reuse_source=reuse_source)
     if op == "CumSum":
         return _scan_bounds(sizes, size, buffers * size, last_axis)

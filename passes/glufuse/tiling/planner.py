@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from glufuse.errors import GlufuseError
-from glufuse.tiling import bounds, mlp
+from glufuse.tiling import bounds, gemm
 from glufuse.tiling.bounds import ALIGNMENT, SCAN_ROWS, workspace_bounds
 from glufuse.tiling.targets import CPU, Target, find_target
 
@@ -90,8 +90,8 @@ def plan(
 ) -> Plan:
     """Plan one node. None in `shape` is a dynamic size.
 
-    CumSum's shape is folded to [outer, inner]. An MLP's is [rows, input, hidden, output], and
-    `integer` says that it computes with 8-bit activations.
+    CumSum's shape is folded to [outer, inner]. An MLP's is [rows, input, hidden, output] and a
+    Linear's [rows, input, output]; `integer` says that they compute with 8-bit activations.
     """
     request = _Request(
         op, dtype, bounds.element_size(op, dtype), find_target(target), workspace_budget
@@ -100,8 +100,8 @@ def plan(
         raise GlufuseError(f"{target} has no bfloat16")
     if any(extent is not None and extent < 1 for extent in shape):
         raise GlufuseError(f"shape {list(shape)} is empty; every size must be at least 1")
-    if op == "MLP":
-        return _plan_mlp(request, shape, integer)
+    if op in gemm.KINDS:
+        return _plan_product(request, shape, integer)
     if op == "CumSum":
         if not shape:
             raise GlufuseError("CumSum needs a shape of rank 1 or more")
@@ -179,25 +179,24 @@ def _plan_scan(request: _Request, outer: int | None, inner: int | None, last_axi
     return Plan(rows, "rows", outer, workspace, least, most, {"segment": columns}, note)
 
 
-def _plan_mlp(request: _Request, shape: Sequence[int | None], integer: bool) -> Plan:
-    _, inputs, hidden, outputs = mlp.block_sizes([size or 0 for size in shape])
-    if not (inputs and hidden and outputs):
-        raise GlufuseError("only an MLP's rows can be dynamic")
-    rows = shape[0]
-    request.require(mlp.LEAST_WORKSPACE)
+def _plan_product(request: _Request, shape: Sequence[int | None], integer: bool) -> Plan:
+    gemm.require_rank(request.op, shape)
+    rows, sizes = shape[0], [size or 0 for size in shape[1:]]
+    if not all(sizes):
+        raise GlufuseError(f"only the rows of {request.op} can be dynamic")
+    request.require(gemm.LEAST_WORKSPACE)
     # On a chip, half of the local memory is left for double-buffering rows and weights.
     room = _MOST_WORKSPACE if request.target is CPU else request.target.usable_bytes // 2
-    blocking = mlp.block(rows, inputs, hidden, outputs, min(room, request.budget or room), integer)
-    starved = blocking.row_block < min(rows or mlp.FAST_ROW_BLOCK, mlp.FAST_ROW_BLOCK)
+    tile, row_block, workspace, shared = gemm.block(
+        rows, sizes, min(room, request.budget or room), integer
+    )
+    most = None if rows is None else gemm.most_workspace(rows, sizes[1])
+    spaces = workspace, gemm.LEAST_WORKSPACE, most
+    attributes, note = {"shared_workspace_bytes": shared}, None
+    if row_block < min(rows or gemm.FAST_ROW_BLOCK, gemm.FAST_ROW_BLOCK):
+        note = f"the budget holds {row_block} rows, so longer inputs may be slower than stock"
+    if request.op == "Linear":
+        return Plan(row_block, "rows", rows, *spaces, attributes, note)
     return Plan(
-        blocking.hidden_tile,
-        "hidden units",
-        hidden,
-        blocking.workspace_bytes,
-        mlp.LEAST_WORKSPACE,
-        None if rows is None else mlp.most_workspace(rows, hidden),
-        {"row_block": blocking.row_block, "shared_workspace_bytes": blocking.shared_bytes},
-        f"the budget holds {blocking.row_block} rows, so longer inputs may be slower than stock"
-        if starved
-        else None,
+        tile, "hidden units", sizes[1], *spaces, {"row_block": row_block, **attributes}, note
     )

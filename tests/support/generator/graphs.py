@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from support.generator import disguises, sites
+from support.generator import disguises, projections, sites
 from support.generator.scope import Plan, Scope, code
 
 MOST_DEPTH = 2
@@ -31,7 +31,7 @@ def chain(scope, x, length):
             x = scope.cast(x, "float32")
         if plan.chance(0.5):
             x = plan.pick(*disguises.STAGES)(scope, x)
-        x = plan.pick(*sites.STAGES)(scope, x)
+        x = plan.pick(*sites.STAGES, *projections.STAGES)(scope, x)
         if plan.chance(0.3):
             x = disguises.divided_by_rows(scope, x)
         # Products of products would grow without bound.

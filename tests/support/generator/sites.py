@@ -1,4 +1,4 @@
-"""Stages that are sites, or nearly."""
+"""Stages that are sites without weights, or nearly."""
 
 import math
 
@@ -177,52 +177,6 @@ def alpha_from_shape(scope, x):
     return scope.op("Mul", x, scope.op("Sigmoid", scope.op("Mul", x, alpha)))
 
 
-def dense(scope, x, depth, width, biased):
-    plan = scope.plan
-    weight = plan.random.standard_normal((depth, width)) / math.sqrt(2 * depth)
-    weight = weight.astype(plan.pick("float32", "float16", "bfloat16")).astype(scope.dtype)
-    bias = [scope.constant(plan.random.uniform(-1, 1, width).astype(scope.dtype))] if biased else []
-    form = plan.pick("MatMul", "MatMul", "Gemm", "Transpose")
-    if form == "Gemm":
-        return scope.op(
-            "Gemm", x, scope.constant(weight.T), *bias, transB=1, alpha=plan.pick(1.0, 0.5)
-        )
-    matrix = (
-        scope.op("Transpose", scope.constant(weight.T))
-        if form == "Transpose"
-        else scope.constant(weight)
-    )
-    result = scope.op("MatMul", x, leaky(scope, again(scope, matrix)))
-    return scope.op("Add", result, *bias) if biased else result
-
-
-def four_bit(scope, x, depth, width, biased, level, zero_points):
-    random, blocks = scope.plan.random, -(-depth // 32)
-    stored = [random.integers(0, 256, (width, blocks, 16), np.uint8)]
-    stored += [(random.uniform(-0.2, 0.2, width * blocks) / math.sqrt(depth)).astype(scope.dtype)]
-    stored += [random.integers(0, 256, width * -(-blocks // 2), np.uint8)] if zero_points else []
-    sizes = {"K": depth, "N": width, "bits": 4, "block_size": 32, "accuracy_level": level}
-    result = scope.op("com.microsoft.MatMulNBits", x, *map(scope.constant, stored), **sizes)
-    return scope.op("Add", result, scope.number(0.25)) if biased else result
-
-
-def mlp(scope, x):
-    plan, project, form = scope.plan, dense, []
-    if plan.chance(0.25) and scope.dtype != "float64":
-        # Without its optimizations, ONNX Runtime gives zeros for some float16 nodes of level 4.
-        level = plan.pick(0, 0, 4) if scope.dtype == "float32" else 0
-        project, form = four_bit, [level, plan.chance()]
-        plan.quantizes |= form[0] == 4
-    form, hidden = [plan.chance(), *form], plan.pick(5, 32, 70)
-    if plan.chance(0.4):
-        pair = halves(scope, project(scope, x, plan.width, 2 * hidden, *form), hidden)
-    else:
-        pair = [
-            leaky(scope, project(scope, again(scope, x), plan.width, hidden, *form)) for _ in "gv"
-        ]
-    return project(scope, leaky(scope, gated(scope, *pair)), hidden, plan.width, *form)
-
-
 def cumsum(scope, x):
     plan = scope.plan
     if scope.dtype == "float16" and plan.opset < 14:
@@ -260,27 +214,6 @@ def xor_sum(scope, x):
     return x
 
 
-def beyond_float16(scope, x):
-    """Sites whose inputs and results pass 65,504, as ONNX Runtime lets them between nodes."""
-    plan = scope.plan
-    if not scope.is_main or scope.dtype != "float16":
-        return x
-
-    def moved(value):
-        return plan.pick(lambda: value, lambda: scope.as_rows(value))()
-
-    value = moved(scope.op("Mul", scope.op("Tanh", x), scope.number(plan.pick(300, 60000))))
-    value = moved(scope.op("Mul", value, scope.number(4)))
-    for _ in range(plan.pick(1, 1, 2)):
-        value = plan.pick(swish, cumsum, packed, lambda s, v: gated(s, v, x))(scope, value)
-    value = moved(mlp(scope, value)) if plan.chance() else moved(value)
-    for _ in range(3):
-        value = scope.op("Mul", value, scope.number(1e-2))
-    scope.show(scope.op("Neg", value))
-    scope.outputs[-1].doc_string = "may overflow"
-    return x
-
-
 def stale(scope, x):
     """A shape that was left over from a batch of one, and slices that would cover only that."""
     width = scope.plan.width
@@ -291,16 +224,5 @@ def stale(scope, x):
     return gated(scope, *parts)
 
 
-STAGES = [
-    swish,
-    glu,
-    glu,
-    packed,
-    packed_rows,
-    packed_rank_by_input,
-    alpha_from_shape,
-    mlp,
-    mlp,
-    mlp,
-]
-STAGES += [cumsum, converted_for_each_reader, xor_sum, beyond_float16, stale]
+STAGES = [swish, glu, glu, packed, packed_rows, packed_rank_by_input, alpha_from_shape, cumsum]
+STAGES += [converted_for_each_reader, xor_sum, stale]

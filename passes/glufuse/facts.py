@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection
+from typing import Protocol
 
 import onnx_ir as ir
 
 from glufuse import ops
 from glufuse.graphs import op_name
-from glufuse.match.sites import Refused, Site
+from glufuse.refusals import Code, Refused
 from glufuse.shapes import inference
 from glufuse.shapes.constants import stored_tensor
 from glufuse.shapes.known import Array, Hint, Known, Sizes, declared_dims
@@ -25,12 +26,25 @@ def operands(node: ir.Node, count: int) -> list[ir.Value]:
     """A node's first inputs. A malformed node that lacks one is no part of any site."""
     found = [value for value in node.inputs[:count] if value is not None]
     if len(found) < count:
-        raise Refused(f"{node.op_type} '{node.name}' lacks an input")
+        raise Refused(Code.MALFORMED, f"{node.op_type} '{node.name}' lacks an input")
     return found
 
 
 def optional(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
+
+
+class Region(Protocol):
+    """The nodes of a site."""
+
+    @property
+    def dtype(self) -> ir.DataType: ...
+    @property
+    def operands(self) -> Collection[ir.Value]: ...
+    @property
+    def outputs(self) -> Collection[ir.Value]: ...
+    @property
+    def measured(self) -> Collection[ir.Value]: ...
 
 
 class Facts:
@@ -123,6 +137,11 @@ class Facts:
     def readers(self, value: ir.Value) -> list[ir.Node]:
         return self._readers.get(value, [])
 
+    def data_readers(self, value: ir.Value) -> list[ir.Node]:
+        """Those that need more than its shape, or are in another graph."""
+        readers = self.readers(value)
+        return [n for n in readers if op_name(n) != "Shape" or n.graph is not value.graph]
+
     def sole_reader(self, value: ir.Value) -> ir.Node | None:
         readers, producer = self.readers(value), value.producer()
         alone = len(readers) == 1 and not value.is_graph_output()
@@ -141,58 +160,66 @@ class Facts:
         return value
 
     def data_inputs(self, node: ir.Node) -> list[ir.Value]:
-        """The inputs whose values matter: CastLike reads only the type of its second."""
-        inputs = node.inputs[:1] if op_name(node) == "CastLike" else node.inputs
+        """The inputs whose values matter: not those that only give a type or a shape."""
+        inputs = node.inputs[:1] if op_name(node) in ("CastLike", "Reshape") else node.inputs
         return [self.through_casts(value) for value in inputs if value]
 
-    def between(self, inputs: Collection[ir.Value], output: ir.Value) -> list[ir.Node]:
-        """The nodes that compute `output` from `inputs` and constants, in the graph's order."""
+    def between(self, inputs: Collection[ir.Value], *outputs: ir.Value) -> list[ir.Node]:
+        """The nodes that compute `outputs` from `inputs` and constants, in the graph's order."""
         # Then other constants may be computed from that input.
         has_constant = any(self.constant(value) is not None for value in inputs)
         nodes: set[ir.Node] = set()
-        pending = [output]
+        pending = list(outputs)
         while pending:
             value = pending.pop()
             node, array = value.producer(), self.constant(value)
             if node is None or node in nodes or value in inputs or op_name(node) in _SOURCES:
                 continue
-            if value is not output and array is not None and (array.size == 1 or not has_constant):
+            is_known = array is not None and (array.size == 1 or not has_constant)
+            if is_known and value not in outputs:
                 continue
             nodes.add(node)
             pending.extend(self.data_inputs(node))
         return sorted(nodes, key=self._order.__getitem__)
 
-    def freed_by(self, site: Site) -> set[ir.Node]:
+    def freed_by(self, site: Region) -> set[ir.Node]:
         """The nodes that nothing reads once the site is replaced."""
-        root = site.output.producer()
-        assert root is not None
-        freed, pending = {root}, [root]
-        lost: Counter[ir.Value] = Counter()
+        pending = [node for value in site.outputs if (node := value.producer()) is not None]
+        freed, operands, measured = set(pending), site.operands, site.measured
+        lost: dict[ir.Value, set[ir.Node]] = defaultdict(set)
 
         def unread(value: ir.Value) -> bool:
-            kept = value in site.operands or value.is_graph_output()
-            return not kept and lost[value] == len(self.readers(value))
+            if value in operands or value.is_graph_output():
+                return False
+            readers = self.data_readers(value) if value in measured else self.readers(value)
+            return all(reader in lost[value] for reader in readers)
 
         while pending:
-            for value in filter(None, pending.pop().inputs):
-                lost[value] += 1
+            reader = pending.pop()
+            for value in filter(None, reader.inputs):
+                lost[value].add(reader)
                 node = value.producer()
                 if node and node not in freed and all(map(unread, node.outputs)):
                     freed.add(node)
                     pending.append(node)
         return freed
 
-    def require_exclusive(self, site: Site) -> None:
-        """Refuse a site whose work would still be done for another reader, or in another graph."""
+    def work_of(self, site: Region) -> list[ir.Node]:
+        """The nodes of a site that depend on its operands, but for those that only widen them."""
         computed, work = set(site.operands), []
-        for node in self.between(site.operands, site.output):
+        for node in self.between(site.operands, *site.outputs):
             if not computed.isdisjoint(self.data_inputs(node)):
                 computed.update(node.outputs)
                 if self.through_casts(node.outputs[0], site.dtype) not in site.operands:
                     work.append(node)
-        freed = self.freed_by(site)
-        for node in reversed(work):
-            if node.graph is not site.output.graph:
-                raise Refused(f"its {node.op_type} is outside the subgraph")
+        return work
+
+    def require_exclusive(self, site: Region) -> None:
+        """Refuse a site whose work would still be done for another reader, or in another graph."""
+        freed, graph = self.freed_by(site), next(iter(site.outputs)).graph
+        for node in reversed(self.work_of(site)):
+            if node.graph is not graph:
+                raise Refused(Code.READ_ELSEWHERE, f"its {node.op_type} is outside the subgraph")
             if node not in freed:
-                raise Refused(f"the result of its {node.op_type} is read elsewhere")
+                reason = f"the result of its {node.op_type} is read elsewhere"
+                raise Refused(Code.READ_ELSEWHERE, reason)

@@ -1,0 +1,175 @@
+"""One site of each family, from a number of rows and three widths. The rows stay dynamic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from glufuse.shapes.known import Array
+
+Case = tuple[onnx.ModelProto, dict[str, Array]]
+ACTIVATIONS = {
+    "Swish": "s = Sigmoid(a) t = Mul(a, s)",
+    "GELU": "t = Gelu(a)",
+    "tanh GELU": 't = Gelu<approximate="tanh">(a)',
+    "ReLU": "t = Relu(a)",
+}
+
+
+class Builder:
+    def __init__(self, storage: str = "float32") -> None:
+        self.random, self.storage = np.random.default_rng(0), storage
+        self.constants: dict[str, Array] = {}
+        self.feeds: dict[str, Array] = {}
+        self.inputs: list[onnx.ValueInfoProto] = []
+
+    def input(self, name: str, array: Array, *, is_static: bool = True) -> None:
+        self.feeds[name] = array
+        shape = ["rows", *(array.shape[1:] if is_static else ["columns"])]
+        element = helper.np_dtype_to_tensor_dtype(array.dtype)
+        self.inputs.append(helper.make_tensor_value_info(name, element, shape))
+
+    def floats(self, *shape: int) -> Array:
+        return self.random.standard_normal(shape, np.float32)
+
+    def matrix(self, depth: int, width: int) -> Array:
+        matrix = self.floats(depth, width) / np.float32(math.sqrt(depth))
+        is_narrow = self.storage == "16-bit"
+        return matrix.astype(ml_dtypes.bfloat16).astype(np.float32) if is_narrow else matrix
+
+    def project(self, x: str, y: str, depth: int, width: int, *, biased: bool = False) -> str:
+        if biased:
+            self.constants[f"{y}_bias"] = self.floats(width)
+            return self.project(x, f"{y}_sums", depth, width) + f" {y} = Add({y}_sums, {y}_bias) "
+        if "4-bit" not in self.storage:
+            self.constants[f"{y}_weights"] = self.matrix(depth, width)
+            return f" {y} = MatMul({x}, {y}_weights) "
+        blocks, level = -(-depth // 32), 0 if "float" in self.storage else 4
+        self.constants[f"{y}_weights"] = self.random.integers(0, 256, (width, blocks, 16), np.uint8)
+        self.constants[f"{y}_scales"] = self.floats(width, blocks) / np.float32(
+            4 * math.sqrt(depth)
+        )
+        sizes = f"K={depth}, N={width}, bits=4, block_size=32, accuracy_level={level}"
+        return f" {y} = com.microsoft.MatMulNBits<{sizes}>({x}, {y}_weights, {y}_scales) "
+
+    def finish(self, body: str, *outputs: str) -> Case:
+        imports = '["": 20, "com.microsoft": 1]'
+        text = f"<ir_version: 10, opset_import: {imports}> g () => () {{ {body} }}"
+        model = onnx.parser.parse_model(text)
+        model.graph.input.extend(self.inputs)
+        model.graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
+        model.graph.initializer.extend(
+            map(numpy_helper.from_array, self.constants.values(), self.constants)
+        )
+        return model, self.feeds
+
+
+def swish(rows: int, width: int, *_: int) -> Case:
+    builder = Builder()
+    builder.input("a", builder.floats(rows, width))
+    return builder.finish(ACTIVATIONS["Swish"], "t")
+
+
+def glu(activation: str, dtype: str, rows: int, width: int, *_: int) -> Case:
+    builder = Builder()
+    for name in "ab":
+        builder.input(name, builder.floats(rows, width).astype(dtype))
+    return builder.finish(f"{ACTIVATIONS[activation]} y = Mul(t, b)", "y")
+
+
+def packed_glu(activation: str, rows: int, width: int, *_: int) -> Case:
+    builder = Builder()
+    builder.input("x", builder.floats(rows, width + width % 2))
+    split = "a, b = Split<axis=1, num_outputs=2>(x)"
+    return builder.finish(f"{split} {ACTIVATIONS[activation]} y = Mul(t, b)", "y")
+
+
+def scan(axis: int, is_static: bool, rows: int, width: int, *_: int) -> Case:
+    builder = Builder()
+    builder.input("x", builder.floats(rows, width), is_static=is_static)
+    builder.constants["axis"] = np.array(axis)
+    return builder.finish("y = CumSum(x, axis)", "y")
+
+
+def xor_sum(rows: int, width: int, *_: int) -> Case:
+    builder = Builder()
+    for name in "ab":
+        builder.input(name, builder.random.integers(-999, 999, (rows, width), np.int16))
+    return builder.finish("x = BitwiseXor(a, b) w = Cast<to=7>(x) y = ReduceSum(w)", "y")
+
+
+def linear(storage: str, rows: int, depth: int, width: int, _: int) -> Case:
+    builder = Builder(storage)
+    builder.input("x", builder.floats(rows, depth))
+    return builder.finish(builder.project("x", "y", depth, width), "y")
+
+
+def linear_with_epilogues(rows: int, depth: int, width: int, _: int) -> Case:
+    builder = Builder()
+    builder.input("x", builder.floats(rows, depth))
+    builder.input("r", builder.floats(rows, width))
+    product = builder.project("x", "a", depth, width, biased=True)
+    return builder.finish(f"{product} {ACTIVATIONS['ReLU']} y = Add(t, r)", "y")
+
+
+def normalized_group(rows: int, depth: int, width: int, other: int) -> Case:
+    builder = Builder("16-bit")
+    builder.input("x", builder.floats(rows, depth))
+    builder.constants["gain"] = builder.floats(depth)
+    body = "n = SimplifiedLayerNormalization(x, gain)"
+    for name, size in zip("qkv", (width, min(other, width), min(other, width)), strict=True):
+        body += builder.project("n", name, depth, size)
+    return builder.finish(body, *"qkv")
+
+
+def mlp(activation: str, storage: str, rows: int, depth: int, hidden: int, width: int) -> Case:
+    builder = Builder(storage)
+    builder.input("x", builder.floats(rows, depth))
+    up = builder.project("x", "a", depth, hidden)
+    return builder.finish(
+        up + ACTIVATIONS[activation] + builder.project("t", "y", hidden, width), "y"
+    )
+
+
+def gated_mlp(storage: str, rows: int, depth: int, hidden: int, width: int) -> Case:
+    builder = Builder(storage)
+    builder.input("x", builder.floats(rows, depth))
+    body = builder.project("x", "a", depth, hidden) + builder.project("x", "b", depth, hidden)
+    body += f"{ACTIVATIONS['Swish']} h = Mul(t, b)" + builder.project("h", "y", hidden, width)
+    return builder.finish(body, "y")
+
+
+def embedding(is_tied: bool, rows: int, depth: int, count: int, _: int) -> Case:
+    builder = Builder("16-bit")
+    builder.input("i", builder.random.integers(0, count, rows))
+    builder.constants["table"] = builder.matrix(depth, count).T.copy()
+    if is_tied:
+        return builder.finish("x = Gather(table, i) w = Transpose(table) y = MatMul(x, w)", "y")
+    return builder.finish("y = Gather(table, i)", "y")
+
+
+STORAGES = ("float32", "16-bit", "4-bit", "4-bit in float")
+FAMILIES: dict[str, Callable[..., Case]] = {
+    "Swish": swish,
+    **{f"GLU, {name}": partial(glu, name, "float32") for name in ACTIVATIONS},
+    "GLU, Swish, float16": partial(glu, "Swish", "float16"),
+    **{f"Packed GLU, {name}": partial(packed_glu, name) for name in ("Swish", "ReLU")},
+    "CumSum, last axis": partial(scan, 1, True),
+    "CumSum, dynamic last axis": partial(scan, 1, False),
+    "CumSum, first axis": partial(scan, 0, True),
+    "ReduceXorSum": xor_sum,
+    **{f"Linear, {storage}": partial(linear, storage) for storage in STORAGES},
+    "Linear with bias, ReLU and residual": linear_with_epilogues,
+    "Linear, three after a normalization": normalized_group,
+    "MLP, ReLU, float32": partial(mlp, "ReLU", "float32"),
+    "MLP, GELU, 16-bit": partial(mlp, "GELU", "16-bit"),
+    **{f"Gated MLP, {storage}": partial(gated_mlp, storage) for storage in STORAGES[:3]},
+    "Embedding": partial(embedding, False),
+    "Embedding, tied to a head": partial(embedding, True),
+}

@@ -1,0 +1,89 @@
+"""Recording standard ops: a fused op's function, and the few nodes that go beside a fused node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse import ops
+from glufuse.shapes.known import Array
+
+_FIRST_OPSET_WITH_AXES_AS_INPUT = 18
+
+
+class Reference(NamedTuple):
+    """An attribute of the node that calls the function."""
+
+    name: str
+    type: ir.AttributeType = ir.AttributeType.INT
+
+
+def number(value: float) -> Array:
+    """A float attribute. It is a tensor, because a function body at opset 11 can read no other."""
+    return np.array(value, np.float32)
+
+
+class Body(ir.tape.Tape):
+    """`body.Mul(a, b)` adds a node and returns its output."""
+
+    def __init__(self, opset: int) -> None:
+        super().__init__()
+        self.opset = opset
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        def add(*inputs: ir.Value | None, domain: str = "", **attributes: Any) -> ir.Value:
+            for name, value in attributes.items():
+                if isinstance(value, Reference):
+                    attributes[name] = ir.RefAttr(name, *value)
+            return self.op(op_type, inputs, attributes, domain=domain)
+
+        return add
+
+    def parameter(self, name: str) -> ir.Value:
+        return self.Constant(value=Reference(name, ir.AttributeType.TENSOR))
+
+    def number(self, value: float) -> ir.Value:
+        return self.Constant(value=ir.tensor(number(value)))
+
+    def integers(self, values: int | Sequence[int]) -> ir.Value:
+        return self.Constant(value=ir.tensor(np.array(values, np.int64)))
+
+    def entry(self, vector: ir.Value, index: int) -> ir.Value:
+        """One element, as a vector."""
+        return self.Gather(vector, self.integers([index]))
+
+    def widen(self, x: ir.Value) -> ir.Value:
+        return self.Cast(x, to=int(ops.FLOAT32))
+
+    def widen_weights(self, stored: ir.Value) -> ir.Value:
+        """By way of the model's own type, which is the one that `restore` keeps."""
+        return self.widen(self.Cast(stored, to=Reference("weight_type")))
+
+    def narrow(self, x: ir.Value) -> ir.Value:
+        """A function must not end in a Cast. If the model casts the result back, ONNX Runtime
+        drops both, and gives a subgraph the body's own name, which a call in there also has."""
+        return self.Identity(self.Cast(x, to=Reference("T")))
+
+    def normalize(self, x: ir.Value, weights: ir.Value, epsilon: ir.Value) -> ir.Value:
+        """By the root of the mean square, in the spelling that ONNX Runtime fuses."""
+        squares = self.Pow(x, self.number(2))
+        if self.opset < _FIRST_OPSET_WITH_AXES_AS_INPUT:
+            mean = self.ReduceMean(squares, axes=[-1])
+        else:
+            mean = self.ReduceMean(squares, self.integers([-1]))
+        return self.Mul(self.Div(x, self.Sqrt(self.Add(mean, epsilon))), weights)
+
+    def when(
+        self, attribute: str, equals: int, then: Callable[[Body], ir.Value], otherwise: ir.Value
+    ) -> ir.Value:
+        """One of two float32 values, by an attribute. ONNX Runtime folds the If as it loads."""
+        branches = {}
+        for name, record in (("then", then), ("else", lambda op: op.Identity(otherwise))):
+            inner = Body(self.opset)
+            result = record(inner)
+            result.dtype = ops.FLOAT32
+            branches[f"{name}_branch"] = ir.Graph([], [result], nodes=inner.nodes, name=name)
+        return self.If(self.Equal(self.parameter(attribute), self.integers(equals)), **branches)

@@ -1,0 +1,1 @@
+"""The families of sites. Each gives its node, plan, function, samples and rule of profit."""

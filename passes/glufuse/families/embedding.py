@@ -1,0 +1,88 @@
+"""Looking rows up in a table: one that a projection has packed, or one that 16 bits hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse import ops, tiling
+from glufuse.body import Body
+from glufuse.facts import Facts
+from glufuse.families import linear
+from glufuse.families.projecting import packed_form, size_attributes
+from glufuse.families.site import Form, Inputs, Shape, Site, short_shape
+from glufuse.formats import Matrix
+from glufuse.formats.store import Packed, Store
+from glufuse.options import Options
+from glufuse.shapes.known import Array
+
+_SAMPLED_INDICES = 67
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding(Site):
+    IS_EXACT = True
+
+    indices: ir.Value
+    index_type: ir.DataType
+    result: ir.Value
+    dtype: ir.DataType
+    matrix: Matrix  # whose columns are the table's rows
+    is_tied: bool
+
+    @property
+    def kind(self) -> str:
+        return linear.KIND
+
+    @property
+    def operands(self) -> tuple[ir.Value, ...]:
+        return (self.indices,)
+
+    @property
+    def outputs(self) -> tuple[ir.Value, ...]:
+        return (self.result,)
+
+    @property
+    def matrices(self) -> Sequence[Matrix]:
+        return [self.matrix]
+
+    def form(self, store: Store) -> Form:
+        if self.is_tied:
+            packed = store.matrix(self.matrix)
+        else:
+            table = store.table(self.matrix.floats.transpose())
+            packed = Packed({"table": table}, table.dtype)
+        attributes = size_attributes(self.matrix, 0)
+        attributes |= {"weight_type": int(self.dtype), **self.matrix.attributes}
+        family, roles = "TiedEmbedding" if self.is_tied else "Embedding", ["indices", *packed.parts]
+        return packed_form(family, attributes, roles, dict(packed.parts), self.matrices, [packed])
+
+    def connect(self, op: Body, operands: Sequence[ir.Value]) -> Inputs:
+        return {"indices": operands[0]}
+
+    def needs_float32(self, facts: Facts) -> bool:
+        return self.dtype != ops.FLOAT32
+
+    def plan(self, facts: Facts, options: Options) -> tiling.Plan:
+        return tiling.Plan(1, "indices", None, 0, 0, 0)
+
+    def body(self, op: Body, inputs: Inputs) -> Sequence[ir.Value]:
+        indices, *parts = inputs.values()
+        if self.is_tied:
+            rows = self.matrix.look_up(op, indices, parts)
+        else:
+            rows = op.widen_weights(op.Gather(parts[0], indices))
+        # As in `Body.narrow`; but this Cast outlasts the optimizer, and an Identity would not.
+        return [op.Sum(rows)]
+
+    def sample_shape(self, facts: Facts) -> Shape:
+        return short_shape(facts, self.indices, -1, _SAMPLED_INDICES) or (_SAMPLED_INDICES,)
+
+    def draw(self, random: np.random.Generator, shape: Shape) -> Iterator[dict[ir.Value, Array]]:
+        count = self.matrix.width
+        indices = random.integers(-count, count, shape, self.index_type.numpy())
+        indices.flat[:2] = -count, count - 1
+        yield {self.indices: indices}

@@ -1,0 +1,111 @@
+"""Float weights."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse.body import Body
+from glufuse.facts import Facts, operands, optional
+from glufuse.formats.matrix import Lookup, Matrix, Product, by_column
+from glufuse.formats.weights import Weight, read_weight
+from glufuse.refusals import Code, Refused
+from glufuse.tiling.gemm import DEPTH_STEP
+
+
+@dataclass(frozen=True)
+class Dense(Matrix):
+    PRODUCTS = ("MatMul", "Gemm", "com.microsoft.FusedMatMul", "Einsum")
+    LOOKUPS = ("Gather",)
+    MAY_ROUND = True
+
+    weight: Weight
+
+    @classmethod
+    def read_product(cls, facts: Facts, node: ir.Node) -> Product | None:
+        """MatMul, Gemm and FusedMatMul each have a subset of these attributes and inputs."""
+        if node.op_type == "Einsum":
+            return _read_einsum(facts, node)
+        attributes, subject = node.attributes, f"{node.op_type} '{node.name}'"
+        matrix = _read(facts, operands(node, 2)[1], bool(attributes.get_int("transB")))
+        if any(attributes.get_int(name) for name in ("transA", "transBatchA", "transBatchB")):
+            raise Refused(Code.SHAPE, f"{subject} transposes its input")
+        scale, beta = attributes.get_float("alpha", 1.0), attributes.get_float("beta", 1.0)
+        if not math.isfinite(scale):
+            raise Refused(Code.NEAR_MISS, f"the scale of {subject} is not finite")
+        return Product(matrix, scale, optional(node, 2) if beta else None, beta)
+
+    @classmethod
+    def read_lookup(cls, facts: Facts, node: ir.Node) -> Lookup | None:
+        table, indices = operands(node, 2)
+        if node.attributes.get_int("axis", 0) not in (0, -2):
+            return None
+        return Lookup(_read(facts, table, True), indices)
+
+    @property
+    def stored(self) -> Sequence[Weight]:
+        return [self.weight]
+
+    @property
+    def floats(self) -> Weight:
+        return self.weight
+
+    @property
+    def suffix(self) -> str:
+        return ""
+
+    def repeats(self, other: Matrix) -> bool:
+        """Exporters fold the Transpose between an embedding and its head into a second tensor."""
+        if not isinstance(other, Dense) or self.columns != other.columns:
+            return False
+        if (self.weight.shape, self.weight.dtype) != (other.weight.shape, other.weight.dtype):
+            return False
+        bits = f"u{self.weight.dtype.itemsize:.0f}"
+        pairs = zip(self.weight.read().view(bits), other.weight.read().view(bits), strict=True)
+        return all(np.array_equal(*pair) for pair in pairs)
+
+    def describe(self, float_types: str) -> str:
+        return float_types
+
+    def pack(self, dtype: ir.DataType) -> dict[str, ir.TensorProtocol]:
+        depth = -(-self.depth // DEPTH_STEP) * DEPTH_STEP
+        return {"weights": self._panels(self.weight.read, dtype, depth)}
+
+    def multiply(self, op: Body, x: ir.Value, parts: Sequence[ir.Value], index: int) -> ir.Value:
+        # ONNX Runtime's heap keeps a copy for each step that it folds: so few, and widening last.
+        padded = op.Flatten(op.Transpose(parts[0], perm=[1, 0, 2]), axis=1)
+        matrix = op.Slice(padded, op.integers([0, 0]), op.parameter(f"shape_{index}"))
+        return op.MatMul(x, op.widen_weights(matrix))
+
+    def look_up(self, op: Body, indices: ir.Value, parts: Sequence[ir.Value]) -> ir.Value:
+        ends = op.Gather(op.parameter("shape_0"), op.integers([1, 0]))
+        table = op.Slice(by_column(op, parts[0]), op.integers([0, 0]), ends)
+        return op.widen_weights(op.Gather(table, indices))
+
+
+def _read(facts: Facts, value: ir.Value, transposed: bool) -> Dense:
+    weight = read_weight(facts, value)
+    if len(weight.shape) != 2 or not weight.size:
+        raise Refused(Code.SHAPE, f"the weight '{value.name}' is not a matrix")
+    weight = weight.transpose() if transposed else weight
+    depth, width = weight.shape
+    return Dense(depth, width, range(width), weight)
+
+
+def _read_einsum(facts: Facts, node: ir.Node) -> Product | None:
+    equation = node.attributes.get_string("equation", "").replace(" ", "")
+    form = re.fullmatch(r"((?:\.\.\.)?\w*)(\w),(\w)(\w)->\1(\w)", equation)
+    if form is None or not (sizes := facts.shape(operands(node, 1)[0])):
+        return None
+    rows, depth, first, second, width = form.groups()
+    letters = rows.replace(".", "") + depth + width
+    if len(set(letters)) != len(letters) or {first, second} != {depth, width}:
+        return None
+    matrix = _read(facts, operands(node, 2)[1], first == width)
+    # Unlike MatMul, Einsum broadcasts the dimension that it sums over.
+    return Product(matrix) if sizes[-1] == matrix.depth else None

@@ -1,0 +1,133 @@
+"""What every format of weights can do. docs/ops.md has the layouts."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse.body import Body
+from glufuse.facts import Facts
+from glufuse.formats.weights import Weight
+from glufuse.shapes.known import Array
+from glufuse.tiling.gemm import PANEL
+
+
+class Product(NamedTuple):
+    """A node that gives scale * (its first input @ matrix) + bias_scale * bias."""
+
+    matrix: Matrix
+    scale: float = 1.0
+    bias: ir.Value | None = None
+    bias_scale: float = 1.0
+
+
+class Lookup(NamedTuple):
+    """A node that gives the columns of a matrix at some indices."""
+
+    matrix: Matrix
+    indices: ir.Value
+
+
+@dataclass(frozen=True)
+class Matrix(ABC):
+    """Some columns of a stored [depth, width] matrix. Equal ones are packed once."""
+
+    # The ops that multiply by a matrix in this format, and those that read its columns.
+    PRODUCTS: ClassVar[tuple[str, ...]]
+    LOOKUPS: ClassVar[tuple[str, ...]]
+    # Whether `--weights` applies.
+    MAY_ROUND: ClassVar[bool] = False
+
+    depth: int
+    stored_width: int
+    columns: range
+
+    @property
+    def width(self) -> int:
+        return len(self.columns)
+
+    @classmethod
+    @abstractmethod
+    def read_product(cls, facts: Facts, node: ir.Node) -> Product | None:
+        """None if the node is no product of rows and a matrix; a refusal if we cannot take it."""
+
+    @classmethod
+    @abstractmethod
+    def read_lookup(cls, facts: Facts, node: ir.Node) -> Lookup | None:
+        """Likewise."""
+
+    @property
+    @abstractmethod
+    def stored(self) -> Sequence[Weight]:
+        """All its tensors."""
+
+    @property
+    @abstractmethod
+    def floats(self) -> Weight:
+        """The one among them that may be stored in 16 bits."""
+
+    @property
+    @abstractmethod
+    def suffix(self) -> str:
+        """Of an op's name."""
+
+    @property
+    def attributes(self) -> Mapping[str, int]:
+        return {}
+
+    @property
+    def quantizes_rows(self) -> bool:
+        return False
+
+    @property
+    def format(self) -> object:
+        """Equal for matrices that can share a node."""
+        return self.suffix, *self.attributes.values()
+
+    def repeats(self, other: Matrix) -> bool:
+        """Whether it has the other's values, though perhaps from another tensor."""
+        return self == other
+
+    @abstractmethod
+    def describe(self, float_types: str) -> str: ...
+
+    @abstractmethod
+    def pack(self, dtype: ir.DataType) -> dict[str, ir.TensorProtocol]:
+        """A node's inputs, by role and in order. `dtype` is for `floats`."""
+
+    @abstractmethod
+    def multiply(self, op: Body, x: ir.Value, parts: Sequence[ir.Value], index: int) -> ir.Value:
+        """Record the product with a node's matrix number `index`, from its packed `parts`."""
+
+    @abstractmethod
+    def look_up(self, op: Body, indices: ir.Value, parts: Sequence[ir.Value]) -> ir.Value:
+        """Record the reading of columns."""
+
+    def _panels(
+        self, read: Callable[[], Array], dtype: ir.DataType, depth: int, *element: int
+    ) -> ir.TensorProtocol:
+        """[depth, column, *element] as [panel, depth, column, *element], padded with zeros.
+
+        It is packed anew whenever it is read, so that memory holds one matrix at a time.
+        """
+        shape = [-(-self.width // PANEL), depth, PANEL, *element]
+        chosen = slice(self.columns.start, self.columns.stop, self.columns.step)
+
+        def build() -> ir.TensorProtocol:
+            packed, matrix = np.zeros(shape, dtype.numpy()), read()[:, chosen]
+            for panel, target in enumerate(packed):
+                part = matrix[:, panel * PANEL : (panel + 1) * PANEL]
+                target[: part.shape[0], : part.shape[1]] = part
+            return ir.Tensor(packed, dtype)
+
+        return ir.LazyTensor(build, dtype, ir.Shape(shape))
+
+
+def by_column(op: Body, panels: ir.Value, *element: int) -> ir.Value:
+    """Undo `_panels` for a node's tensor, as [column, the rest], but for the padding."""
+    return op.Flatten(op.Transpose(panels, perm=[0, 2, 1, *element]), axis=2)

@@ -1,0 +1,50 @@
+"""The tensors that fused nodes read, each made once however many nodes read it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from glufuse import ops
+from glufuse.formats.matrix import Matrix
+from glufuse.formats.weights import Weight, narrowest_type, why_not_roundable
+from glufuse.shapes.known import Array
+
+
+@dataclass(frozen=True)
+class Packed:
+    parts: Mapping[str, ir.TensorProtocol]
+    dtype: ir.DataType  # of its floats
+    is_rounded: bool = False
+    why_unrounded: str | None = None  # if that was asked for
+
+
+class Store:
+    def __init__(self, opset: int, round_to: ir.DataType | None) -> None:
+        self._opset, self._round_to = opset, round_to
+        self._vectors: dict[object, ir.TensorProtocol] = {}
+        self.narrowest_type = functools.cache(functools.partial(narrowest_type, opset=opset))
+        self.matrix = functools.cache(self._pack)
+        self.table = functools.cache(self._narrow)
+
+    def _pack(self, matrix: Matrix) -> Packed:
+        dtype = self.narrowest_type(matrix.floats)
+        if dtype != ops.FLOAT32 or self._round_to is None or not matrix.MAY_ROUND:
+            return Packed(matrix.pack(dtype), dtype)
+        if reason := why_not_roundable(matrix.floats, self._round_to, self._opset):
+            return Packed(matrix.pack(dtype), dtype, why_unrounded=reason)
+        return Packed(matrix.pack(self._round_to), self._round_to, is_rounded=True)
+
+    def _narrow(self, weight: Weight) -> ir.TensorProtocol:
+        dtype = self.narrowest_type(weight)
+
+        def build() -> ir.TensorProtocol:
+            return ir.Tensor(weight.read().astype(dtype.numpy(), order="C"), dtype)
+
+        return ir.LazyTensor(build, dtype, ir.Shape(weight.shape))
+
+    def vector(self, array: Array) -> ir.TensorProtocol:
+        return self._vectors.setdefault((array.shape, array.tobytes()), ir.tensor(array))

@@ -1,0 +1,59 @@
+"""Embeddings. One is replaced if a projection packs its table, or if 16 bits hold a float32 one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Container, Iterator
+
+import onnx_ir as ir
+
+from glufuse import ops
+from glufuse.facts import Facts
+from glufuse.families.embedding import Embedding
+from glufuse.formats import FORMATS, Matrix
+from glufuse.formats.store import Store
+from glufuse.graphs import op_name
+from glufuse.refusals import Refused
+
+_LOOKUPS = {op: matrix_format for matrix_format in FORMATS for op in matrix_format.LOOKUPS}
+_INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
+
+
+def find(
+    facts: Facts, store: Store, packed: Collection[Matrix], claimed: Container[ir.Node]
+) -> Iterator[Embedding]:
+    for node in facts.nodes:
+        if op_name(node) not in _LOOKUPS or node in claimed or len(node.outputs) != 1:
+            continue
+        try:
+            lookup = _LOOKUPS[op_name(node)].read_lookup(facts, node)
+        except Refused:
+            continue
+        if lookup is None:
+            continue
+        matrix, indices, result = (
+            lookup.matrix,
+            facts.through_casts(lookup.indices),
+            node.outputs[0],
+        )
+        dtype, index_type = facts.dtype(result), facts.dtype(indices)
+        if dtype is None or dtype not in ops.FLOAT_TYPES:
+            continue
+        if index_type is None or index_type not in _INDEX_TYPES or facts.is_constant(indices):
+            continue
+        tied = _tied(store, matrix, packed)
+        if tied or _shrinks(store, matrix):
+            yield Embedding(indices, index_type, result, dtype, tied or matrix, tied is not None)
+
+
+def _tied(store: Store, table: Matrix, packed: Collection[Matrix]) -> Matrix | None:
+    if table in packed:
+        return table
+    for matrix in packed:
+        if matrix.repeats(table) and not store.matrix(matrix).is_rounded:
+            return matrix
+    return None
+
+
+def _shrinks(store: Store, matrix: Matrix) -> bool:
+    is_wide = matrix.stored == [matrix.floats] and matrix.floats.dtype == ops.FLOAT32
+    return is_wide and store.narrowest_type(matrix.floats) != ops.FLOAT32
