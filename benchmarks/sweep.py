@@ -26,9 +26,16 @@ MOST_ROWS, MOST_WIDTH = 2048, 8192
 # Multiply-adds of one projection, so that a run stays below a tenth of a second.
 MOST_WORK = 1 << 31
 RERUNS = 2
-# Rows and three widths, beside the drawn ones: the corners, and the narrow widths.
+# Rows and three widths, beside the drawn ones: the corners, narrow widths, and layers that stay
+# in the cache.
 FIXED = [(1, 2, 2, 2), (MOST_ROWS, 2, 2, 2), (1, MOST_WIDTH, 2, 2), (MOST_ROWS, 2, MOST_WIDTH, 2)]
 FIXED += [(MOST_ROWS, MOST_WIDTH, 2, 2), (1024, 3, 5, 3), (512, 6, 17, 6), (128, 64, 128, 64)]
+FIXED += [
+    (1, 384, 1536, 384),
+    (3, 576, 576, 192),
+    (100, 384, 384, 384),
+    (300, 384, MOST_WIDTH, 384),
+]
 
 
 def shapes(name: str, count: int, seed: int) -> Iterator[tuple[int, ...]]:
@@ -72,6 +79,9 @@ def sweep(name: str, options: argparse.Namespace) -> list[str]:
                 if ratio < FLOOR:
                     ratio = speedup(models, feeds, threads, 0.6)
             results[f"{list(shape)}, {threads} thread{'s' * (threads - 1)}"] = ratio
+    if not results:
+        harness.row(name, 0, refused, "", "", "")
+        return []
     worst = min(results, key=results.__getitem__)
     middle = statistics.median(results.values())
     harness.row(name, len(results), refused, f"{middle:.2f}x", f"{results[worst]:.2f}x", worst)

@@ -3,11 +3,15 @@
 namespace glufuse {
 namespace {
 
-constexpr size_t kDecodedBytes = kChunkDepth * kPanelRowBytes;
+constexpr size_t kDecodedChunkBytes = kChunkDepth * kPanelRowBytes;
+// A group's rows stay in the L2 cache at this depth.
+constexpr size_t kMostSlabChunks = 6;
 // How far ahead a streamed panel is prefetched, in bytes. Nearer, it fights the hardware's own.
 constexpr size_t kStreamDistance = 8192;
-// A parallel step has at least this many tasks, where its rows and panels allow.
-constexpr size_t kTasksPerStep = 32;
+// A parallel step has at least this many tasks where its rows and panels allow, and aims for twice
+// that.
+constexpr size_t kLeastTasks = 16, kTasksPerStep = 2 * kLeastTasks;
+constexpr size_t kLeastTaskWeights = 1 << 16;
 // Enough to pay for reading the weights. More would only leave the L2 cache less room.
 constexpr size_t kMostGroupRows = 132;
 constexpr size_t kMostTaskPanels = 8;
@@ -30,15 +34,21 @@ struct Block::Task {
 };
 
 float* Block::Take(size_t row_bytes) {
+  if (!memory_) memory_ = shared_->floats();
   float* taken = static_cast<float*>(memory_);
   memory_ = Offset(memory_, rows_ * row_bytes);
   return taken;
 }
 
-void Block::Load(const Rows& rows, const Source& source) const {
+Rows Block::Read(const Source& source, size_t columns) {
+  const bool rereads = columns > kPanelColumns && rows_ > kRowsOfOneRead;
+  if (const std::optional<Rows> own = Rows::InPlace(method_, source, first_row_, rereads))
+    return *own;
+  const Rows rows = TakeRows(source.depth);
   const size_t cost = method_.rows.is_quantized ? source.depth : CeilDiv(source.depth, 2);
   ForEachRange(context_, rows_, workers_ ? Grain(rows_, cost, 1) : rows_,
                [&](size_t begin, size_t end) { rows.Load(source, first_row_, begin, end); });
+  return rows;
 }
 
 void Block::Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t count) const {
@@ -51,18 +61,26 @@ void Block::Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t cou
 
   // A narrow output has few panels, so its rows are divided further.
   size_t group_rows = CeilDiv(rows_, CeilDiv(rows_, kMostGroupRows));
-  if (is_parallel && CeilDiv(rows_, group_rows) * panels < kTasksPerStep / 2) {
-    const size_t tiles = rows_ / CeilDiv(kTasksPerStep / 2, panels) / tile_rows;
-    group_rows = std::min(group_rows, std::max<size_t>(tiles, 1) * tile_rows);
+  if (is_parallel && CeilDiv(rows_, group_rows) * panels < kLeastTasks) {
+    const size_t least = CeilDiv(kLeastTasks, panels);
+    group_rows = CeilDiv(rows_, least);
+    if (CeilDiv(rows_, group_rows) < least) --group_rows;
+    group_rows = std::max(group_rows, std::min(tile_rows, rows_));
   }
   const size_t groups = CeilDiv(rows_, group_rows);
   const bool streams = group_rows <= tile_rows;
   size_t task_panels = is_parallel ? CeilDiv(groups * panels, kMostTasks) : panels;
-  if (!streams) {
+  if (streams) {
+    // Each task should outlast its dispatch, as long as enough are left.
+    const size_t worthwhile = CeilDiv(kLeastTaskWeights * panels, weights);
+    task_panels = std::max(task_panels, std::min(worthwhile, groups * panels / kLeastTasks));
+  } else {
     const size_t panel_bytes = matrices * group_rows * kPanelRowBytes;
-    const size_t fitting = (std::max(scratch_bytes_, kDecodedBytes) - kDecodedBytes) / panel_bytes;
+    const size_t fitting = std::min(scratch_bytes_ - std::min(scratch_bytes_, kDecodedChunkBytes),
+                                    kMostTaskPanels * group_rows * kPanelRowBytes) /
+                           panel_bytes;
     const size_t wanted = is_parallel ? groups * panels / kTasksPerStep : panels;
-    task_panels = std::max<size_t>(std::min({wanted, fitting, kMostTaskPanels / matrices}), 1);
+    task_panels = std::max<size_t>(std::min(wanted, fitting), 1);
   }
   const size_t ranges = CeilDiv(panels, task_panels);
 
@@ -83,9 +101,9 @@ void Block::Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t cou
       if (streams) {
         Stream(task, job);
       } else if (workers_) {
-        workers_->With([&](float* scratch) { MultiplyByChunks(task, job, scratch); });
+        workers_->With([&](float* scratch) { MultiplyBySlabs(task, job, scratch); });
       } else {
-        MultiplyByChunks(task, job, own_scratch_);
+        MultiplyBySlabs(task, job, own_scratch_);
       }
     }
   };
@@ -97,31 +115,30 @@ void Block::Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t cou
 void Block::Stream(const Task& task, const Job& job) const {
   alignas(kCacheLine) float own[kMostMatrices * kMostTileRows * kPanelColumns];
   for (size_t panel = task.first_panel; panel < task.end_panel; ++panel) {
-    const Patch patch{panel, task.row, task.rows};
     float* sums = job.totals ? job.totals + (panel * rows_ + task.row) * kPanelColumns : own;
-    if (job.epilogue) job.epilogue->Claim(patch);
     for (size_t i = 0; i < job.count; ++i) {
-      const Matrix& matrix = job.matrices[i];
-      MultiplyPanel(task, job, matrix, panel, 0, task.depth, sums + i * task.rows * kPanelColumns,
-                    nullptr, matrix.AddressOf(panel, job.first_depth) + kStreamDistance);
+      MultiplyPanel(task, job, i, panel, 0, task.depth, sums, nullptr,
+                    job.matrices[i].AddressOf(panel, job.first_depth) + kStreamDistance);
     }
-    if (job.epilogue) job.epilogue->Finish(patch, sums);
   }
 }
 
-// More rows take one chunk through all the panels before the next, so that it stays in the cache.
-void Block::MultiplyByChunks(const Task& task, const Job& job, float* scratch) const {
+// More rows take a slab of a few chunks through all the panels before the next, so that it stays in
+// the cache.
+void Block::MultiplyBySlabs(const Task& task, const Job& job, float* scratch) const {
   const size_t panel_floats = job.count * task.rows * kPanelColumns;
   const size_t all_floats = (task.end_panel - task.first_panel) * panel_floats;
-  const bool decodes = all_floats * sizeof(float) + kDecodedBytes <= scratch_bytes_;
-  float* decoded = decodes ? scratch + (scratch_bytes_ - kDecodedBytes) / sizeof(float) : nullptr;
+  const size_t room = (scratch_bytes_ - all_floats * sizeof(float)) / kDecodedChunkBytes;
+  float* decoded = room ? scratch + all_floats : nullptr;
+  const size_t chunks = CeilDiv(task.depth, kChunkDepth);
+  const size_t slabs = CeilDiv(chunks, std::clamp<size_t>(room, 1, kMostSlabChunks));
+  const size_t slab = CeilDiv(chunks, slabs) * kChunkDepth;
   const auto sums_of = [&](size_t panel) {
     if (job.totals) return job.totals + (panel * rows_ + task.row) * kPanelColumns;
     return scratch + (panel - task.first_panel) * panel_floats;
   };
-  for (size_t k = 0; k < task.depth; k += kChunkDepth) {
-    const size_t next_k = std::min(k + kChunkDepth, task.depth);
-    const size_t claimed = task.rows * k / task.depth, due = task.rows * next_k / task.depth;
+  for (size_t k = 0; k < task.depth; k += slab) {
+    const size_t next_k = std::min(k + slab, task.depth);
     const auto next_read = [&](size_t panel, size_t i) {
       if (i + 1 < job.count) return job.matrices[i + 1].AddressOf(panel, job.first_depth + k);
       const Matrix& first = job.matrices[0];
@@ -130,28 +147,46 @@ void Block::MultiplyByChunks(const Task& task, const Job& job, float* scratch) c
       return first.AddressOf(task.end_panel, job.first_depth);
     };
     for (size_t panel = task.first_panel; panel < task.end_panel; ++panel) {
-      if (job.epilogue) job.epilogue->Claim({panel, task.row + claimed, due - claimed});
       for (size_t i = 0; i < job.count; ++i) {
-        MultiplyPanel(task, job, job.matrices[i], panel, k, next_k - k,
-                      sums_of(panel) + i * task.rows * kPanelColumns, decoded, next_read(panel, i));
-      }
-      if (job.epilogue && next_k == task.depth) {
-        job.epilogue->Finish({panel, task.row, task.rows}, sums_of(panel));
+        MultiplyPanel(task, job, i, panel, k, next_k - k, sums_of(panel), decoded,
+                      next_read(panel, i));
       }
     }
   }
 }
 
-void Block::MultiplyPanel(const Task& task, const Job& job, const Matrix& matrix, size_t panel,
-                          size_t k, size_t depth, float* sums, float* decoded,
-                          uintptr_t next_read) const {
+// `sums` are the first matrix's, and the second's follow. The last product runs the epilogue.
+void Block::MultiplyPanel(const Task& task, const Job& job, size_t matrix, size_t panel, size_t k,
+                          size_t depth, float* sums, float* decoded, uintptr_t next_read) const {
+  float* own = sums + matrix * task.rows * kPanelColumns;
+  const auto finish = [&](size_t row, size_t rows) {
+    const size_t skipped = row * kPanelColumns, next = row + rows;
+    if (next < task.rows)
+      job.epilogue->Claim({panel, task.row + next, std::min(rows, task.rows - next)});
+    job.epilogue->Finish({panel, task.row + row, rows}, sums + skipped,
+                         matrix ? own + skipped : nullptr);
+  };
+  Completion completion = {};
+  const bool is_last = job.epilogue && matrix + 1 == job.count && k + depth == task.depth;
+  const Destination destination =
+      is_last ? job.epilogue->Direct({panel, task.row, task.rows}) : Destination{};
+  if (is_last && !destination.out) {
+    job.epilogue->Claim({panel, task.row, std::min(task.rows, kMostTileRows)});
+    completion.context = &finish;
+    completion.call = [](const void* body, size_t row, size_t rows) {
+      (*static_cast<decltype(&finish)>(body))(row, rows);
+    };
+  }
   const size_t begin = job.first_depth + k;
-  method_.multiply({matrix.PanelAt(panel), begin, depth, task.input.At(k, task.row), task.rows,
-                    rows_, lone_row_, sums, begin > 0, decoded, next_read});
+  method_.multiply({job.matrices[matrix].PanelAt(panel), begin, depth, task.input.At(k, task.row),
+                    task.rows, task.input.row_stride(), task.input.chunk_stride(), lone_row_, own,
+                    begin > 0, decoded, next_read, destination, completion});
 }
 
 size_t Driver::ScratchBytes(size_t rows) const {
-  return kDecodedBytes + kMostTaskPanels * std::min(rows, kMostGroupRows) * kPanelRowBytes;
+  const size_t chunks = std::min(CeilDiv(demand_.depth, kChunkDepth), kMostSlabChunks);
+  return chunks * kDecodedChunkBytes +
+         kMostTaskPanels * std::min(rows, kMostGroupRows) * kPanelRowBytes;
 }
 
 // Zero unless each task should take a few rows through all the steps, with no waiting between.
@@ -198,10 +233,11 @@ void Driver::ForEachBlock(const std::function<void(Block&)>& body) const {
   }
   // Equal blocks: a short last one would read all the weights for little work.
   const size_t rows = CeilDiv(demand_.rows, CeilDiv(demand_.rows, limits_.rows));
-  const Scratch shared(context_, rows * demand_.row_bytes);
+  Scratch shared(context_, rows * demand_.row_bytes);
   WorkerScratch workers(context_, BlockOf(0, rows, nullptr).scratch_bytes_);
   for (size_t row = 0; row < demand_.rows; row += rows) {
-    Block block = BlockOf(row, rows, shared.floats());
+    Block block = BlockOf(row, rows, nullptr);
+    block.shared_ = &shared;
     block.workers_ = &workers;
     body(block);
   }

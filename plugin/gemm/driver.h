@@ -31,6 +31,7 @@ struct Demand {
   size_t rows;
   size_t row_bytes;  // of a block's memory
   size_t weights, weight_bytes;
+  size_t depth;  // of its deepest matrix
 };
 
 // Some rows on their way through a node. Either all threads share its steps, or it is one task.
@@ -42,7 +43,9 @@ class Block {
   float* Take(size_t row_bytes);
   Rows TakeRows(size_t depth) { return {method_, Take(method_.rows.RowBytes(depth)), rows_}; }
 
-  void Load(const Rows& rows, const Source& source) const;
+  // The block's share of a source, for products with this many columns: in place, or else laid out
+  // in the block's memory.
+  Rows Read(const Source& source, size_t columns);
   void Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t count) const;
 
  private:
@@ -51,15 +54,16 @@ class Block {
 
   Block(Context& context, const Method& method) : context_(context), method_(method) {}
   void Stream(const Task& task, const Job& job) const;
-  void MultiplyByChunks(const Task& task, const Job& job, float* scratch) const;
-  void MultiplyPanel(const Task& task, const Job& job, const Matrix& matrix, size_t panel, size_t k,
+  void MultiplyBySlabs(const Task& task, const Job& job, float* scratch) const;
+  void MultiplyPanel(const Task& task, const Job& job, size_t matrix, size_t panel, size_t k,
                      size_t depth, float* sums, float* decoded, uintptr_t next_read) const;
 
   Context& context_;
   const Method& method_;
   size_t first_row_ = 0, rows_ = 0;
   bool lone_row_ = false;
-  void* memory_ = nullptr;
+  void* memory_ = nullptr;     // the next to hand out; at first, null stands for
+  Scratch* shared_ = nullptr;  // the start of this
   size_t scratch_bytes_ = 0;
   WorkerScratch* workers_ = nullptr;  // null if the block is one task,
   float* own_scratch_ = nullptr;      // which has this instead

@@ -44,7 +44,7 @@ void ToOutput::Claim(const Patch& patch) const {
   if (output.residual) Fetch<false>(output.residual, bytes, stride, patch.rows);
 }
 
-void ToOutput::Finish(const Patch& patch, float* sums) const {
+void ToOutput::Finish(const Patch& patch, float* sums, const float*) const {
   const FloatKernels& kernels = *matrix_->method->set.floats;
   const PanelAffine own(*matrix_, patch.panel);
   Affine affine = own;
@@ -57,6 +57,16 @@ void ToOutput::Finish(const Patch& patch, float* sums) const {
                  output.type, output.data, matrix_->width);
 }
 
+Destination ToOutput::Direct(const Patch& patch) const {
+  const bool is_plain = activation_.gate == Gate::kNone && output_.type == Type::kFloat32;
+  if (!is_plain || matrix_->method->rows.is_quantized ||
+      matrix_->Columns(patch.panel) < kPanelColumns)
+    return {};
+  const Output output = At(patch);
+  return {static_cast<float*>(output.data), output.residual, matrix_->width,
+          PanelAffine(*matrix_, patch.panel)};
+}
+
 void ToRows::Claim(const Patch& patch) const {
   const RowLayout layout = gate_.method->rows;
   const size_t k = DepthOf(patch), size = layout.is_quantized ? 1 : sizeof(float);
@@ -64,9 +74,8 @@ void ToRows::Claim(const Patch& patch) const {
               layout.ChunkBytes(), patch.rows);
 }
 
-void ToRows::Finish(const Patch& patch, float* sums) const {
+void ToRows::Finish(const Patch& patch, float* sums, const float* values) const {
   const PanelAffine gate(gate_, patch.panel), value(value_ ? *value_ : gate_, patch.panel);
-  const float* values = value_ ? sums + patch.rows * kPanelColumns : nullptr;
   const size_t columns = gate_.Columns(patch.panel);
   rows_.StoreGroup(DepthOf(patch), patch.row, patch.rows, sums, [&](float* out, size_t stride) {
     gate_.method->set.floats->activate(activation_, sums, gate, values, value, patch.rows, out,

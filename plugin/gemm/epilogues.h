@@ -16,8 +16,11 @@ class Epilogue {
   // Starts to fetch what Finish will touch. Another core often holds those lines, and stores would
   // wait for them one after another.
   virtual void Claim(const Patch& patch) const = 0;
-  // `sums` has kPanelColumns for each row; those of a second matrix follow. It may be overwritten.
-  virtual void Finish(const Patch& patch, float* sums) const = 0;
+  // `sums` has kPanelColumns for each row, and may be overwritten. So has `values`,
+  // for a job's second matrix.
+  virtual void Finish(const Patch& patch, float* sums, const float* values) const = 0;
+  // Finish, in terms that a microkernel can do itself. `out` is null if there are none.
+  virtual Destination Direct(const Patch&) const { return {}; }
 
  protected:
   ~Epilogue() = default;
@@ -41,7 +44,8 @@ class ToOutput final : public Epilogue {
   ToOutput(const Matrix& matrix, const Activation& activation, Output output)
       : matrix_(&matrix), activation_(activation), output_(output) {}
   void Claim(const Patch& patch) const override;
-  void Finish(const Patch& patch, float* sums) const override;
+  void Finish(const Patch& patch, float* sums, const float* values) const override;
+  Destination Direct(const Patch& patch) const override;
 
  private:
   Output At(const Patch& patch) const {
@@ -65,7 +69,7 @@ class ToRows final : public Epilogue {
         rows_(rows),
         first_column_(first_column) {}
   void Claim(const Patch& patch) const override;
-  void Finish(const Patch& patch, float* sums) const override;
+  void Finish(const Patch& patch, float* sums, const float* values) const override;
 
  private:
   size_t DepthOf(const Patch& patch) const { return patch.panel * kPanelColumns - first_column_; }

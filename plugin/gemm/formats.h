@@ -26,8 +26,8 @@ struct Part {
 };
 
 struct Format {
-  const char* suffix;  // of an op's name
-  std::vector<Part> parts;
+  const char* suffix;                // of an op's name
+  std::vector<Part> parts;           // in the order of Panel's pointers
   std::vector<int64_t> block_sizes;  // none, unless the weights are quantized
   Decoder FloatKernels::* decoder;
   // What accuracy level 4 uses instead, if the format has levels.

@@ -16,12 +16,9 @@ struct Matrix {
   }
 
   Panel PanelAt(size_t index) const {
-    Panel panel = first;
-    for (size_t part = 0; part < method->format.parts.size(); ++part) {
-      const void*& data = panel.*method->format.parts[part].member;
-      data = Offset(data, index * part_strides[part]);
-    }
-    return panel;
+    return {first.type, Offset(first.weights, index * part_strides[0]),
+            Offset(first.scales, index * part_strides[1]),
+            Offset(first.zero_points, index * part_strides[2]), first.block_size};
   }
 
   // Not a pointer: it may lie past the end of the tensor.

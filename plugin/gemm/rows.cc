@@ -5,6 +5,18 @@
 
 namespace glufuse {
 
+std::optional<Rows> Rows::InPlace(const Method& method, const Source& source, size_t first,
+                                  bool rereads) {
+  // Rows this far apart fall into too few sets of the L1 cache.
+  constexpr size_t kAliasingStride = 2048;
+  const bool is_plain = source.type == Type::kFloat32 && !source.normalization.weights;
+  if (!is_plain || method.rows.is_quantized || source.depth % kDepthStep) return {};
+  const size_t stride = source.depth * sizeof(float);
+  if (stride % kAliasingStride == 0 && rereads) return {};
+  return Rows(method, const_cast<void*>(Offset(source.data, first * stride)), stride,
+              sizeof(FloatChunk));
+}
+
 void Rows::Load(const Source& source, size_t skipped, size_t begin, size_t end) const {
   // Few enough to stay in the L1 cache between their sum of squares and their copy.
   constexpr size_t kRowsAtOnce = 4;

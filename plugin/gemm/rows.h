@@ -22,13 +22,19 @@ class Rows {
  public:
   // `memory` holds method.rows.RowBytes(depth) for each row.
   Rows(const Method& method, void* memory, size_t count)
-      : method_(method), memory_(memory), count_(count) {}
+      : Rows(method, memory, method.rows.ChunkBytes(), count * method.rows.ChunkBytes()) {}
 
-  size_t count() const { return count_; }
+  // The source's own rows from `first` on, if the products can read them where they are, and a
+  // copy would not pay. `rereads` is whether several panels and several rows will meet.
+  static std::optional<Rows> InPlace(const Method& method, const Source& source, size_t first,
+                                     bool rereads);
+
+  size_t row_stride() const { return row_stride_; }
+  size_t chunk_stride() const { return chunk_stride_; }
 
   // The share of `row` in the chunk that holds depth `k`.
   void* At(size_t k, size_t row) const {
-    return Offset(memory_, (k / kChunkDepth * count_ + row) * method_.rows.ChunkBytes());
+    return Offset(memory_, k / kChunkDepth * chunk_stride_ + row * row_stride_);
   }
 
   // Fills the rows [begin, end) from those of `source` that lie `skipped` further on.
@@ -47,6 +53,9 @@ class Rows {
   }
 
  private:
+  Rows(const Method& method, void* memory, size_t row_stride, size_t chunk_stride)
+      : method_(method), memory_(memory), row_stride_(row_stride), chunk_stride_(chunk_stride) {}
+
   void Quantize(const float* values, size_t stride, size_t k, size_t row, size_t rows) const {
     method_.set.integers->quantize(values, stride, rows, static_cast<Int8Chunk*>(At(k, row)),
                                    k % kChunkDepth / kGroupDepth, method_.rows.implied_zero_point);
@@ -54,7 +63,7 @@ class Rows {
 
   const Method& method_;
   void* memory_;
-  size_t count_;
+  size_t row_stride_, chunk_stride_;
 };
 
 }  // namespace glufuse

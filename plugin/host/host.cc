@@ -25,24 +25,6 @@ std::vector<double> Attributes::Values(const std::string& name, Type type, size_
   return *values;
 }
 
-size_t SizeOf(Type type) {
-  switch (type) {
-    case Type::kUint8:
-      return 1;
-    case Type::kInt16:
-    case Type::kFloat16:
-    case Type::kBfloat16:
-      return 2;
-    case Type::kFloat32:
-    case Type::kInt32:
-      return 4;
-    case Type::kInt64:
-      return 8;
-    default:
-      Fail("unsupported element type " + std::to_string(int(type)));
-  }
-}
-
 size_t ElementCount(const Shape& shape, size_t first_axis, size_t end_axis) {
   size_t count = 1;
   for (size_t axis = first_axis; axis < std::min(end_axis, shape.size()); ++axis) {

@@ -50,12 +50,29 @@ class Context {
   virtual bool SaturatesInt32Sums() const = 0;
 };
 
-size_t SizeOf(Type type);
 size_t ElementCount(const Shape& shape, size_t first_axis = 0, size_t end_axis = SIZE_MAX);
 size_t NormalizeAxis(int64_t axis, const Shape& shape);
 std::string Describe(const Shape& shape);
 
 [[noreturn]] inline void Fail(const std::string& cause) { throw std::invalid_argument(cause); }
+
+inline size_t SizeOf(Type type) {
+  switch (type) {
+    case Type::kUint8:
+      return 1;
+    case Type::kInt16:
+    case Type::kFloat16:
+    case Type::kBfloat16:
+      return 2;
+    case Type::kFloat32:
+    case Type::kInt32:
+      return 4;
+    case Type::kInt64:
+      return 8;
+    default:
+      Fail("unsupported element type " + std::to_string(int(type)));
+  }
+}
 
 constexpr size_t CeilDiv(size_t a, size_t b) { return (a + b - 1) / b; }
 constexpr size_t RoundUp(size_t a, size_t step) { return CeilDiv(a, step) * step; }

@@ -9,21 +9,25 @@
 
 namespace glufuse {
 
+// Allocated when it is first used.
 class Scratch {
  public:
-  Scratch(Context& context, size_t bytes)
-      : context_(context), block_(bytes ? context.Allocate(bytes) : nullptr) {}
+  Scratch(Context& context, size_t bytes) : context_(context), bytes_(bytes) {}
   ~Scratch() {
     if (block_) context_.Free(block_);
   }
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
 
-  float* floats() const { return static_cast<float*>(block_); }
+  float* floats() {
+    if (!block_ && bytes_) block_ = context_.Allocate(bytes_);
+    return static_cast<float*>(block_);
+  }
 
  private:
   Context& context_;
-  void* block_;
+  size_t bytes_;
+  void* block_ = nullptr;
 };
 
 // One block for each thread that asks. A thread keeps its own from task to task: one that passed

@@ -16,112 +16,213 @@ constexpr size_t VectorsFor(size_t rows) {
 // Independent sums keep one row's FMAs from waiting on each other, and lose less to rounding.
 constexpr size_t kLoneRowChains = kTileSums >= 4 * kPanelVectors ? 4 : 2;
 
-struct Tile {
-  const FloatChunk* rows;
-  size_t depth;
-  float* sums;
-  bool accumulate;
-  float* decoded;
+// A tile's rows at one depth. Three share a pointer, or x86 runs out of registers.
+template <size_t Rows>
+class RowCursor {
+ public:
+  GLUFUSE_INLINE RowCursor(const char* first, size_t stride) : stride_(stride) {
+    GLUFUSE_UNROLL
+    for (size_t i = 0; i < kPointers; ++i) pointers_[i] = first + i * kShare * stride_;
+  }
+
+  GLUFUSE_INLINE float At(size_t row) const {
+    return Load<float>(pointers_[row / kShare] + row % kShare * stride_);
+  }
+
+  GLUFUSE_INLINE void Step() {
+    GLUFUSE_UNROLL
+    for (const char*& pointer : pointers_) {
+      pointer += sizeof(float);
+      // Or the compiler keeps an offset for each row and depth.
+      if constexpr (Rows > 1) __asm__ volatile("" : "+r"(pointer));
+    }
+  }
+
+  // kDepthStep values are half a cache line, so each step fetches for half of the next tile.
+  GLUFUSE_INLINE uintptr_t NextTile(size_t k) const {
+    const size_t row = Rows + k / kDepthStep % 2 * kFetchedRows;
+    return reinterpret_cast<uintptr_t>(pointers_[0]) + row * stride_;
+  }
+  static constexpr size_t kFetchedRows = 2 * Rows > kTileRows ? (kTileRows + 1) / 2 : 0;
+
+ private:
+  static constexpr size_t kShare = 3, kPointers = (Rows + kShare - 1) / kShare;
+
+  const char* pointers_[kPointers];
+  size_t stride_;
 };
 
-// The microkernel. With Keep it also saves the weights that it decodes, for the tiles after it.
-template <size_t Rows, size_t Chains, bool Keep, size_t FetchBytes, class Chunk>
-__attribute__((noinline)) void MultiplyTile(const Chunk& chunk, const Tile tile,
+// Leaves a row's sums in its first chain, in the order of the columns.
+template <size_t Chains, bool Paired, size_t Vectors>
+GLUFUSE_INLINE void Gather(Floats (*chains)[Vectors]) {
+  Floats* sums = chains[0];
+  GLUFUSE_UNROLL
+  for (size_t chain = 1; chain < Chains; ++chain) {
+    GLUFUSE_UNROLL
+    for (size_t v = 0; v < Vectors; ++v) sums[v] += chains[chain][v];
+  }
+  GLUFUSE_UNROLL
+  for (size_t v = 0; v < (Paired ? Vectors : 0); v += 2) {
+    const Floats even = sums[v], odd = sums[v + 1];
+    sums[v] = Shuffle<InTurn<0>>(even, odd);
+    sums[v + 1] = Shuffle<InTurn<1>>(even, odd);
+  }
+}
+
+// Calls step(sum, row, column) on each vector of a tile.
+template <size_t Rows, size_t Chains, size_t Vectors, class Step>
+GLUFUSE_INLINE void ForEachSum(Floats (&sums)[Rows * Chains][Vectors], Step step) {
+  GLUFUSE_UNROLL
+  for (size_t row = 0; row < Rows; ++row) {
+    GLUFUSE_UNROLL
+    for (size_t v = 0; v < Vectors; ++v) step(sums[row * Chains][v], row, v * kLanes);
+  }
+}
+
+// Adds a chunk's sums to the earlier ones, and stores them. The tile starts at `top` and `left`.
+template <size_t Rows, size_t Chains, size_t Vectors>
+GLUFUSE_INLINE void EndChunk(Floats (&sums)[Rows * Chains][Vectors], const Product& product,
+                             size_t done, size_t top, size_t left) {
+  float* totals = product.sums + top * kPanelColumns + left;
+  if (product.accumulate || done > 0) {
+    ForEachSum<Rows, Chains>(sums,
+                             [=](Floats& sum, size_t row, size_t column) GLUFUSE_INLINE_LAMBDA {
+                               sum += Load<Floats>(totals + row * kPanelColumns + column);
+                             });
+  }
+  if (!product.destination.out || done + kChunkDepth < product.depth) {
+    return ForEachSum<Rows, Chains>(
+        sums, [=](Floats& sum, size_t row, size_t column)
+                  GLUFUSE_INLINE_LAMBDA { Store(sum, totals + row * kPanelColumns + column); });
+  }
+  const Destination to = product.destination;
+  const size_t start = top * to.stride + left;
+  ForEachSum<Rows, Chains>(sums, [&](Floats& sum, size_t, size_t column) GLUFUSE_INLINE_LAMBDA {
+    sum = Fma(sum, Splat(to.affine.scale), Load<Floats>(to.affine.bias + left + column));
+  });
+  if (to.residual) {
+    ForEachSum<Rows, Chains>(sums,
+                             [&](Floats& sum, size_t row, size_t column) GLUFUSE_INLINE_LAMBDA {
+                               sum += Load<Floats>(to.residual + start + row * to.stride + column);
+                             });
+  }
+  ForEachSum<Rows, Chains>(sums, [&](Floats& sum, size_t row, size_t column) GLUFUSE_INLINE_LAMBDA {
+    Store(sum, to.out + start + row * to.stride + column);
+  });
+}
+
+// The lines arrive while the tile multiplies.
+GLUFUSE_INLINE void Claim(const Destination& to, size_t first_row, size_t rows) {
+  for (size_t row = first_row; to.out && row < first_row + rows; ++row) {
+    for (size_t column = 0; column < kPanelColumns; column += kCacheLine / sizeof(float)) {
+      __builtin_prefetch(to.out + row * to.stride + column, 1);
+      if (to.residual) __builtin_prefetch(to.residual + row * to.stride + column, 0, 2);
+    }
+  }
+}
+
+// The microkernel, for the product's rows from `first_row` on. With Keep it also saves the weights
+// that it decodes, for the tiles after it.
+template <class Chunk, size_t Rows, size_t Chains, bool Keep, size_t FetchBytes>
+__attribute__((noinline)) void MultiplyTile(const Product& product, size_t first_row,
                                             Lookahead& shared_lookahead) {
   constexpr size_t kVectors = VectorsFor(Rows);
-  // A chunk that is only a pointer is copied, so that the pointer stays in a register.
-  const std::conditional_t<sizeof(Chunk) == sizeof(void*), Chunk, const Chunk&> weights = chunk;
   Lookahead lookahead = shared_lookahead;
-  for (size_t first = 0; first < kPanelColumns; first += kVectors * kLanes) {
-    Floats sums[Rows * Chains][kVectors] = {};
-    uintptr_t next_rows = reinterpret_cast<uintptr_t>(tile.rows + Rows);
-    for (size_t k = 0; k < tile.depth; k += kDepthStep) {
-      lookahead.Step<FetchBytes>();
-      if constexpr (2 * Rows > kTileRows) {
+  const size_t stride = product.row_stride;
+  float* const decoded = product.decoded;
+  if constexpr (2 * Rows > kTileRows) Claim(product.destination, first_row, Rows);
+  for (size_t done = 0; done < product.depth; done += kChunkDepth) {
+    const size_t depth = Least(kChunkDepth, product.depth - done);
+    const Chunk weights(product.panel, product.begin + done, depth);
+    for (size_t first = 0; first < kPanelColumns; first += kVectors * kLanes) {
+      static_assert(kVectors % 2 == 0);
+      Floats sums[Rows * Chains][kVectors] = {};
+      RowCursor<Rows> rows(static_cast<const char*>(RowsAt(product, done)) + first_row * stride,
+                           stride);
+      for (size_t k = 0; k < depth; k += kDepthStep) {
+        uintptr_t next_row = rows.NextTile(k);
         GLUFUSE_UNROLL
-        for (size_t line = 0; line < kTileRows / 2; ++line, next_rows += kCacheLine) {
-          Prefetch<1>(next_rows);
-        }
-      }
-      GLUFUSE_UNROLL
-      for (size_t j = 0; j < kDepthStep; ++j) {
-        Floats w[kVectors];
-        GLUFUSE_UNROLL
-        for (size_t v = 0; v < kVectors; ++v) {
-          const size_t column = first + v * kLanes;
-          w[v] = weights.At(k, j, column);
-          if constexpr (Keep) Store(w[v], tile.decoded + (k + j) * kPanelColumns + column);
-        }
-        GLUFUSE_UNROLL
-        for (size_t row = 0; row < Rows; ++row) {
-          const Floats x = Splat(tile.rows[row].values[k + j]);
-          auto& chain = sums[row * Chains + j % Chains];
+        for (size_t j = 0; j < kDepthStep; ++j) {
+          lookahead.StepPart<FetchBytes>(j);
+          if (j < rows.kFetchedRows) {
+            Prefetch<1>(next_row);
+            next_row += stride;
+          }
+          Floats w[kVectors];
           GLUFUSE_UNROLL
-          for (size_t v = 0; v < kVectors; ++v) chain[v] = Fma(x, w[v], chain[v]);
+          for (size_t v = 0; v < kVectors; ++v) {
+            const size_t column = first + v * kLanes;
+            w[v] = InRegister(weights.At(k, j, column));
+            if constexpr (Keep) Store(w[v], decoded + (done + k + j) * kPanelColumns + column);
+          }
+          GLUFUSE_UNROLL
+          for (size_t row = 0; row < Rows; ++row) {
+            const Floats x = Splat(rows.At(row));
+            auto& chain = sums[row * Chains + j % Chains];
+            GLUFUSE_UNROLL
+            for (size_t v = 0; v < kVectors; ++v) Accumulate(chain[v], x, w[v]);
+          }
+          rows.Step();
         }
       }
-    }
-    GLUFUSE_UNROLL
-    for (size_t row = 0; row < Rows; ++row) {
       GLUFUSE_UNROLL
-      for (size_t v = 0; v < kVectors; ++v) {
-        float* total = tile.sums + row * kPanelColumns + first + v * kLanes;
-        Floats sum = sums[row * Chains][v];
-        GLUFUSE_UNROLL
-        for (size_t chain = 1; chain < Chains; ++chain) sum += sums[row * Chains + chain][v];
-        Store(tile.accumulate ? sum + Load<Floats>(total) : sum, total);
-      }
+      for (size_t row = 0; row < Rows; ++row)
+        Gather<Chains, std::is_same_v<Chunk, PairedChunk>>(sums + row * Chains);
+      EndChunk<Rows, Chains>(sums, product, done, first_row, first);
     }
   }
   shared_lookahead = lookahead;
+  const auto [call, context] = product.completion;
+  if (call) call(context, first_row, Rows);
 }
 
 using Decoded = DenseChunk<Float32>;
 
-template <size_t FetchBytes, class Chunk>
-void MultiplyRows(const Chunk& chunk, Tile tile, size_t rows, Lookahead& lookahead) {
+// With so little arithmetic between them, the loads of float32 weights run ahead by themselves.
+template <class Chunk, size_t Rows, size_t Bytes>
+constexpr size_t kFetchBytes = std::is_same_v<Chunk, Decoded> && Rows <= 4 ? 0 : Bytes;
+
+template <class Chunk, size_t FetchBytes>
+void MultiplyRows(const Product& product, size_t row, Lookahead& lookahead) {
   // Among many tiles, each has little to prefetch.
   if constexpr (std::is_same_v<Chunk, Decoded> && FetchBytes > 2 * kCacheLine) {
-    if (lookahead.stride() <= 2 * kCacheLine) {
-      return MultiplyRows<2 * kCacheLine>(chunk, tile, rows, lookahead);
+    if (lookahead.stride() <= FetchBytes / 2) {
+      return MultiplyRows<Chunk, FetchBytes / 2>(product, row, lookahead);
     }
   }
-  while (rows > 0) {
+  while (row < product.row_count) {
     // Two middling tiles keep the FMA units busier than a full one and a sliver.
+    const size_t rows = product.row_count - row;
     const size_t count = rows <= kTileRows ? rows : Least(kTileRows, (rows + 1) / 2);
     WithCount<kTileRows>(count, [&](auto constant) {
-      MultiplyTile<decltype(constant)::value, 1, false, FetchBytes>(chunk, tile, lookahead);
+      constexpr size_t kRows = decltype(constant)::value;
+      MultiplyTile<Chunk, kRows, 1, false, kFetchBytes<Chunk, kRows, FetchBytes>>(product, row,
+                                                                                  lookahead);
     });
-    tile.rows += count;
-    tile.sums += count * kPanelColumns;
-    rows -= count;
+    row += count;
   }
 }
 
 template <class Chunk>
 void MultiplyAs(const Product& product) {
+  using Direct =
+      std::conditional_t<std::is_same_v<Chunk, DenseChunk<Bfloat16>>, PairedChunk, Chunk>;
   constexpr size_t kFetch = Chunk::kStepBytes;
   const size_t rows = product.row_count;
   const size_t tiles = (rows + kTileRows - 1) / kTileRows;
-  const bool keep = product.decoded && rows >= 2 * kTileRows;
   Lookahead lookahead(product, kFetch, tiles * kPanelVectors / VectorsFor(rows));
-  for (size_t done = 0; done < product.depth; done += kChunkDepth) {
-    Tile tile{
-        static_cast<const FloatChunk*>(product.rows) + done / kChunkDepth * product.chunk_stride,
-        Least(kChunkDepth, product.depth - done), product.sums, product.accumulate || done > 0,
-        product.decoded};
-    const Chunk chunk(product.panel, product.begin + done, tile.depth);
-    if (product.lone_row) {
-      MultiplyTile<1, kLoneRowChains, false, kFetch>(chunk, tile, lookahead);
-    } else if (keep && !std::is_same_v<Chunk, Decoded>) {
-      MultiplyTile<kTileRows, 1, true, kFetch>(chunk, tile, lookahead);
-      tile.rows += kTileRows;
-      tile.sums += kTileRows * kPanelColumns;
-      MultiplyRows<kFetch>(Decoded(product.decoded), tile, rows - kTileRows, lookahead);
-    } else {
-      MultiplyRows<kFetch>(chunk, tile, rows, lookahead);
-    }
+  if (product.lone_row) {
+    return MultiplyTile<Direct, 1, kLoneRowChains, false, kFetchBytes<Chunk, 1, kFetch>>(product, 0,
+                                                                                         lookahead);
   }
+  if (std::is_same_v<Chunk, Decoded> || !product.decoded || rows < 2 * kTileRows) {
+    return MultiplyRows<Direct, kFetch>(product, 0, lookahead);
+  }
+  MultiplyTile<Chunk, kTileRows, 1, true, kFetch>(product, 0, lookahead);
+  Product rest = product;
+  rest.panel.weights = product.decoded;
+  rest.begin = 0;
+  MultiplyRows<Decoded, kFetch>(rest, kTileRows, lookahead);
 }
 
 template <class Chunk>

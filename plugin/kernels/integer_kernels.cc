@@ -129,13 +129,15 @@ void MultiplyAs(const Product& product) {
   for (size_t done = 0; done < product.depth; done += kChunkDepth) {
     const size_t depth = Least(kChunkDepth, product.depth - done);
     const FourBitChunk chunk(product.panel, product.begin + done, depth);
-    const Int8Chunk* values =
-        static_cast<const Int8Chunk*>(product.rows) + done / kChunkDepth * product.chunk_stride;
+    const auto* values = static_cast<const Int8Chunk*>(RowsAt(product, done));
+    const Completion completion = done + depth < product.depth ? Completion{} : product.completion;
     for (size_t row = 0; row < rows; row += kDotRows) {
-      WithCount<kDotRows>(Least(kDotRows, rows - row), [&](auto count) {
-        MultiplyTile<decltype(count)::value, HasZeroPoints>(
+      const size_t count = Least(kDotRows, rows - row);
+      WithCount<kDotRows>(count, [&](auto constant) {
+        MultiplyTile<decltype(constant)::value, HasZeroPoints>(
             chunk, values + row, depth, product.sums + row * kPanelColumns, lookahead);
       });
+      if (completion.call) completion.call(completion.context, row, count);
     }
   }
 }

@@ -78,6 +78,26 @@ struct Panel {
   size_t block_size;
 };
 
+// A panel's sums become scale * sum + bias[column].
+struct Affine {
+  float scale;
+  const float* bias;
+};
+
+// The epilogue that a float32 microkernel runs on its registers: out = affine(sums) + residual.
+struct Destination {
+  float* out;             // or null
+  const float* residual;  // or null
+  size_t stride;
+  Affine affine;
+};
+
+// Called as soon as some rows have their sums. What it stores drains while the next rows multiply.
+struct Completion {
+  void (*call)(const void* context, size_t row, size_t rows);  // or null
+  const void* context;
+};
+
 // sums[row][column] (+)= rows[row][0, depth) . panel[begin, begin + depth)[column]
 struct Product {
   Panel panel;
@@ -85,12 +105,14 @@ struct Product {
   size_t depth;  // a multiple of kDepthStep
   const void* rows;
   size_t row_count;
-  size_t chunk_stride;  // in rows
-  bool lone_row;        // the whole input has one row, which is summed in several chains
+  size_t row_stride, chunk_stride;  // in bytes. Int8Chunks are adjacent.
+  bool lone_row;  // the whole input has one row, which is summed in several chains
   float* sums;
   bool accumulate;
-  float* decoded;       // room for one chunk of the panel as float32, or null
-  uintptr_t next_read;  // where the caller's next product starts reading weights
+  float* decoded;           // room for this depth of the panel as float32, or null
+  uintptr_t next_read;      // where the caller's next product starts reading weights
+  Destination destination;  // takes the place of `sums` at the end
+  Completion completion;
 };
 
 using Microkernel = void (*)(const Product&);
@@ -110,12 +132,6 @@ struct RowPiece {
   size_t rows, count;
   const float* factors;
   const float* weights;
-};
-
-// A panel's sums become scale * sum + bias[column].
-struct Affine {
-  float scale;
-  const float* bias;
 };
 
 struct Scan {

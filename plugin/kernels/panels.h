@@ -12,7 +12,6 @@ class DenseChunk {
   using Element = typename Format::Element;
   static constexpr size_t kStepBytes = kDepthStep * kPanelColumns * sizeof(Element);
 
-  explicit DenseChunk(const Element* weights) : weights_(weights) {}
   DenseChunk(const Panel& panel, size_t begin, size_t)
       : weights_(static_cast<const Element*>(panel.weights) + begin * kPanelColumns) {}
 
@@ -21,8 +20,20 @@ class DenseChunk {
     return Format::Read(weights_ + (k + j) * kPanelColumns + column);
   }
 
- private:
+ protected:
   const Element* weights_;
+};
+
+// Of two vectors, the first has the even columns and the second the odd: half the work to decode.
+class PairedChunk : public DenseChunk<Bfloat16> {
+ public:
+  using DenseChunk::DenseChunk;
+
+  GLUFUSE_INLINE Floats At(size_t k, size_t j, size_t column) const {
+    const size_t odd = column / kLanes % 2;
+    const Words pairs = Load<Words>(weights_ + (k + j) * kPanelColumns + column - odd * kLanes);
+    return (Floats)(odd ? pairs & 0xffff0000 : pairs << 16);
+  }
 };
 
 class FourBitChunk {
@@ -88,6 +99,11 @@ class DequantizedChunk : public FourBitChunk {
   }
 };
 
+// For the chunk that starts `done` into a product.
+GLUFUSE_INLINE const void* RowsAt(const Product& product, size_t done) {
+  return static_cast<const char*>(product.rows) + done / kChunkDepth * product.chunk_stride;
+}
+
 // Spreads the prefetch of the weights that come next evenly over the steps that use these.
 class Lookahead {
  public:
@@ -103,6 +119,17 @@ class Lookahead {
     GLUFUSE_UNROLL
     for (size_t line = 0; line < Bytes; line += kCacheLine) Prefetch<2>(address_ + line);
     address_ += stride_;
+  }
+
+  // The same in kDepthStep parts, since a burst of prefetches holds up the loads behind it.
+  template <size_t Bytes>
+  GLUFUSE_INLINE void StepPart(size_t part) {
+    GLUFUSE_UNROLL
+    for (size_t line = 0; line != Bytes; line += kCacheLine) {
+      if (line * kDepthStep >= part * Bytes && line * kDepthStep < (part + 1) * Bytes)
+        Prefetch<2>(address_ + line);
+    }
+    if (part + 1 == kDepthStep) address_ += stride_;
   }
 
  private:

@@ -154,6 +154,8 @@ void ScanColumnsAs(const Scan scan, size_t columns, float* sums) {
   // The tail's sums stay in a register: reading back a partial store stalls.
   const size_t whole = columns / kLanes * kLanes;
   Floats tail_sums = {};
+  // The processor's own prefetch does not follow a strip from one row to the next.
+  const size_t ahead = (scan.reverse ? 0 - scan.stride : scan.stride) * sizeof(Element);
   for (size_t step = 0; step < scan.length; ++step) {
     Element* out = static_cast<Element*>(scan.out) + offset(step);
     const bool adds = step > 0 || !scan.exclusive;
@@ -162,6 +164,10 @@ void ScanColumnsAs(const Scan scan, size_t columns, float* sums) {
     const float* previous = sums;
     if (kOutputHoldsSums && step > 0) previous = static_cast<float*>(scan.out) + offset(step - 1);
     for (size_t i = 0; i < whole; i += kLanes) {
+      if (columns < scan.stride) {
+        Prefetch<2>(reinterpret_cast<uintptr_t>(in + i) + ahead);
+        Prefetch<2>(reinterpret_cast<uintptr_t>(out + i) + ahead);
+      }
       Floats sum = adds ? Format::Read(in + i) : Floats{};
       if (step > 0) sum += Load<Floats>(previous + i);
       if (!kOutputHoldsSums) Store(sum, sums + i);

@@ -27,6 +27,23 @@ GLUFUSE_INLINE Floats ToFloats(Ints x) { return __builtin_convertvector(x, Float
 // Adding this rounds a float below 2^22 to an integer, and leaves that integer in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 
+// sum += a * b, in the sum's own register. Left to choose, GCC moves and spills a tile's sums.
+GLUFUSE_INLINE void Accumulate(Floats& sum, Floats a, Floats b) {
+#ifdef GLUFUSE_HAS_FMA231
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = Fma(a, b, sum);
+#endif
+}
+
+// Or GCC loads the vector again for each use.
+GLUFUSE_INLINE Floats InRegister(Floats x) {
+#ifdef GLUFUSE_HAS_FMA231
+  __asm__("" : "+v"(x));
+#endif
+  return x;
+}
+
 // An address, not a pointer: it may lie past the end of the tensor.
 template <int CacheLevel>
 GLUFUSE_INLINE void Prefetch(uintptr_t address) {
@@ -122,6 +139,14 @@ template <class Pick>
 GLUFUSE_INLINE Floats Shuffle(Floats a, Floats b) {
   return Shuffle<Pick>(a, b, std::make_index_sequence<kLanes>{});
 }
+
+// The first or second half of a's and b's lanes in turn.
+template <size_t Half>
+struct InTurn {
+  static constexpr uint32_t At(size_t lane) {
+    return uint32_t((Half * kLanes + lane) / 2 + lane % 2 * kLanes);
+  }
+};
 
 template <size_t Parity>
 struct EveryOther {

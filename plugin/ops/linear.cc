@@ -22,14 +22,15 @@ class Linear : public ProjectingKernel {
     const Source source = SourceOf(context, x);
     const size_t count = matrices_.size();
     Result results[kMostProjections];
+    size_t columns = 0;
     for (size_t i = 0; i < count; ++i) {
+      columns += matrices_[i].width();
       results[i] = Result(context, i, x, matrices_[i].width(), adds_residual_);
     }
     if (results[0].is_empty()) return;
     Matrix matrices[kMostProjections];
     ForEachBlock(context, x, matrices, [&](Block& block) {
-      const Rows rows = block.TakeRows(source.depth);
-      block.Load(rows, source);
+      const Rows rows = block.Read(source, columns);
       ToOutput epilogues[kMostProjections];
       Job jobs[kMostProjections];
       for (size_t i = 0; i < count; ++i) {

@@ -31,10 +31,10 @@ void Mlp::Run(Context& context) const {
   const size_t inner = matrices_.size() - 1;
   const Matrix *value = inner == 2 ? &matrices[1] : nullptr, &down = matrices[inner];
   ForEachBlock(context, x, matrices, [&](Block& block) {
-    const Rows input = block.TakeRows(source.depth), hidden = block.TakeRows(HiddenTile());
+    const Rows input = block.Read(source, inner * HiddenSize()),
+               hidden = block.TakeRows(HiddenTile());
     float* totals = TotalsRowBytes() ? block.Take(TotalsRowBytes()) : nullptr;
     const ToOutput store(down, {}, result.From(block.first_row()));
-    block.Load(input, source);
     for (size_t first = 0; first < HiddenSize(); first += HiddenTile()) {
       const size_t units = std::min(HiddenTile(), HiddenSize() - first);
       const ToRows activate(matrices[0], value, activation_, hidden, first);

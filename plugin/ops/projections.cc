@@ -28,17 +28,19 @@ Projections Projections::Read(const Attributes& attributes, const Storage& stora
 Result::Result(Context& context, size_t index, const Tensor& x, size_t width, bool adds_residual)
     : shape_(x.shape), output_{x.type, nullptr, nullptr} {
   shape_.back() = int64_t(width);
-  whole_ = shape_;
+  Shape larger;
   if (adds_residual) {
     const Tensor residual = context.Input(kResidualInput);
     if (residual.shape == shape_) {
       output_.residual = static_cast<const float*>(residual.data);
     } else {
-      whole_ = Operands::Broadcast(shape_, residual.shape).shape;
+      larger = Operands::Broadcast(shape_, residual.shape).shape;
       broadcast_ = residual;
     }
   }
-  output_.data = context.Output(whole_, index);
+  const Shape& whole = broadcast_ ? larger : shape_;
+  count_ = ElementCount(whole);
+  output_.data = context.Output(whole, index);
 }
 
 void Result::AddBroadcastResidual(Context& context) const {
@@ -46,7 +48,7 @@ void Result::AddBroadcastResidual(Context& context) const {
   const Operands operands = Operands::Broadcast(shape_, broadcast_->shape);
   float* y = static_cast<float*>(output_.data);
   const auto* residual = static_cast<const float*>(broadcast_->data);
-  const size_t count = ElementCount(whole_);
+  const size_t count = count_;
   if (count == ElementCount(shape_)) {
     const auto add = [&](const void*, const void* added, size_t out, size_t length) {
       for (size_t i = 0; i < length; ++i) y[out + i] += static_cast<const float*>(added)[i];
@@ -104,10 +106,11 @@ Source ProjectingKernel::SourceOf(Context& context, const Tensor& x) const {
 void ProjectingKernel::ForEachBlock(Context& context, const Tensor& x,
                                     Matrix (&matrices)[kMostProjections],
                                     const std::function<void(Block&)>& body) const {
-  Demand demand{ElementCount(x.shape, 0, x.shape.size() - 1), row_bytes_, 0, 0};
+  Demand demand{ElementCount(x.shape, 0, x.shape.size() - 1), row_bytes_, 0, 0, 0};
   for (size_t i = 0; i < matrices_.size(); ++i) {
     matrices[i] = matrices_[i].Read(context);
     demand.weights += matrices[i].Panels() * kPanelColumns * RoundUp(matrices[i].depth, kDepthStep);
+    demand.depth = std::max(demand.depth, matrices[i].depth);
     demand.weight_bytes += matrices[i].WeightBytes();
   }
   Driver(context, method_, limits_, demand).ForEachBlock(body);

@@ -30,12 +30,13 @@ class Result {
   Result(Context& context, size_t index, const Tensor& x, size_t width, bool adds_residual);
 
   // Whether there is anything to compute.
-  bool is_empty() const { return ElementCount(whole_) == 0; }
+  bool is_empty() const { return count_ == 0; }
   Output From(size_t row) const { return output_.From(row * size_t(shape_.back())); }
   void AddBroadcastResidual(Context& context) const;
 
  private:
-  Shape shape_, whole_;
+  Shape shape_;       // of the product
+  size_t count_ = 0;  // of the output's elements
   Output output_;
   std::optional<Tensor> broadcast_;
 };

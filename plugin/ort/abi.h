@@ -76,6 +76,10 @@ constexpr int kIntAttribute = 1;
     (const KernelContext*, void (*)(void*, size_t), size_t, size_t, void*))
 // clang-format on
 
+// Since 1.24, at this index. It spares each run several allocations.
+using GetShapeInPlace = Status* (*)(const Value*, int* type, const int64_t** sizes, size_t* rank);
+constexpr size_t kGetShapeInPlace = 414;
+
 using Slot = void (*)();
 
 struct ApiBase {

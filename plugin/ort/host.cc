@@ -9,6 +9,9 @@ Runtime::Runtime(const Slot* table, const char* version) : Api(table) {
   int major = 0, minor = 0;
   std::sscanf(version, "%d.%d", &major, &minor);
   saturates_int32_sums = std::pair(major, minor) >= std::pair(1, 27);
+  if (std::pair(major, minor) >= std::pair(1, 24)) {
+    get_shape_in_place = reinterpret_cast<GetShapeInPlace>(table[kGetShapeInPlace]);
+  }
   Check(CreateCpuMemoryInfo(kArenaAllocator, kDefaultMemory, &cpu_memory));
 }
 
@@ -45,6 +48,13 @@ void* Runtime::DataOf(const Value* value) const {
 }
 
 Tensor Runtime::Read(const Value* value) const {
+  if (get_shape_in_place) {
+    int type = 0;
+    const int64_t* sizes = nullptr;
+    size_t rank = 0;
+    Check(get_shape_in_place(value, &type, &sizes, &rank));
+    return {Type(type), Shape(sizes, sizes + rank), DataOf(value)};
+  }
   TensorInfo* info = nullptr;
   Check(GetTensorTypeAndShape(value, &info));
   const Owned<TensorInfo> owned(info, ReleaseTensorTypeAndShapeInfo);

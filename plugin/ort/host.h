@@ -23,6 +23,7 @@ struct Runtime : Api {
 
   MemoryInfo* cpu_memory = nullptr;
   bool saturates_int32_sums;
+  GetShapeInPlace get_shape_in_place = nullptr;
 };
 
 template <class Object>

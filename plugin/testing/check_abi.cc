@@ -21,6 +21,13 @@ constexpr bool Alike(A (*)(Ours...), B (*)(Theirs...)) {
   static_assert(Alike(decltype(Api::name){}, decltype(OrtApi::name){}));
 GLUFUSE_ORT_FUNCTIONS(CHECK_FUNCTION)
 
+#if ORT_API_VERSION >= 24
+static_assert(offsetof(OrtApi, GetTensorElementTypeAndShapeDataReference) ==
+              kGetShapeInPlace * sizeof(Slot));
+static_assert(Alike(GetShapeInPlace{},
+                    decltype(OrtApi::GetTensorElementTypeAndShapeDataReference){}));
+#endif
+
 #define CHECK_MEMBER(Ours, Theirs, name)                         \
   static_assert(offsetof(Ours, name) == offsetof(Theirs, name)); \
   static_assert(Alike(decltype(Ours::name){}, decltype(Theirs::name){}));

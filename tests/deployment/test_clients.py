@@ -111,7 +111,7 @@ def test_optimum(tmp_path):
     )
     before = subprocess.check_output([python, "-c", OPTIMUM, tmp_path], text=True)
     path = tmp_path / "model.onnx"
-    assert glufuse.optimize(path, path).counts == {"MLP": 30}
+    assert glufuse.optimize(path, path).counts == {"MLP": 30, "Linear": 62}
     drop_functions(path)
     after = subprocess.check_output(
         [python, "-c", OPTIMUM, tmp_path, glufuse.library_path()], text=True
@@ -141,7 +141,7 @@ def test_models_that_another_optimizer_saw_first(tool, name, tmp_path):
         tmp_path / "fused.onnx",
     )
     tool(source, other)
-    sites = glufuse.optimize(other, None, everywhere=True, skip=["MLP"]).counts
+    sites = glufuse.optimize(other, None, everywhere=True, skip=["MLP", "Linear"]).counts
     assert sites == MANIFEST[source.name]["sites"]
     counts = glufuse.optimize(other, fused, everywhere=True).counts
     assert counts == glufuse.optimize(source, None, everywhere=True).counts

@@ -24,34 +24,50 @@ def sessions(path, folder, **options):
     return stock, library.open_session(folder / "fused.onnx", library.session_options(plugin=True))
 
 
+# Besides its MLP, a layer of SmolLM2 has two nodes. Then come the embedding and the head.
+SMOLLM2 = {"MLP": 30, "Linear": 2 * 30 + 2}
+
+
 @pytest.mark.parametrize(
-    ("name", "kind", "count"),
+    ("name", "counts", "glu"),
     [
-        ("smollm2", "SwiGLU", 30),
-        ("smollm2-fp16", "SwiGLU", 30),
-        ("smollm2-int4", "SwiGLU", 30),
-        ("smollm2-genai", "SwiGLU", 30),
-        ("smollm2-genai-int4", "SwiGLU", 30),
-        ("flan-t5-encoder", "GeGLU", 8),
-        ("modernbert", "GeGLU", 22),
+        ("smollm2", SMOLLM2, "SwiGLU"),
+        ("smollm2-fp16", SMOLLM2, "SwiGLU"),
+        ("smollm2-int4", SMOLLM2, "SwiGLU"),
+        ("smollm2-genai", SMOLLM2, "SwiGLU"),
+        ("smollm2-genai-int4", SMOLLM2, "SwiGLU"),
+        ("flan-t5-encoder", {"MLP": 8, "Linear": 16}, "GeGLU"),
+        ("modernbert", {"MLP": 22, "Linear": 44}, "GeGLU"),
+        ("minilm", {"MLP": 6, "Linear": 12}, None),
+        ("whisper-decoder", {"MLP": 4, "Linear": 18}, None),
     ],
 )
-def test_every_site_fuses_and_verifies(exported, name, kind, count, tmp_path):
+def test_every_site_fuses_and_verifies(exported, name, counts, glu, tmp_path):
     path = exported(name)
-    assert glufuse.optimize(path, None, skip=["MLP"]).counts == {kind: count}
-    assert glufuse.optimize(path, tmp_path / "fused.onnx").counts == {"MLP": count}
+    if glu:
+        assert glufuse.optimize(path, None, skip=["MLP", "Linear"]).counts == {glu: counts["MLP"]}
+    report = glufuse.optimize(path, tmp_path / "fused.onnx")
+    assert (report.counts, report.warnings) == (counts, [])
     verified = cli.glufuse("verify", path, tmp_path / "fused.onnx")
     assert verified.returncode == 0, verified.stdout + verified.stderr
 
 
-@pytest.mark.parametrize("skip", [[], ["MLP"]])
-@pytest.mark.parametrize(("name", "tolerance"), [("smollm2", 1e-4), ("smollm2-fp16", 1e-2)])
+@pytest.mark.parametrize(
+    ("name", "tolerance", "skip"),
+    [
+        ("smollm2", 1e-4, []),
+        ("smollm2", 1e-4, ["MLP"]),
+        ("smollm2-genai", 1e-4, []),
+        ("smollm2-fp16", 1e-2, []),
+        ("smollm2-fp16", 1e-2, ["MLP"]),
+    ],
+)
 def test_smollm2_generates_the_same(exported, name, tolerance, skip, tmp_path):
     stock, fused = sessions(exported(name), tmp_path, skip=skip)
     prompt = encode(exported(name), PROMPT)
     tokens = language.generate(stock, prompt, 32)
     assert len(set(tokens)) > 10
-    if name == "smollm2":
+    if "fp16" not in name:
         assert language.generate(fused, prompt, 32) == tokens
     expected, actual = (language.step(session, prompt + tokens)[0] for session in (stock, fused))
     error = np.abs(actual - expected).max() / np.abs(expected).max()
@@ -64,7 +80,7 @@ def test_flan_t5_in_float16(exported, skip, tmp_path):
     """At the end-of-text token, its MLPs give values that float16 cannot hold."""
     path = exported("flan-t5-encoder-fp16")
     stock, fused = sessions(path, tmp_path, skip=skip)
-    assert len(models.fused_nodes(onnx.load(tmp_path / "fused.onnx"))) == 8
+    assert len(models.fused_nodes(onnx.load(tmp_path / "fused.onnx"))) >= 8
     fallback = library.open_session(tmp_path / "fused.onnx", library.session_options(plugin=False))
     tokens = np.array([encode(path, "Translate English to German: The house is wonderful.")])
     feeds = {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
@@ -78,7 +94,7 @@ def test_flan_t5_in_float16(exported, skip, tmp_path):
 def test_verify_reaches_flan_t5s_largest_values(exported, tmp_path):
     """Rounding each MLP's result to float16 is wrong, but only at special tokens."""
     path = exported("flan-t5-encoder-fp16")
-    glufuse.optimize(path, tmp_path / "fused.onnx")
+    glufuse.optimize(path, tmp_path / "fused.onnx", skip=["Linear"])
     assert cli.glufuse("verify", path, tmp_path / "fused.onnx").returncode == 0
     model = ir.load(tmp_path / "fused.onnx")
     for node in [node for node in model.graph if node.domain == "glufuse"]:
@@ -115,6 +131,14 @@ def test_four_bit_perplexity(exported, sampled_text, name, tmp_path):
     )
     print(f"{name}: perplexity {stock:.3f} before, {fused:.3f} after")
     assert fused == pytest.approx(stock, rel=0.01)
+
+
+def test_whispers_merged_decoder_holds_each_weight_once(exported, tmp_path):
+    """Both branches of its If read them, and its embedding is its head."""
+    path = exported("whisper-decoder").with_name("decoder_model_merged.onnx")
+    assert glufuse.optimize(path, tmp_path / "fused.onnx").counts["MLP"] == 2 * 4
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 0.55 * path.stat().st_size
+    assert cli.glufuse("verify", path, tmp_path / "fused.onnx").returncode == 0
 
 
 @pytest.mark.parametrize(("name", "count"), [("detector", 57), ("efficientnet-b0", 49)])

@@ -21,7 +21,7 @@ def fused_ops(model):
 @pytest.mark.parametrize("form", ["transposed", "gemm", "genai", "copied"])
 def test_a_tied_table_is_stored_once(form, exact_in, tmp_path):
     original = embedding_model(form, 96, 64, exact_in=exact_in)
-    model = models.fuse(original, everywhere=False)[0]
+    model = models.fuse(original)[0]
     assert fused_ops(model) == ["TiedEmbedding", "Linear"]
     assert stored_bytes(model) - 96 * 64 * np.dtype(exact_in).itemsize < 16
     models.assert_same_results(original, model, FEEDS)
@@ -62,7 +62,7 @@ def test_a_float16_model_ties_its_table_too():
 @pytest.mark.parametrize("zero_points", [False, True])
 def test_a_four_bit_table_is_stored_once(zero_points, tmp_path):
     original = quantized_embedding(96, zero_points=zero_points).model()
-    model = models.fuse(original, everywhere=False)[0]
+    model = models.fuse(original)[0]
     suffix = "Q4Z" if zero_points else "Q4"
     assert fused_ops(model) == [f"TiedEmbedding{suffix}", f"Linear{suffix}"]
     back = models.restored(model, tmp_path)
@@ -73,9 +73,24 @@ def test_a_four_bit_table_is_stored_once(zero_points, tmp_path):
 
 
 def test_a_head_is_left_alone_if_its_table_would_stay_beside_it():
-    original = embedding_model("transposed")
+    original = embedding_model("transposed", 8192, 384)
     original.graph.node[0].op_type = "GatherND"
     original.graph.input[0].type.tensor_type.shape.dim.add().dim_value = 1
     report = models.fuse(original, everywhere=False)[1]
     assert not report.sites
     assert [near.code for near in report.left_alone] == ["held_twice"]
+
+
+@pytest.mark.parametrize(
+    ("form", "count", "depth", "expected"),
+    [
+        ("gemm", 8192, 384, ["TiedEmbedding", "Linear"]),
+        ("gemm", 2048, 384, []),
+        ("alone", 70, 256, ["Embedding"]),
+        ("alone", 70, 24, []),
+    ],
+)
+def test_by_default_only_where_it_pays(form, count, depth, expected):
+    assert (
+        fused_ops(models.fuse(embedding_model(form, count, depth), everywhere=False)[0]) == expected
+    )

@@ -86,6 +86,7 @@ def test_what_is_no_epilogue_stays_outside(body, outputs, rest, tmp_path):
         ("n = Neg(w) y = MatMul(x, n)", "T[3,10] y", "not_constant"),
         ("y = MatMul(x, w) n = Neg(w)", "T[3,10] y, T[6,10] n", "held_twice"),
         ("y = MatMul(square, w)", "T[6,10] y", "no_gain"),
+        ("y = MatMul(x, w)", "T[3,10] y", "no_gain"),
         ('y = Einsum<equation="bk,kh->hb">(x, w)', "T[10,3] y", None),
         ("n = Transpose(r) y = MatMul(n, x)", "T[10,6] y", None),
     ],
@@ -210,3 +211,24 @@ def test_weights_that_cannot_be_rounded_stay_wide_with_a_note():
     (site,) = models.fuse(layer.model(), weights="float16")[1].sites
     assert site.weights == "float32"
     assert "does not fit float16" in site.note
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [
+        (Layer(384, (384,), biased=True), None),
+        (Layer(576, (576,), residual=True), None),
+        (Layer(576, (576, 192, 192)), None),
+        (Layer(768, (2304,)), None),
+        (Layer(384, (1536,), "GeGLU", 384), None),
+        (Layer(64, (64,), block_size=32, level=4), None),
+        (Layer(384, (384,)), "nothing around it"),
+        (Layer(2000, (5,), biased=True), "too narrow"),
+        (Layer(2000, (5,), block_size=32, level=4), "too narrow"),
+        (Layer(4, (4096,), "GeGLU", biased=True), "too shallow"),
+    ],
+)
+def test_by_default_only_where_it_pays(layer, reason):
+    report = models.fuse(layer.model(), everywhere=False)[1]
+    assert len(report.sites) == (reason is None)
+    assert (reason or "") in models.reasons(report)

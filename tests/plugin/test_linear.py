@@ -87,7 +87,7 @@ def test_any_workspace_and_thread_count_give_the_same_bits_within_the_scratch(ke
             stated = models.attributes(model.graph.node[0])
             result = kernel.run(model, *LAYERS[name].operands(rows), threads=threads)
             allowed = threads * stated["workspace_bytes"] + stated["shared_workspace_bytes"]
-            assert 0 < result.peak_scratch <= allowed
+            assert result.peak_scratch <= allowed
             outputs.add(b"".join(output.tobytes() for output in result.outputs))
         assert len(outputs) == 1
 
@@ -105,7 +105,7 @@ def test_a_narrow_output_has_tasks_for_sixteen_threads(kernel, rows, depth, widt
 def test_every_step_of_an_mlp_has_tasks_for_sixteen_threads(kernel):
     block = Block((1024, 1024, 64))
     steps = kernel.run(models.fuse(block.model())[0], block.rows(264)).tasks
-    assert len(steps) == 3
+    assert len(steps) == 3  # the first lays out the rows
     assert min(steps[1:]) >= 16
 
 

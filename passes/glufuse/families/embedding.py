@@ -20,6 +20,10 @@ from glufuse.options import Options
 from glufuse.shapes.known import Array
 
 _SAMPLED_INDICES = 67
+# Shorter entries are copied faster than they are widened.
+_LEAST_DEPTH = 256
+# Reading a column of packed weights costs as much as multiplying by a hundred.
+_LEAST_TIED_ENTRIES = 8192
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +81,13 @@ class Embedding(Site):
             rows = op.widen_weights(op.Gather(parts[0], indices))
         # As in `Body.narrow`; but this Cast outlasts the optimizer, and an Identity would not.
         return [op.Sum(rows)]
+
+    def why_unprofitable(self, facts: Facts) -> str | None:
+        if self.is_tied and self.matrix.width < _LEAST_TIED_ENTRIES:
+            return "its table is too small for the head's gain to pay for a slower lookup"
+        if not self.is_tied and self.matrix.depth < _LEAST_DEPTH:
+            return "its entries are too short to be widened as fast as they are copied"
+        return None
 
     def sample_shape(self, facts: Facts) -> Shape:
         return short_shape(facts, self.indices, -1, _SAMPLED_INDICES) or (_SAMPLED_INDICES,)

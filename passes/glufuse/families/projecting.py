@@ -13,6 +13,7 @@ import onnx_ir as ir
 from glufuse import ops
 from glufuse.body import Body, number
 from glufuse.facts import Facts
+from glufuse.families import costs
 from glufuse.families.elementwise import Elementwise
 from glufuse.families.site import Form, Inputs, Shape, Site, upper_bounds
 from glufuse.formats import Matrix
@@ -134,6 +135,23 @@ class Projecting(Site):
 
     def needs_float32(self, facts: Facts) -> bool:
         return self.dtype != ops.FLOAT32
+
+    def why_unprofitable(self, facts: Facts) -> str | None:
+        widths = []  # of each elementwise node that ONNX Runtime would run
+        for projection in self.projections:
+            widths += [projection.matrix.width] * (projection.bias is not None)
+        first, last = self.matrices[0].width, self.matrices[-1].width
+        widths += [last] * (self.residual is not None)
+        columns = 0
+        if self.activation:
+            widths += [first] * (1 + self.activation.has_value)
+            columns += 0 if self.activation.gate is ops.REGLU else 2 * first
+        # Each projection of a group would read the input anew.
+        columns += sum(matrix.width for matrix in self.matrices) * (not self.has_epilogue)
+        sizes = facts.shape(self.x)
+        rows = None if sizes is None else product(sizes[:-1])
+        nodes = len(widths) + (self.normalization is not None)
+        return costs.why_slower(self.matrices, rows, columns + sum(widths), nodes)
 
     def _rows(self, facts: Facts, options: Options) -> int | None:
         shape = upper_bounds(facts, self.x, options)

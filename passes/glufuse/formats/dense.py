@@ -23,6 +23,7 @@ class Dense(Matrix):
     PRODUCTS = ("MatMul", "Gemm", "com.microsoft.FusedMatMul", "Einsum")
     LOOKUPS = ("Gather",)
     MAY_ROUND = True
+    COST = 1.02
 
     weight: Weight
 

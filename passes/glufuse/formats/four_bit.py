@@ -26,6 +26,7 @@ _BYTE = ir.DataType.UINT8
 class FourBit(Matrix):
     PRODUCTS = ("com.microsoft.MatMulNBits",)
     LOOKUPS = ("com.microsoft.GatherBlockQuantized",)
+    COST = 1.15
 
     codes: Weight
     scales: Weight

@@ -42,6 +42,8 @@ class Matrix(ABC):
     LOOKUPS: ClassVar[tuple[str, ...]]
     # Whether `--weights` applies.
     MAY_ROUND: ClassVar[bool] = False
+    # The time of our float32 product over ONNX Runtime's, for many rows and cached weights.
+    COST: ClassVar[float]
 
     depth: int
     stored_width: int

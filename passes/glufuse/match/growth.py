@@ -115,7 +115,10 @@ class Growth:
             results = tuple(member.output for member in members)
             return Linear(projections=tuple(members), results=results, dtype=dtype)
 
-        allowed = [member for member in siblings if self._is_allowed(site_of([member]))]
+        # Whether they pay is asked of the group.
+        allowed = [
+            member for member in siblings if self._is_allowed(site_of([member]), is_whole=False)
+        ]
         for start in range(0, len(allowed), linear.MOST_PROJECTIONS):
             group = site_of(allowed[start : start + linear.MOST_PROJECTIONS])
             self._admit(self._with_normalization(group))
@@ -162,9 +165,9 @@ class Growth:
             return False
         return True
 
-    def _is_allowed(self, site: Site) -> bool:
+    def _is_allowed(self, site: Site, *, is_whole: bool = True) -> bool:
         try:
-            self._obstacles.require_none(site)
+            self._obstacles.require_none(site, is_whole=is_whole)
         except Refused as refused:
             self.refusals.append(refused.at(site.kind, site.output))
             return False

@@ -48,7 +48,7 @@ class Obstacles:
         """Whether it comes from the model's own tensors, though a caller may override them."""
         return value in self._folded or value.is_initializer()
 
-    def require_none(self, site: Site) -> None:
+    def require_none(self, site: Site, *, is_whole: bool = True) -> None:
         target = self._options.target
         if 0 in (self._facts.shape(site.operands[0]) or ()):
             raise Refused(Code.SHAPE, "it is statically empty")
@@ -59,6 +59,8 @@ class Obstacles:
         self._require_budget(site)
         if not self._options.everywhere:
             self._require_profit(site)
+            if is_whole and (slower := site.why_unprofitable(self._facts)):
+                raise Refused(Code.NO_GAIN, slower)
         if profit.is_blocked(site, self._blocked):
             raise Refused(
                 Code.BLOCKED_LAYOUT,
@@ -96,8 +98,6 @@ class Obstacles:
                         f"the weight '{source.name}' is read elsewhere, so it would be held twice"
                     )
                     raise Refused(Code.HELD_TWICE, reason)
-        if slower := site.why_unprofitable(self._facts):
-            raise Refused(Code.NO_GAIN, slower)
 
 
 def _may_expand(facts: Facts, node: ir.Node) -> bool:

@@ -16,6 +16,7 @@ constexpr size_t kDotRows = 4;
 constexpr size_t kDotVectors = 2;
 
 GLUFUSE_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+#define GLUFUSE_HAS_FMA231
 GLUFUSE_INLINE Floats Min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 GLUFUSE_INLINE Floats Max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 

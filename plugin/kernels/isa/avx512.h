@@ -19,6 +19,7 @@ constexpr size_t kDotVectors = 2;
 constexpr __mmask16 kAllLanes = 0xffff;
 
 GLUFUSE_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+#define GLUFUSE_HAS_FMA231
 GLUFUSE_INLINE Floats Min(Floats a, Floats b) { return _mm512_maskz_min_ps(kAllLanes, a, b); }
 GLUFUSE_INLINE Floats Max(Floats a, Floats b) { return _mm512_maskz_max_ps(kAllLanes, a, b); }
 

@@ -1,0 +1,56 @@
+"""Whether a node of projections keeps up with the nodes that it replaces.
+
+A float product alone is no faster than ONNX Runtime's, so a node has to make up for its padding
+and its own steps with the work that it takes over. Costs are in multiply-adds for one row, and are
+fitted to benchmarks/sweep.py.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from glufuse.formats import Matrix
+from glufuse.tiling.gemm import DEPTH_STEP, PANEL
+
+_STOCK_PANEL = 16
+# For each column: our loops' setup and stores, and one of ONNX Runtime's elementwise passes.
+_COLUMN, _PASS = 10, 8
+_PARTIAL_PANEL = 1000  # whose stores are masked
+_NODE = 25_000  # of starting one, whatever its rows
+# With one row, the setup for each column is dearer.
+_LONE_COLUMN = 64
+_LONE_MARGIN = 1.2
+# From this many weights on, ONNX Runtime's product leaves the L2 cache and slows to ours.
+_LARGE = 1 << 19
+_MARGIN = 1.03
+
+
+def why_slower(
+    matrices: Sequence[Matrix], rows: int | None, passed_columns: int, other_nodes: int
+) -> str | None:
+    """`passed_columns` sums the elementwise passes that `other_nodes` make over each row."""
+    if matrices[0].quantizes_rows:
+        is_narrow = all(matrix.width < _STOCK_PANEL < matrix.depth for matrix in matrices)
+        return "its output is too narrow to get faster" if is_narrow else None
+    is_large = sum(matrix.depth * matrix.width for matrix in matrices) >= _LARGE
+    if not is_large and len(matrices) == 1 and not other_nodes:
+        return "it is a small product with nothing around it to take in"
+    ours = stock = columns = 0.0
+    for matrix in matrices:
+        width = _round_up(matrix.width, PANEL)
+        ours += width * _round_up(matrix.depth, DEPTH_STEP) * (1 if is_large else matrix.COST)
+        ours += _PARTIAL_PANEL * (width != matrix.width)
+        stock += _round_up(matrix.width, _STOCK_PANEL) * matrix.depth
+        columns += width
+    # Our node takes as long to start as two of ONNX Runtime's.
+    starts = _NODE * (len(matrices) + other_nodes - 2)
+    saved = _PASS * passed_columns + (starts / rows if rows else 0)
+    if ours + _COLUMN * columns > _MARGIN * (stock + saved):
+        return "its matrices are too narrow or too shallow to get faster"
+    if ours + _LONE_COLUMN * columns > _LONE_MARGIN * stock + starts / 2 + _NODE / 2:
+        return "its matrices are too shallow to get faster for a few rows"
+    return None
+
+
+def _round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
