@@ -1,8 +1,9 @@
-"""SmolLM2-135M in llama.cpp at Q4_0, for context. Needs llama-quantize and llama-bench on PATH."""
+"""SmolLM2-135M in llama.cpp, for context. Needs llama-quantize and llama-bench on PATH."""
 
 from __future__ import annotations
 
 import json
+import statistics
 import subprocess
 import tempfile
 from pathlib import Path
@@ -43,19 +44,21 @@ def write_gguf(path: Path) -> None:
     writer.close()
 
 
+def time_of(path: Path, flags: list[str]) -> str:
+    options = ["-t", str(harness.THREADS), "-r", "20", "-o", "json", *flags]
+    (result,) = json.loads(subprocess.check_output(["llama-bench", "-m", path, *options]))
+    return harness.duration(statistics.median(result["samples_ns"]) / 1e9 / max(result["n_gen"], 1))
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        plain, quantized = Path(folder, "plain.gguf"), Path(folder, "q4_0.gguf")
+        plain, stored = Path(folder, "plain.gguf"), Path(folder, "stored.gguf")
         write_gguf(plain)
-        subprocess.run(
-            ["llama-quantize", plain, quantized, "Q4_0"], check=True, capture_output=True
-        )
-        harness.header("llama.cpp, Q4_0", "Time")
-        for work, flags in WORKS.items():
-            options = ["-t", str(harness.THREADS), "-r", "20", "-o", "json", *flags]
-            output = subprocess.check_output(["llama-bench", "-m", quantized, *options])
-            (result,) = json.loads(output)
-            harness.row(work, harness.duration(result["avg_ns"] / 1e9 / max(result["n_gen"], 1)))
+        harness.header("llama.cpp", *WORKS)
+        for storage in ("BF16", "Q4_0"):
+            quantize = ["llama-quantize", str(plain), str(stored), storage]
+            subprocess.run(quantize, check=True, capture_output=True)
+            harness.row(storage, *(time_of(stored, flags) for flags in WORKS.values()))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Fuse gated activations and MLPs in ONNX models, and run them in ONNX Runtime."""
+"""Fuse projections, MLPs and gated activations in ONNX models, and run them in ONNX Runtime."""
 
 from glufuse import tiling
 from glufuse.api import optimize, restore

@@ -52,7 +52,7 @@ def fuse(
     # Going on until nothing is found also means that a second run changes nothing.
     failed: set[Place] = set()
     spelling = Spelling(model)
-    with versions.weights_as_constants(model):
+    with spelling.putting_back(), versions.weights_as_constants(model):
         for turn in range(_MOST_TURNS):
             progress("Matching", 0, 0)
             store = Store(opset, options.weights)
@@ -68,7 +68,6 @@ def fuse(
                 break
             replacements = _plan(facts, matches.sites, options, store, progress)
             apply(model, facts, _check(model, facts, replacements, report, failed, progress))
-    spelling.put_back()
 
     fused = {(site.kind, site.output) for site in report.sites}
     report.left_alone = [

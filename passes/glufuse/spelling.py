@@ -6,7 +6,8 @@ MatMulNBitsMlp is those, and an MLP without its last projection.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -55,7 +56,14 @@ class Spelling:
             node.graph.remove(node, safe=True)
             self._spelled.append(_Spelled(node, op.nodes, results, readers))
 
-    def put_back(self) -> None:
+    @contextlib.contextmanager
+    def putting_back(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._put_back()
+
+    def _put_back(self) -> None:
         """Those of which no part was fused."""
         for original, parts, results, readers in self._spelled:
             graph = parts[0].graph

@@ -192,9 +192,9 @@ size_t Driver::ScratchBytes(size_t rows) const {
 // Zero unless each task should take a few rows through all the steps, with no waiting between.
 size_t Driver::RowsOfATask() const {
   const size_t tile_rows = method_.set.floats->tile_rows;
-  const size_t tiles = demand_.rows / tile_rows / (kTasksPerStep / 4);
+  const size_t tiles = demand_.rows / tile_rows / kLeastTasks;
   if (demand_.weight_bytes > kCachedWeightBytes || tiles == 0) return 0;
-  for (size_t rows = std::clamp<size_t>(tiles / 4, 1, kMostTaskTiles) * tile_rows; rows > 0;
+  for (size_t rows = std::clamp<size_t>(tiles / 2, 1, kMostTaskTiles) * tile_rows; rows > 0;
        rows -= tile_rows) {
     const size_t bytes = RoundUp(rows * demand_.row_bytes, kCacheLine) + ScratchBytes(rows);
     if (rows <= limits_.rows && bytes <= limits_.worker_bytes) return rows;

@@ -11,7 +11,15 @@ RANDOM = np.random.default_rng(0)
 SHAPES = {"w": (6, 10), "w2": (6, 10), "v": (6, 4), "z": (6, 3), "wt": (10, 6), "square": (6, 6)}
 SHAPES |= {"bias": (10,), "gain": (6,), "rows": (3, 10), "stack": (2, 6, 10), "vector": (6,)}
 CONSTANTS = {name: RANDOM.standard_normal(size).astype("float32") for name, size in SHAPES.items()}
-CONSTANTS |= {"eighth": 0.125, "huge": 1e30, "two": 2.0, "three": 3.0, "epsilon": 1e-5}
+CONSTANTS |= {
+    "eighth": 0.125,
+    "huge": 1e30,
+    "up": 1.5 * 2**23,
+    "down": -1.5 * 2**23,
+    "two": 2.0,
+    "three": 3.0,
+    "epsilon": 1e-5,
+}
 CONSTANTS |= {"last": [-1], "first": [0], "cube": [1, 3, 10], "flat": [3, 10]}
 
 
@@ -64,6 +72,7 @@ def test_one_linear(body, tmp_path):
         ("p = MatMul(x, w) y = Div(three, p)", "", ["Div"]),
         ("p = MatMul(x, w) y = Mul(p, huge)", "", ["Mul"]),
         ("p = MatMul(x, w) y = Mul(p, bias)", "", ["Mul"]),
+        ("p = MatMul(x, w) q = Add(p, up) y = Add(q, down)", "", ["Add"]),
         ("p = MatMul(x, w) y = Add(p, p)", "", ["Add"]),
         ("p = MatMul(x, w) y = Add(p, bias)", ", T[3,10] p", ["Add"]),
         ("p = MatMul(x, w) y = Relu(p)", ", T[3,10] p", ["Relu"]),
@@ -83,6 +92,7 @@ def test_what_is_no_epilogue_stays_outside(body, outputs, rest, tmp_path):
         ("y = MatMul(x, vector)", "T[3] y", "shape"),
         ("n = Transpose(x) y = Gemm<transA=1>(n, w)", "T[3,10] y", "shape"),
         ("y = Gemm(x, w, r)", "T[3,10] y", "not_constant"),
+        ("y = Gemm<beta=0.0>(x, w, r)", "T[3,10] y", "not_constant"),
         ("n = Neg(w) y = MatMul(x, n)", "T[3,10] y", "not_constant"),
         ("y = MatMul(x, w) n = Neg(w)", "T[3,10] y, T[6,10] n", "held_twice"),
         ("y = MatMul(square, w)", "T[6,10] y", "no_gain"),
@@ -166,15 +176,15 @@ def test_a_weight_is_stored_once_for_all_its_readers(tmp_path):
 @pytest.mark.parametrize("rank", [0, 4])
 def test_adapters_given_as_inputs_work_beside_a_fused_weight(rank):
     """As Olive writes LoRA: each adapter is an input, whose default is empty."""
-    body = "p = MatMul(x, w) l = MatMul(x, down) m = MatMul(l, up) y = Add(p, m)"
-    original = layer_model(body, inputs=", T[6,R] down, T[R,10] up")
-    for name, shape in (("down", (6, 0)), ("up", (0, 10))):
+    body = "p = MatMul(x, w) l = MatMul(x, lora_a) m = MatMul(l, lora_b) y = Add(p, m)"
+    original = layer_model(body, inputs=", T[6,R] lora_a, T[R,10] lora_b")
+    for name, shape in (("lora_a", (6, 0)), ("lora_b", (0, 10))):
         original.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(shape, "f"), name))
     model = models.fuse(original)[0]
     assert models.op_types(model) == ["MatMul", "MatMul", "Linear"]
     feeds = models.draw(original)
     if rank:
-        feeds |= {"down": RANDOM.random((6, rank), "f"), "up": RANDOM.random((rank, 10), "f")}
+        feeds |= {"lora_a": RANDOM.random((6, rank), "f"), "lora_b": RANDOM.random((rank, 10), "f")}
     models.assert_same_results(original, model, feeds)
 
 

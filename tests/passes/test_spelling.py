@@ -1,10 +1,13 @@
 """ONNX Runtime's ops that hold parts of several sites."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from support import models
 from support.blocks import Block
 from support.projections import Layer
+
+import glufuse
 
 SKIP = "com.microsoft.SkipSimplifiedLayerNormalization<epsilon=0.001>"
 
@@ -65,3 +68,10 @@ def test_matmulnbitsmlp(first):
 def test_matmulnbitsmlp_with_another_activation_stays():
     model = models.fuse(four_bit_mlp('x, "", ""', "relu").model())[0]
     assert models.op_types(model) == ["MatMulNBitsMlp", "LinearQ4"]
+
+
+def test_an_error_leaves_the_callers_model_as_it_was():
+    model = ir.from_proto(four_bit_mlp("x, r, gain").model())
+    with pytest.raises(glufuse.GlufuseError, match="minimum of 256"):
+        glufuse.FusePass(workspace_budget=8)(model)
+    assert [node.op_type for node in model.graph] == ["MatMulNBitsMlp", "MatMulNBits"]

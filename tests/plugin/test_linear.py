@@ -10,7 +10,7 @@ from support.edges import BUDGETS, ROWS, SIZES, STORAGE
 from support.projections import ACTIVATIONS, NORMS, Layer
 
 # Around a group of rows, a block of them, and where a task takes its rows through all the steps.
-MANY_ROWS = [47, 48, 49, 95, 96, 97, 131, 132, 133, 263, 264, 265, 529]
+MANY_ROWS = [63, 64, 95, 96, 131, 132, 133, 191, 192, 193, 263, 264, 265, 529]
 NORM = st.sampled_from(["", *NORMS])
 ACTIVATION = st.sampled_from(list(ACTIVATIONS))
 EPILOGUE = {"scale": st.sampled_from([1.0, -0.125]), "residual": st.booleans()}
@@ -94,7 +94,15 @@ def test_any_workspace_and_thread_count_give_the_same_bits_within_the_scratch(ke
 
 @pytest.mark.parametrize(
     ("rows", "depth", "width"),
-    [(2048, 4096, 8), (256, 4096, 32), (128, 1536, 64), (64, 1536, 192), (1, 1536, 576)],
+    [
+        (2048, 4096, 8),
+        (256, 4096, 32),
+        (128, 1536, 64),
+        (64, 1536, 192),
+        (1, 1536, 576),
+        (96, 256, 256),
+        (200, 256, 64),
+    ],
 )
 def test_a_narrow_output_has_tasks_for_sixteen_threads(kernel, rows, depth, width):
     """A task takes at least a panel of 32 columns and a register tile of rows."""

@@ -39,7 +39,10 @@ class Dense(Matrix):
         scale, beta = attributes.get_float("alpha", 1.0), attributes.get_float("beta", 1.0)
         if not math.isfinite(scale):
             raise Refused(Code.NEAR_MISS, f"the scale of {subject} is not finite")
-        return Product(matrix, scale, optional(node, 2) if beta else None, beta)
+        bias = optional(node, 2)
+        if bias and not beta and not facts.is_constant(bias):
+            raise Refused(Code.NOT_CONSTANT, f"the bias '{bias.name}' is not a stored constant")
+        return Product(matrix, scale, bias if beta else None, beta)
 
     @classmethod
     def read_lookup(cls, facts: Facts, node: ir.Node) -> Lookup | None:

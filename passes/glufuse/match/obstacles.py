@@ -16,7 +16,7 @@ from glufuse.match import profit
 from glufuse.options import Options
 from glufuse.refusals import Code, Refused
 from glufuse.shapes.standard_ops import find_schema
-from glufuse.tiling.gemm import LEAST_WORKSPACE
+from glufuse.tiling.gemm import LEAST_WORKSPACE, MOST_WIDTH
 
 Place = tuple[str, ir.Value]  # a site's kind, and one of its outputs
 
@@ -52,6 +52,8 @@ class Obstacles:
         target = self._options.target
         if 0 in (self._facts.shape(site.operands[0]) or ()):
             raise Refused(Code.SHAPE, "it is statically empty")
+        if any(max(matrix.depth, matrix.width) > MOST_WIDTH for matrix in site.matrices):
+            raise Refused(Code.SHAPE, f"a side of its matrix is longer than {MOST_WIDTH}")
         if site.dtype == ops.BFLOAT16 and not target.has_bfloat16:
             raise Refused(Code.TYPE, f"{target.name} has no bfloat16")
         if reason := self._why_unloadable(site):

@@ -24,6 +24,8 @@ _MOST_STEPS = 3
 _MOST_NODES = 4 * _MOST_STEPS
 # Beyond this factor, or its reciprocal, scaling in another order might overflow or underflow.
 _MOST_SCALE = 2.0**20
+# Adding a large number and taking it away again is a way to round, which one sum would undo.
+_MOST_CANCELLATION = 256
 
 
 def read_product(facts: Facts, node: ir.Node | None) -> Projection | None:
@@ -102,11 +104,13 @@ def _step(facts: Facts, projection: Projection, node: ir.Node) -> Projection | N
     return dataclasses.replace(longer, output=node.outputs[0])
 
 
+@np.errstate(over="ignore")
 def scaled(projection: Projection, factor: float) -> Projection:
     bias = None if projection.bias is None else projection.bias * np.float32(factor)
     return dataclasses.replace(projection, scale=projection.scale * factor, bias=bias)
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def with_bias(facts: Facts, projection: Projection, bias: ir.Value, beta: float = 1) -> Projection:
     weight, width = read_weight(facts, bias, "bias"), projection.matrix.width
     lifts_rank = len(weight.shape) > _least_rank(facts, projection)
@@ -114,6 +118,8 @@ def with_bias(facts: Facts, projection: Projection, bias: ir.Value, beta: float 
         raise Refused(Code.SHAPE, f"the bias '{bias.name}' is not one value for each column")
     total = np.zeros(width, np.float32) if projection.bias is None else projection.bias
     added = np.float32(beta) * weight.read().astype(np.float32).ravel()
+    if (np.abs(total) > _MOST_CANCELLATION * np.maximum(np.abs(total + added), 1)).any():
+        raise Refused(Code.NEAR_MISS, f"the bias '{bias.name}' cancels a large one before it")
     return dataclasses.replace(projection, bias=total + added)
 
 

@@ -9,6 +9,7 @@ from glufuse.errors import GlufuseError
 
 PANEL = 32  # columns of weights that are stored together
 DEPTH_STEP = 8
+MOST_WIDTH = 1 << 24  # and depth, that a kernel accepts
 CHUNK = 128  # depth that is multiplied at a time
 
 _PAIR_ROW_BYTES = 2 * PANEL * 4  # one row's sums for a gate panel and a value panel
