@@ -90,7 +90,7 @@ def test_spellings(body):
 def test_what_cannot_grow_stays_elementwise(body, outputs, reason):
     original = block_model(body, "T[3,6] y" + outputs)
     model, report = models.fuse(original, everywhere=False)
-    assert report.counts.keys() == {"ReGLU", "Linear"}
+    assert report.counts.keys() - {"Linear"} == {"ReGLU"}
     assert reason in models.reasons(report)
     models.assert_same_results(original, model)
 

@@ -95,7 +95,7 @@ def test_external_tensors_of_length_zero(tmp_path):
 @pytest.mark.parametrize("external", [False, True])
 def test_a_sparse_constant_is_kept(external, tmp_path):
     values = numpy_helper.from_array(np.float32([5, 7]), "values")
-    sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(np.int64([1, 20])), [24])
+    sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(np.int64([1, 20])), [32])
     model = original()
     model.graph.node.insert(0, helper.make_node("Constant", [], ["few"], sparse_value=sparse))
     model.graph.node[-1].output[0] = "dense"

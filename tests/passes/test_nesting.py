@@ -21,7 +21,7 @@ def test_if_branches_share_one_copy_of_the_weights():
     branch = f"() => (T[N,40] y) {{ {block.body} }}"
     body = f"z = If(c) <then_branch = p {branch}, else_branch = q {branch}>"
     original = models.parse("(T[N,24] x, bool c) => (T[N,40] z)", body, block.constants)
-    model, report = models.fuse(original, everywhere=False)
+    model, report = models.fuse(original)
     assert report.counts == {"MLP": 2}
     assert len(model.graph.initializer) == 4
     for choice in (True, False):

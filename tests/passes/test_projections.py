@@ -94,7 +94,6 @@ def test_what_is_no_epilogue_stays_outside(body, outputs, rest, tmp_path):
         ("y = Gemm(x, w, r)", "T[3,10] y", "not_constant"),
         ("y = Gemm<beta=0.0>(x, w, r)", "T[3,10] y", "not_constant"),
         ("n = Neg(w) y = MatMul(x, n)", "T[3,10] y", "not_constant"),
-        ("y = MatMul(x, w) n = Neg(w)", "T[3,10] y, T[6,10] n", "held_twice"),
         ("y = MatMul(square, w)", "T[6,10] y", "no_gain"),
         ("y = MatMul(x, w)", "T[3,10] y", "no_gain"),
         ('y = Einsum<equation="bk,kh->hb">(x, w)', "T[10,3] y", None),

@@ -74,6 +74,6 @@ def test_sample(path, entry, skip, tmp_path):
     "path", sorted(ROOT.glob("models/exports/*mlp*.onnx")), ids=lambda p: p.name
 )
 def test_every_mlp_becomes_one_node(path):
-    counts = glufuse.optimize(path, None).counts
+    counts = glufuse.optimize(path, None, everywhere=True).counts
     is_other = any(word in path.name for word in ("sigmoid", "conv"))
     assert (counts == {"MLP": 1}) != is_other

@@ -181,7 +181,7 @@ def test_saves_to_one_path_at_once(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda source: glufuse.optimize(source, out), sources * 5))
     assert names(out.parent) == ["out.onnx", "out.onnx.data"]
-    feeds = {"x": np.ones((1, 24), np.float32)}
+    feeds = {"x": np.ones((1, 32), np.float32)}
     actual, *expected = (models.run(onnx.load(path), feeds)[0] for path in (out, *sources))
     assert sum(np.allclose(actual, result, atol=1e-4) for result in expected) == 1
 

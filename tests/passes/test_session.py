@@ -22,7 +22,7 @@ from glufuse import GlufuseError
 from glufuse.runtime import layout, library
 
 CONVOLUTIONAL = [ROOT / f"models/exports/{name}.dynamo.onnx" for name in ("yolo_c2f", "mbconv_se")]
-BLOCK = Block()
+BLOCK = Block((32, 64, 32))
 blocked_layout = pytest.mark.skipif(not IS_X86, reason="ONNX Runtime blocks channels on x86-64")
 
 
@@ -87,7 +87,7 @@ def test_a_forked_child_leaves_the_temporary_files():
         os._exit(0)
     os.waitpid(child, 0)
     session.set_providers(["CPUExecutionProvider"])
-    assert session.run(None, {"x": BLOCK.rows(2)})[0].shape == (2, 40)
+    assert session.run(None, {"x": BLOCK.rows(2)})[0].shape == (2, 32)
 
 
 def test_temporary_files_go_with_the_session(tmp_path, monkeypatch):
@@ -104,7 +104,7 @@ def test_a_model_that_glufuse_refuses_still_runs():
     model.training_info.add()
     with pytest.warns(UserWarning, match="left the model as it is"):
         session = glufuse.InferenceSession(model.SerializeToString())
-    assert session.run(None, {"x": BLOCK.rows(2)})[0].shape == (2, 40)
+    assert session.run(None, {"x": BLOCK.rows(2)})[0].shape == (2, 32)
 
 
 @pytest.mark.parametrize("path", CONVOLUTIONAL, ids=lambda path: path.stem)
@@ -142,11 +142,11 @@ def test_this_cpu(path, tmp_path):
 
 @blocked_layout
 def test_this_cpu_keeps_blocks_and_their_functions(tmp_path):
-    block = Block((16, 40, 16))
-    block.constants["kernel"] = block.rows(16).reshape(16, 16, 1, 1)
+    block = Block((32, 64, 32))
+    block.constants["kernel"] = block.rows(32).reshape(32, 32, 1, 1)
     body = "c = Conv(image, kernel) g = Sigmoid(c) m = Mul(c, g) x = Transpose<perm=[0,2,3,1]>(m)"
     original = models.parse(
-        "(T[1,16,5,5] image) => (T[1,5,5,16] y)", body + block.body, block.constants
+        "(T[1,32,5,5] image) => (T[1,5,5,32] y)", body + block.body, block.constants
     )
     onnx.save(original, tmp_path / "in.onnx")
     report = glufuse.optimize(tmp_path / "in.onnx", tmp_path / "out.onnx", this_cpu=True)

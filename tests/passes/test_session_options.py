@@ -16,7 +16,7 @@ from glufuse.files import writing
 FEEDS = {"x": files.BLOCK.rows(3)}
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 OTHER = ort.OrtValue.ortvalue_from_numpy(files.BLOCK.constants["b_weight"])
-SQUARE = ort.OrtValue.ortvalue_from_numpy(np.eye(24, dtype=np.float32))
+SQUARE = ort.OrtValue.ortvalue_from_numpy(np.eye(32, dtype=np.float32))
 in_memory = pytest.mark.skipif(
     not hasattr(ort.SessionOptions, "add_external_initializers_from_files_in_memory"),
     reason="this ONNX Runtime takes data neither from memory nor from another folder",

@@ -73,5 +73,5 @@ def test_matmulnbitsmlp_with_another_activation_stays():
 def test_an_error_leaves_the_callers_model_as_it_was():
     model = ir.from_proto(four_bit_mlp("x, r, gain").model())
     with pytest.raises(glufuse.GlufuseError, match="minimum of 256"):
-        glufuse.FusePass(workspace_budget=8)(model)
+        glufuse.FusePass(everywhere=True, workspace_budget=8)(model)
     assert [node.op_type for node in model.graph] == ["MatMulNBitsMlp", "MatMulNBits"]

@@ -8,15 +8,16 @@ from glufuse.runtime import library
 from support import models
 from support.blocks import Block
 
-BLOCK = Block((24, 72, 24))
+# About the smallest that is fused by default.
+BLOCK = Block((32, 64, 32))
 
 
 def original(seed=0):
     """A block, and weights that no fusion touches: an initializer and a Constant."""
     random = np.random.default_rng(seed)
-    outer, last = random.standard_normal((2, 24, 24)).astype(np.float32)
+    outer, last = random.standard_normal((2, 32, 32)).astype(np.float32)
     body = BLOCK.body + "w = Sub(outer, last) z = MatMul(y, w)"
-    model = models.parse("(T[N,24] x) => (T[N,24] z)", body, BLOCK.constants | {"outer": outer})
+    model = models.parse("(T[N,32] x) => (T[N,32] z)", body, BLOCK.constants | {"outer": outer})
     constant = helper.make_node(
         "Constant", [], ["last"], value=numpy_helper.from_array(last, "last")
     )

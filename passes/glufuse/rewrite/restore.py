@@ -41,7 +41,7 @@ def restore_model(model: ir.Model, progress: Progress) -> int:
         _take_branch(choice)
     new = [node for node in model.graph.all_nodes() if node not in old]
     _widen_tables(new)
-    _fold(model, new, progress)
+    _fold(model, new, RestoredWeights(model, set(packed)), progress)
     _drop_no_ops(model, new)
     remove_unused(model, [*packed, *(value for node in new for value in node.outputs)])
     return len(fused)
@@ -78,7 +78,9 @@ def _widen_tables(nodes: list[ir.Node]) -> None:
             nodes.insert(nodes.index(lookup), cast)
 
 
-def _fold(model: ir.Model, nodes: list[ir.Node], progress: Progress) -> None:
+def _fold(
+    model: ir.Model, nodes: list[ir.Node], weights: RestoredWeights, progress: Progress
+) -> None:
     recipes: dict[ir.Value, Recipe] = {}
     for node in nodes:
         inputs = [recipes.get(value) or _stored(value) for value in node.inputs if value]
@@ -86,7 +88,6 @@ def _fold(model: ir.Model, nodes: list[ir.Node], progress: Progress) -> None:
             recipes[node.outputs[0]] = _recipe(model, node, list(filter(None, inputs)))
     folded = {value.producer() for value in recipes}
     needed = [value for value in recipes if not folded.issuperset(value.consumers())]
-    weights = RestoredWeights(model)
     # Backwards, so that an output head holds its weights, and an embedding derives them.
     for done, value in enumerate(reversed(needed)):
         progress("Unpacking", done, len(needed))

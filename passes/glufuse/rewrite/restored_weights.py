@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import numpy as np
 import onnx_ir as ir
@@ -18,12 +18,13 @@ _SMALL = 1024
 
 
 class RestoredWeights:
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, packed: Container[ir.Value]) -> None:
+        """Nothing is derived from `packed`, though one panel may have its matrix's bytes."""
         self._graph, self._names = model.graph, Names(model)
         self._by_sum: dict[object, list[tuple[ir.Value, Recipe]]] = defaultdict(list)
         self._unread: dict[object, list[tuple[ir.Value, Recipe]]] = defaultdict(list)
         for value in model.graph.initializers.values():
-            if (tensor := stored_tensor(value)) is not None:
+            if value not in packed and (tensor := stored_tensor(value)) is not None:
                 self._unread[tensor.dtype, tensor.size].append((value, tensor.numpy))
 
     def add(self, name: str, array: Array, recipe: Recipe) -> ir.Value:

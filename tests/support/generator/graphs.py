@@ -31,7 +31,9 @@ def chain(scope, x, length):
             x = scope.cast(x, "float32")
         if plan.chance(0.5):
             x = plan.pick(*disguises.STAGES)(scope, x)
-        x = plan.pick(*sites.STAGES, *projections.STAGES)(scope, x)
+        # Only an activation right between the Casts is a bfloat16 site.
+        is_bare = own == "bfloat16" and plan.chance(0.25)
+        x = (sites.swish if is_bare else plan.pick(*sites.STAGES, *projections.STAGES))(scope, x)
         if plan.chance(0.3):
             x = disguises.divided_by_rows(scope, x)
         # Products of products would grow without bound.
