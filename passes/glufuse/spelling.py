@@ -92,11 +92,12 @@ def _epsilon(op: Body, node: ir.Node, default: float) -> ir.Value:
 
 
 def _skip_normalization(op: Body, node: ir.Node) -> dict[int, ir.Value] | None:
-    x, skip, weights, bias = (optional(node, index) for index in range(4))
-    is_plain = len(node.inputs) <= 4 and not _gives(node, 1) and not _gives(node, 2)
+    """Not with a bias, on which versions of ONNX Runtime differ."""
+    x, skip, weights = (optional(node, index) for index in range(3))
+    is_plain = not any(node.inputs[3:]) and not _gives(node, 1) and not _gives(node, 2)
     if not (x and skip and weights and is_plain) or _stored_type(weights) != ops.FLOAT32:
         return None
-    total = op.Add(x, op.Add(skip, bias) if bias else skip)
+    total = op.Add(x, skip)
     return {0: op.normalize(total, weights, _epsilon(op, node, 1e-12)), 3: total}
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from support import models
-from support.projections import embedding_model, quantized_embedding
+from support.projections import embedding_model, needs_gather_of_bytes, quantized_embedding
 
 FEEDS = {"i": np.array([0, 69, -1, 33, -70])}
 
@@ -59,6 +59,7 @@ def test_a_float16_model_ties_its_table_too():
     models.assert_same_results(original, model, FEEDS, models.TOLERANCE["float16"])
 
 
+@needs_gather_of_bytes
 @pytest.mark.parametrize("zero_points", [False, True])
 def test_a_four_bit_table_is_stored_once(zero_points, tmp_path):
     original = quantized_embedding(96, zero_points=zero_points).model()

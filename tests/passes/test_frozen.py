@@ -5,6 +5,7 @@ import pytest
 from support import ROOT, frozen, models
 from support.driver import IS_X86
 from support.op_names import op_names
+from support.projections import GATHERS_BYTES
 
 import glufuse
 from glufuse.runtime import layout
@@ -17,7 +18,11 @@ def test_frozen_model(path, tmp_path):
     tolerance = frozen.tolerance(path, expected)
     glufuse.restore(path, tmp_path / "back.onnx")
     restored = onnx.load(tmp_path / "back.onnx")
-    for graph, plugin in ((model, True), (model, False), (restored, False)):
+    forms = [(model, True)]
+    # Elsewhere its original did not run either.
+    if GATHERS_BYTES or "EmbeddingQ4" not in path.stem:
+        forms += [(model, False), (restored, False)]
+    for graph, plugin in forms:
         models.assert_close(models.run(graph, feeds, plugin=plugin), [expected], tolerance)
 
 

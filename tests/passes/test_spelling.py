@@ -17,12 +17,11 @@ def around_a_skip(body, outputs):
     return models.parse(f"(T[1,N,8] x, T[1,N,8] r) => ({outputs})", body, constants)
 
 
-@pytest.mark.parametrize(("bias", "rest"), [("", []), (", gain", ["Add"])])
-def test_a_skip_normalization_is_a_residual_and_the_next_normalization(bias, rest):
-    body = f'p = MatMul(x, w) n, "", "", s = {SKIP}(p, r, gain{bias}) y = MatMul(n, w)'
+def test_a_skip_normalization_is_a_residual_and_the_next_normalization():
+    body = f'p = MatMul(x, w) n, "", "", s = {SKIP}(p, r, gain) y = MatMul(n, w)'
     original = around_a_skip(body, "T[1,N,8] y, T[1,N,8] s")
     model = models.fuse(original)[0]
-    assert models.op_types(model) == [*rest, "Linear", "Linear"]
+    assert models.op_types(model) == ["Linear", "Linear"]
     models.assert_same_results(original, model)
 
 
@@ -35,9 +34,11 @@ def test_one_that_no_site_takes_is_put_back():
     models.assert_same_results(original, model)
 
 
-def test_one_whose_statistics_are_read_stays():
-    body = f'p = MatMul(x, w) n, "", v = {SKIP}(p, r, gain) y = MatMul(n, w)'
-    model = models.fuse(around_a_skip(body, "T[1,N,8] y, T[1,N,1] v"))[0]
+@pytest.mark.parametrize(("bias", "outputs"), [("", ", T[1,N,1] v"), (", gain", "")])
+def test_one_with_a_bias_or_whose_statistics_are_read_stays(bias, outputs):
+    results = 'n, "", v' if outputs else "n"
+    body = f"p = MatMul(x, w) {results} = {SKIP}(p, r, gain{bias}) y = MatMul(n, w)"
+    model = models.fuse(around_a_skip(body, "T[1,N,8] y" + outputs))[0]
     assert models.op_types(model) == ["Linear", "SkipSimplifiedLayerNormalization", "Linear"]
 
 

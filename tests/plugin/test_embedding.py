@@ -5,7 +5,7 @@ import pytest
 from onnx import numpy_helper
 from support import models
 from support.driver import KernelError
-from support.projections import embedding_model, quantized_embedding
+from support.projections import embedding_model, needs_gather_of_bytes, quantized_embedding
 
 SIZES = [(1, 1), (31, 7), (32, 8), (33, 17), (70, 127), (64, 128), (65, 129), (9, 300)]
 
@@ -39,6 +39,7 @@ def test_every_entry_from_either_end(kernel, form, op, exact_in, index_type):
         np.testing.assert_array_equal(actual, table_of(original)[indices])
 
 
+@needs_gather_of_bytes
 @pytest.mark.parametrize("exact_in", models.FLOATS)
 @pytest.mark.parametrize(("zero_points", "op"), [(False, "Q4"), (True, "Q4Z")])
 def test_four_bit_entries(kernel, zero_points, op, exact_in):
@@ -57,6 +58,7 @@ def test_indices_of_any_shape(any_kernel, form, op, shape):
     np.testing.assert_array_equal(actual, table_of(original)[indices], strict=True)
 
 
+@needs_gather_of_bytes
 @pytest.mark.parametrize("index", [70, -71, 2**63 - 1, -(2**63)])
 def test_an_index_outside_the_table_does_as_in_the_replaced_op(any_kernel, index):
     indices = np.array([0] * 3000 + [index])

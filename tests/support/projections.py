@@ -3,9 +3,16 @@
 from dataclasses import dataclass
 
 import numpy as np
+import onnxruntime as ort
+import pytest
 
 from support import gates, models
 from support.blocks import Weights
+
+GATHERS_BYTES = ort.__version__ >= "1.23"
+needs_gather_of_bytes = pytest.mark.skipif(
+    not GATHERS_BYTES, reason="GatherBlockQuantized is older"
+)
 
 EPSILON = 1e-5
 # From `x` to `n`.

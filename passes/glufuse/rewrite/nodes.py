@@ -43,9 +43,9 @@ class Replacement:
         domains = sorted({node.domain for node in op.nodes})
         imports = {domain: model.opset_imports[domain] for domain in domains}
         graph = ir.Graph(list(inputs.values()), outputs, nodes=op.nodes, opset_imports=imports)
-        # Each branch has numbered its values from zero.
+        # Each branch has numbered its own from zero. ONNX Runtime 1.20 needs the nodes named, too.
         for index, node in enumerate(graph.all_nodes()):
-            node.name, node.outputs[0].name = None, f"t{index}"
+            node.name, node.outputs[0].name = f"n{index}", f"t{index}"
         # onnx's reference evaluator wants every declared attribute on every node.
         names = sorted(self.attributes.keys() - {"workspace_max"})
         declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in names]
