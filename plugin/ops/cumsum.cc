@@ -44,7 +44,9 @@ class CumSum : public Kernel {
   }
 
   void ScanColumns(Context& context, const Scan& scan, size_t outer) const {
-    const size_t inner = scan.stride, tile = std::min(plan_.tile, inner);
+    // Equal strips, of whole vectors where the tile allows.
+    const size_t inner = scan.stride, share = CeilDiv(inner, CeilDiv(inner, plan_.tile));
+    const size_t tile = std::min({plan_.tile, inner, RoundUp(share, kRowsPerVector)});
     const size_t sum_bytes = scan.type == Type::kFloat32 ? 0 : tile * sizeof(float);
     plan_.RequireWorkspace(sum_bytes);
     WorkerScratch workers(context, sum_bytes);

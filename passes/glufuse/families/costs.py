@@ -23,6 +23,8 @@ _LONE_MARGIN = 1.2
 # From this many weights on, ONNX Runtime's product leaves the L2 cache and slows to ours.
 _LARGE = 1 << 19
 _MARGIN = 1.03
+# Fewer panels than this divide badly among threads, which a product of this many weights uses.
+_FEW_PANELS, _THREADED = 4, 1 << 17
 
 
 def why_slower(
@@ -35,6 +37,9 @@ def why_slower(
     is_large = sum(matrix.depth * matrix.width for matrix in matrices) >= _LARGE
     if not is_large and len(matrices) == 1 and not other_nodes:
         return "it is a small product with nothing around it to take in"
+    first = matrices[0]
+    if first.width < _FEW_PANELS * PANEL and first.depth * first.width >= _THREADED:
+        return "its output is too narrow to be shared among threads"
     ours = stock = columns = 0.0
     for matrix in matrices:
         width = _round_up(matrix.width, PANEL)

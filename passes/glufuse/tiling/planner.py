@@ -23,6 +23,8 @@ _CPU_WIDENED_TILE = 256
 _CPU_DIRECT_TILE = 4096
 _CPU_XOR_TILE = 8192
 _CPU_SCAN_COLUMNS = 1024
+# ONNX Runtime streams float32 rows whole, and only wide strips keep up with that.
+_CPU_FLOAT32_SCAN_COLUMNS = 4096
 
 _TILE_STEP = {"ReGLU": 32, "ReduceXorSum": 32}
 _TENSORS = {"Swish": 2, "CumSum": 2, "ReduceXorSum": 2}  # inputs and outputs; a GLU has 3
@@ -162,7 +164,8 @@ def _plan_scan(request: _Request, outer: int | None, inner: int | None, last_axi
         bounds.live_buffers("CumSum", request.dtype, last_axis=last_axis)[0] * request.size
     )
     if not last_axis:
-        tile = _floor(request.elements(per_element, _CPU_SCAN_COLUMNS), step)
+        columns = _CPU_SCAN_COLUMNS if per_element else _CPU_FLOAT32_SCAN_COLUMNS
+        tile = _floor(request.elements(per_element, columns), step)
         tile = min(tile, padded or tile)
         carried = per_element and (most is None or tile * per_element < most)
         note = "each strip of columns carries its sums from row to row" if carried else None
