@@ -16,9 +16,12 @@ constexpr size_t VectorsFor(size_t rows) {
 // Independent sums keep one row's FMAs from waiting on each other, and lose less to rounding.
 constexpr size_t kLoneRowChains = kTileSums >= 4 * kPanelVectors ? 4 : 2;
 
-// A tile's rows at one depth. Three share a pointer, or x86 runs out of registers.
+// A tile's rows at one depth. In a tall tile three share a pointer, or x86 runs out of registers.
 template <size_t Rows>
 class RowCursor {
+  // A shorter tile has too few FMAs to hide any further instructions.
+  static constexpr bool kIsTall = Rows > 6;
+
  public:
   GLUFUSE_INLINE RowCursor(const char* first, size_t stride) : stride_(stride) {
     GLUFUSE_UNROLL
@@ -34,7 +37,7 @@ class RowCursor {
     for (const char*& pointer : pointers_) {
       pointer += sizeof(float);
       // Or the compiler keeps an offset for each row and depth.
-      if constexpr (Rows > 1) __asm__ volatile("" : "+r"(pointer));
+      if constexpr (kIsTall) __asm__ volatile("" : "+r"(pointer));
     }
   }
 
@@ -43,10 +46,10 @@ class RowCursor {
     const size_t row = Rows + k / kDepthStep % 2 * kFetchedRows;
     return reinterpret_cast<uintptr_t>(pointers_[0]) + row * stride_;
   }
-  static constexpr size_t kFetchedRows = 2 * Rows > kTileRows ? (kTileRows + 1) / 2 : 0;
+  static constexpr size_t kFetchedRows = kIsTall ? kTileRows / 2 : 0;
 
  private:
-  static constexpr size_t kShare = 3, kPointers = (Rows + kShare - 1) / kShare;
+  static constexpr size_t kShare = kIsTall ? 3 : 1, kPointers = (Rows + kShare - 1) / kShare;
 
   const char* pointers_[kPointers];
   size_t stride_;

@@ -145,7 +145,7 @@ class Projecting(Site):
         columns = 0
         if self.activation:
             widths += [first] * (1 + self.activation.has_value)
-            columns += 0 if self.activation.gate is ops.REGLU else 2 * first
+            columns += 0 if self.activation.gate is ops.REGLU else first
         # Each projection of a group would read the input anew.
         columns += sum(matrix.width for matrix in self.matrices) * (not self.has_epilogue)
         sizes = facts.shape(self.x)
