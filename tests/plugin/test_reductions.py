@@ -35,7 +35,7 @@ def test_scan_is_the_plain_sum(kernel, shape, dtype, exclusive, reverse, budget,
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_large_scans_use_threads(kernel, axis, dtype):
-    x = np.random.default_rng(0).standard_normal((150, 2100)).astype(dtype)
+    x = np.random.default_rng(0).standard_normal((150, 4200)).astype(dtype)
     result = kernel.run(models.fuse(scan_model(x.shape, axis, dtype))[0], x, threads=3)
     assert result.parallel_steps == 1
     np.testing.assert_array_equal(result.output, plain_sum(x, axis))

@@ -83,7 +83,7 @@ def product(x: Estimate, columns: Callable[[slice], Array], width: int) -> Estim
     # Independent errors add as squares.
     squares = x.noise**2 + (rounding * x.value) ** 2
     values, noises = [], []
-    strip = max(1, (1 << 20) // depth)
+    strip = max(64, (1 << 16) // depth)  # which stays in the cache
     for start in range(0, width, strip):
         matrix = columns(slice(start, start + strip)).astype(np.float64)
         values.append(x.value @ matrix)
