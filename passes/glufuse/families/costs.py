@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from glufuse.formats import Matrix
-from glufuse.tiling.gemm import DEPTH_STEP, PANEL
+from glufuse.tiling.gemm import DEPTH_STEP, PANEL, round_up
 
 _STOCK_PANEL = 16
 # For each column: our loops' setup and stores, and one of ONNX Runtime's elementwise passes.
@@ -42,10 +42,10 @@ def why_slower(
         return "its output is too narrow to be shared among threads"
     ours = stock = columns = 0.0
     for matrix in matrices:
-        width = _round_up(matrix.width, PANEL)
-        ours += width * _round_up(matrix.depth, DEPTH_STEP) * (1 if is_large else matrix.COST)
+        width = round_up(matrix.width, PANEL)
+        ours += width * round_up(matrix.depth, DEPTH_STEP) * (1 if is_large else matrix.COST)
         ours += _PARTIAL_PANEL * (width != matrix.width)
-        stock += _round_up(matrix.width, _STOCK_PANEL) * matrix.depth
+        stock += round_up(matrix.width, _STOCK_PANEL) * matrix.depth
         columns += width
     # Our node takes as long to start as two of ONNX Runtime's.
     starts = _NODE * (len(matrices) + other_nodes - 2)
@@ -55,7 +55,3 @@ def why_slower(
     if ours + _LONE_COLUMN * columns > _LONE_MARGIN * stock + starts / 2 + _NODE / 2:
         return "its matrices are too shallow to get faster for a few rows"
     return None
-
-
-def _round_up(size: int, step: int) -> int:
-    return -(-size // step) * step

@@ -15,7 +15,7 @@ from glufuse.facts import Facts, operands, optional
 from glufuse.formats.matrix import Lookup, Matrix, Product, by_column
 from glufuse.formats.weights import Weight, read_weight
 from glufuse.refusals import Code, Refused
-from glufuse.tiling.gemm import DEPTH_STEP
+from glufuse.tiling.gemm import DEPTH_STEP, round_up
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Dense(Matrix):
         return float_types
 
     def pack(self, dtype: ir.DataType) -> dict[str, ir.TensorProtocol]:
-        depth = -(-self.depth // DEPTH_STEP) * DEPTH_STEP
+        depth = round_up(self.depth, DEPTH_STEP)
         return {"weights": self._panels(self.weight.read, dtype, depth)}
 
     def multiply(self, op: Body, x: ir.Value, parts: Sequence[ir.Value], index: int) -> ir.Value:

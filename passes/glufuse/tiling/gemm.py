@@ -47,6 +47,10 @@ def _pieces(size: int, piece: int) -> int:
     return -(-size // piece)
 
 
+def round_up(size: int, step: int) -> int:
+    return _pieces(size, step) * step
+
+
 def most_workspace(rows: int | None, width: int) -> int:
     """`width` is that of the first product."""
     pairs = min(_MOST_PAIRS, _pieces(width, PANEL))
@@ -70,5 +74,5 @@ def block(rows: int | None, sizes: Sequence[int], budget: int, integer: bool) ->
         tiles = _pieces(width, pairs * _HIDDEN_PER_PAIR)
         tile = _pieces(width, tiles * CHUNK) * CHUNK
         shared_row += tile // CHUNK * chunk_bytes
-        shared_row += _pieces(outputs[0], PANEL) * PANEL * 4 if tile < width else 0
+        shared_row += round_up(outputs[0], PANEL) * 4 if tile < width else 0
     return Blocking(tile, row_block, decoded + pairs * pair_bytes, row_block * shared_row)

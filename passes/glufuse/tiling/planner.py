@@ -119,16 +119,12 @@ def fold_rows(shape: Sequence[int], dtype: str) -> list[int]:
     """A shape as CumSum's bounds take it: [outer, inner], with each row padded."""
     return [
         math.prod(shape[:-1]),
-        _ceil(shape[-1], ALIGNMENT // bounds.element_size("CumSum", dtype)),
+        gemm.round_up(shape[-1], ALIGNMENT // bounds.element_size("CumSum", dtype)),
     ]
 
 
 def _floor(size: int, step: int) -> int:
     return size // step * step
-
-
-def _ceil(size: int, step: int) -> int:
-    return -(-size // step) * step
 
 
 def _plan_elementwise(request: _Request, count: int | None, reuse_source: bool) -> Plan:
@@ -147,7 +143,7 @@ def _plan_elementwise(request: _Request, count: int | None, reuse_source: bool) 
     else:
         step = ALIGNMENT // request.size
         tile = _floor(request.elements(0, _CPU_DIRECT_TILE), step)
-        tile = min(tile, _ceil(count or tile, step))
+        tile = min(tile, gemm.round_up(count or tile, step))
     return Plan(tile, "elements", count, tile * per_element + extra, least, most)
 
 
@@ -156,7 +152,7 @@ def _plan_scan(request: _Request, outer: int | None, inner: int | None, last_axi
         return workspace_bounds("CumSum", [rows, columns], request.dtype, last_axis=last_axis)
 
     step = ALIGNMENT // request.size
-    padded = None if inner is None else _ceil(inner, step)
+    padded = None if inner is None else gemm.round_up(inner, step)
     least = bounds_of(1, step).min
     most = bounds_of(outer, padded).max if outer and padded else None
     request.require(least)
@@ -174,7 +170,7 @@ def _plan_scan(request: _Request, outer: int | None, inner: int | None, last_axi
     room = request.elements(per_element, CPU.usable_bytes // per_element)
     if padded and SCAN_ROWS * padded <= room:
         rows = _floor(room // padded, SCAN_ROWS)
-        rows, columns, note = min(rows, _ceil(outer or rows, SCAN_ROWS)), padded, None
+        rows, columns, note = min(rows, gemm.round_up(outer or rows, SCAN_ROWS)), padded, None
     else:
         rows, columns = SCAN_ROWS, _floor(room // SCAN_ROWS, step)
         note = f"rows are split every {columns} elements, and the sum is carried"
