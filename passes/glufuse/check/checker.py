@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -32,6 +32,7 @@ from glufuse.shapes.known import Array
 # then stray this many times as far as the original's, as long as that stays within the second.
 _TIMES_THE_ORIGINAL = 4
 _MOST_STRAY = 25
+_PIECE = 1 << 16
 # An op that changes its input's shape cannot derive a GLU's value from its gate.
 _DERIVING_OPS = {*reference.ELEMENTWISE, *CASTS} - {"com.microsoft.SwiGLU"}
 
@@ -240,29 +241,38 @@ def _too_far(subject: str, stray: float) -> str:
     return f"{subject} differs from the exact result by {stray:.3g} times what rounding explains"
 
 
-def _differences(actual: Array, exact: Estimate, dtype: ir.DataType) -> tuple[Array, Array, Array]:
-    """Of the results that `dtype` holds: their errors, their tolerances and their sizes."""
+def _differences(
+    actual: Array, exact: Estimate, dtype: ir.DataType
+) -> Iterator[tuple[Array, Array, Array]]:
+    """Of the results that `dtype` holds, a piece at a time: errors, tolerances and sizes."""
     limits = ml_dtypes.finfo(dtype.numpy())
-    sizes = np.abs(exact.value)
-    with np.errstate(all="ignore"):
-        tolerances = (
-            MARGIN * exact.noise + float(limits.eps) * sizes + float(limits.smallest_subnormal)
-        )
-        held = sizes + tolerances < float(limits.max)
-        errors = np.abs(actual.astype(np.float64) - exact.value)
-    return np.nan_to_num(errors[held], nan=np.inf, posinf=np.inf), tolerances[held], sizes[held]
+    arrays = [np.ravel(x) for x in np.broadcast_arrays(actual, exact.value, exact.noise)]
+    for start in range(0, actual.size, _PIECE):
+        got, wanted, noise = (array[start : start + _PIECE] for array in arrays)
+        sizes = np.abs(wanted)
+        with np.errstate(all="ignore"):
+            rounding = float(limits.eps) * sizes + float(limits.smallest_subnormal)
+            tolerances = MARGIN * noise + rounding
+            held = sizes + tolerances < float(limits.max)
+            errors = np.abs(got.astype(np.float64) - wanted)
+        yield np.nan_to_num(errors[held], nan=np.inf, posinf=np.inf), tolerances[held], sizes[held]
 
 
 def _stray(actual: Array, exact: Estimate, dtype: ir.DataType) -> float:
     """The largest error, as a multiple of its tolerance."""
     if actual.shape != exact.value.shape:
         return math.inf
-    errors, tolerances, _ = _differences(actual, exact, dtype)
-    return float((errors / tolerances).max(initial=0))
+    worst = 0.0
+    for errors, tolerances, _ in _differences(actual, exact, dtype):
+        worst = (errors / tolerances).max(initial=worst)
+    return float(worst)
 
 
 def _error(actual: Array, exact: Estimate, dtype: ir.DataType) -> float:
+    """The largest error, as a share of the largest result."""
     if actual.shape != exact.value.shape:
         return math.inf
-    errors, _, sizes = _differences(actual, exact, dtype)
-    return float(errors.max() / sizes.max()) if sizes.any() else 0.0
+    worst = largest = 0.0
+    for errors, _, sizes in _differences(actual, exact, dtype):
+        worst, largest = errors.max(initial=worst), sizes.max(initial=largest)
+    return float(worst / largest) if largest else 0.0

@@ -82,14 +82,15 @@ def product(x: Estimate, columns: Callable[[slice], Array], width: int) -> Estim
     rounding = EPSILON * math.sqrt(depth) / 4
     # Independent errors add as squares.
     squares = x.noise**2 + (rounding * x.value) ** 2
-    values, noises = [], []
-    strip = max(64, (1 << 16) // depth)  # which stays in the cache
-    for start in range(0, width, strip):
-        matrix = columns(slice(start, start + strip)).astype(np.float64)
-        values.append(x.value @ matrix)
-        noises.append(np.sqrt(squares @ np.square(matrix, out=matrix)))
-    value = np.concatenate(values, axis=-1)
-    return Estimate.rounded(value, np.concatenate(noises, axis=-1) + rounding * np.abs(value))
+    value, noise = (np.empty((*x.value.shape[:-1], width)) for _ in range(2))
+    step = max(64, (1 << 16) // depth)  # which stays in the cache
+    for start in range(0, width, step):
+        strip = slice(start, start + step)
+        matrix = columns(strip).astype(np.float64)
+        sums = x.value @ matrix
+        stray = np.sqrt(squares @ np.square(matrix, out=matrix)) + rounding * np.abs(sums)
+        value[..., strip], noise[..., strip] = sums, Estimate.rounded(sums, stray).noise
+    return Estimate(value, noise)
 
 
 def mean(x: Estimate, axis: int, *, keepdims: bool) -> Estimate:

@@ -202,7 +202,8 @@ def _matmul(a: Attributes, x: Any, matrix: Array, bias: Array | None = None) -> 
         raise ValueError("it transposes the rows of a product")
     matrix = matrix.T if a.get("transB") else matrix
     result = estimates.product(_wide(x), lambda strip: matrix[:, strip], matrix.shape[1])
-    result *= float(a.get("alpha", 1))
+    if (alpha := float(a.get("alpha", 1))) != 1:
+        result *= alpha
     beta = float(a.get("beta", 1))
     return result + _wide(bias) * beta if bias is not None and beta else result
 

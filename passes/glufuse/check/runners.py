@@ -123,6 +123,8 @@ def _open(model: bytes, plugin: bool) -> Any:
     options = library.session_options(plugin=plugin, threads=1)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False  # which would keep a matrix's worth of memory
+    # In the body's own order, each matrix is used and freed before the next is unpacked.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     return library.open_session(model, options)
 
 
