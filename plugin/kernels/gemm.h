@@ -181,9 +181,10 @@ __attribute__((noinline)) void MultiplyTile(const Product& product, size_t first
 
 using Decoded = DenseChunk<Float32>;
 
-// With so little arithmetic between them, the loads of float32 weights run ahead by themselves.
+// Read in order, with so little arithmetic between, float32 weights run ahead by themselves.
 template <class Chunk, size_t Rows, size_t Bytes>
-constexpr size_t kFetchBytes = std::is_same_v<Chunk, Decoded> && Rows <= 4 ? 0 : Bytes;
+constexpr size_t kFetchBytes =
+    std::is_same_v<Chunk, Decoded> && Rows <= 4 && VectorsFor(Rows) == kPanelVectors ? 0 : Bytes;
 
 template <class Chunk, size_t FetchBytes>
 void MultiplyRows(const Product& product, size_t row, Lookahead& lookahead) {
