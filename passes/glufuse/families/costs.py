@@ -16,6 +16,7 @@ _STOCK_PANEL = 16
 # For each column: our loops' setup and stores, and one of ONNX Runtime's elementwise passes.
 _COLUMN, _PASS = 10, 8
 _PARTIAL_PANEL = 1000  # whose stores are masked
+_COPIED = 24  # for each value of a row that has to be padded, and so cannot be read in place
 _NODE = 25_000  # of starting one, whatever its rows
 # With one row, the setup for each column is dearer.
 _LONE_COLUMN = 64
@@ -40,7 +41,8 @@ def why_slower(
     first = matrices[0]
     if first.width < _FEW_PANELS * PANEL and first.depth * first.width >= _THREADED:
         return "its output is too narrow to be shared among threads"
-    ours = stock = columns = 0.0
+    stock = columns = 0.0
+    ours: float = _COPIED * first.depth if first.depth % DEPTH_STEP else 0
     for matrix in matrices:
         width = round_up(matrix.width, PANEL)
         ours += width * round_up(matrix.depth, DEPTH_STEP) * (1 if is_large else matrix.COST)
