@@ -135,13 +135,14 @@ def convert_flan_t5(folder: Path) -> None:
     transformers.AutoTokenizer.from_pretrained(FLAN_T5).save_pretrained(folder)
 
 
-def build_with_genai(folder: Path, precision: str, name: str = SMOLLM2) -> None:
+def build_with_genai(folder: Path, precision: str, name: str = SMOLLM2, **options: str) -> None:
     from huggingface_hub import snapshot_download
 
     checkpoint = snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
     places = ["-i", checkpoint, "-o", str(folder), "-c", str(folder / "cache")]
-    subprocess.run([*builder, *places, "-p", precision], check=True)
+    extra = [f"{key}={value}" for key, value in {"hf_token": "false", **options}.items()]
+    subprocess.run([*builder, *places, "-p", precision, "--extra_options", *extra], check=True)
 
 
 def fetch_minilm(folder: Path) -> None:
@@ -165,6 +166,8 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "smollm2-int4": quantize_smollm2,
     "smollm2-genai": partial(build_with_genai, precision="fp32"),
     "smollm2-genai-int4": partial(build_with_genai, precision="int4"),
+    "smollm2-genai-int8": partial(build_with_genai, precision="int8"),
+    "smollm2-genai-mixed": partial(build_with_genai, precision="int4", algo_config="k_quant_mixed"),
     "smollm2-360m-genai-int4": partial(
         build_with_genai, precision="int4", name="HuggingFaceTB/SmolLM2-360M-Instruct"
     ),

@@ -154,3 +154,16 @@ def test_a_constant_site_that_gives_an_output_is_restored(tmp_path):
     original = models.parse("() => (T[3] y)", "s = Sigmoid(a) y = Mul(a, s)", constants)
     back = models.restored(models.fuse(original)[0], tmp_path)
     models.assert_close(models.run(back, {}), models.run(original, {}), 1e-6)
+
+
+@pytest.mark.parametrize("plugin", [False, True])
+def test_a_branch_reads_a_pair_of_casts_through_an_identity(plugin):
+    inner = "g () => (T[] o) { s = Sigmoid(v) o = Mul(v, s) }"
+    body = "w = Cast<to=1>(x) n = Cast<to=10>(w) v = Identity(n)"
+    body += f" y = If<then_branch = {inner}, else_branch = {inner}>(go)"
+    original = models.parse("(T[N] x, bool go) => (T[] y)", body, dtype="float16")
+    model, report = models.fuse(original)
+    assert len(report.sites) == 2
+    feeds = {"x": np.float16([1, -2, 3]), "go": np.array(True)}
+    actual = models.run(model, feeds, plugin=plugin, optimized=False)
+    models.assert_close(actual, models.run(original, feeds, optimized=False), 2e-3)

@@ -11,7 +11,7 @@ from glufuse import ops, versions
 from glufuse.body import Body
 from glufuse.facts import Facts
 from glufuse.families.site import Site
-from glufuse.graphs import Names, remove_unused, substitute, values_of
+from glufuse.graphs import Names, op_name, remove_unused, substitute, values_of
 from glufuse.rewrite.float16 import Edge, keep_float32, open_edges
 from glufuse.rewrite.nodes import Replacement
 from glufuse.rewrite.stale import forget_stale_sizes
@@ -86,10 +86,14 @@ def _replace(
     root = min(site.outputs, key=facts.position).producer()
     assert root is not None and root.graph is not None
     casts: dict[ir.Value, ir.Node] = {}
-    for operand in dict.fromkeys(site.operands) if replacement.is_widened else ():
+    sources = {
+        value: _reachable(value, root.graph, names) for value in dict.fromkeys(site.operands)
+    }
+    for operand in sources if replacement.is_widened else ():
         if facts.dtype(operand) in ops.FLOAT_TYPES:
-            casts[operand] = _cast(operand, ops.FLOAT32)
-    operands = [casts[value].outputs[0] if value in casts else value for value in site.operands]
+            casts[operand] = _cast(sources[operand], ops.FLOAT32)
+            sources[operand] = casts[operand].outputs[0]
+    operands = [sources[value] for value in site.operands]
     *before, fused = replacement.make_nodes(operands, weights)
     nodes = [*casts.values(), *before, fused]
     names.assign(nodes[:-1], f"{site.output.name}.input")
@@ -112,6 +116,18 @@ def _replace(
                 value.shape = ir.Shape(shape)
     root.graph.insert_before(root, nodes)
     return casts
+
+
+def _reachable(value: ir.Value, graph: ir.Graph, names: Names) -> ir.Value:
+    """ONNX Runtime drops a pair of Casts without telling a subgraph that reads their result."""
+    producer = value.producer()
+    if producer is None or producer.graph in (None, graph) or op_name(producer) != "Cast":
+        return value
+    assert producer.graph is not None
+    copy = ir.node("Identity", [value])
+    names.assign([copy], f"{value.name}.outer")
+    producer.graph.insert_after(producer, copy)
+    return copy.outputs[0]
 
 
 def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
