@@ -167,3 +167,20 @@ def test_a_branch_reads_a_pair_of_casts_through_an_identity(plugin):
     feeds = {"x": np.float16([1, -2, 3]), "go": np.array(True)}
     actual = models.run(model, feeds, plugin=plugin, optimized=False)
     models.assert_close(actual, models.run(original, feeds, optimized=False), 2e-3)
+
+
+@pytest.mark.parametrize("where", ["after an output", "in a function"])
+def test_a_scan_keeps_the_rank_that_it_infers(where):
+    scan = "y = Scan(o) <num_scan_inputs = 1, body = step (T[] r) => (T[] n) { n = Neg(r) }>"
+    if where == "after an output":
+        original = models.parse("(T[?,5] g, T[?,5] v) => (T[] o, T[] y)", f"{GLU} {scan}")
+    else:
+        declared = scan.replace("y = Scan(o)", "g = Scan(x)").replace("T[]", "T[5]")
+        body = f"{declared} v = Neg(g) {GLU} y = local.Each(o)"
+        original = models.parse(
+            "(T[?,5] x) => (T[] y)",
+            body,
+            functions=function("Each", "(o) => (y)", scan),
+        )
+    model, feeds = models.fuse(original)[0], models.draw(original)
+    models.assert_close(models.run(model, feeds, plugin=True), models.run(original, feeds), 1e-6)

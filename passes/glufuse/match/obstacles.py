@@ -33,13 +33,13 @@ class Obstacles:
         self._blocked = profit.blocked_values(facts) if respect_layout else set()
         self._quantized = profit.quantized_values(facts)
         self._mapped: set[ir.Graph] = set()
-        self._needs_ranks = self._refuses_functions = False
+        self._refuses_functions = False
         for node in facts.nodes:
             if op_name(node) == "SequenceMap" or node.graph in self._mapped:
                 self._mapped.update(subgraphs(node))
             self._refuses_functions |= node.graph in self._mapped and _may_expand(facts, node)
-            for body in subgraphs(node) if op_name(node) == "Scan" else ():
-                self._needs_ranks |= any(output.shape is None for output in body.outputs)
+        called = (node for function in facts.functions.values() for node in function.all_nodes())
+        self._needs_ranks = any(map(_infers_its_rank, (*facts.nodes, *called)))
 
     def has_failed(self, site: Site) -> bool:
         return any((site.kind, output) in self._failed for output in site.outputs)
@@ -75,9 +75,15 @@ class Obstacles:
             return "ONNX Runtime cannot call its fallback function from inside a SequenceMap"
         if self._refuses_functions:
             return "with any function in it, ONNX Runtime may fail to load this model's SequenceMap"
-        if self._needs_ranks and None in map(self._facts.shape, site.outputs):
-            return "its rank is not proved, and ONNX Runtime may have to infer a Scan's from it"
+        if self._needs_ranks and not all(map(self._will_state_rank, site.outputs)):
+            return "its rank cannot be stated, and ONNX Runtime may have to infer a Scan's from it"
         return None
+
+    def _will_state_rank(self, output: ir.Value) -> bool:
+        """What a model declares of its own outputs stays as it is."""
+        if output.is_graph_output() and output.shape is None and self._facts.readers(output):
+            return False
+        return self._facts.shape(output) is not None
 
     def _require_budget(self, site: Site) -> None:
         """For a gated MLP, as for the ops without weights, too small a budget is an error."""
@@ -100,6 +106,11 @@ class Obstacles:
                         f"the weight '{source.name}' is read elsewhere, so it would be held twice"
                     )
                     raise Refused(Code.HELD_TWICE, reason)
+
+
+def _infers_its_rank(node: ir.Node) -> bool:
+    bodies = subgraphs(node) if op_name(node) == "Scan" else ()
+    return any(output.shape is None for body in bodies for output in body.outputs)
 
 
 def _may_expand(facts: Facts, node: ir.Node) -> bool:
