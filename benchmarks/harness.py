@@ -71,10 +71,13 @@ def bound_runner(opened: Any, feeds: Feeds, total_length: int) -> Callable[[], o
     return lambda: opened.run_with_iobinding(binding)
 
 
-def openvino_runner(path: Path) -> Callable[[Feeds], Callable[[], object]]:
+def openvino_runner(path: Path, *, in_float32: bool = True) -> Callable[[Feeds], Callable[[], Any]]:
+    """By default OpenVINO computes in bfloat16, on a processor that has it."""
     import openvino
 
-    settings = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32"}
+    settings: dict[str, object] = {"INFERENCE_NUM_THREADS": THREADS}
+    if in_float32:
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda feeds: lambda: request.infer(feeds, share_inputs=True, share_outputs=True)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import re
 import statistics
 import sys
 import zlib
@@ -68,7 +69,9 @@ def sweep(name: str, options: argparse.Namespace) -> list[str]:
     results, refused = {}, 0
     for shape in shapes(name, options.count, options.seed):
         stock, feeds = sweep_models.FAMILIES[name](*shape)
-        fused = glufuse.FusePass(everywhere=options.everywhere)(ir.from_proto(stock))
+        precision = "int16" if "int16" in name else None
+        fusing = glufuse.FusePass(everywhere=options.everywhere, precision=precision)
+        fused = fusing(ir.from_proto(stock))
         if fused.report.warnings:
             raise RuntimeError(f"{name} {shape}: {fused.report.warnings[0]}")
         refused += not fused.report.sites
@@ -90,13 +93,13 @@ def sweep(name: str, options: argparse.Namespace) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="a part of the names to run")
+    parser.add_argument("--only", default="", help="a pattern for the names to run")
     parser.add_argument("--count", type=int, default=10, help="drawn shapes for each family")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--everywhere", action="store_true", help="also time the refused shapes")
     options = parser.parse_args()
     harness.header("Family", "Timed", "Shapes refused", "Median", "Worst", "At rows and widths")
-    names = [name for name in sweep_models.FAMILIES if options.only in name]
+    names = [name for name in sweep_models.FAMILIES if re.search(options.only, name)]
     slow = [case for name in names for case in sweep(name, options)]
     sys.exit("\n".join(slow) or None)
 

@@ -47,16 +47,33 @@ class Builder:
         if biased:
             self.constants[f"{y}_bias"] = self.floats(width)
             return self.project(x, f"{y}_sums", depth, width) + f" {y} = Add({y}_sums, {y}_bias) "
-        if "4-bit" not in self.storage:
+        if "DequantizeLinear" in self.storage:
+            return self._dequantized(x, y, depth, width)
+        if self.storage in ("float32", "16-bit", "int16"):
             self.constants[f"{y}_weights"] = self.matrix(depth, width)
             return f" {y} = MatMul({x}, {y}_weights) "
-        blocks, level = -(-depth // 32), 0 if "float" in self.storage else 4
-        self.constants[f"{y}_weights"] = self.random.integers(0, 256, (width, blocks, 16), np.uint8)
-        self.constants[f"{y}_scales"] = self.floats(width, blocks) / np.float32(
-            4 * math.sqrt(depth)
-        )
-        sizes = f"K={depth}, N={width}, bits=4, block_size=32, accuracy_level={level}"
-        return f" {y} = com.microsoft.MatMulNBits<{sizes}>({x}, {y}_weights, {y}_scales) "
+        bits, block = int(self.storage[0]), 16 if "blocks of 16" in self.storage else 32
+        blocks, level = -(-depth // block), 0 if "in float" in self.storage else 4
+        stored = [self.random.integers(0, 256, (width, blocks, block * bits // 8), np.uint8)]
+        stored.append(self.floats(width, blocks) / np.float32(2**bits * math.sqrt(depth) / 4))
+        if "float zero points" in self.storage:
+            stored.append(8 + self.floats(width, blocks))
+        elif "zero points" in self.storage:
+            stored.append(self.random.integers(0, 256, (width, -(-blocks * bits // 8)), np.uint8))
+        names = [f"{y}_{part}" for part in ("weights", "scales", "zeros")[: len(stored)]]
+        self.constants.update(zip(names, stored, strict=True))
+        sizes = f"K={depth}, N={width}, bits={bits}, block_size={block}, accuracy_level={level}"
+        return f" {y} = com.microsoft.MatMulNBits<{sizes}>({x}, {', '.join(names)}) "
+
+    def _dequantized(self, x: str, y: str, depth: int, width: int) -> str:
+        """8 bits, with a scale for each column."""
+        is_transposed = "transposed" in self.storage
+        codes = self.random.integers(-127, 128, (depth, width), np.int8)
+        self.constants[f"{y}_codes"] = codes.T if is_transposed else codes
+        self.constants[f"{y}_scales"] = self.floats(width) / np.float32(64 * math.sqrt(depth))
+        axis, product = (0, "Gemm<transB=1>") if is_transposed else (1, "MatMul")
+        matrix = f" {y}_weights = DequantizeLinear<axis={axis}>({y}_codes, {y}_scales)"
+        return f"{matrix} {y} = {product}({x}, {y}_weights) "
 
     def finish(self, body: str, *outputs: str) -> Case:
         imports = '["": 20, "com.microsoft": 1]'
@@ -154,7 +171,9 @@ def embedding(is_tied: bool, rows: int, depth: int, count: int, _: int) -> Case:
     return builder.finish("y = Gather(table, i)", "y")
 
 
-STORAGES = ("float32", "16-bit", "4-bit", "4-bit in float")
+STORAGES = ["float32", "16-bit", "4-bit", "8-bit", "int16", "4-bit in float", "8-bit in float"]
+STORAGES += ["8-bit, zero points", "4-bit, blocks of 16", "4-bit, float zero points"]
+STORAGES += ["DequantizeLinear", "DequantizeLinear, transposed"]
 FAMILIES: dict[str, Callable[..., Case]] = {
     "Swish": swish,
     **{f"GLU, {name}": partial(glu, name, "float32") for name in ACTIVATIONS},
@@ -169,7 +188,8 @@ FAMILIES: dict[str, Callable[..., Case]] = {
     "Linear, three after a normalization": normalized_group,
     "MLP, ReLU, float32": partial(mlp, "ReLU", "float32"),
     "MLP, GELU, 16-bit": partial(mlp, "GELU", "16-bit"),
-    **{f"Gated MLP, {storage}": partial(gated_mlp, storage) for storage in STORAGES[:3]},
+    "MLP, GELU, int16": partial(mlp, "GELU", "int16"),
+    **{f"Gated MLP, {storage}": partial(gated_mlp, storage) for storage in STORAGES[:5]},
     "Embedding": partial(embedding, False),
     "Embedding, tied to a head": partial(embedding, True),
 }

@@ -42,6 +42,8 @@ IMAGE, THIS_CPU = {"one image": dict[str, int]()}, {"this_cpu": True}
 CASES = [
     Case("smollm2-genai", "SmolLM2-135M float32, genai's builder", BUILT, {}),
     Case("smollm2-genai-int4", "SmolLM2-135M 4-bit, genai's builder", BUILT, {}),
+    Case("smollm2-genai-int8", "SmolLM2-135M 8-bit, genai's builder", BUILT, {}),
+    Case("smollm2-genai-mixed", "SmolLM2-135M 4- and 8-bit, genai's builder", BUILT, {}),
     Case("smollm2-360m-genai-int4", "SmolLM2-360M 4-bit, genai's builder", BUILT, {}),
     Case("smollm2", "SmolLM2-135M float32, PyTorch", language("seq", "past_seq", 1024), {}),
     Case("smollm2-fp16", "SmolLM2-135M float16, PyTorch", EXPORTED, {}),

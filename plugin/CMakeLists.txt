@@ -13,7 +13,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 include_directories(${PROJECT_SOURCE_DIR})
 
 # Only explicit FMAs: one that the compiler forms in a loop but not in its tail changes bits.
-add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow)
+add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow)
 if(GLUFUSE_WERROR)
   add_compile_options(-Werror)
 endif()

@@ -41,7 +41,8 @@ def optimize(
         destination: The file to write, which may be `source`. None only reports.
         this_cpu: Also fuse among convolutions. The result runs only on this class of CPU.
         progress: Called with the current step's name, how much is done, and the total.
-        keywords: everywhere, skip, target, workspace_budget, dims and weights; see `Keywords`.
+        keywords: everywhere, skip, target, workspace_budget, dims, weights and precision; see
+            `Keywords`.
 
     Raises:
         GlufuseError: For a bad file or option. No model is lost.

@@ -16,9 +16,10 @@ from glufuse.shapes.constants import stored_tensor
 from glufuse.shapes.known import Array, Hint, Known, Sizes, declared_dims
 
 CASTS = ("Cast", "CastLike", "Identity")
+QUANTIZERS = ("QuantizeLinear", f"{ops.MICROSOFT}.QuantizeLinear")
+DEQUANTIZERS = ("DequantizeLinear", f"{ops.MICROSOFT}.DequantizeLinear")
 # Converters and quantizers often write one of these for each reader.
-_DUPLICATED: tuple[str, ...] = ("Cast", "CastLike", "DequantizeLinear", "QuantizeLinear")
-_DUPLICATED += (f"{ops.MICROSOFT}.DequantizeLinear", f"{ops.MICROSOFT}.QuantizeLinear")
+_DUPLICATED = ("Cast", "CastLike", *QUANTIZERS, *DEQUANTIZERS)
 _SOURCES = ("Constant", "Shape")
 
 

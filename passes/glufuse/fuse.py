@@ -8,7 +8,7 @@ from typing import Unpack
 import onnx_ir as ir
 
 from glufuse import ops, versions
-from glufuse.check import Checker
+from glufuse.check import Checker, Verdict
 from glufuse.errors import reading_a_model
 from glufuse.facts import Facts
 from glufuse.families.site import Site
@@ -16,8 +16,7 @@ from glufuse.formats.store import Store
 from glufuse.graphs import count_nodes
 from glufuse.inlining import inline
 from glufuse.match import functions
-from glufuse.match.finder import Matches, find_sites
-from glufuse.match.obstacles import Place
+from glufuse.match.finder import Lessons, Matches, find_sites
 from glufuse.options import Keywords, Options
 from glufuse.refusals import Code
 from glufuse.report import FusedSite, LeftAlone, Progress, Report, silent
@@ -30,6 +29,10 @@ from glufuse.spelling import Spelling
 
 # Two or three are usual. The limit keeps the time linear on a graph that would take more.
 _MOST_TURNS = 8
+# As a share of a site's largest result. A tenth of this is usual.
+_MOST_INT16_ERROR = 2e-3
+
+_Verdicts = list[tuple[Replacement, Verdict]]
 
 
 @reading_a_model()
@@ -50,14 +53,14 @@ def fuse(
 
     # One fusion can clear the way for another, and an MLP that fails leaves its parts.
     # Going on until nothing is found also means that a second run changes nothing.
-    failed: set[Place] = set()
+    lessons, has_changed = Lessons(), False
     spelling = Spelling(model)
     with spelling.putting_back(), versions.weights_as_constants(model):
-        for turn in range(_MOST_TURNS):
+        for _ in range(_MOST_TURNS):
             progress("Matching", 0, 0)
             store = Store(opset, options.weights)
-            facts, matches = _match(model, options, store, spelling, respect_layout, failed)
-            if turn == 0:
+            facts, matches = _match(model, options, store, spelling, respect_layout, lessons)
+            if not has_changed:
                 report.left_alone = [
                     LeftAlone(
                         refusal.kind, refusal.output.name or "", refusal.reason, refusal.code.value
@@ -67,7 +70,15 @@ def fuse(
             if not matches.sites:
                 break
             replacements = _plan(facts, matches.sites, options, store, progress)
-            apply(model, facts, _check(model, facts, replacements, report, failed, progress))
+            checker = Checker(model, facts)
+            verdicts = _check(checker, replacements, progress)
+            # Other sites may share those weights, so all are matched anew before any is applied.
+            if imprecise := _imprecise_weights(verdicts):
+                lessons.imprecise |= imprecise
+                continue
+            report.checks += checker.count
+            apply(model, facts, _passed(verdicts, report, lessons))
+            has_changed = True
 
     fused = {(site.kind, site.output) for site in report.sites}
     report.left_alone = [
@@ -85,7 +96,7 @@ def _match(
     store: Store,
     spelling: Spelling,
     respect_layout: bool,
-    failed: set[Place],
+    lessons: Lessons,
 ) -> tuple[Facts, Matches]:
     survey = None
     if functions.local_functions(model):
@@ -93,7 +104,7 @@ def _match(
         inline(model, needed)
     spelling.spell_out()
     facts = Facts(model)
-    matches = find_sites(facts, options, store, respect_layout=respect_layout, failed=failed)
+    matches = find_sites(facts, options, store, respect_layout=respect_layout, lessons=lessons)
     return facts, Matches(matches.sites, (survey or matches).refusals)
 
 
@@ -107,22 +118,31 @@ def _plan(
     return replacements
 
 
-def _check(
-    model: ir.Model,
-    facts: Facts,
-    replacements: list[Replacement],
-    report: Report,
-    failed: set[Place],
-    progress: Progress,
-) -> list[Replacement]:
-    """Returns those that pass. The others join `failed`."""
-    checker, passed = Checker(model, facts), []
-    for done, replacement in enumerate(reversed(replacements)):
-        progress("Checking", done, len(replacements))
-        site, verdict = replacement.site, checker.judge(replacement)
+def _check(checker: Checker, replacements: list[Replacement], progress: Progress) -> _Verdicts:
+    verdicts: _Verdicts = []
+    for replacement in reversed(replacements):
+        progress("Checking", len(verdicts), len(replacements))
+        verdicts.append((replacement, checker.judge(replacement)))
+    return verdicts
+
+
+def _imprecise_weights(verdicts: _Verdicts) -> dict[ir.Value, str]:
+    found: dict[ir.Value, str] = {}
+    for replacement, verdict in verdicts:
+        if replacement.site.is_approximate and verdict.error > _MOST_INT16_ERROR:
+            reason = f"16-bit integers would move its results by {verdict.error:.0e} of the largest"
+            found |= {matrix.stored[0].source: reason for matrix in replacement.site.matrices}
+    return found
+
+
+def _passed(verdicts: _Verdicts, report: Report, lessons: Lessons) -> list[Replacement]:
+    """Also enters each verdict in the report."""
+    passed = []
+    for replacement, verdict in verdicts:
+        site = replacement.site
         name = site.output.name or ""
         if verdict.fault:
-            failed.update((site.kind, output) for output in site.outputs)
+            lessons.failed.update((site.kind, output) for output in site.outputs)
             report.left_alone.append(
                 LeftAlone(site.kind, name, "it did not pass the check", Code.CHECK.value)
             )
@@ -133,7 +153,8 @@ def _check(
         report.worst_error = max(report.worst_error, verdict.error)
         if verdict.rounding_error is not None:
             report.rounding_error = max(report.rounding_error or 0.0, verdict.rounding_error)
-    report.checks += checker.count
+        if site.is_approximate:
+            report.precision = ops.INT16_PRECISION
     return passed[::-1]
 
 

@@ -18,6 +18,7 @@ BLOCKED_LAYOUT = "com.microsoft.nchwc"
 OLDEST_OPSET = 11
 # At this level of MatMulNBits, activations are quantized to 8 bits.
 INTEGER_ACCURACY_LEVEL = 4
+INT16_PRECISION = "int16"
 
 KINDS = ("Swish", "SwiGLU", "ReGLU", "GeGLU", "MLP", "Linear", "CumSum", "ReduceXorSum")
 

@@ -24,6 +24,7 @@ class Keywords(TypedDict, total=False):
         workspace_budget: The most scratch for one worker, in bytes.
         dims: Upper bounds of symbolic dimensions, for planning. The model's shapes stay dynamic.
         weights: "bfloat16" or "float16", to round the projections that no 16-bit type holds.
+        precision: "int16", to multiply float weights as 16-bit integers. Results then change.
     """
 
     everywhere: bool
@@ -32,6 +33,7 @@ class Keywords(TypedDict, total=False):
     workspace_budget: int | None
     dims: Mapping[str, int] | None
     weights: str | None
+    precision: str | None
 
 
 class Options:
@@ -44,6 +46,9 @@ class Options:
         self.workspace_budget = _budget(given.get("workspace_budget"))
         self.dims = _bounds(given.get("dims") or {})
         self.weights = _rounded_type(given.get("weights"))
+        self.precision = _precision(given.get("precision"), self.weights)
+        # A session's own options can keep ONNX Runtime from rounding such a product's rows.
+        self.dequantizes_exactly = False
 
 
 def _kinds(skip: Iterable[str]) -> frozenset[str]:
@@ -70,3 +75,11 @@ def _rounded_type(name: str | None) -> ir.DataType | None:
     if name is not None and name not in _ROUNDED_TYPES:
         raise GlufuseError(f"weights can be rounded to bfloat16 or float16, not '{name}'")
     return _ROUNDED_TYPES[name] if name else None
+
+
+def _precision(name: str | None, weights: ir.DataType | None) -> str | None:
+    if name not in (None, ops.INT16_PRECISION):
+        raise GlufuseError(f"the only precision is {ops.INT16_PRECISION}, not '{name}'")
+    if name and weights:
+        raise GlufuseError("precision and weights both round the weights; choose one of them")
+    return name

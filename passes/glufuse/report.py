@@ -50,6 +50,7 @@ class Report:
     rounding_error: float | None = None
     cpu_class: str | None = None
     warnings: list[str] = field(default_factory=list)
+    precision: str | None = None  # "int16" if some site computes in it, so that results change
 
     @property
     def counts(self) -> dict[str, int]:

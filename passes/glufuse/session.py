@@ -39,6 +39,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     other than the CPU's is there and chosen, the library is not registered either, so that the
     fused nodes of an optimized model run on that provider, through their functions.
 
+    `precision` is as in `optimize`.
+
     Attributes:
         report: What was fused, or None if the model runs as it is without having been searched.
     """
@@ -49,11 +51,17 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         sess_options: Any = None,
         providers: Sequence[Any] | None = None,
         provider_options: Sequence[dict[Any, Any]] | None = None,
+        *,
+        precision: str | None = None,
         **kwargs: Any,
     ) -> None:
         self.report: Report | None = None
         caller, obstacle = CallerOptions(sess_options or ort.SessionOptions()), None
         with caller.lock:
+            self._fusing = Options(skip=caller.changed_kinds, precision=precision)
+            self._fusing.dequantizes_exactly = not caller.fuses_dequantizers(
+                kwargs.get("disabled_optimizers")
+            )
             if caller.runs_on_cpu(providers, provider_options):
                 try:
                     path_or_bytes = self._optimize(path_or_bytes, caller, kwargs) or path_or_bytes
@@ -109,8 +117,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
                 return layout.read_layout(model, folder / "plain.onnx", options, disabled)
 
         lays_out = caller.lays_out and _OPTIONS_IN_MODEL not in loaded.model.metadata_props
-        options = Options(skip=caller.changed_kinds)
-        model, report = fuse_for_cpu(loaded.model, options, lay_out if lays_out else None)
+        model, report = fuse_for_cpu(loaded.model, self._fusing, lay_out if lays_out else None)
         if report.sites:
             save(model, folder / "model.onnx")
         self.report = report

@@ -34,9 +34,8 @@ struct Block::Task {
 };
 
 float* Block::Take(size_t row_bytes) {
-  if (!memory_) memory_ = shared_->floats();
-  float* taken = static_cast<float*>(memory_);
-  memory_ = Offset(memory_, rows_ * row_bytes);
+  float* taken = static_cast<float*>(Offset(memory_->floats(), taken_bytes_));
+  taken_bytes_ += rows_ * row_bytes;
   return taken;
 }
 
@@ -45,10 +44,16 @@ Rows Block::Read(const Source& source, size_t columns) {
   if (const std::optional<Rows> own = Rows::InPlace(method_, source, first_row_, rereads))
     return *own;
   const Rows rows = TakeRows(source.depth);
-  const size_t cost = method_.rows.is_quantized ? source.depth : CeilDiv(source.depth, 2);
+  const size_t cost = method_.rows == RowLayout::kFloat ? CeilDiv(source.depth, 2) : source.depth;
   ForEachRange(context_, rows_, workers_ ? Grain(rows_, cost, 1) : rows_,
                [&](size_t begin, size_t end) { rows.Load(source, first_row_, begin, end); });
   return rows;
+}
+
+void Block::Complete(const Rows& rows, size_t depth) const {
+  if (method_.rows != RowLayout::kInt16) return;
+  ForEachRange(context_, rows_, workers_ ? Grain(rows_, depth, 1) : rows_,
+               [&](size_t begin, size_t end) { rows.Round(depth, begin, end); });
 }
 
 void Block::Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t count) const {
@@ -93,7 +98,7 @@ void Block::Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t cou
       const size_t to = std::min(begin + task_panels, start + job.panels);
       if (from >= to) continue;
       const Task task{rows,
-                      RoundUp(depth, kDepthStep),
+                      RoundUp(depth, method_.DepthStep()),
                       row,
                       std::min(group_rows, rows_ - row),
                       job.first_panel + from - start,
@@ -178,15 +183,20 @@ void Block::MultiplyPanel(const Task& task, const Job& job, size_t matrix, size_
     };
   }
   const size_t begin = job.first_depth + k;
-  method_.multiply({job.matrices[matrix].PanelAt(panel), begin, depth, task.input.At(k, task.row),
-                    task.rows, task.input.row_stride(), task.input.chunk_stride(), lone_row_, own,
-                    begin > 0, decoded, next_read, destination, completion});
+  const Matrix& weights = job.matrices[matrix];
+  weights.multiply({weights.PanelAt(panel), begin, depth, task.input.At(k, task.row), task.rows,
+                    task.input.row_stride(), task.input.chunk_stride(), lone_row_, own, begin > 0,
+                    decoded, next_read, destination, completion});
 }
 
 size_t Driver::ScratchBytes(size_t rows) const {
   const size_t chunks = std::min(CeilDiv(demand_.depth, kChunkDepth), kMostSlabChunks);
   return chunks * kDecodedChunkBytes +
          kMostTaskPanels * std::min(rows, kMostGroupRows) * kPanelRowBytes;
+}
+
+size_t Driver::AllowedScratchBytes(size_t rows) const {
+  return std::min(ScratchBytes(rows), limits_.worker_bytes / kCacheLine * kCacheLine);
 }
 
 // Zero unless each task should take a few rows through all the steps, with no waiting between.
@@ -202,14 +212,13 @@ size_t Driver::RowsOfATask() const {
   return 0;
 }
 
-Block Driver::BlockOf(size_t first_row, size_t most_rows, void* memory) const {
+Block Driver::BlockOf(size_t first_row, size_t most_rows, Scratch& memory) const {
   Block block(context_, method_);
   block.first_row_ = first_row;
   block.rows_ = std::min(most_rows, demand_.rows - first_row);
   block.lone_row_ = demand_.rows == 1;
-  block.memory_ = memory;
-  block.scratch_bytes_ =
-      std::min(ScratchBytes(most_rows), limits_.worker_bytes / kCacheLine * kCacheLine);
+  block.memory_ = &memory;
+  block.scratch_bytes_ = AllowedScratchBytes(most_rows);
   return block;
 }
 
@@ -222,8 +231,9 @@ void Driver::ForEachBlock(const std::function<void(Block&)>& body) const {
     const size_t grain = RoundUp(CeilDiv(demand_.rows, is_parallel ? kMostTasks : 1), rows);
     ForEachRange(context_, demand_.rows, grain, [&](size_t begin, size_t end) {
       workers.With([&](float* memory) {
+        Scratch own(context_, memory);
         for (size_t row = begin; row < end; row += rows) {
-          Block block = BlockOf(row, rows, memory);
+          Block block = BlockOf(row, rows, own);
           block.own_scratch_ = memory + memory_bytes / sizeof(float);
           body(block);
         }
@@ -234,10 +244,9 @@ void Driver::ForEachBlock(const std::function<void(Block&)>& body) const {
   // Equal blocks: a short last one would read all the weights for little work.
   const size_t rows = CeilDiv(demand_.rows, CeilDiv(demand_.rows, limits_.rows));
   Scratch shared(context_, rows * demand_.row_bytes);
-  WorkerScratch workers(context_, BlockOf(0, rows, nullptr).scratch_bytes_);
+  WorkerScratch workers(context_, AllowedScratchBytes(rows));
   for (size_t row = 0; row < demand_.rows; row += rows) {
-    Block block = BlockOf(row, rows, nullptr);
-    block.shared_ = &shared;
+    Block block = BlockOf(row, rows, shared);
     block.workers_ = &workers;
     body(block);
   }

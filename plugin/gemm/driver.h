@@ -41,11 +41,13 @@ class Block {
 
   // Hands out the block's memory.
   float* Take(size_t row_bytes);
-  Rows TakeRows(size_t depth) { return {method_, Take(method_.rows.RowBytes(depth)), rows_}; }
+  Rows TakeRows(size_t depth) { return {method_, Take(method_.RowBytes(depth)), rows_}; }
 
   // The block's share of a source, for products with this many columns: in place, or else laid out
   // in the block's memory.
   Rows Read(const Source& source, size_t columns);
+  // Readies rows that an epilogue has filled to this depth.
+  void Complete(const Rows& rows, size_t depth) const;
   void Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t count) const;
 
  private:
@@ -62,8 +64,8 @@ class Block {
   const Method& method_;
   size_t first_row_ = 0, rows_ = 0;
   bool lone_row_ = false;
-  void* memory_ = nullptr;     // the next to hand out; at first, null stands for
-  Scratch* shared_ = nullptr;  // the start of this
+  Scratch* memory_ = nullptr;
+  size_t taken_bytes_ = 0;
   size_t scratch_bytes_ = 0;
   WorkerScratch* workers_ = nullptr;  // null if the block is one task,
   float* own_scratch_ = nullptr;      // which has this instead
@@ -80,7 +82,8 @@ class Driver {
  private:
   size_t RowsOfATask() const;
   size_t ScratchBytes(size_t rows) const;
-  Block BlockOf(size_t first_row, size_t most_rows, void* memory) const;
+  size_t AllowedScratchBytes(size_t rows) const;
+  Block BlockOf(size_t first_row, size_t most_rows, Scratch& memory) const;
 
   Context& context_;
   const Method& method_;

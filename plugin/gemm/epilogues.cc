@@ -59,8 +59,7 @@ void ToOutput::Finish(const Patch& patch, float* sums, const float*) const {
 
 Destination ToOutput::Direct(const Patch& patch) const {
   const bool is_plain = activation_.gate == Gate::kNone && output_.type == Type::kFloat32;
-  if (!is_plain || matrix_->method->rows.is_quantized ||
-      matrix_->Columns(patch.panel) < kPanelColumns)
+  if (!is_plain || matrix_->method->int8() || matrix_->Columns(patch.panel) < kPanelColumns)
     return {};
   const Output output = At(patch);
   return {static_cast<float*>(output.data), output.residual, matrix_->width,
@@ -68,10 +67,10 @@ Destination ToOutput::Direct(const Patch& patch) const {
 }
 
 void ToRows::Claim(const Patch& patch) const {
-  const RowLayout layout = gate_.method->rows;
-  const size_t k = DepthOf(patch), size = layout.is_quantized ? 1 : sizeof(float);
+  const Method& method = *gate_.method;
+  const size_t k = DepthOf(patch), size = method.int8() ? 1 : sizeof(float);
   Fetch<true>(Offset(rows_.At(k, patch.row), k % kChunkDepth * size), kPanelColumns * size,
-              layout.ChunkBytes(), patch.rows);
+              method.ChunkBytes(), patch.rows);
 }
 
 void ToRows::Finish(const Patch& patch, float* sums, const float* values) const {

@@ -1,6 +1,7 @@
 #include "gemm/formats.h"
 
 #include <algorithm>
+#include <string_view>
 
 namespace glufuse {
 namespace {
@@ -8,48 +9,99 @@ namespace {
 constexpr int64_t kIntegerAccuracyLevel = 4;
 constexpr int64_t kColumns = kPanelColumns;
 
-constexpr Part kFloats = {"weights", true, &Panel::weights, [](size_t depth, size_t) {
-                            return Shape{int64_t(RoundUp(depth, kDepthStep)), kColumns};
-                          }};
-constexpr Part kNibbles = {"weights", false, &Panel::weights, [](size_t depth, size_t block) {
-                             return Shape{int64_t(RoundUp(depth, block) / kDepthStep), kColumns, 4};
-                           }};
-constexpr Part kScales = {"scales", true, &Panel::scales, [](size_t depth, size_t block) {
-                            return Shape{int64_t(CeilDiv(depth, block)), kColumns};
-                          }};
-constexpr Part kZeroPoints = {
-    "zero points", false, &Panel::zero_points,
-    [](size_t depth, size_t block) { return Shape{int64_t(CeilDiv(depth, 2 * block)), kColumns}; }};
+int64_t CodeSteps(const Extent& e) {
+  return int64_t(RoundUp(e.depth, e.block_size ? e.block_size : kGroupDepth) / kDepthStep);
+}
+Shape EachBlock(const Extent& e) { return {int64_t(e.Blocks()), kColumns}; }
+
+// clang-format off
+constexpr Part kFloats = {"weights", Type::kUndefined, [](const Extent& e) {
+  return Shape{int64_t(RoundUp(e.depth, kDepthStep)), kColumns}; }};
+constexpr Part kCodes = {"weights", Type::kUint8, [](const Extent& e) {
+  return Shape{CodeSteps(e), int64_t(e.bits / 4), kColumns, 4}; }};
+constexpr Part kNibbles = {"weights", Type::kUint8, [](const Extent& e) {
+  return Shape{CodeSteps(e), kColumns, 4}; }};
+constexpr Part kPairs = {"weights", Type::kInt16, [](const Extent& e) {
+  return Shape{int64_t(RoundUp(e.depth, kPairedDepthStep) / 2), kColumns, 2}; }};
+constexpr Part kScales = {"scales", Type::kUndefined, EachBlock};
+constexpr Part kChunkScales = {"scales", Type::kFloat32, [](const Extent& e) {
+  return Shape{int64_t(CeilDiv(e.depth, kChunkDepth)), kColumns}; }};
+constexpr Part kZeros = {"zero points", Type::kUint8, [](const Extent& e) {
+  return Shape{int64_t(CeilDiv(e.Blocks() * e.bits, 8)), kColumns}; }};
+constexpr Part kFloatZeros = {"zero points", Type::kFloat32, EachBlock};
+// clang-format on
+
+Decoder Dense(const InstructionSet& set) { return set.floats->dense; }
+Decoder FourBit(const InstructionSet& set) { return set.floats->four_bit; }
+Decoder FloatZeros(const InstructionSet& set) { return set.floats->four_bit_with_float_zeros; }
+Decoder EightBit(const InstructionSet& set) { return set.floats->eight_bit; }
+Decoder SixteenBit(const InstructionSet& set) { return set.integers->sixteen_bit; }
+
+std::vector<Format> MakeFormats() {
+  const std::vector<int64_t> blocks = {0, 16, 32, 64, 128, 256, 512, 1024}, few = {32, 64, 128};
+  constexpr auto four = &Int8Kernels::four_bit, eight = &Int8Kernels::eight_bit;
+  constexpr RowLayout floats = RowLayout::kFloat;
+  // clang-format off
+  return {
+      {"",    0,  {kFloats},                      Dense,      floats, nullptr, {}},
+      {"Q",   4,  {kCodes, kScales},              FourBit,    floats, four,    blocks},
+      {"Q",   8,  {kCodes, kScales},              EightBit,   floats, eight,   blocks},
+      {"QZ",  4,  {kCodes, kScales, kZeros},      FourBit,    floats, four,    blocks},
+      {"QZ",  8,  {kCodes, kScales, kZeros},      EightBit,   floats, eight,   blocks},
+      {"QF",  4,  {kCodes, kScales, kFloatZeros}, FloatZeros, floats, nullptr, blocks},
+      {"DQ",  4,  {kCodes, kScales, kZeros},      FourBit,    floats, four,    blocks},
+      {"DQ",  8,  {kCodes, kScales, kZeros},      EightBit,   floats, eight,   blocks},
+      {"I16", 16, {kPairs, kChunkScales},         SixteenBit, RowLayout::kInt16, nullptr, {}},
+      // Released, and no longer written.
+      {"Q4",  4,  {kNibbles, kScales},            FourBit,    floats, four,    few, true},
+      {"Q4Z", 4,  {kNibbles, kScales, kZeros},    FourBit,    floats, four,    few, true},
+  };
+  // clang-format on
+}
+
+size_t ReadBlockSize(const Format& format, const Attributes& attributes, size_t number) {
+  const std::vector<int64_t>& sizes = format.block_sizes;
+  if (sizes.empty()) return 0;
+  const std::string name = "block_size" + (format.is_uniform ? "" : "_" + std::to_string(number));
+  const int64_t size = attributes.Int(name, sizes.front(), sizes.back());
+  if (!std::count(sizes.begin(), sizes.end(), size))
+    Fail(name + " must be one of " + Describe(sizes));
+  return size_t(size);
+}
 
 }  // namespace
 
 const std::vector<Format>& AllFormats() {
   // Never destroyed: sessions may outlive this library's static destructors.
-  // clang-format off
-  static const auto& formats = *new std::vector<Format>{
-      {"", {kFloats}, {}, &FloatKernels::dense, nullptr, {}},
-      {"Q4", {kNibbles, kScales}, {32, 64, 128},
-       &FloatKernels::four_bit, &IntegerKernels::four_bit, {true, 8}},
-      {"Q4Z", {kNibbles, kScales, kZeroPoints}, {32, 64, 128},
-       &FloatKernels::four_bit_with_zeros, &IntegerKernels::four_bit_with_zeros, {true, 1}},
-  };
-  // clang-format on
+  static const auto& formats = *new std::vector<Format>(MakeFormats());
   return formats;
 }
 
-Method::Method(const Format& stored, const Attributes& attributes, const InstructionSet& chosen)
-    : format(stored), set(chosen), multiply((set.floats->*format.decoder).multiply) {
-  const std::vector<int64_t>& sizes = format.block_sizes;
-  if (!sizes.empty()) {
-    block_size = size_t(attributes.Int("block_size", sizes.front(), sizes.back()));
-    if (!std::count(sizes.begin(), sizes.end(), int64_t(block_size))) {
-      Fail("block_size must be one of " + Describe(sizes));
+std::pair<const Format*, Extent> ReadFormat(const Format& named, const Attributes& attributes,
+                                            size_t number, size_t depth) {
+  const size_t block_size = ReadBlockSize(named, attributes, number);
+  if (named.block_sizes.empty() || named.is_uniform)
+    return {&named, {depth, named.bits, block_size}};
+  const std::string name = "bits_" + std::to_string(number);
+  const size_t bits = size_t(attributes.Int(name, 1, 8));
+  for (const Format& format : AllFormats()) {
+    if (std::string_view(format.suffix) == named.suffix && format.bits == bits) {
+      return {&format, {depth, bits, block_size}};
     }
   }
-  if (format.integer_microkernel &&
-      attributes.Int("accuracy_level", 0, kIntegerAccuracyLevel) == kIntegerAccuracyLevel) {
-    multiply = set.integers->*format.integer_microkernel;
-    rows = format.integer_rows;
+  Fail("attribute '" + name + "' is " + std::to_string(bits) + ", for which there is no kernel");
+}
+
+Method::Method(const Format& named, const Attributes& attributes, size_t matrices,
+               const InstructionSet& chosen)
+    : set(chosen), rows(named.rows) {
+  if (!named.int8_microkernel ||
+      attributes.Int("accuracy_level", 0, kIntegerAccuracyLevel) != kIntegerAccuracyLevel) {
+    return;
+  }
+  rows = RowLayout::kInt8;
+  for (size_t number = 0; number < matrices; ++number) {
+    if (ReadBlockSize(named, attributes, number) == kFineGroupDepth) rows = RowLayout::kFineInt8;
   }
 }
 

@@ -9,43 +9,66 @@
 namespace glufuse {
 
 // How the rows that multiply a matrix are held.
-struct RowLayout {
-  bool is_quantized;
-  int implied_zero_point;  // of the weights, which the rows' corrections then take in
+enum class RowLayout { kFloat, kInt8, kFineInt8, kInt16 };
 
-  size_t ChunkBytes() const { return is_quantized ? sizeof(Int8Chunk) : sizeof(FloatChunk); }
-  size_t RowBytes(size_t depth) const { return CeilDiv(depth, kChunkDepth) * ChunkBytes(); }
+// The sizes that a format's tensors follow from.
+struct Extent {
+  size_t depth, bits;
+  size_t block_size;  // 0 if one block has the whole depth, or there are none
+
+  size_t Blocks() const { return block_size ? CeilDiv(depth, block_size) : 1; }
 };
 
 // One of a format's tensors. Its first axis counts the panels.
 struct Part {
   const char* name;
-  bool is_float;  // of any float type; otherwise bytes
-  const void* Panel::* member;
-  Shape (*panel_shape)(size_t depth, size_t block_size);
+  Type type;  // undefined for any float type
+  Shape (*panel_shape)(const Extent&);
 };
 
+// A node's name has the suffix, and each of its matrices picks its row by the bits.
 struct Format {
-  const char* suffix;                // of an op's name
-  std::vector<Part> parts;           // in the order of Panel's pointers
-  std::vector<int64_t> block_sizes;  // none, unless the weights are quantized
-  Decoder FloatKernels::* decoder;
-  // What accuracy level 4 uses instead, if the format has levels.
-  Microkernel IntegerKernels::* integer_microkernel;
-  RowLayout integer_rows;
+  const char* suffix;
+  size_t bits;              // of a weight; 0 for floats
+  std::vector<Part> parts;  // in the order of Panel's pointers
+  Decoder (*decoder)(const InstructionSet&);
+  RowLayout rows;  // that the decoder takes
+  // What accuracy level 4 uses instead, if anything.
+  Microkernel Int8Kernels::* int8_microkernel;
+  std::vector<int64_t> block_sizes;  // that an attribute picks from, if any
+  // Whether one attribute `block_size` serves all the matrices, and there is none for the bits.
+  bool is_uniform = false;
 };
 
 const std::vector<Format>& AllFormats();
 
-// A format with a node's choices, on one instruction set.
-struct Method {
-  Method(const Format& format, const Attributes& attributes, const InstructionSet& set);
+// The format and extent of a node's matrix number `number`. `named` is any with the op's suffix.
+std::pair<const Format*, Extent> ReadFormat(const Format& named, const Attributes& attributes,
+                                            size_t number, size_t depth);
 
-  const Format& format;
+// What the matrices of a node share, on one instruction set.
+struct Method {
+  Method(const Format& named, const Attributes& attributes, size_t matrices,
+         const InstructionSet& chosen);
+
+  // Null unless the rows have 8 bits.
+  const Int8Kernels* int8() const {
+    if (rows == RowLayout::kInt8) return &set.integers->coarse;
+    return rows == RowLayout::kFineInt8 ? &set.integers->fine : nullptr;
+  }
+  Microkernel MicrokernelFor(const Format& format) const {
+    return int8() ? int8()->*format.int8_microkernel : format.decoder(set).multiply;
+  }
+
+  size_t DepthStep() const { return rows == RowLayout::kInt16 ? kPairedDepthStep : kDepthStep; }
+  size_t ChunkBytes() const {
+    if (rows == RowLayout::kInt8) return sizeof(Int8Chunk<kGroupDepth>);
+    return rows == RowLayout::kFineInt8 ? sizeof(Int8Chunk<kFineGroupDepth>) : sizeof(FloatChunk);
+  }
+  size_t RowBytes(size_t depth) const { return CeilDiv(depth, kChunkDepth) * ChunkBytes(); }
+
   const InstructionSet& set;
-  size_t block_size = 0;
-  Microkernel multiply;
-  RowLayout rows = {false, 0};
+  RowLayout rows;
 };
 
 }  // namespace glufuse

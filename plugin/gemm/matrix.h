@@ -16,21 +16,23 @@ struct Matrix {
   }
 
   Panel PanelAt(size_t index) const {
-    return {first.type, Offset(first.weights, index * part_strides[0]),
-            Offset(first.scales, index * part_strides[1]),
-            Offset(first.zero_points, index * part_strides[2]), first.block_size};
+    const auto part = [&](size_t i) { return Offset(parts[i], index * part_strides[i]); };
+    return {type, part(0), part(1), part(2), block_size};
   }
 
   // Not a pointer: it may lie past the end of the tensor.
   uintptr_t AddressOf(size_t panel, size_t k) const {
-    return reinterpret_cast<uintptr_t>(first.weights) + panel * part_strides[0] + k * depth_bytes;
+    return reinterpret_cast<uintptr_t>(parts[0]) + panel * part_strides[0] + k * depth_bytes;
   }
 
   size_t WeightBytes() const { return Panels() * depth * depth_bytes; }
 
   const Method* method;
-  size_t depth, width;
-  Panel first;
+  const Format* format;
+  Microkernel multiply;
+  size_t depth, width, block_size;
+  Type type;  // of its float part
+  const void* parts[kMostParts];
   size_t part_strides[kMostParts];  // in bytes, from one panel to the next
   size_t depth_bytes;               // of a panel's weights at one depth
   float scale;

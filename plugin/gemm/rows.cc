@@ -10,7 +10,7 @@ std::optional<Rows> Rows::InPlace(const Method& method, const Source& source, si
   // Rows this far apart fall into too few sets of the L1 cache.
   constexpr size_t kAliasingStride = 2048;
   const bool is_plain = source.type == Type::kFloat32 && !source.normalization.weights;
-  if (!is_plain || method.rows.is_quantized || source.depth % kDepthStep) return {};
+  if (!is_plain || method.rows != RowLayout::kFloat || source.depth % kDepthStep) return {};
   const size_t stride = source.depth * sizeof(float);
   if (stride % kAliasingStride == 0 && rereads) return {};
   return Rows(method, const_cast<void*>(Offset(source.data, first * stride)), stride,
@@ -34,7 +34,7 @@ void Rows::Load(const Source& source, size_t skipped, size_t begin, size_t end) 
     }
     for (size_t k = 0; k < depth; k += kChunkDepth) {
       alignas(kCacheLine) FloatChunk staged[kRowsAtOnce];
-      const bool is_staged = method_.rows.is_quantized;
+      const bool is_staged = method_.int8();
       const size_t count = std::min(kChunkDepth, depth - k);
       kernels.copy_rows({source.type, Offset(first, k * size), depth, rows, count, factors,
                          weights ? weights + k : nullptr},
@@ -43,6 +43,14 @@ void Rows::Load(const Source& source, size_t skipped, size_t begin, size_t end) 
         Quantize(staged[0].values + done, kChunkDepth, k + done, row, rows);
       }
     }
+    if (method_.rows == RowLayout::kInt16) Round(depth, row, row + rows);
+  }
+}
+
+void Rows::Round(size_t depth, size_t begin, size_t end) const {
+  for (size_t k = 0; k < depth; k += kChunkDepth) {
+    method_.set.integers->round_rows(static_cast<FloatChunk*>(At(k, begin)), end - begin,
+                                     std::min(kChunkDepth, depth - k));
   }
 }
 

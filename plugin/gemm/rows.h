@@ -20,9 +20,9 @@ struct Source {
 
 class Rows {
  public:
-  // `memory` holds method.rows.RowBytes(depth) for each row.
+  // `memory` holds method.RowBytes(depth) for each row.
   Rows(const Method& method, void* memory, size_t count)
-      : Rows(method, memory, method.rows.ChunkBytes(), count * method.rows.ChunkBytes()) {}
+      : Rows(method, memory, method.ChunkBytes(), count * method.ChunkBytes()) {}
 
   // The source's own rows from `first` on, if the products can read them where they are, and a
   // copy would not pay. `rereads` is whether several panels and several rows will meet.
@@ -41,24 +41,26 @@ class Rows {
   void Load(const Source& source, size_t skipped, size_t begin, size_t end) const;
 
   // Fills one group of values at depth `k`, from one panel's worth that `fill(values, stride)`
-  // writes for each row. If they have to be quantized, it writes them to `staging` first.
+  // writes for each row. If they become 8-bit, it writes them to `staging` first.
   template <class Fill>
   void StoreGroup(size_t k, size_t row, size_t rows, float* staging, Fill fill) const {
     static_assert(kGroupDepth == kPanelColumns);
-    if (!method_.rows.is_quantized) {
+    if (!method_.int8()) {
       return fill(static_cast<float*>(At(k, row)) + k % kChunkDepth, kChunkDepth);
     }
     fill(staging, kPanelColumns);
     Quantize(staging, kPanelColumns, k, row, rows);
   }
 
+  // 16-bit rows are stored as floats until their chunks are whole, and then rounded in place.
+  void Round(size_t depth, size_t begin, size_t end) const;
+
  private:
   Rows(const Method& method, void* memory, size_t row_stride, size_t chunk_stride)
       : method_(method), memory_(memory), row_stride_(row_stride), chunk_stride_(chunk_stride) {}
 
   void Quantize(const float* values, size_t stride, size_t k, size_t row, size_t rows) const {
-    method_.set.integers->quantize(values, stride, rows, static_cast<Int8Chunk*>(At(k, row)),
-                                   k % kChunkDepth / kGroupDepth, method_.rows.implied_zero_point);
+    method_.int8()->quantize(values, stride, rows, At(k, row), k % kChunkDepth);
   }
 
   const Method& method_;

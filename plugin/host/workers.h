@@ -13,8 +13,10 @@ namespace glufuse {
 class Scratch {
  public:
   Scratch(Context& context, size_t bytes) : context_(context), bytes_(bytes) {}
+  // Stands for memory that another owns.
+  Scratch(Context& context, float* borrowed) : context_(context), bytes_(0), block_(borrowed) {}
   ~Scratch() {
-    if (block_) context_.Free(block_);
+    if (block_ && bytes_) context_.Free(block_);
   }
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;

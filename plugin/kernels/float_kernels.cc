@@ -1,7 +1,7 @@
 // Compiled once for each instruction set.
+#include "kernels/decoders.h"
 #include "kernels/elementwise.h"
 #include "kernels/epilogues.h"
-#include "kernels/gemm.h"
 #include "kernels/rows.h"
 #include "kernels/scan.h"
 #include "kernels/xor_sum.h"
@@ -16,8 +16,9 @@ extern const FloatKernels GLUFUSE_TABLE = {
     SumSquares,
     CopyRows,
     kDenseDecoder,
-    kDecoder<DequantizedChunk<false>>,
-    kDecoder<DequantizedChunk<true>>,
+    kDecoder<DequantizedChunk<4, uint32_t>>,
+    kDecoder<DequantizedChunk<4, float>>,
+    kDecoder<DequantizedChunk<8, uint32_t>>,
     Activate,
     Finish,
     ScanRows,

@@ -13,6 +13,10 @@ constexpr size_t VectorsFor(size_t rows) {
   return rows * kPanelVectors <= kTileSums ? kPanelVectors : kTileVectors;
 }
 
+constexpr size_t PassesFor(size_t rows) {
+  return (rows + kTileRows - 1) / kTileRows * kPanelVectors / VectorsFor(rows);
+}
+
 // Independent sums keep one row's FMAs from waiting on each other, and lose less to rounding.
 constexpr size_t kLoneRowChains = kTileSums >= 4 * kPanelVectors ? 4 : 2;
 
@@ -82,16 +86,22 @@ GLUFUSE_INLINE void ForEachSum(Floats (&sums)[Rows * Chains][Vectors], Step step
   }
 }
 
-// Adds a chunk's sums to the earlier ones, and stores them. The tile starts at `top` and `left`.
-template <size_t Rows, size_t Chains, size_t Vectors>
+// Ends a chunk: add(sum, earlier, row) joins each sum to the earlier chunks', and the result is
+// stored. The tile starts at `top` and `left`.
+template <size_t Rows, size_t Chains, size_t Vectors, class Add>
 GLUFUSE_INLINE void EndChunk(Floats (&sums)[Rows * Chains][Vectors], const Product& product,
-                             size_t done, size_t top, size_t left) {
+                             size_t done, size_t top, size_t left, Add add) {
   float* totals = product.sums + top * kPanelColumns + left;
   if (product.accumulate || done > 0) {
-    ForEachSum<Rows, Chains>(sums,
-                             [=](Floats& sum, size_t row, size_t column) GLUFUSE_INLINE_LAMBDA {
-                               sum += Load<Floats>(totals + row * kPanelColumns + column);
-                             });
+    ForEachSum<Rows, Chains>(
+        sums, [=](Floats& sum, size_t row, size_t column) GLUFUSE_INLINE_LAMBDA {
+          sum = add(sum, Load<Floats>(totals + row * kPanelColumns + column), row);
+        });
+  } else {
+    // Adding minus zero changes nothing, so it compiles to nothing.
+    ForEachSum<Rows, Chains>(sums, [=](Floats& sum, size_t row, size_t) GLUFUSE_INLINE_LAMBDA {
+      sum = add(sum, Splat(-0.0f), row);
+    });
   }
   if (!product.destination.out || done + kChunkDepth < product.depth) {
     return ForEachSum<Rows, Chains>(
@@ -171,7 +181,9 @@ __attribute__((noinline)) void MultiplyTile(const Product& product, size_t first
       GLUFUSE_UNROLL
       for (size_t row = 0; row < Rows; ++row)
         Gather<Chains, std::is_same_v<Chunk, PairedChunk>>(sums + row * Chains);
-      EndChunk<Rows, Chains>(sums, product, done, first_row, first);
+      EndChunk<Rows, Chains>(sums, product, done, first_row, first,
+                             [](Floats sum, Floats earlier, size_t)
+                                 GLUFUSE_INLINE_LAMBDA { return sum + earlier; });
     }
   }
   shared_lookahead = lookahead;
@@ -182,79 +194,37 @@ __attribute__((noinline)) void MultiplyTile(const Product& product, size_t first
 using Decoded = DenseChunk<Float32>;
 
 // Read in order, with so little arithmetic between, float32 weights run ahead by themselves.
-template <class Chunk, size_t Rows, size_t Bytes>
+template <class Chunk, size_t Rows, size_t Usual>
 constexpr size_t kFetchBytes =
-    std::is_same_v<Chunk, Decoded> && Rows <= 4 && VectorsFor(Rows) == kPanelVectors ? 0 : Bytes;
+    std::is_same_v<Chunk, Decoded> && Rows <= 4 && VectorsFor(Rows) == kPanelVectors ? 0 : Usual;
 
-template <class Chunk, size_t FetchBytes>
-void MultiplyRows(const Product& product, size_t row, Lookahead& lookahead) {
-  // Among many tiles, each has little to prefetch.
-  if constexpr (std::is_same_v<Chunk, Decoded> && FetchBytes > 2 * kCacheLine) {
-    if (lookahead.stride() <= FetchBytes / 2) {
-      return MultiplyRows<Chunk, FetchBytes / 2>(product, row, lookahead);
-    }
-  }
+// Calls body(height, row) on tiles that cover the product's rows from `row` on.
+template <bool EveryHeight, class Body>
+GLUFUSE_INLINE void ForEachTile(const Product& product, size_t row, Body body) {
   while (row < product.row_count) {
     // Two middling tiles keep the FMA units busier than a full one and a sliver.
     const size_t rows = product.row_count - row;
     const size_t count = rows <= kTileRows ? rows : Least(kTileRows, (rows + 1) / 2);
-    WithCount<kTileRows>(count, [&](auto constant) {
-      constexpr size_t kRows = decltype(constant)::value;
-      MultiplyTile<Chunk, kRows, 1, false, kFetchBytes<Chunk, kRows, FetchBytes>>(product, row,
-                                                                                  lookahead);
-    });
-    row += count;
+    row += WithHeight<kTileRows, EveryHeight>(count, [&](auto height) { body(height, row); });
   }
 }
 
-template <class Chunk>
-void MultiplyAs(const Product& product) {
-  using Direct =
-      std::conditional_t<std::is_same_v<Chunk, DenseChunk<Bfloat16>>, PairedChunk, Chunk>;
-  constexpr size_t kFetch = Chunk::kStepBytes;
-  const size_t rows = product.row_count;
-  const size_t tiles = (rows + kTileRows - 1) / kTileRows;
-  Lookahead lookahead(product, kFetch, tiles * kPanelVectors / VectorsFor(rows));
-  if (product.lone_row) {
-    return MultiplyTile<Direct, 1, kLoneRowChains, false, kFetchBytes<Chunk, 1, kFetch>>(product, 0,
-                                                                                         lookahead);
-  }
-  if (std::is_same_v<Chunk, Decoded> || !product.decoded || rows < 2 * kTileRows) {
-    return MultiplyRows<Direct, kFetch>(product, 0, lookahead);
-  }
-  MultiplyTile<Chunk, kTileRows, 1, true, kFetch>(product, 0, lookahead);
-  Product rest = product;
-  rest.panel.weights = product.decoded;
-  rest.begin = 0;
-  MultiplyRows<Decoded, kFetch>(rest, kTileRows, lookahead);
-}
-
-template <class Chunk>
-void ReadColumn(const Panel& panel, size_t column, size_t depth, float* out) {
-  for (size_t done = 0; done < depth; done += kChunkDepth) {
-    const size_t count = Least(kChunkDepth, depth - done);
-    const Chunk chunk(panel, done, count);
-    for (size_t k = 0; k < count; ++k) {
-      const size_t j = k % kDepthStep, lane = column % kLanes;
-      out[done + k] = chunk.At(k - j, j, column - lane)[lane];
+template <class Chunk, size_t FetchBytes>
+void MultiplyRows(const Product& product, size_t first_row, Lookahead& lookahead) {
+  // Among many tiles, each has little to prefetch.
+  if constexpr (std::is_same_v<Chunk, Decoded> && FetchBytes > 2 * kCacheLine) {
+    if (lookahead.stride() <= FetchBytes / 2) {
+      return MultiplyRows<Chunk, FetchBytes / 2>(product, first_row, lookahead);
     }
   }
+  // Codes of 8 bits or fewer are mostly multiplied as integers.
+  constexpr bool kIsCommon = Chunk::kStepBytes > kDepthStep * kPanelColumns;
+  ForEachTile<kIsCommon>(product, first_row, [&](auto height, size_t row) {
+    constexpr size_t kRows = decltype(height)::value;
+    MultiplyTile<Chunk, kRows, 1, false, kFetchBytes<Chunk, kRows, FetchBytes>>(product, row,
+                                                                                lookahead);
+  });
 }
-
-template <class Chunk>
-constexpr Decoder kDecoder = {MultiplyAs<Chunk>, ReadColumn<Chunk>};
-
-constexpr Decoder kDenseDecoder = {
-    [](const Product& product) {
-      WithFormat(product.panel.type,
-                 [&](auto format) { MultiplyAs<DenseChunk<decltype(format)>>(product); });
-    },
-    [](const Panel& panel, size_t column, size_t depth, float* out) {
-      WithFormat(panel.type, [&](auto format) {
-        ReadColumn<DenseChunk<decltype(format)>>(panel, column, depth, out);
-      });
-    },
-};
 
 }  // namespace
 }  // namespace glufuse

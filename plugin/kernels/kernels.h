@@ -53,9 +53,12 @@ constexpr size_t kDepthStep = 8;
 // Rows are stored, and their products summed, in chunks of this depth. It is fixed so that the
 // order of the additions, and so every bit of the result, is the same under any plan.
 constexpr size_t kChunkDepth = 128;
-// 8-bit activations have one scale for each group of this many values.
+// 8-bit activations have one scale for each group of this many values, and rows are padded to it.
 constexpr size_t kGroupDepth = 32;
-constexpr size_t kChunkGroups = kChunkDepth / kGroupDepth;
+// Unless the weights' blocks are as small as this.
+constexpr size_t kFineGroupDepth = 16;
+// A panel of 16-bit integers holds them in pairs, and its depth is a multiple of this.
+constexpr size_t kPairedDepthStep = 2 * kDepthStep;
 // No instruction set holds more rows in registers.
 constexpr size_t kMostTileRows = 12;
 
@@ -63,11 +66,17 @@ constexpr size_t kMostTileRows = 12;
 struct FloatChunk {
   float values[kChunkDepth];
 };
+template <size_t Group>
 struct Int8Chunk {
   // Of each eight values the even ones come first, to meet the low nibbles of four weight bytes.
   int8_t values[kChunkDepth];
-  float scales[kChunkGroups];
-  int32_t corrections[kChunkGroups];  // minus the group's sum, times 8 without zero points
+  float scales[kChunkDepth / Group];
+  int32_t corrections[kChunkDepth / Group];  // minus eight times the group's sum
+};
+// It takes the place of the FloatChunk that it is made from.
+struct Int16Chunk {
+  int16_t values[kChunkDepth];
+  float scale;
 };
 
 struct Panel {
@@ -75,7 +84,7 @@ struct Panel {
   const void* weights;
   const void* scales;
   const void* zero_points;
-  size_t block_size;
+  size_t block_size;  // a power of two
 };
 
 // A panel's sums become scale * sum + bias[column].
@@ -117,7 +126,7 @@ struct Product {
 
 using Microkernel = void (*)(const Product&);
 
-// What reads one format of weights as float32.
+// What reads one format of weights.
 struct Decoder {
   Microkernel multiply;
   void (*read_column)(const Panel&, size_t column, size_t depth, float* out);
@@ -152,7 +161,7 @@ struct FloatKernels {
   float (*sum_squares)(const float* in, size_t count);
   // Pads each row with zeros to a whole group.
   void (*copy_rows)(const RowPiece&, FloatChunk* out);
-  Decoder dense, four_bit, four_bit_with_zeros;
+  Decoder dense, four_bit, four_bit_with_float_zeros, eight_bit;
   // Gates one panel of sums by another, or by 1 if that is null. Each output row has kPanelColumns
   // values.
   void (*activate)(const Activation&, const float* gate, Affine gate_affine, const float* value,
@@ -166,11 +175,18 @@ struct FloatKernels {
   int64_t (*xor_sum)(const int16_t* a, const int16_t* b, size_t count, size_t tile);
 };
 
+// For one size of group.
+struct Int8Kernels {
+  // Quantizes kGroupDepth values of each row, to depth `k` of its Int8Chunk.
+  void (*quantize)(const float* in, size_t in_stride, size_t rows, void* chunks, size_t k);
+  Microkernel four_bit, eight_bit;
+};
+
 struct IntegerKernels {
-  // Quantizes kGroupDepth values of each row into group `group` of its chunk.
-  void (*quantize)(const float* in, size_t in_stride, size_t rows, Int8Chunk* out, size_t group,
-                   int implied_zero_point);
-  Microkernel four_bit, four_bit_with_zeros;
+  Int8Kernels coarse, fine;
+  // Turns each FloatChunk, of which `count` values are filled, into an Int16Chunk.
+  void (*round_rows)(FloatChunk* chunks, size_t rows, size_t count);
+  Decoder sixteen_bit;
 };
 
 }  // namespace glufuse

@@ -36,66 +36,84 @@ class PairedChunk : public DenseChunk<Bfloat16> {
   }
 };
 
-class FourBitChunk {
+// Codes of 4 or 8 bits, with a scale and a zero point for each `Group` of them. A block spans one
+// or more groups. `Zero` is the type that the zero points are read as, or void to ignore them.
+template <size_t Bits, size_t Group, class Zero>
+class BlockChunk {
  public:
-  static constexpr size_t kStepBytes = kDepthStep * kPanelColumns / 2;
+  static constexpr size_t kStepBytes = kDepthStep * kPanelColumns * Bits / 8;
+  static constexpr uint32_t kMiddleCode = 1 << (Bits - 1);
 
-  GLUFUSE_INLINE FourBitChunk(const Panel& panel, size_t begin, size_t depth)
+  GLUFUSE_INLINE BlockChunk(const Panel& panel, size_t begin, size_t depth)
       : words_(static_cast<const uint8_t*>(panel.weights) + begin / kDepthStep * kStepBytes) {
     const int block_shift = __builtin_ctzll(panel.block_size);
     WithFormat(panel.type, [&](auto format) GLUFUSE_INLINE_LAMBDA {
       using Format = decltype(format);
       const auto* scales = static_cast<const typename Format::Element*>(panel.scales);
-      for (size_t group = 0; group * kGroupDepth < depth; ++group) {
-        const size_t block = (begin + group * kGroupDepth) >> block_shift;
+      for (size_t group = 0; group * Group < depth; ++group) {
+        const size_t block = (begin + group * Group) >> block_shift;
         for (size_t column = 0; column < kPanelColumns; column += kLanes) {
           const auto* from = scales + block * kPanelColumns + column;
           if (column * sizeof *from % kCacheLine == 0) {
             Prefetch<2>(reinterpret_cast<uintptr_t>(from) + kScalesAhead);
           }
           Store(Format::Read(from), &scales_[group][column]);
-        }
-        if (!panel.zero_points) continue;
-        const uint8_t* pairs =
-            static_cast<const uint8_t*>(panel.zero_points) + block / 2 * kPanelColumns;
-        for (size_t column = 0; column < kPanelColumns; ++column) {
-          zero_points_[group][column] = (uint32_t{pairs[column]} >> (block % 2 * 4)) & 15;
+          if constexpr (!std::is_void_v<Zero>) {
+            Store(ReadZeroPoints(panel.zero_points, block, column), &zero_points_[group][column]);
+          }
         }
       }
     });
   }
 
-  // Each lane holds one column's weights at depths k to k + 7, lowest bits first.
-  GLUFUSE_INLINE Words Nibbles(size_t k, size_t column) const {
-    return Load<Words>(words_ + k / kDepthStep * kStepBytes + column * sizeof(uint32_t));
+  // Each lane holds four bytes of one column, for the depths from `k` to k + 7. With 4 bits, the
+  // low nibbles are the even depths. With 8 bits, `half` 0 has the even ones and 1 the odd.
+  GLUFUSE_INLINE Words Codes(size_t k, size_t half, size_t column) const {
+    const size_t word = (Bits == 8 ? half * kPanelColumns : 0) + column;
+    return Load<Words>(words_ + k / kDepthStep * kStepBytes + word * sizeof(uint32_t));
   }
   GLUFUSE_INLINE Floats Scales(size_t k, size_t column) const {
-    return Load<Floats>(&scales_[k / kGroupDepth][column]);
+    return Load<Floats>(&scales_[k / Group][column]);
   }
   GLUFUSE_INLINE Words ZeroPoints(size_t k, size_t column) const {
-    return Load<Words>(&zero_points_[k / kGroupDepth][column]);
+    return Load<Words>(&zero_points_[k / Group][column]);
   }
 
  private:
   static constexpr size_t kScalesAhead = 4096;
 
+  static GLUFUSE_INLINE Words ReadZeroPoints(const void* stored, size_t block, size_t column) {
+    if constexpr (std::is_same_v<Zero, float>) {
+      return Load<Words>(static_cast<const float*>(stored) + block * kPanelColumns + column);
+    }
+    if (!stored) return Words{} + kMiddleCode;
+    constexpr size_t kInAByte = 8 / Bits;
+    const auto* bytes = static_cast<const uint8_t*>(stored) + block / kInAByte * kPanelColumns;
+    if (column == 0) Prefetch<2>(reinterpret_cast<uintptr_t>(bytes) + kScalesAhead / 4);
+    return (Load8(bytes + column) >> uint32_t(block % kInAByte * Bits)) & (2 * kMiddleCode - 1);
+  }
+
   const uint8_t* words_;
-  alignas(kCacheLine) float scales_[kChunkGroups][kPanelColumns];
-  alignas(kCacheLine) uint32_t zero_points_[kChunkGroups][kPanelColumns];
+  alignas(kCacheLine) float scales_[kChunkDepth / Group][kPanelColumns];
+  alignas(kCacheLine) uint32_t zero_points_[kChunkDepth / Group][kPanelColumns];
 };
 
-// 4-bit weights as float32: (weight - zero point) * scale.
-template <bool HasZeroPoints>
-class DequantizedChunk : public FourBitChunk {
+// Codes as float32: (code - zero point) * scale.
+template <size_t Bits, class Zero>
+class DequantizedChunk : public BlockChunk<Bits, kFineGroupDepth, Zero> {
  public:
-  using FourBitChunk::FourBitChunk;
+  using BlockChunk<Bits, kFineGroupDepth, Zero>::BlockChunk;
 
   GLUFUSE_INLINE Floats At(size_t k, size_t j, size_t column) const {
+    const uint32_t shift = uint32_t(Bits == 8 ? j / 2 * 8 : j * 4);
+    const Words code = (this->Codes(k, j % 2, column) >> shift) & ((1 << Bits) - 1);
+    const Words zero = this->ZeroPoints(k, column);
+    if constexpr (std::is_same_v<Zero, float>) {
+      return (ToFloats((Ints)code) - (Floats)zero) * this->Scales(k, column);
+    }
     // An integer in the low bits of 2^23 is that much more than 2^23: no conversion is needed.
     const Words base = (Words)Splat(0x1p23f);
-    const Words weight = ((Nibbles(k, column) >> (4 * j)) & 15) | base;
-    const Words zero = HasZeroPoints ? ZeroPoints(k, column) | base : base | 8;
-    return ((Floats)weight - (Floats)zero) * Scales(k, column);
+    return ((Floats)(code | base) - (Floats)(zero | base)) * this->Scales(k, column);
   }
 };
 
@@ -113,20 +131,20 @@ class Lookahead {
 
   size_t stride() const { return stride_; }
 
-  // Bytes is at least the stride. It is a constant, because a loop here spills the sums.
-  template <size_t Bytes>
+  // Count, in bytes, is at least the stride. It is a constant, because a loop here spills the sums.
+  template <size_t Count>
   GLUFUSE_INLINE void Step() {
     GLUFUSE_UNROLL
-    for (size_t line = 0; line < Bytes; line += kCacheLine) Prefetch<2>(address_ + line);
+    for (size_t line = 0; line < Count; line += kCacheLine) Prefetch<2>(address_ + line);
     address_ += stride_;
   }
 
   // The same in kDepthStep parts, since a burst of prefetches holds up the loads behind it.
-  template <size_t Bytes>
+  template <size_t Count>
   GLUFUSE_INLINE void StepPart(size_t part) {
     GLUFUSE_UNROLL
-    for (size_t line = 0; line != Bytes; line += kCacheLine) {
-      if (line * kDepthStep >= part * Bytes && line * kDepthStep < (part + 1) * Bytes)
+    for (size_t line = 0; line != Count; line += kCacheLine) {
+      if (line * kDepthStep >= part * Count && line * kDepthStep < (part + 1) * Count)
         Prefetch<2>(address_ + line);
     }
     if (part + 1 == kDepthStep) address_ += stride_;

@@ -1,7 +1,10 @@
-// Vector helpers that are the same at every width. The instruction set's header supplies the
-// tile sizes, Fma, Min and Max (which give their second operand if either is NaN), the 16-bit loads
-// and stores, and Dot: each lane's four 4-bit weights times its four signed bytes, summed between
-// DotBegin and DotEnd over at most one group.
+// Vector helpers that are the same at every width. The instruction set's header supplies:
+// - the tile sizes, Fma, and Min and Max, which give their second operand if either is NaN;
+// - the 8- and 16-bit loads and stores;
+// - Dot: each lane's four weights times its four signed bytes, summed between DotBegin and DotEnd
+//   over at most one group. Weights have 4 bits, or 8 if GLUFUSE_DOT_BYTE_OFFSET is defined; Dot
+//   then takes each byte XOR that offset, and multiplies by the byte less the offset;
+// - DotPairs: each lane's two 16-bit weights, after ArrangePairs, times its two 16-bit values.
 #pragma once
 
 #include <utility>
@@ -37,7 +40,8 @@ GLUFUSE_INLINE void Accumulate(Floats& sum, Floats a, Floats b) {
 }
 
 // Or GCC loads the vector again for each use.
-GLUFUSE_INLINE Floats InRegister(Floats x) {
+template <class Vector>
+GLUFUSE_INLINE Vector InRegister(Vector x) {
 #ifdef GLUFUSE_HAS_FMA231
   __asm__("" : "+v"(x));
 #endif
@@ -118,11 +122,15 @@ GLUFUSE_INLINE void WithFormat(Type type, Body body) {
   body(Bfloat16{});
 }
 
-// Calls body with `count`, from 1 to Most, as a compile-time constant.
-template <size_t Most, class Body>
-GLUFUSE_INLINE void WithCount(size_t count, Body body) {
-  if (count == Most) return body(std::integral_constant<size_t, Most>{});
-  if constexpr (Most > 1) WithCount<Most - 1>(count, body);
+// Calls body with the tallest tile that `rows` fill, as a constant, and returns that. Without
+// EveryHeight only 1 to 4, 6, 8 and 12 exist, which halves the time to compile.
+template <size_t Most, bool EveryHeight, class Body>
+GLUFUSE_INLINE size_t WithHeight(size_t rows, Body body) {
+  if constexpr (EveryHeight || Most <= 4 || Most % 4 == 0 || Most == 6 || Most == kTileRows) {
+    if (rows >= Most) return body(std::integral_constant<size_t, Most>{}), Most;
+  }
+  if constexpr (Most > 1) return WithHeight<Most - 1, EveryHeight>(rows, body);
+  return 0;
 }
 
 // Lane i of the result is lane Pick::At(i) of a followed by b.
@@ -139,6 +147,23 @@ template <class Pick>
 GLUFUSE_INLINE Floats Shuffle(Floats a, Floats b) {
   return Shuffle<Pick>(a, b, std::make_index_sequence<kLanes>{});
 }
+
+template <size_t Distance>
+struct Swap {
+  static constexpr uint32_t At(size_t lane) { return uint32_t(lane ^ Distance); }
+};
+
+// Leaves the combination of all lanes in every lane.
+template <size_t Distance = kLanes / 2, class Vector, class Combine>
+GLUFUSE_INLINE Vector Reduce(Vector x, Combine combine) {
+  x = combine(x, (Vector)Shuffle<Swap<Distance>>((Floats)x, (Floats)x));
+  if constexpr (Distance > 1) x = Reduce<Distance / 2>(x, combine);
+  return x;
+}
+
+// As integers, infinity and NaN are the largest magnitudes.
+constexpr auto kLarger = [](Ints a, Ints b) GLUFUSE_INLINE_LAMBDA { return a > b ? a : b; };
+constexpr auto kPlus = [](auto a, auto b) GLUFUSE_INLINE_LAMBDA { return a + b; };
 
 // The first or second half of a's and b's lanes in turn.
 template <size_t Half>

@@ -79,12 +79,13 @@ class TiedEmbedding : public Lookup {
   TiedEmbedding(const Storage& storage, const Attributes& attributes, const InstructionSet& set)
       : Lookup(StoredMatrix::Describe(attributes, 0, 1, storage.types[0]), attributes,
                !storage.format->block_sizes.empty()),
-        method_(*storage.format, attributes, set),
-        matrix_(attributes, method_, StoredMatrix::Describe(attributes, 0, 1, storage.types[0])) {}
+        method_(*storage.format, attributes, 1, set),
+        matrix_(attributes, method_, *storage.format,
+                StoredMatrix::Describe(attributes, 0, 1, storage.types[0])) {}
 
   void Run(Context& context) const override {
     const Matrix matrix = matrix_.Read(context);
-    const auto read_column = (method_.set.floats->*method_.format.decoder).read_column;
+    const auto read_column = matrix.format->decoder(method_.set).read_column;
     // A column brings its whole panel in from memory.
     ForEachIndex(context, depth_ * kAdditionsPerElement, [&](size_t entry, float* out) {
       read_column(matrix.PanelAt(entry / kPanelColumns), entry % kPanelColumns, depth_, out);
@@ -102,6 +103,9 @@ void AddEmbeddingOps(std::vector<OpDefinition>& ops) {
   const std::vector<Type> outputs = {Type::kFloat32};
   for (const Type index : {Type::kInt64, Type::kInt32}) {
     for (const Storage& storage : AllStorages(1)) {
+      // No op looks up rows in these.
+      const std::string suffix = storage.format->suffix;
+      if (suffix == "QF" || suffix == "DQ") continue;
       ops.push_back({"TiedEmbedding" + storage.Suffix(), storage.Inputs({index}, false), outputs,
                      OutputShape::kEmbedded, false, Creator<TiedEmbedding>(storage)});
     }

@@ -14,7 +14,7 @@ class Linear : public ProjectingKernel {
       if (matrix.depth() != depth) Fail("the matrices differ in depth");
     }
     ReadLimits(attributes, size_t(attributes.Int("tile", 1, kMaxRowBlock)),
-               method_.rows.RowBytes(depth));
+               method_.RowBytes(depth));
   }
 
   void Run(Context& context) const override {

@@ -12,9 +12,8 @@ Mlp::Mlp(const Projections& projections, const Attributes& attributes, const Ins
     Fail("the sizes of the matrices do not fit together");
   }
   if (plan_.tile % kChunkDepth) Fail("tile must be a multiple of " + std::to_string(kChunkDepth));
-  ReadLimits(
-      attributes, size_t(attributes.Int("row_block", 1, kMaxRowBlock)),
-      method_.rows.RowBytes(gate.depth()) + method_.rows.RowBytes(HiddenTile()) + TotalsRowBytes());
+  ReadLimits(attributes, size_t(attributes.Int("row_block", 1, kMaxRowBlock)),
+             method_.RowBytes(gate.depth()) + method_.RowBytes(HiddenTile()) + TotalsRowBytes());
 }
 
 size_t Mlp::TotalsRowBytes() const {
@@ -41,6 +40,7 @@ void Mlp::Run(Context& context) const {
       const Job up{matrices, inner, first / kPanelColumns, CeilDiv(units, kPanelColumns),
                    &activate};
       block.Multiply(input, source.depth, &up, 1);
+      block.Complete(hidden, units);
       const bool is_last = first + units == HiddenSize();
       const Job back{&down, 1, 0, down.Panels(), is_last ? &store : nullptr, first, totals};
       block.Multiply(hidden, units, &back, 1);

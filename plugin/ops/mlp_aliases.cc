@@ -23,11 +23,12 @@ Projections Describe(Gate gate, const Storage& storage, const Attributes& attrib
   const auto panels = [](int64_t width) { return int64_t(CeilDiv(size_t(width), kPanelColumns)); };
   Projections projections{storage.format, {}, ReadActivation(gate, attributes)};
   for (const char* scale : {"gate_scale", "value_scale"}) {
-    projections.matrices.push_back(
-        {"gate_value", 1, storage.types[0], size_t(inputs), size_t(hidden), attributes.Float(scale),
-         Shape{panels(hidden), 2, kPanelColumns}, projections.matrices.size(), 2});
+    projections.matrices.push_back({"gate_value", 0, 1, storage.types[0], size_t(inputs),
+                                    size_t(hidden), attributes.Float(scale),
+                                    Shape{panels(hidden), 2, kPanelColumns},
+                                    projections.matrices.size(), 2});
   }
-  projections.matrices.push_back({"down", 1 + storage.InputsOfAMatrix(), storage.types[1],
+  projections.matrices.push_back({"down", 1, 1 + storage.InputsOfAMatrix(), storage.types[1],
                                   size_t(hidden), size_t(outputs), attributes.Float("output_scale"),
                                   Shape{panels(outputs), kPanelColumns}});
   return projections;

@@ -68,12 +68,12 @@ void Result::AddBroadcastResidual(Context& context) const {
 ProjectingKernel::ProjectingKernel(const Projections& projections, const Attributes& attributes,
                                    const InstructionSet& set)
     : plan_(attributes),
-      method_(*projections.format, attributes, set),
+      method_(*projections.format, attributes, projections.matrices.size(), set),
       activation_(projections.activation),
       adds_residual_(projections.adds_residual),
       epsilon_(projections.epsilon.value_or(0)) {
   for (const StoredMatrix::Description& description : projections.matrices) {
-    matrices_.emplace_back(attributes, method_, description);
+    matrices_.emplace_back(attributes, method_, *projections.format, description);
   }
   if (projections.epsilon) {
     normalization_weights_.emplace(attributes, kNormalizationInput, "normalization weights",

@@ -1,6 +1,12 @@
 #include "ops/weights.h"
 
 namespace glufuse {
+namespace {
+
+bool HasAnyFloatType(const Part& part) { return part.type == Type::kUndefined; }
+Type TypeOf(const Part& part, Type floats) { return HasAnyFloatType(part) ? floats : part.type; }
+
+}  // namespace
 
 StoredInput::StoredInput(const Attributes& attributes, size_t index, std::string name, Shape shape)
     : index_(index), name_(std::move(name)), shape_(std::move(shape)) {
@@ -29,7 +35,8 @@ StoredMatrix::Description StoredMatrix::Describe(const Attributes& attributes, s
   if (attributes.Values("shape" + end, Type::kInt64, 2) != shape) {
     Fail("attribute 'shape" + end + "' disagrees with depth" + end + " and width" + end);
   }
-  return {"matrix " + std::to_string(number), first_input, type, size_t(depth), size_t(width)};
+  return {
+      "matrix " + std::to_string(number), number, first_input, type, size_t(depth), size_t(width)};
 }
 
 StoredMatrix::Description StoredMatrix::DescribeProjection(const Attributes& attributes,
@@ -42,23 +49,25 @@ StoredMatrix::Description StoredMatrix::DescribeProjection(const Attributes& att
   return description;
 }
 
-StoredMatrix::StoredMatrix(const Attributes& attributes, const Method& method,
+StoredMatrix::StoredMatrix(const Attributes& attributes, const Method& method, const Format& named,
                            const Description& description)
     : matrix_{}, position_(description.position), neighbours_(description.neighbours) {
+  const auto [format, extent] =
+      ReadFormat(named, attributes, description.number, description.depth);
   matrix_.method = &method;
+  matrix_.format = format;
+  matrix_.multiply = method.MicrokernelFor(*format);
   matrix_.depth = description.depth;
   matrix_.width = description.width;
-  matrix_.first.type = description.type;
-  matrix_.first.block_size = method.block_size;
+  matrix_.type = description.type;
+  matrix_.block_size = extent.block_size ? extent.block_size : size_t(kMaxWidth);
+  matrix_.depth_bytes = kPanelColumns * (extent.bits ? extent.bits : 8 * SizeOf(matrix_.type)) / 8;
   matrix_.scale = description.scale;
   matrix_.bias_stride = neighbours_ * kPanelColumns;
   size_t index = description.first_input;
-  for (const Part& part : method.format.parts) {
-    Shape shape = part.panel_shape(description.depth, method.block_size);
-    const size_t bytes = ElementCount(shape) * (part.is_float ? SizeOf(description.type) : 1);
-    if (parts_.empty()) {
-      matrix_.depth_bytes = bytes / RoundUp(matrix_.depth, std::max(method.block_size, kDepthStep));
-    }
+  for (const Part& part : format->parts) {
+    Shape shape = part.panel_shape(extent);
+    const size_t bytes = ElementCount(shape) * SizeOf(TypeOf(part, description.type));
     matrix_.part_strides[parts_.size()] = neighbours_ * bytes;
     if (neighbours_ > 1) shape.insert(shape.begin(), int64_t(neighbours_));
     shape.insert(shape.begin(), int64_t(matrix_.Panels()));
@@ -72,7 +81,7 @@ StoredMatrix::StoredMatrix(const Attributes& attributes, const Method& method,
 Matrix StoredMatrix::Read(Context& context) const {
   Matrix matrix = matrix_;
   for (size_t part = 0; part < parts_.size(); ++part) {
-    matrix.first.*matrix.method->format.parts[part].member =
+    matrix.parts[part] =
         Offset(parts_[part].Read(context), position_ * matrix.part_strides[part] / neighbours_);
   }
   if (bias_) {
@@ -88,7 +97,7 @@ std::string Storage::Suffix() const {
 
 std::vector<Type> Storage::Inputs(std::vector<Type> inputs, bool with_biases) const {
   for (const Type type : types) {
-    for (const Part& part : format->parts) inputs.push_back(part.is_float ? type : Type::kUint8);
+    for (const Part& part : format->parts) inputs.push_back(TypeOf(part, type));
     if (with_biases) inputs.push_back(Type::kFloat32);
   }
   return inputs;
@@ -97,11 +106,17 @@ std::vector<Type> Storage::Inputs(std::vector<Type> inputs, bool with_biases) co
 std::vector<Storage> AllStorages(size_t matrices) {
   std::vector<Storage> all;
   if (matrices == 0) {
-    for (const Format& format : AllFormats()) all.push_back({&format, {}});
+    for (const Format& format : AllFormats()) {
+      if (all.empty() || all.back().Suffix() != format.suffix) all.push_back({&format, {}});
+    }
     return all;
   }
   for (const Storage& fewer : AllStorages(matrices - 1)) {
-    for (const Type type : kFloatTypes) all.emplace_back(fewer).types.push_back(type);
+    const std::vector<Part>& parts = fewer.format->parts;
+    const bool varies = std::any_of(parts.begin(), parts.end(), HasAnyFloatType);
+    for (const Type type : kFloatTypes) {
+      if (varies || type == Type::kFloat32) all.emplace_back(fewer).types.push_back(type);
+    }
   }
   return all;
 }

@@ -28,7 +28,7 @@ class StoredMatrix {
  public:
   struct Description {
     std::string name;
-    size_t first_input;
+    size_t number, first_input;
     Type type;  // of its float part
     size_t depth, width;
     float scale = 1;
@@ -44,7 +44,8 @@ class StoredMatrix {
   static Description DescribeProjection(const Attributes& attributes, size_t number,
                                         size_t first_input, Type type);
 
-  StoredMatrix(const Attributes& attributes, const Method& method, const Description& description);
+  StoredMatrix(const Attributes& attributes, const Method& method, const Format& named,
+               const Description& description);
 
   size_t depth() const { return matrix_.depth; }
   size_t width() const { return matrix_.width; }
@@ -57,7 +58,7 @@ class StoredMatrix {
   std::optional<StoredInput> bias_;
 };
 
-// A format, and the float type of each of a node's matrices.
+// The first format with an op's suffix, and the float type of each of a node's matrices.
 struct Storage {
   // ONNX Runtime widens a node's float16 inputs, weights included, if its name has a kernel for
   // the widened types. So a node that has any gets a name of its own.

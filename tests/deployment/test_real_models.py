@@ -7,7 +7,9 @@ import pytest
 from support import cli, language, models, module
 
 import glufuse
+from glufuse import files
 from glufuse.runtime import library
+from glufuse.runtime.inputs import make_inputs
 
 PROMPT = "The most important idea in computer science is"
 OPENINGS = ["Once upon a time", "The history of navigation", "To bake bread, first", "In physics,"]
@@ -36,6 +38,8 @@ SMOLLM2 = {"MLP": 30, "Linear": 2 * 30 + 2}
         ("smollm2-int4", SMOLLM2, "SwiGLU"),
         ("smollm2-genai", SMOLLM2, "SwiGLU"),
         ("smollm2-genai-int4", SMOLLM2, "SwiGLU"),
+        ("smollm2-genai-int8", SMOLLM2, None),
+        ("smollm2-genai-mixed", SMOLLM2, None),
         ("flan-t5-encoder", {"MLP": 8, "Linear": 16}, "GeGLU"),
         ("modernbert", {"MLP": 22, "Linear": 44}, "GeGLU"),
         ("minilm", {"MLP": 6, "Linear": 12}, None),
@@ -124,13 +128,35 @@ def sampled_text(exported):
     return [prompt + language.generate(session, prompt, 250, sample) for prompt in prompts]
 
 
-@pytest.mark.parametrize("name", ["smollm2-int4", "smollm2-genai-int4"])
-def test_four_bit_perplexity(exported, sampled_text, name, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["smollm2-int4", "smollm2-genai-int4", "smollm2-genai-int8", "smollm2-genai-mixed"]
+)
+def test_quantized_perplexity(exported, sampled_text, name, tmp_path):
     stock, fused = (
         language.perplexity(s, sampled_text) for s in sessions(exported(name), tmp_path)
     )
     print(f"{name}: perplexity {stock:.3f} before, {fused:.3f} after")
     assert fused == pytest.approx(stock, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "limit"), [("minilm", 1e-3), ("modernbert", 4e-3), ("smollm2-genai", 1e-3)]
+)
+def test_int16(exported, name, limit, tmp_path):
+    path = exported(name)
+    stock, fused = sessions(path, tmp_path, precision="int16")
+    graph = onnx.load(tmp_path / "fused.onnx", load_external_data=False)
+    assert all(
+        "I16" in node.op_type or "Embedding" in node.op_type for node in models.fused_nodes(graph)
+    )
+    dims = {"seq": 128} if name == "modernbert" else {"sequence_length": 128}
+    dims |= {"past_sequence_length": 0} if "genai" in name else {}
+    feeds = make_inputs(files.load(path).model, None, dims, 0)
+    expected, actual = (session.run(None, feeds)[0] for session in (stock, fused))
+    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    print(f"{name} in int16: a relative RMS error of {error:.1e}")
+    assert error <= limit
+    assert cli.glufuse("verify", path, tmp_path / "fused.onnx").returncode == 0
 
 
 def test_whispers_merged_decoder_holds_each_weight_once(exported, tmp_path):

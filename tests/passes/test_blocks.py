@@ -216,17 +216,17 @@ def test_four_bit_bias_input_and_flat_scales():
     block.constants["bias"] = np.linspace(-1, 1, 128, dtype=np.float32)
     block.body = block.body.replace("ab_scales)", 'ab_scales, "", "", bias)')
     model = models.fuse(block.model())[0]
-    assert models.op_types(model) == ["GatedMLPQ4"]
+    assert models.op_types(model) == ["GatedMLPQ"]
     models.assert_same_results(block.model(), model, tolerance=3e-2)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "reason"),
     [
-        ("bits=4", "bits=8", "8 bits"),
-        ("block_size=32", "block_size=16", "hold 16 weights"),
+        ("bits=4", "bits=2", "2 bits"),
+        ("block_size=32", "block_size=8", "hold 8 weights"),
         ("a_scales)", 'a_scales, "", order)', "g_idx"),
-        ("a_scales)", "a_scales, b_scales)", "zero points are not packed integers"),
+        ("a_scales)", "a_scales, order)", "zero points are of a type"),
         ("accuracy_level=0", "accuracy_level=4", "mix weight formats"),
         ("K=64", "K=640", "do not have the sizes"),
     ],

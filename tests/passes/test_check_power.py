@@ -12,8 +12,10 @@ from support.reductions import scan_model, xor_model
 
 from glufuse import ops
 from glufuse.body import Body
-from glufuse.formats import dense, store
-from glufuse.formats.four_bit import FourBit
+from glufuse.formats import dense, dequantized, store
+from glufuse.formats.codes import Codes
+from glufuse.formats.dequantized import Dequantized
+from glufuse.formats.int16 import Int16
 from glufuse.formats.matrix import Matrix
 from glufuse.match import (
     activations,
@@ -212,7 +214,7 @@ BREAKS = {
     "projections exchanged": (block, after(mlp, "ups_of", lambda both: both[::-1])),
     "level 0 taken for 4": (
         four_bit,
-        instead(FourBit, "attributes", {"block_size": 32, "accuracy_level": 4}),
+        after(Codes, "attributes", lambda stated: {**stated, "accuracy_level": 4}),
     ),
     "a scale after a projection lost": (
         lambda: Layer(scale=1.001).model(),
@@ -270,11 +272,11 @@ BREAKS = {
     ),
     "nibbles exchanged": (
         lambda: four_bit(level=4),
-        after(FourBit, "_words", lambda w: w << 4 | w >> 4),
+        after(Codes, "_words", lambda w: w << 4 | w >> 4),
     ),
     "one nibble changed, level 4": (
         lambda: four_bit(level=4),
-        after(FourBit, "_words", last_changed),
+        after(Codes, "_words", last_changed),
     ),
     "zero points shifted": (
         lambda: four_bit(zero_points=True),
@@ -284,6 +286,24 @@ BREAKS = {
         lambda: four_bit(level=4),
         packing(lambda w: w[::-1] if w.dtype.kind == "f" else w),
     ),
+    "signed codes taken for unsigned": (
+        lambda: block(dequantized="signed", bits=8, zero_points=True),
+        instead(dequantized, "_SIGNED", ()),
+    ),
+    "a dequantizer's zero points lost": (
+        lambda: block(dequantized="unsigned", block_size=16, zero_points=True),
+        after(dequantized, "_read", fields(zero_points=None)),
+    ),
+    "a dequantizer's scales reversed": (
+        lambda: block(dequantized="signed", transposed=True),
+        after(Dequantized, "_block_scales", lambda scales: scales[:, ::-1]),
+    ),
+    "float zero points rounded": (
+        lambda: four_bit(zero_points="float"),
+        packing(lambda w: np.round(w) if w.dtype.kind == "f" and w.max() > 1 else w),
+    ),
+    "int16 pairs exchanged": (block, after(Int16, "_pairs", lambda pairs: pairs[..., ::-1])),
+    "int16 codes that lose their low byte": (block, after(Int16, "_pairs", lambda p: p & -256)),
     # Bodies
     "a body with tanh for erf": (
         lambda: gates.glu_model("GeGLU", "bfloat16"),
@@ -337,10 +357,10 @@ BREAKS = {
 @pytest.mark.parametrize("name", BREAKS)
 def test_the_check_catches(name, monkeypatch):
     make, apply_break = BREAKS[name]
-    model = make()
-    assert not models.fuse(model)[1].warnings
+    model, precision = make(), "int16" if name.startswith("int16") else None
+    assert not models.fuse(model, precision=precision)[1].warnings
     apply_break(monkeypatch)
-    report = models.fuse(model)[1]
+    report = models.fuse(model, precision=precision)[1]
     failed = {near.kind for near in report.left_alone if near.code == "check"}
     assert failed
     assert {(near.kind, near.output) for near in report.left_alone}.isdisjoint(

@@ -64,7 +64,7 @@ def test_a_float16_model_ties_its_table_too():
 def test_a_four_bit_table_is_stored_once(zero_points, tmp_path):
     original = quantized_embedding(96, zero_points=zero_points).model()
     model = models.fuse(original)[0]
-    suffix = "Q4Z" if zero_points else "Q4"
+    suffix = "QZ" if zero_points else "Q"
     assert fused_ops(model) == [f"TiedEmbedding{suffix}", f"Linear{suffix}"]
     back = models.restored(model, tmp_path)
     assert max(stored_bytes(model), stored_bytes(back)) < stored_bytes(original) + 64

@@ -5,7 +5,7 @@ import pytest
 from support import ROOT, frozen, models
 from support.driver import IS_X86
 from support.op_names import op_names
-from support.projections import GATHERS_BYTES
+from support.projections import GATHERS_BYTES, HAS_EIGHT_BITS
 
 import glufuse
 from glufuse.runtime import layout
@@ -20,7 +20,8 @@ def test_frozen_model(path, tmp_path):
     restored = onnx.load(tmp_path / "back.onnx")
     forms = [(model, True)]
     # Elsewhere its original did not run either.
-    if GATHERS_BYTES or "EmbeddingQ4" not in path.stem:
+    has_eight_bits = HAS_EIGHT_BITS or "eight" not in path.stem
+    if has_eight_bits and (GATHERS_BYTES or "EmbeddingQ" not in path.stem):
         forms += [(model, False), (restored, False)]
     for graph, plugin in forms:
         models.assert_close(models.run(graph, feeds, plugin=plugin), [expected], tolerance)

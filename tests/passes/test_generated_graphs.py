@@ -22,6 +22,12 @@ ROWS = (1, 3, 14)
 TOLERANCE = {"float64": 2e-5, "float32": 2e-5, "float16": 8e-3, "bfloat16": 4e-2}
 # Our kernels and ONNX Runtime's round activations to 8 bits at other places.
 QUANTIZED_TOLERANCE = 0.1
+INT16_TOLERANCE = 2e-3
+
+
+def tolerance(plan):
+    least = QUANTIZED_TOLERANCE if plan.quantizes else INT16_TOLERANCE if plan.precision else 0
+    return max(least, TOLERANCE[plan.dtype])
 
 
 def results_or_none(model, cases, **settings):
@@ -44,7 +50,7 @@ def largest(array):
 
 def allowances(graph, expected, nudged):
     """A chain magnifies each rounding, as it does a nudge of its input. None takes any result."""
-    share = QUANTIZED_TOLERANCE if graph.plan.quantizes else TOLERANCE[graph.plan.dtype]
+    share = tolerance(graph.plan)
     allowed = []
     for info, wanted, moved in zip(graph.model.graph.output, expected, nudged, strict=True):
         if wanted.dtype.kind == "i":
@@ -61,7 +67,7 @@ def allowances(graph, expected, nudged):
 
 
 def nudge(graph, feeds):
-    share = QUANTIZED_TOLERANCE if graph.plan.quantizes else TOLERANCE[graph.plan.dtype]
+    share = tolerance(graph.plan)
     x = feeds["rows"].astype(float)
     x *= 1 + share * np.random.default_rng(0).choice([-1, 1], x.shape)
     return feeds | {"rows": x.astype(graph.plan.dtype)}
@@ -76,12 +82,13 @@ def agrees(actual, expected, allowed):
     return True
 
 
-def optimize_and_restore(model, seed, folder):
+def optimize_and_restore(graph, seed, folder):
     source, fused, again, back = (
         folder / f"{name}.onnx" for name in ("in", "fused", "again", "back")
     )
-    onnx.save(model, source)
+    onnx.save(graph.model, source)
     options = {"everywhere": seed % 4 > 0, "skip": ["MLP"] if seed % 7 == 0 else []}
+    options["precision"] = graph.plan.precision
     assert not glufuse.optimize(source, fused, **options).warnings
     glufuse.optimize(fused, again, **options)
     assert again.read_bytes() == fused.read_bytes()
@@ -97,7 +104,7 @@ def try_graph(seed, folder):
         graph.model, cases + [nudge(graph, feeds) for feeds in cases], optimized=False
     )
     stock = results_or_none(graph.model, cases)
-    fused, restored = optimize_and_restore(graph.model, seed, folder)
+    fused, restored = optimize_and_restore(graph, seed, folder)
     checks = {False: [], True: []}
     for feeds, expected, nudged, optimized in zip(
         cases, results, results[len(cases) :], stock, strict=False
@@ -136,7 +143,10 @@ def test_generated_graphs(first, tmp_path):
 def test_the_graphs_hold_every_kind_in_every_type():
     found = Counter()
     for seed in range(200):
-        for site in models.fuse(generate(seed).model)[1].sites:
-            found.update([site.kind, site.dtype, *re.split("(Packed|Clamped|Q4Z?|Half)", site.op)])
-    assert found.keys() >= {*ops.KINDS, *models.FLOATS, "Packed", "Clamped", "Half", "Q4", "Q4Z"}
+        graph = generate(seed)
+        for site in models.fuse(graph.model, precision=graph.plan.precision)[1].sites:
+            parts = re.split("(Packed|Clamped|D?Q[ZF]?|I16|Half)", site.op)
+            found.update([site.kind, site.dtype, *parts, (site.weights or "")[:5]])
+    assert found.keys() >= {*ops.KINDS, *models.FLOATS, "Packed", "Clamped", "Half"}
+    assert found.keys() >= {"Q", "QZ", "QF", "DQ", "I16", "4-bit", "8-bit"}
     assert found.keys() >= {"GatedMLP", "Linear2", "Linear3", "Embedding", "TiedEmbedding"}

@@ -137,7 +137,7 @@ def test_other_normalizations_stay_outside(body, outputs, tmp_path):
 @pytest.mark.parametrize("storage", [{}, {"block_size": 32, "zero_points": True}], ids=str)
 def test_an_mlp_without_a_gate(activation, storage, tmp_path):
     layer = Layer(40, (70,), activation, 40, "op", residual=True, biased=True, **storage)
-    report = assert_fuses_to(layer.model(), ["MLPQ4Z" if storage else "MLP"], tmp_path)
+    report = assert_fuses_to(layer.model(), ["MLPQZ" if storage else "MLP"], tmp_path)
     assert report.counts == {"MLP": 1}
 
 

@@ -57,7 +57,7 @@ def four_bit_mlp(first, activation="silu"):
 def test_matmulnbitsmlp(first):
     block = four_bit_mlp(first)
     model = models.fuse(block.model())[0]
-    assert models.op_types(model) == ["Add"] * (" r" in first) + ["GatedMLPQ4"]
+    assert models.op_types(model) == ["Add"] * (" r" in first) + ["GatedMLPQ"]
     feeds = models.draw(model)
     x = (feeds["x"] + (" r" in first) * feeds["r"]).astype(float)
     if "gain" in first:
@@ -68,7 +68,7 @@ def test_matmulnbitsmlp(first):
 
 def test_matmulnbitsmlp_with_another_activation_stays():
     model = models.fuse(four_bit_mlp('x, "", ""', "relu").model())[0]
-    assert models.op_types(model) == ["MatMulNBitsMlp", "LinearQ4"]
+    assert models.op_types(model) == ["MatMulNBitsMlp", "LinearQ"]
 
 
 def test_an_error_leaves_the_callers_model_as_it_was():

@@ -22,6 +22,8 @@ ORIGINALS = {
     "xor": lambda: xor_model([3, 400], "int32", saturated=True, keepdims=True),
     "mlp": lambda: Block(exact_in=("bfloat16",) * 3).model(),
     "four_bit": lambda: Block((70, 70, 40), block_size=32, zero_points=True, level=4).model(),
+    "dequantized": lambda: Layer(70, dequantized="signed", bits=8).model(),
+    "int16": lambda: Block((140, 70, 40)).model(),
     "linear": lambda: Layer(activation="GeGLU", norm="op", residual=True, biased=True).model(),
     "three": lambda: Layer(widths=(40, 70, 9), block_size=32).model(),
     "table": lambda: embedding_model("alone"),
@@ -34,7 +36,7 @@ ORIGINALS = {
 def fused(name):
     if name == "version_1":
         return frozen.load(ROOT / "tests/frozen/SwiGLUMLPQ4Z.onnx")[0]
-    return models.fuse(ORIGINALS[name]())[0]
+    return models.fuse(ORIGINALS[name](), precision="int16" if name == "int16" else None)[0]
 
 
 def run(model, feeds=None):
@@ -86,8 +88,13 @@ def test_absurd_plans(name, attribute, value):
         ("table", {"width_0": 71, "shape_0": np.int64([24, 71])}, "the packed rows have shape"),
         ("tied", {"width_0": 97, "shape_0": np.int64([24, 97])}, "matrix 0 weights have shape"),
         ("version_1", {"hidden_size": 1}, "'sizes' disagrees"),
-        ("four_bit", {"block_size": 48}, "block_size must be one of"),
-        ("four_bit", {"block_size": 128}, "the packed matrix 0 weights have shape"),
+        ("four_bit", {"block_size_1": 48}, "block_size_1 must be one of"),
+        ("four_bit", {"bits_2": 8}, "the packed matrix 2 weights have shape"),
+        ("four_bit", {"bits_0": 2}, "'bits_0' is 2"),
+        ("four_bit", {"block_size_0": 0}, "the packed matrix 0 scales have shape"),
+        ("dequantized", {"block_size_0": 32}, "the packed matrix 0 scales have shape"),
+        ("version_1", {"block_size": 16}, "'block_size' is 16"),
+        ("four_bit", {"block_size_0": 128}, "the packed matrix 0 weights have shape"),
     ],
 )
 def test_contradictions(name, changes, cause):
@@ -96,7 +103,8 @@ def test_contradictions(name, changes, cause):
 
 
 @pytest.mark.parametrize(
-    "name", ["mlp", "four_bit", "linear", "three", "table", "tied", "version_1"]
+    "name",
+    ["mlp", "four_bit", "dequantized", "int16", "linear", "three", "table", "tied", "version_1"],
 )
 def test_packed_tensors_of_the_wrong_size(name):
     for index in (n for n, tensor in enumerate(fused(name).graph.initializer) if tensor.dims):

@@ -41,10 +41,12 @@ def test_every_entry_from_either_end(kernel, form, op, exact_in, index_type):
 
 @needs_gather_of_bytes
 @pytest.mark.parametrize("exact_in", models.FLOATS)
-@pytest.mark.parametrize(("zero_points", "op"), [(False, "Q4"), (True, "Q4Z")])
-def test_four_bit_entries(kernel, zero_points, op, exact_in):
+@pytest.mark.parametrize(("zero_points", "op"), [(False, "Q"), (True, "QZ")])
+@pytest.mark.parametrize(("bits", "block_size"), [(4, 32), (4, 16), (8, 32)])
+def test_quantized_entries(kernel, bits, block_size, zero_points, op, exact_in):
+    storage = {"bits": bits, "block_size": block_size, "zero_points": zero_points}
     for count, depth in [(1, 64), (31, 128), (33, 192), (64, 320)]:
-        layer = quantized_embedding(count, depth, zero_points=zero_points, exact_in=(exact_in,))
+        layer = quantized_embedding(count, depth, exact_in=(exact_in,), **storage)
         actual = kernel(lookup_of(layer.model(), "TiedEmbedding" + op), np.arange(-count, count))
         (head,) = layer.exact(np.eye(depth))
         np.testing.assert_array_equal(actual, np.tile(head.T, (2, 1)).astype(np.float32))
@@ -65,6 +67,6 @@ def test_an_index_outside_the_table_does_as_in_the_replaced_op(any_kernel, index
     for form, op in (("alone", "Embedding"), ("gemm", "TiedEmbedding")):
         with pytest.raises(KernelError, match=f"index {index} is outside a table of 70"):
             any_kernel.run(lookup_of(embedding_model(form), op), indices, threads=3)
-    actual = any_kernel(lookup_of(quantized_embedding().model(), "TiedEmbeddingQ4"), indices)
+    actual = any_kernel(lookup_of(quantized_embedding().model(), "TiedEmbeddingQ"), indices)
     assert actual[0].any()
     assert not actual[-1].any()

@@ -6,26 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import models
 from support.blocks import Block
-from support.edges import BUDGETS, ROWS, SIZES, STORAGE
-from support.projections import ACTIVATIONS, NORMS, Layer
+from support.edges import BUDGETS, ROWS
+from support.projections import Layer, layers
 
 # Around a group of rows, a block of them, and where a task takes its rows through all the steps.
 MANY_ROWS = [63, 64, 95, 96, 131, 132, 133, 191, 192, 193, 263, 264, 265, 529]
-NORM = st.sampled_from(["", *NORMS])
-ACTIVATION = st.sampled_from(list(ACTIVATIONS))
-EPILOGUE = {"scale": st.sampled_from([1.0, -0.125]), "residual": st.booleans()}
-
-
-def layers(**weights):
-    shared = {"depth": SIZES, "norm": NORM, "biased": st.booleans(), **weights}
-    shared["exact_in"] = st.sampled_from(STORAGE)
-    one, several = st.tuples(SIZES), st.lists(SIZES, min_size=2, max_size=3)
-    return st.one_of(
-        st.builds(Layer, widths=one, **EPILOGUE, **shared),
-        st.builds(Layer, widths=one, activation=ACTIVATION, residual=st.booleans(), **shared),
-        st.builds(Layer, widths=several, **shared),
-        st.builds(Layer, widths=one, activation=ACTIVATION, down=SIZES, **EPILOGUE, **shared),
-    )
 
 
 def fused(layer, **options):
@@ -45,21 +30,6 @@ def worst_error(kernel, layer, model, rows):
 @given(layer=layers(), rows=st.sampled_from(ROWS), budget=BUDGETS)
 def test_odd_sizes(kernel, layer, rows, budget):
     assert worst_error(kernel, layer, fused(layer, workspace_budget=budget), rows) < 1e-5
-
-
-@settings(max_examples=30)
-@given(
-    layer=layers(
-        block_size=st.sampled_from([32, 64, 128]),
-        zero_points=st.booleans(),
-        level=st.sampled_from([0, 4]),
-    ),
-    rows=st.sampled_from(ROWS),
-    budget=BUDGETS,
-)
-def test_four_bit_odd_sizes(integer_kernel, layer, rows, budget):
-    model = fused(layer, workspace_budget=budget)
-    assert worst_error(integer_kernel, layer, model, rows) < (3e-2 if layer.level else 1e-5)
 
 
 LAYERS = {

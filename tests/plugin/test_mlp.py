@@ -43,42 +43,6 @@ def test_odd_sizes(kernel, block, rows, budget):
     assert error(actual, block.exact(x)) < 1e-5
 
 
-@settings(max_examples=25)
-@given(
-    block=st.builds(
-        Block,
-        sizes=st.tuples(SIZES, SIZES, SIZES),
-        gate=st.sampled_from(list(gates.SPELLINGS)),
-        dtype=st.sampled_from(["float32", "float16"]),
-        exact_in=st.sampled_from(STORAGE),
-        biased=st.booleans(),
-        packed=st.booleans(),
-        block_size=st.sampled_from([32, 64, 128]),
-        zero_points=st.booleans(),
-        level=st.sampled_from([0, 1, 4]),
-    ),
-    rows=st.sampled_from(ROWS),
-    budget=BUDGETS,
-)
-def test_four_bit_odd_sizes(integer_kernel, block, rows, budget):
-    x = block.rows(rows).astype(np.float32)
-    actual = integer_kernel.run(fused(block, workspace_budget=budget), x, threads=3).output
-    limit = 3e-2 if block.level == 4 else 1e-5
-    assert error(actual, block.exact(x)) < limit
-
-
-@pytest.mark.parametrize("zero_points", [False, True])
-def test_integer_products_are_exact_at_the_extremes(integer_kernel, zero_points):
-    """The largest weights times the largest activations: a narrow sum would overflow."""
-    block = Block((128, 32, 32), "ReGLU", block_size=32, zero_points=zero_points, level=4)
-    for name, array in block.constants.items():
-        array[...] = {"weight": 0xFF, "scales": 1 / 64, "zeros": 0}[name.split("_")[1]]
-    weight = (15 if zero_points else 7) / 64
-    for rows in (1, 13):
-        actual = integer_kernel(fused(block), np.ones((rows, 128), np.float32))
-        np.testing.assert_allclose(actual, 32 * weight * (128 * weight) ** 2, rtol=1e-6)
-
-
 @pytest.mark.parametrize(
     "block",
     [
@@ -86,8 +50,9 @@ def test_integer_products_are_exact_at_the_extremes(integer_kernel, zero_points)
         Block((150, 1200, 70), dtype="float16"),
         Block((150, 1200, 70), block_size=64, zero_points=True),
         Block((150, 1200, 70), block_size=32, level=4),
+        Block((150, 1200, 70), block_size=(32, 16, 256), level=4),
     ],
-    ids=["bfloat16 weights", "float16", "4-bit", "4-bit level 4"],
+    ids=["bfloat16 weights", "float16", "4-bit", "4-bit level 4", "blocks of 16"],
 )
 def test_any_workspace_and_thread_count_give_the_same_bits_within_the_scratch(kernel, block):
     plans = [(256, 1), (3000, 4), (10_000, 2), (60_000, 3), (None, 1), (None, 7)]
@@ -162,23 +127,3 @@ def test_the_names_of_format_version_1(integer_kernel):
             actual = integer_kernel.run(model, np.concatenate([x] * copies), threads=3).outputs
             wanted = np.concatenate([expected] * copies)
             models.assert_close(actual, [wanted], frozen.tolerance(path, expected))
-
-
-@pytest.mark.parametrize("rows", [1, 3, 40])
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("level", [0, 4])
-@pytest.mark.parametrize(("block_size", "zero_points"), [(32, False), (64, True), (128, False)])
-def test_four_bit_error_is_no_worse_than_stock(block_size, zero_points, level, dtype, rows):
-    quantization = {"block_size": block_size, "zero_points": zero_points, "level": level}
-    block = Block((576, 1536, 576), dtype=dtype, **quantization)
-    sessions = (
-        models.session(fused(block), plugin=True),
-        models.session(block.model(), plugin=False),
-    )
-    batches = [block.rows(rows, seed) for seed in range(8)]
-    expected = block.exact(np.concatenate(batches))
-    ours, stock = (
-        np.linalg.norm(np.concatenate([s.run(None, {"x": x})[0] for x in batches]) - expected)
-        for s in sessions
-    )
-    assert ours <= 1.1 * stock

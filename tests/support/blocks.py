@@ -2,9 +2,19 @@
 
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from support import gates, models
+
+
+def in_bytes(numbers, bits):
+    """Each row as MatMulNBits packs it."""
+    numbers = numbers.astype(np.uint8)
+    if bits == 8:
+        return numbers
+    numbers = np.pad(numbers, [(0, 0), (0, numbers.shape[1] % 2)])
+    return numbers[:, 0::2] | numbers[:, 1::2] << 4
 
 
 @dataclass(kw_only=True)
@@ -14,48 +24,79 @@ class Weights:
     dtype: str = "float32"
     exact_in: tuple = ()  # the types that hold each projection's weights, or their scales
     biased: bool = False
-    block_size: int = 0  # of 4-bit weights
-    zero_points: bool = False
+    block_size: int | tuple = 0  # of quantized weights; a tuple has one for each projection
+    bits: int | tuple = 4
+    zero_points: bool | str = False  # or "float"
+    # "signed" or "unsigned" codes behind a DequantizeLinear. A block size of 0 is then per channel.
+    dequantized: str = ""
+    transposed: bool = False  # after the DequantizeLinear
     level: int = 0
-    opset: int = 20
+    opset: int = 0
     seed: int = 0
 
     def __post_init__(self):
         self._random = np.random.default_rng(self.seed)
-        self.constants, self._exact = {}, {}
+        self.constants, self.matrices, self._exact = {}, {}, {}
+        self.opset = self.opset or (21 if self.dequantized else 20)
 
     def model(self):
         return models.parse(
             self.signature, self.body, self.constants, dtype=self.dtype, opset=self.opset
         )
 
-    def _project(self, x, y, depth, width, index):
-        def rounded(array):
-            return array.astype(self.exact_in[index] if self.exact_in else self.dtype).astype(
-                self.dtype
-            )
+    def _rounded(self, array, index):
+        return array.astype(self.exact_in[index] if self.exact_in else self.dtype).astype(
+            self.dtype
+        )
 
-        random, product = self._random, f"{y}_product" if self.biased else y
-        if self.block_size:
-            blocks = -(-depth // self.block_size)
-            codes = random.integers(0, 16, (width, blocks, self.block_size), np.uint8)
-            scales = rounded(random.uniform(-0.4, 0.4, (width, blocks)) / np.sqrt(depth))
-            zeros = random.integers(0, 16, (width, blocks + blocks % 2), np.uint8)
-            self.constants[f"{y}_weight"] = codes[..., 0::2] | codes[..., 1::2] << 4
-            self.constants[f"{y}_scales"] = scales
-            if self.zero_points:
-                self.constants[f"{y}_zeros"] = zeros[:, 0::2] | zeros[:, 1::2] << 4
-            centred = codes.astype(float) - (zeros[:, :blocks, None] if self.zero_points else 8)
-            weight = (centred * scales.astype(float)[..., None]).reshape(width, -1)[:, :depth].T
-            text = (
-                f" {product} = com.microsoft.MatMulNBits<K={depth}, N={width}, bits=4,"
-                f" block_size={self.block_size}, accuracy_level={self.level}>"
-                f"({x}, {y}_weight, {y}_scales{f', {y}_zeros' if self.zero_points else ''}) "
-            )
+    def _quantize(self, x, y, product, depth, width, index):
+        """Returns the nodes, and the matrix in float64."""
+        bits, block = (
+            n[index] if isinstance(n, tuple) else n for n in (self.bits, self.block_size)
+        )
+        random, top, size = self._random, 2**bits, block or depth
+        blocks = -(-depth // size)
+        least = -top // 2 if self.dequantized == "signed" else 0
+        codes = least + random.integers(0, top, (width, blocks * size))
+        scales = random.uniform(-6.4, 6.4, (width, blocks)) / top / np.sqrt(depth)
+        scales = self._rounded(scales, index)
+        zeros = np.full((width, blocks), 0 if self.dequantized else top // 2)
+        if self.zero_points == "float":
+            zeros = random.uniform(0, top, zeros.shape).astype(self.dtype)
+        elif self.zero_points:
+            zeros = least + random.integers(0, top, zeros.shape)
+        centred = codes.reshape(width, blocks, size) - zeros.astype(float)[..., None]
+        matrix = (centred * scales.astype(float)[..., None]).reshape(width, -1)[:, :depth].T
+
+        if self.dequantized:
+            dtype = getattr(ml_dtypes if bits == 4 else np, f"{'' if least else 'u'}int{bits}")
+            stored = [codes[:, :depth].astype(dtype), scales, zeros.astype(dtype)]
+            stored = [array if self.transposed else array.T for array in stored]
+            stored[1:] = [array if block else array.ravel() for array in stored[1:]]
+            axis = int(self.transposed == bool(block))
+            sizes = f"axis={axis}" + (f", block_size={block}" if block else "")
+            text = f" {y}_wide = DequantizeLinear<{sizes}>(TENSORS) "
+            text += f"{y}_turned = Transpose({y}_wide) " * self.transposed
+            text += f"{product} = MatMul({x}, {y}_{'turned' if self.transposed else 'wide'}) "
         else:
-            weight = rounded(random.standard_normal((depth, width)) / np.sqrt(depth))
+            stored = [in_bytes(codes, bits).reshape(width, blocks, -1), scales]
+            stored.append(zeros if self.zero_points == "float" else in_bytes(zeros, bits))
+            sizes = f"K={depth}, N={width}, bits={bits}, block_size={block}"
+            text = f" {product} = com.microsoft.MatMulNBits<{sizes}, accuracy_level={self.level}>"
+            text += f"({x}, TENSORS) "
+        names = [f"{y}_weight", f"{y}_scales", f"{y}_zeros"][: 2 + bool(self.zero_points)]
+        self.constants.update(zip(names, stored, strict=False))
+        return text.replace("TENSORS", ", ".join(names)), matrix
+
+    def _project(self, x, y, depth, width, index):
+        random, product = self._random, f"{y}_product" if self.biased else y
+        if self.block_size or self.dequantized:
+            text, weight = self._quantize(x, y, product, depth, width, index)
+        else:
+            weight = self._rounded(random.standard_normal((depth, width)) / np.sqrt(depth), index)
             self.constants[f"{y}_weight"] = weight
             text = f" {product} = MatMul({x}, {y}_weight) "
+        self.matrices[y] = weight
         bias = np.zeros(width)
         if self.biased:
             bias = self.constants[f"{y}_bias"] = random.standard_normal(width).astype(self.dtype)

@@ -20,4 +20,6 @@ def load(path):
 
 
 def tolerance(path, expected):
+    if "I16" in path.stem:
+        return 1e-3
     return 3e-2 if "level4" in path.stem else models.TOLERANCE.get(expected.dtype.name)

@@ -5,14 +5,19 @@ from dataclasses import dataclass
 import numpy as np
 import onnxruntime as ort
 import pytest
+from hypothesis import strategies as st
 
 from support import gates, models
 from support.blocks import Weights
+from support.edges import SIZES, STORAGE
 
 GATHERS_BYTES = ort.__version__ >= "1.23"
 needs_gather_of_bytes = pytest.mark.skipif(
     not GATHERS_BYTES, reason="GatherBlockQuantized is older"
 )
+
+HAS_EIGHT_BITS = ort.__version__ >= "1.22"
+needs_eight_bits = pytest.mark.skipif(not HAS_EIGHT_BITS, reason="MatMulNBits has only 4 bits")
 
 EPSILON = 1e-5
 # From `x` to `n`.
@@ -86,6 +91,20 @@ class Layer(Weights):
         return [result * self.scale + residual for result in results]
 
 
+def layers(residual=None, **weights):
+    """A strategy for every family. Each keyword is a strategy too."""
+    shared = {"depth": SIZES, "norm": st.sampled_from(["", *NORMS]), "biased": st.booleans()}
+    shared |= {"exact_in": st.sampled_from(STORAGE), **weights}
+    one = {"widths": st.tuples(SIZES), "residual": st.booleans() if residual is None else residual}
+    activation, scale = st.sampled_from(list(ACTIVATIONS)), st.sampled_from([1.0, -0.125])
+    return st.one_of(
+        st.builds(Layer, scale=scale, **one, **shared),
+        st.builds(Layer, activation=activation, **one, **shared),
+        st.builds(Layer, widths=st.lists(SIZES, min_size=2, max_size=3), **shared),
+        st.builds(Layer, activation=activation, down=SIZES, scale=scale, **one, **shared),
+    )
+
+
 def embedding_model(form, count=70, depth=24, *, exact_in="bfloat16", changed=False, **options):
     """`form` is "alone", or how a head has the table: "transposed", "gemm", "genai" or "copied"."""
     dtype = options.get("dtype", "float32")
@@ -104,12 +123,14 @@ def embedding_model(form, count=70, depth=24, *, exact_in="bfloat16", changed=Fa
 
 
 def quantized_embedding(count=70, depth=64, **options):
-    """A 4-bit head, and the same bytes as a table, as genai's builder ties them."""
-    layer = Layer(depth=depth, widths=(count,), block_size=32, **options)
+    """A quantized head, and the same bytes as a table, as genai's builder ties them."""
+    layer = Layer(depth=depth, widths=(count,), **{"block_size": 32, **options})
     zeros = ", a_zeros" if layer.zero_points else ""
     lookup = "table = Reshape(a_weight, shape) e = com.microsoft.GatherBlockQuantized"
-    lookup += f"<block_size=32>(table, i, a_scales{zeros}) x = Neg(e) "
-    layer.constants["shape"] = [count, depth // 2]
+    lookup += (
+        f"<block_size={layer.block_size}, bits={layer.bits}>(table, i, a_scales{zeros}) x = Neg(e) "
+    )
+    layer.constants["shape"] = [count, depth * layer.bits // 8]
     layer.body = lookup + layer.body
     layer.signature = f"(int64[N] i) => (T[N,{depth}] e, T[N,{count}] a)"
     return layer

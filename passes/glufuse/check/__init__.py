@@ -1,5 +1,5 @@
 """The check of each site before it is replaced."""
 
-from glufuse.check.checker import Checker
+from glufuse.check.checker import Checker, Verdict
 
-__all__ = ["Checker"]
+__all__ = ["Checker", "Verdict"]

@@ -41,7 +41,7 @@ _DERIVING_OPS = {*reference.ELEMENTWISE, *CASTS} - {"com.microsoft.SwiGLU"}
 class Verdict:
     fault: str | None = None
     error: float = 0.0  # the kernel's largest, as a share of the largest result
-    rounding_error: float | None = None  # how far rounding its weights moved the original
+    rounding_error: float | None = None  # how far rounding moved the original's results
 
 
 class _Failed(Exception):
@@ -131,7 +131,8 @@ class _Trial:
             for subject, stray in strays.items():
                 if not stray <= allowed:
                     raise _Failed(_too_far(subject, stray))
-        return Verdict(None, error, self._rounding_error(cases[0]))
+        moved = error if self._site.is_approximate else self._rounding_error(cases[0])
+        return Verdict(None, error, moved)
 
     def _read_constants(self, *, rounded: bool) -> list[Array]:
         types = self._replacement.form.rounded if rounded else {}
@@ -145,7 +146,7 @@ class _Trial:
         probe = self._probe
         evaluate = functools.partial(reference.evaluate, probe.steps, [*inputs, *constants])
         exact = unquantized = evaluate(probe.results, quantize=True)
-        if with_fallback and any("accuracy_level" in dict(step.attributes) for step in probe.steps):
+        if with_fallback and any(matrix.row_group for matrix in self._site.matrices):
             unquantized = evaluate(probe.results)
         given = dict(zip(probe.operands, inputs, strict=True))
         if probe.derived is not None:

@@ -20,6 +20,9 @@ EPSILON = 2.0**-23
 MARGIN = 8
 _LEAST_NOISE = 1e-37
 _INT8_STEPS = 127
+# In 16 bits, each run of this many values has a norm and a largest value of at most so many steps.
+_INT16_RUN, _INT16_NORM, _INT16_STEPS = 128, 46300, 32767
+_LEAST_INT16_STEP = 2.0**-100
 
 
 @dataclass(frozen=True)
@@ -76,19 +79,41 @@ def erf(x: Estimate) -> Estimate:
     return Estimate.rounded(value, slope * x.noise + EPSILON)
 
 
-def product(x: Estimate, columns: Callable[[slice], Array], width: int) -> Estimate:
+def _runs(reduce: np.ufunc, array: Array) -> Array:
+    return reduce.reduceat(array, range(0, array.shape[-1], _INT16_RUN), axis=-1)
+
+
+def _variance_in_16_bits(squares: Array) -> Array:
+    """Of the rounding error, for each run along the last axis."""
+    by_norm = _runs(np.add, squares) / _INT16_NORM**2
+    variance: Array = np.maximum(by_norm, _runs(np.maximum, squares) / _INT16_STEPS**2)
+    return (variance + _LEAST_INT16_STEP**2) / 12
+
+
+def in_16_bits(x: Estimate) -> Estimate:
+    noise = np.sqrt(_variance_in_16_bits(x.value**2))
+    return x.blurred(np.repeat(noise, _INT16_RUN, axis=-1)[..., : x.value.shape[-1]])
+
+
+def product(
+    x: Estimate, columns: Callable[[slice], Array], width: int, *, is_16_bit: bool = False
+) -> Estimate:
     """x times a matrix, of which only a strip is in float64 at a time."""
-    depth = x.value.shape[-1]
+    depth, x = x.value.shape[-1], in_16_bits(x) if is_16_bit else x
     rounding = EPSILON * math.sqrt(depth) / 4
     # Independent errors add as squares.
     squares = x.noise**2 + (rounding * x.value) ** 2
+    run_squares = _runs(np.add, x.value**2)
     value, noise = (np.empty((*x.value.shape[:-1], width)) for _ in range(2))
     step = max(64, (1 << 16) // depth)  # which stays in the cache
     for start in range(0, width, step):
         strip = slice(start, start + step)
         matrix = columns(strip).astype(np.float64)
         sums = x.value @ matrix
-        stray = np.sqrt(squares @ np.square(matrix, out=matrix)) + rounding * np.abs(sums)
+        variance = squares @ np.square(matrix, out=matrix)
+        if is_16_bit:
+            variance += run_squares @ _variance_in_16_bits(matrix.T).T
+        stray = np.sqrt(variance) + rounding * np.abs(sums)
         value[..., strip], noise[..., strip] = sums, Estimate.rounded(sums, stray).noise
     return Estimate(value, noise)
 

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glufuse import ops
-from glufuse.facts import CASTS, Facts
+from glufuse.facts import CASTS, DEQUANTIZERS, Facts
 from glufuse.families.elementwise import Elementwise
 from glufuse.families.site import Site
 from glufuse.graphs import op_name
@@ -33,6 +33,7 @@ class Step:
     inputs: tuple[int | None, ...]
     outputs: int
     attributes: tuple[tuple[str, Any], ...]
+    rounding: tuple[tuple[str, int], ...] = ()  # that the fused node adds, as further attributes
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def make_probe(facts: Facts, site: Site, elementwise: Collection[str]) -> Probe:
 
     results = [output for node in nodes for output in node.outputs]
     index = {value: n for n, value in enumerate([*operands, *constants, *results])}
-    steps = tuple(_step(facts, node, index) for node in nodes)
+    steps = tuple(_step(facts, node, index, site) for node in nodes)
     outputs = tuple(index[output] for output in site.outputs)
     return Probe(
         operands, tuple(constants.values()), steps, outputs, index[derived] if derived else None
@@ -102,7 +103,7 @@ def _value_follows_gate(facts: Facts, site: Site, elementwise: Collection[str]) 
     return False
 
 
-def _step(facts: Facts, node: ir.Node, index: dict[ir.Value, int]) -> Step:
+def _step(facts: Facts, node: ir.Node, index: dict[ir.Value, int], site: Site) -> Step:
     # The only Reshapes in a site are a pair that cancels, around an activation.
     if op_name(node) in (*CASTS, "Reshape"):
         dtype = facts.dtype(node.outputs[0])
@@ -113,7 +114,14 @@ def _step(facts: Facts, node: ir.Node, index: dict[ir.Value, int]) -> Step:
     for name, attribute in sorted(node.attributes.items()):
         is_list = isinstance(attribute.value, list)
         attributes.append((name, tuple(attribute.value) if is_list else attribute.value))
-    return Step(op_name(node), inputs, len(node.outputs), tuple(attributes))
+    rounding: dict[str, int] = {}
+    # The matrix with the smallest groups decides how rows are rounded.
+    for matrix in sorted(site.matrices, key=lambda matrix: matrix.row_group or 0)[:1]:
+        if op_name(node) in (*matrix.PRODUCTS, *matrix.LOOKUPS):
+            rounding.update(matrix.arithmetic)
+    return Step(
+        op_name(node), inputs, len(node.outputs), tuple(attributes), tuple(rounding.items())
+    )
 
 
 def _constant(facts: Facts, value: ir.Value, site: Site, is_gelu_factor: bool) -> Constant:
@@ -126,11 +134,18 @@ def _constant(facts: Facts, value: ir.Value, site: Site, is_gelu_factor: bool) -
         return Constant(value, (small.dtype, small.shape, small.tobytes()), lambda: small)
     if (tensor := stored_tensor(value)) is not None:
         return Constant(value, value, tensor.numpy)
-    if node is None or op_name(node) not in (*CASTS, "Reshape", "Transpose"):
+    if node is not None and op_name(node) in DEQUANTIZERS:
+        parts = [_constant(facts, part, site, False) for part in facts.data_inputs(node)]
+        axis, block = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
+        return Constant(value, value, lambda: _dequantize(axis, block, *(p.read() for p in parts)))
+    is_copy = node is not None and op_name(node) == "Max" and len(node.inputs) == 1
+    if node is None or not (is_copy or op_name(node) in (*CASTS, "Reshape", "Transpose")):
         if (known := facts.constant(value)) is None:
             raise ValueError(f"it reads '{value.name}', which is neither an operand nor a constant")
         return Constant(value, value, lambda: known)
     inner = _constant(facts, facts.data_inputs(node)[0], site, False)
+    if is_copy:
+        return inner
     if node.op_type == "Transpose":
         order = node.attributes.get_ints("perm")
         return Constant(inner.source, value, lambda: inner.read().transpose(order))
@@ -139,6 +154,23 @@ def _constant(facts: Facts, value: ir.Value, site: Site, is_gelu_factor: bool) -
         return Constant(inner.source, value, lambda: inner.read().reshape(sizes))
     dtype = facts.dtype(value) or ir.DataType.UNDEFINED
     return Constant(inner.source, value, lambda: inner.read().astype(dtype.numpy()))
+
+
+def _dequantize(
+    axis: int, block: int, codes: Array, scales: Array, zeros: Array | None = None
+) -> Array:
+    """In float32, whatever the scales' type."""
+
+    def spread(array: Array) -> Array:
+        wide = array.astype(np.float32)
+        if block:
+            return wide.take(np.arange(codes.shape[axis]) // block, axis)
+        return wide.reshape(-1, *[1] * (codes.ndim - 1 - axis % codes.ndim))
+
+    weights = codes.astype(np.float32)
+    weights -= 0 if zeros is None else spread(zeros)
+    weights *= spread(scales)
+    return weights
 
 
 def _unrounded(number: float, dtype: ir.DataType) -> float:

@@ -15,7 +15,7 @@ from glufuse.check.estimates import EPSILON, Estimate
 from glufuse.check.probes import Step
 from glufuse.shapes.known import Array
 
-# Our kernels give a scale to each 32 values, whatever the weights' block size.
+# Our kernels give a scale to each 32 values, or to fewer if any of a node's blocks is smaller.
 _QUANTIZED_GROUP = 32
 
 Attributes = Mapping[str, Any]
@@ -32,9 +32,11 @@ def evaluate(
 ) -> Estimate:
     """The values at these indices, side by side. `quantize` rounds rows where a level allows."""
     values: list[Any] = list(inputs)
+    described = [dict((*s.attributes, *s.rounding), outputs=s.outputs) for s in steps]
+    group = min([_QUANTIZED_GROUP, *filter(None, (a.get("block_size") for a in described))])
     with np.errstate(all="ignore"):
-        for step in steps:
-            attributes = dict(step.attributes, outputs=step.outputs)
+        for step, attributes in zip(steps, described, strict=True):
+            attributes["group"] = group
             if not quantize:
                 attributes.pop("accuracy_level", None)
             operands = [None if index is None else values[index] for index in step.inputs]
@@ -171,7 +173,10 @@ def _slice(a: Attributes, x: Any, *bounds: Array | None) -> Estimate:
 
 def _gather(a: Attributes, x: Any, indices: Array) -> Estimate:
     take = functools.partial(np.take, indices=indices, axis=a.get("axis", 0))
-    return x.moved(take) if isinstance(x, Estimate) else Estimate.exact(take(x))
+    if isinstance(x, Estimate):
+        return x.moved(take)
+    rows = Estimate.exact(take(x))
+    return estimates.in_16_bits(rows) if a.get("rounded_bits") == 16 else rows
 
 
 def _mean(a: Attributes, x: Any, axes: Array | None = None) -> Estimate:
@@ -196,12 +201,19 @@ def _cumsum(a: Attributes, x: Any, given_axis: Array) -> Estimate:
     return estimates.running_sum(x, 0).moved(lambda array: np.moveaxis(array[::order], 0, axis))
 
 
+def _product(a: Attributes, x: Any, columns: Callable[[slice], Array], width: int) -> Estimate:
+    x = _wide(x)
+    if a.get("accuracy_level") == ops.INTEGER_ACCURACY_LEVEL:
+        x = estimates.quantized(x, a["group"])
+    return estimates.product(x, columns, width, is_16_bit=a.get("rounded_bits") == 16)
+
+
 def _matmul(a: Attributes, x: Any, matrix: Array, bias: Array | None = None) -> Estimate:
     """MatMul, Gemm and FusedMatMul."""
     if any(a.get(name) for name in ("transA", "transBatchA", "transBatchB")):
         raise ValueError("it transposes the rows of a product")
     matrix = matrix.T if a.get("transB") else matrix
-    result = estimates.product(_wide(x), lambda strip: matrix[:, strip], matrix.shape[1])
+    result = _product(a, x, lambda strip: matrix[:, strip], matrix.shape[1])
     if (alpha := float(a.get("alpha", 1))) != 1:
         result *= alpha
     beta = float(a.get("beta", 1))
@@ -210,38 +222,43 @@ def _matmul(a: Attributes, x: Any, matrix: Array, bias: Array | None = None) -> 
 
 def _einsum(a: Attributes, x: Any, matrix: Array) -> Estimate:
     rows, letters = a["equation"].replace(" ", "").split("->")[0].split(",")
-    return _matmul({"transB": letters[1] == rows[-1]}, x, matrix)
-
-
-def _nibbles(packed: Array) -> Array:
-    return np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
+    return _matmul({**a, "transB": letters[1] == rows[-1]}, x, matrix)
 
 
 def _dequantize(
+    a: Attributes,
     width: int,
-    block_size: int,
     chosen: slice | Array,
     packed: Array,
     scales: Array,
     zero_points: Array | None,
 ) -> Array:
-    """Some columns of 4-bit weights, each as a row."""
-    scale = scales.reshape(width, -1, 1)[chosen].astype(np.float64)
-    codes = _nibbles(packed.reshape(width, -1)[chosen]).reshape(*scale.shape[:2], block_size)
-    zeros: Any = 8.0
-    if zero_points is not None:
-        zeros = _nibbles(zero_points.reshape(width, -1)[chosen])[:, : scale.shape[1], None]
-    weights: Array = (codes.astype(np.float64) - zeros) * scale
-    return weights.reshape(len(scale), -1)
+    """Some columns of MatMulNBits's weights, each as a row."""
+    bits = a.get("bits", 4)
+    if bits not in (4, 8):
+        raise ValueError(f"it holds weights of {bits} bits")
+
+    def numbers(stored: Array) -> Array:
+        rows = stored.reshape(width, -1)[chosen]
+        if bits == 4 and rows.dtype == np.uint8:
+            rows = np.stack([rows & 15, rows >> 4], axis=-1).reshape(len(rows), -1)
+        return rows.astype(np.float64)
+
+    scale = numbers(scales)[..., None]
+    codes = numbers(packed).reshape(*scale.shape[:2], a.get("block_size", 128))
+    codes -= (
+        2 ** (bits - 1) if zero_points is None else numbers(zero_points)[:, : scale.shape[1], None]
+    )
+    codes *= scale
+    return codes.reshape(len(scale), -1)
 
 
 def _quantized_gather(
     a: Attributes, packed: Array, indices: Array, scales: Array, zero_points: Array | None = None
 ) -> Estimate:
-    if a.get("bits", 4) != 4 or a.get("gather_axis", 0) % 2 or not a.get("quantize_axis", 1) % 2:
+    if a.get("gather_axis", 0) % 2 or not a.get("quantize_axis", 1) % 2:
         raise ValueError("it holds a GatherBlockQuantized in another format")
-    block_size = a.get("block_size", 128)
-    rows = _dequantize(len(packed), block_size, indices.ravel(), packed, scales, zero_points)
+    rows = _dequantize(a, len(packed), indices.ravel(), packed, scales, zero_points)
     return Estimate.rounded(rows, np.zeros_like(rows)).moved(
         lambda x: x.reshape(*indices.shape, -1)
     )
@@ -257,16 +274,15 @@ def _matmul_nbits(
     bias: Array | None = None,
 ) -> Estimate:
     depth, width = a["K"], a["N"]
-    if a.get("bits", 4) != 4 or order is not None:
+    if order is not None:
         raise ValueError("it holds a MatMulNBits in another format")
+    if zero_points is not None and zero_points.dtype != np.uint8:
+        a = {**a, "accuracy_level": 0}
 
     def columns(strip: slice) -> Array:
-        return _dequantize(width, a["block_size"], strip, packed, scales, zero_points)[:, :depth].T
+        return _dequantize(a, width, strip, packed, scales, zero_points)[:, :depth].T
 
-    x = _wide(x)
-    if a.get("accuracy_level") == ops.INTEGER_ACCURACY_LEVEL:
-        x = estimates.quantized(x, _QUANTIZED_GROUP)
-    return _biased(estimates.product(x, columns, width), None if bias is None else _wide(bias))
+    return _biased(_product(a, x, columns, width), None if bias is None else _wide(bias))
 
 
 def _on_estimates(rule: Rule) -> Rule:

@@ -57,6 +57,10 @@ Weights = Annotated[
     str | None,
     typer.Option(metavar="TYPE", help="Round the projections' weights to bfloat16 or float16."),
 ]
+Precision = Annotated[
+    str | None,
+    typer.Option(metavar="int16", help="Multiply in 16-bit integers: faster, but results change."),
+]
 Inputs = Annotated[
     Path | None, typer.Option(metavar="FILE.npz", help="Your own inputs, by name.", readable=False)
 ]
@@ -98,6 +102,7 @@ def optimize(
     dim: Bounds = None,
     this_cpu: ThisCpu = False,
     weights: Weights = None,
+    precision: Precision = None,
     json: Json = False,
 ) -> None:
     """Fuse a model, check the result and save it."""
@@ -112,6 +117,7 @@ def optimize(
             dims=_parse_dims(dim),
             this_cpu=this_cpu,
             weights=weights,
+            precision=precision,
             progress=progress,
         )
     display.show(json, report.to_dict(), display.report_lines(report))

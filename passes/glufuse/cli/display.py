@@ -92,7 +92,10 @@ def report_lines(report: Report) -> Iterator[str]:
     if report.checks:
         checks = "1 check" if report.checks == 1 else f"{report.checks} checks"
         yield f"Worst error in {checks}: {report.worst_error:.1e} of the largest result"
-    if report.rounding_error is not None:
+    if report.precision:
+        moved = f"by up to {report.rounding_error:.1e} of a site's largest"
+        yield f"With precision {report.precision}, results change: the check saw them move {moved}"
+    elif report.rounding_error is not None:
         yield f"Rounding moved a site's results by {report.rounding_error:.1e} of the largest"
     if report.cpu_class:
         yield f"Runs only on this class of CPU: {report.cpu_class}"

@@ -10,13 +10,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from glufuse.formats import Matrix
-from glufuse.tiling.gemm import DEPTH_STEP, PANEL, round_up
+from glufuse.tiling.gemm import CHUNK, DEPTH_STEP, PANEL, round_up
 
 _STOCK_PANEL = 16
 # For each column: our loops' setup and stores, and one of ONNX Runtime's elementwise passes.
 _COLUMN, _PASS = 10, 8
 _PARTIAL_PANEL = 1000  # whose stores are masked
 _COPIED = 24  # for each value of a row that has to be padded, and so cannot be read in place
+_ROUNDED = 30  # and of one that is rounded to 16 bits
 _NODE = 25_000  # of starting one, whatever its rows
 # With one row, the setup for each column is dearer.
 _LONE_COLUMN = 64
@@ -32,11 +33,11 @@ def why_slower(
     matrices: Sequence[Matrix], rows: int | None, passed_columns: int, other_nodes: int
 ) -> str | None:
     """`passed_columns` sums the elementwise passes that `other_nodes` make over each row."""
-    if matrices[0].quantizes_rows:
+    if matrices[0].row_group:
         is_narrow = all(matrix.width < _STOCK_PANEL < matrix.depth for matrix in matrices)
         return "its output is too narrow to get faster" if is_narrow else None
     is_large = sum(matrix.depth * matrix.width for matrix in matrices) >= _LARGE
-    if not is_large and len(matrices) == 1 and not other_nodes:
+    if not is_large and len(matrices) == 1 and not other_nodes and matrices[0].COST >= 1:
         return "it is a small product with nothing around it to take in"
     first = matrices[0]
     if first.width < _FEW_PANELS * PANEL and first.depth * first.width >= _THREADED:
@@ -45,7 +46,9 @@ def why_slower(
     ours: float = _COPIED * first.depth if first.depth % DEPTH_STEP else 0
     for matrix in matrices:
         width = round_up(matrix.width, PANEL)
-        ours += width * round_up(matrix.depth, DEPTH_STEP) * (1 if is_large else matrix.COST)
+        cost = min(matrix.COST, 1) if is_large else matrix.COST
+        ours += _ROUNDED * round_up(matrix.depth, CHUNK) * matrix.IS_APPROXIMATE
+        ours += width * round_up(matrix.depth, DEPTH_STEP) * cost
         ours += _PARTIAL_PANEL * (width != matrix.width)
         stock += round_up(matrix.width, _STOCK_PANEL) * matrix.depth
         columns += width

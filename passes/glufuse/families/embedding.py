@@ -12,7 +12,7 @@ from glufuse import ops, tiling
 from glufuse.body import Body
 from glufuse.facts import Facts
 from glufuse.families import linear
-from glufuse.families.projecting import packed_form, size_attributes
+from glufuse.families.projecting import matrix_attributes, packed_form
 from glufuse.families.site import Form, Inputs, Shape, Site, short_shape
 from glufuse.formats import Matrix
 from glufuse.formats.store import Packed, Store
@@ -57,10 +57,10 @@ class Embedding(Site):
         if self.is_tied:
             packed = store.matrix(self.matrix)
         else:
-            table = store.table(self.matrix.floats.transpose())
+            table = store.table(self.matrix.stored[0].transpose())
             packed = Packed({"table": table}, table.dtype)
-        attributes = size_attributes(self.matrix, 0)
-        attributes |= {"weight_type": int(self.dtype), **self.matrix.attributes}
+        attributes = matrix_attributes(self.matrix, 0)
+        attributes["weight_type"] = int(self.dtype)
         family, roles = "TiedEmbedding" if self.is_tied else "Embedding", ["indices", *packed.parts]
         return packed_form(family, attributes, roles, dict(packed.parts), self.matrices, [packed])
 

@@ -31,7 +31,7 @@ class Linear(Projecting):
     def plan(self, facts: Facts, options: Options) -> tiling.Plan:
         first, width = self.matrices[0], sum(matrix.width for matrix in self.matrices)
         shape = [self._rows(facts, options), first.depth, width]
-        return self._plan(shape, options, integer=first.quantizes_rows)
+        return self._plan_products(shape, options)
 
     def body(self, op: Body, inputs: Inputs) -> Sequence[ir.Value]:
         x = self._record_input(op, inputs)

@@ -60,7 +60,7 @@ class Mlp(Projecting):
     def plan(self, facts: Facts, options: Options) -> tiling.Plan:
         up, *_, down = self.matrices
         shape = [self._rows(facts, options), up.depth, up.width, down.width]
-        return self._plan(shape, options, integer=up.quantizes_rows)
+        return self._plan_products(shape, options)
 
     def body(self, op: Body, inputs: Inputs) -> Sequence[ir.Value]:
         x, last = self._record_input(op, inputs), len(self.projections) - 1

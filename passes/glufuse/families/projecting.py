@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from glufuse import ops
+from glufuse import ops, tiling
 from glufuse.body import Body, number
 from glufuse.facts import Facts
 from glufuse.families import costs
@@ -20,6 +21,7 @@ from glufuse.formats import Matrix
 from glufuse.formats.store import Packed, Store
 from glufuse.options import Options
 from glufuse.shapes.known import Array
+from glufuse.tiling.gemm import GROUP
 from glufuse.tiling.planner import product
 
 # Whatever the size of the weights, some of these rows reach the bend of an activation.
@@ -59,6 +61,7 @@ class Projecting(Site):
     activation: Elementwise | None = None
     normalization: Normalization | None = None
     residual: ir.Value | None = None
+    note: str | None = None  # for the report
 
     @property
     @abstractmethod
@@ -99,7 +102,6 @@ class Projecting(Site):
             "normalizes": np.array(norm is not None, np.int64),
             "epsilon": number(norm.epsilon if norm else 0),
             "weight_type": int(self.dtype),
-            **self.matrices[0].attributes,
         }
         weights = {"norm_weights": store.vector(norm.weights if norm else _ABSENT)}
         roles = ["x", "norm_weights"]
@@ -112,14 +114,15 @@ class Projecting(Site):
         for index, (projection, packed) in enumerate(
             zip(self.projections, all_packed, strict=True)
         ):
-            attributes |= size_attributes(projection.matrix, index)
+            attributes |= matrix_attributes(projection.matrix, index)
             attributes[f"scale_{index}"] = number(projection.scale)
             attributes[f"biased_{index}"] = int(projection.bias is not None)
             bias = store.vector(_ABSENT if projection.bias is None else projection.bias)
             for part, tensor in {**packed.parts, "bias": bias}.items():
                 roles.append(f"{part}_{index}")
                 weights[roles[-1]] = tensor
-        return packed_form(self.family, attributes, roles, weights, self.matrices, all_packed)
+        form = packed_form(self.family, attributes, roles, weights, self.matrices, all_packed)
+        return dataclasses.replace(form, note=form.note or self.note)
 
     def _epilogue_attributes(self) -> dict[str, int | Array]:
         activation = self.activation
@@ -156,6 +159,11 @@ class Projecting(Site):
     def _rows(self, facts: Facts, options: Options) -> int | None:
         shape = upper_bounds(facts, self.x, options)
         return None if shape is None else product(shape[:-1])
+
+    def _plan_products(self, shape: Sequence[int | None], options: Options) -> tiling.Plan:
+        """Rows in smaller groups take more room, so they are given that of float rows."""
+        is_compact = all(matrix.row_group == GROUP for matrix in self.matrices)
+        return self._plan(shape, options, integer=is_compact)
 
     def _record_input(self, op: Body, inputs: Inputs) -> ir.Value:
         def normalize(op: Body) -> ir.Value:
@@ -200,10 +208,11 @@ class Projecting(Site):
         yield arrays
 
 
-def size_attributes(matrix: Matrix, index: int) -> dict[str, int | Array]:
+def matrix_attributes(matrix: Matrix, index: int) -> dict[str, int | Array]:
     """A kernel and MatMulNBits read integers; a function can only compute with a tensor."""
     shape = np.array([matrix.depth, matrix.width], np.int64)
-    return {f"depth_{index}": matrix.depth, f"width_{index}": matrix.width, f"shape_{index}": shape}
+    sizes = {f"depth_{index}": matrix.depth, f"width_{index}": matrix.width}
+    return {**sizes, f"shape_{index}": shape, **matrix.attributes(index)}
 
 
 def packed_form(
@@ -215,13 +224,14 @@ def packed_form(
     all_packed: Sequence[Packed],
 ) -> Form:
     types = dict.fromkeys(packed.dtype for packed in all_packed)
-    description = matrices[0].describe(" and ".join(map(ops.type_name, types)))
+    names = " and ".join(map(ops.type_name, types))
+    description = "; ".join(dict.fromkeys(matrix.describe(names) for matrix in matrices))
     rounded, note = {}, None
     for matrix, packed in zip(matrices, all_packed, strict=True):
-        if packed.is_rounded:
+        if packed.is_rounded and matrix.floats:
             rounded[matrix.floats.source] = packed.dtype
         if packed.why_unrounded:
             note = f"not rounded: {packed.why_unrounded}"
     op = family + matrices[0].suffix + ("Half" if ops.FLOAT16 in types else "")
-    description += ", rounded" if rounded else ""
+    description += ", rounded" if any(packed.is_rounded for packed in all_packed) else ""
     return Form(op, attributes, roles, weights, description, note, rounded)

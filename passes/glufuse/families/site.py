@@ -76,6 +76,10 @@ class Site(ABC):
         return ()
 
     @property
+    def is_approximate(self) -> bool:
+        return any(matrix.IS_APPROXIMATE for matrix in self.matrices)
+
+    @property
     def measured(self) -> Collection[ir.Value]:
         """Inner values that a Shape may read, since `stand_in` gives it another."""
         return ()

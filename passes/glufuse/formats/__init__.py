@@ -1,9 +1,11 @@
-"""The ways of storing a matrix of weights. plugin/gemm/formats.cc has a row for each."""
+"""The ways of storing a matrix of weights. plugin/gemm/formats.cc has their rows."""
 
 from glufuse.formats.dense import Dense
-from glufuse.formats.four_bit import FourBit
+from glufuse.formats.dequantized import Dequantized
 from glufuse.formats.matrix import Matrix
+from glufuse.formats.nbits import NBits
 
-FORMATS: tuple[type[Matrix], ...] = (Dense, FourBit)
+# Those that a model can arrive in. The first that recognises a node has it.
+FORMATS: tuple[type[Matrix], ...] = (Dequantized, Dense, NBits)
 
 __all__ = ["FORMATS", "Matrix"]

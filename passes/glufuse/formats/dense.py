@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,8 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from glufuse.body import Body
-from glufuse.facts import Facts, operands, optional
+from glufuse.facts import Facts, operands
 from glufuse.formats.matrix import Lookup, Matrix, Product, by_column
+from glufuse.formats.products import FLOAT_PRODUCTS, read_float_product
 from glufuse.formats.weights import Weight, read_weight
 from glufuse.refusals import Code, Refused
 from glufuse.tiling.gemm import DEPTH_STEP, round_up
@@ -20,7 +19,7 @@ from glufuse.tiling.gemm import DEPTH_STEP, round_up
 
 @dataclass(frozen=True)
 class Dense(Matrix):
-    PRODUCTS = ("MatMul", "Gemm", "com.microsoft.FusedMatMul", "Einsum")
+    PRODUCTS = FLOAT_PRODUCTS
     LOOKUPS = ("Gather",)
     MAY_ROUND = True
     COST = 1.02
@@ -29,20 +28,7 @@ class Dense(Matrix):
 
     @classmethod
     def read_product(cls, facts: Facts, node: ir.Node) -> Product | None:
-        """MatMul, Gemm and FusedMatMul each have a subset of these attributes and inputs."""
-        if node.op_type == "Einsum":
-            return _read_einsum(facts, node)
-        attributes, subject = node.attributes, f"{node.op_type} '{node.name}'"
-        matrix = _read(facts, operands(node, 2)[1], bool(attributes.get_int("transB")))
-        if any(attributes.get_int(name) for name in ("transA", "transBatchA", "transBatchB")):
-            raise Refused(Code.SHAPE, f"{subject} transposes its input")
-        scale, beta = attributes.get_float("alpha", 1.0), attributes.get_float("beta", 1.0)
-        if not math.isfinite(scale):
-            raise Refused(Code.NEAR_MISS, f"the scale of {subject} is not finite")
-        bias = optional(node, 2)
-        if bias and not beta and not facts.is_constant(bias):
-            raise Refused(Code.NOT_CONSTANT, f"the bias '{bias.name}' is not a stored constant")
-        return Product(matrix, scale, bias if beta else None, beta)
+        return read_float_product(facts, node, _read)
 
     @classmethod
     def read_lookup(cls, facts: Facts, node: ir.Node) -> Lookup | None:
@@ -78,7 +64,7 @@ class Dense(Matrix):
 
     def pack(self, dtype: ir.DataType) -> dict[str, ir.TensorProtocol]:
         depth = round_up(self.depth, DEPTH_STEP)
-        return {"weights": self._panels(self.weight.read, dtype, depth)}
+        return {"weights": self._panels(self.weight.read, dtype, [depth])}
 
     def multiply(self, op: Body, x: ir.Value, parts: Sequence[ir.Value], index: int) -> ir.Value:
         # ONNX Runtime's heap keeps a copy for each step that it folds: so few, and widening last.
@@ -99,17 +85,3 @@ def _read(facts: Facts, value: ir.Value, transposed: bool) -> Dense:
     weight = weight.transpose() if transposed else weight
     depth, width = weight.shape
     return Dense(depth, width, range(width), weight)
-
-
-def _read_einsum(facts: Facts, node: ir.Node) -> Product | None:
-    equation = node.attributes.get_string("equation", "").replace(" ", "")
-    form = re.fullmatch(r"((?:\.\.\.)?\w*)(\w),(\w)(\w)->\1(\w)", equation)
-    if form is None or not (sizes := facts.shape(operands(node, 1)[0])):
-        return None
-    rows, depth, first, second, width = form.groups()
-    letters = rows.replace(".", "") + depth + width
-    if len(set(letters)) != len(letters) or {first, second} != {depth, width}:
-        return None
-    matrix = _read(facts, operands(node, 2)[1], first == width)
-    # Unlike MatMul, Einsum broadcasts the dimension that it sums over.
-    return Product(matrix) if sizes[-1] == matrix.depth else None

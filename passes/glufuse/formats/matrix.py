@@ -39,10 +39,12 @@ class Matrix(ABC):
 
     # The ops that multiply by a matrix in this format, and those that read its columns.
     PRODUCTS: ClassVar[tuple[str, ...]]
-    LOOKUPS: ClassVar[tuple[str, ...]]
+    LOOKUPS: ClassVar[tuple[str, ...]] = ()
     # Whether `--weights` applies.
     MAY_ROUND: ClassVar[bool] = False
-    # The time of our float32 product over ONNX Runtime's, for many rows and cached weights.
+    # Whether its products give up bits that the original's keep.
+    IS_APPROXIMATE: ClassVar[bool] = False
+    # The time of our product over ONNX Runtime's in float32, for many rows and cached weights.
     COST: ClassVar[float]
 
     depth: int
@@ -54,42 +56,53 @@ class Matrix(ABC):
         return len(self.columns)
 
     @classmethod
-    @abstractmethod
     def read_product(cls, facts: Facts, node: ir.Node) -> Product | None:
         """None if the node is no product of rows and a matrix; a refusal if we cannot take it."""
+        return None
 
     @classmethod
-    @abstractmethod
     def read_lookup(cls, facts: Facts, node: ir.Node) -> Lookup | None:
         """Likewise."""
+        return None
+
+    @property
+    def original(self) -> Matrix:
+        """As the model has it."""
+        return self
 
     @property
     @abstractmethod
     def stored(self) -> Sequence[Weight]:
-        """All its tensors."""
+        """The tensors that must not be held twice."""
 
     @property
     @abstractmethod
-    def floats(self) -> Weight:
-        """The one among them that may be stored in 16 bits."""
+    def floats(self) -> Weight | None:
+        """The tensor that may be stored in 16 bits."""
 
     @property
     @abstractmethod
     def suffix(self) -> str:
         """Of an op's name."""
 
-    @property
-    def attributes(self) -> Mapping[str, int]:
+    def attributes(self, index: int) -> Mapping[str, int | Array]:
+        """For a node that has it as matrix number `index`."""
         return {}
 
     @property
-    def quantizes_rows(self) -> bool:
-        return False
+    def arithmetic(self) -> Mapping[str, int]:
+        """For the check: how its products round, where their own nodes do not say."""
+        return {}
+
+    @property
+    def row_group(self) -> int | None:
+        """If rows are rounded to 8 bits for it, how many values share a scale."""
+        return None
 
     @property
     def format(self) -> object:
         """Equal for matrices that can share a node."""
-        return self.suffix, *self.attributes.values()
+        return self.suffix
 
     def repeats(self, other: Matrix) -> bool:
         """Whether it has the other's values, though perhaps from another tensor."""
@@ -106,23 +119,23 @@ class Matrix(ABC):
     def multiply(self, op: Body, x: ir.Value, parts: Sequence[ir.Value], index: int) -> ir.Value:
         """Record the product with a node's matrix number `index`, from its packed `parts`."""
 
-    @abstractmethod
     def look_up(self, op: Body, indices: ir.Value, parts: Sequence[ir.Value]) -> ir.Value:
-        """Record the reading of columns."""
+        """Record the reading of columns, if it has `LOOKUPS`."""
+        raise NotImplementedError
 
     def _panels(
-        self, read: Callable[[], Array], dtype: ir.DataType, depth: int, *element: int
+        self, read: Callable[[], Array], dtype: ir.DataType, depth: Sequence[int], *element: int
     ) -> ir.TensorProtocol:
-        """[depth, column, *element] as [panel, depth, column, *element], padded with zeros.
+        """[depth, column, *element] as [panel, *depth, column, *element], padded with zeros.
 
         It is packed anew whenever it is read, so that memory holds one matrix at a time.
         """
-        shape = [-(-self.width // PANEL), depth, PANEL, *element]
+        shape = [-(-self.width // PANEL), *depth, PANEL, *element]
         chosen = slice(self.columns.start, self.columns.stop, self.columns.step)
 
         def build() -> ir.TensorProtocol:
             packed, matrix = np.zeros(shape, dtype.numpy()), read()[:, chosen]
-            for panel, target in enumerate(packed):
+            for panel, target in enumerate(packed.reshape(len(packed), -1, PANEL, *element)):
                 part = matrix[:, panel * PANEL : (panel + 1) * PANEL]
                 target[: part.shape[0], : part.shape[1]] = part
             return ir.Tensor(packed, dtype)
@@ -130,6 +143,6 @@ class Matrix(ABC):
         return ir.LazyTensor(build, dtype, ir.Shape(shape))
 
 
-def by_column(op: Body, panels: ir.Value, *element: int) -> ir.Value:
+def by_column(op: Body, panels: ir.Value) -> ir.Value:
     """Undo `_panels` for a node's tensor, as [column, the rest], but for the padding."""
-    return op.Flatten(op.Transpose(panels, perm=[0, 2, 1, *element]), axis=2)
+    return op.Flatten(op.Transpose(panels, perm=[0, 2, 1]), axis=2)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from glufuse import ops
+from glufuse.formats.int16 import Int16
 from glufuse.formats.matrix import Matrix
 from glufuse.formats.weights import Weight, narrowest_type, why_not_roundable
 from glufuse.shapes.known import Array
@@ -28,9 +29,12 @@ class Store:
         self._vectors: dict[object, ir.TensorProtocol] = {}
         self.narrowest_type = functools.cache(functools.partial(narrowest_type, opset=opset))
         self.matrix = functools.cache(self._pack)
+        self.int16 = functools.cache(Int16.of)  # so that each measures its weights once
         self.table = functools.cache(self._narrow)
 
     def _pack(self, matrix: Matrix) -> Packed:
+        if matrix.floats is None:
+            return Packed(matrix.pack(ops.FLOAT32), ops.FLOAT32, is_rounded=matrix.IS_APPROXIMATE)
         dtype = self.narrowest_type(matrix.floats)
         if dtype != ops.FLOAT32 or self._round_to is None or not matrix.MAY_ROUND:
             return Packed(matrix.pack(dtype), dtype)

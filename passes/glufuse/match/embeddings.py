@@ -46,8 +46,9 @@ def find(
 
 
 def _tied(store: Store, table: Matrix, packed: Collection[Matrix]) -> Matrix | None:
-    if table in packed:
-        return table
+    for matrix in packed:
+        if matrix.original == table:
+            return matrix
     for matrix in packed:
         if matrix.repeats(table) and not store.matrix(matrix).is_rounded:
             return matrix
@@ -55,5 +56,5 @@ def _tied(store: Store, table: Matrix, packed: Collection[Matrix]) -> Matrix | N
 
 
 def _shrinks(store: Store, matrix: Matrix) -> bool:
-    is_wide = matrix.stored == [matrix.floats] and matrix.floats.dtype == ops.FLOAT32
-    return is_wide and store.narrowest_type(matrix.floats) != ops.FLOAT32
+    table = matrix.stored[0]
+    return table.dtype == ops.FLOAT32 and store.narrowest_type(table) != ops.FLOAT32

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -15,6 +15,7 @@ from glufuse.graphs import op_name
 from glufuse.match import activations, cumsum, profit, xor_sum
 from glufuse.match.growth import Growth
 from glufuse.match.obstacles import Obstacles, Place
+from glufuse.match.precision import Precision
 from glufuse.options import Options
 from glufuse.refusals import Code, Refusal, Refused
 
@@ -33,20 +34,28 @@ class Matches:
     refusals: list[Refusal]
 
 
+@dataclass
+class Lessons:
+    """What the check has found, for the next round of matching."""
+
+    failed: set[Place] = field(default_factory=set)
+    imprecise: dict[ir.Value, str] = field(default_factory=dict)  # see Precision
+
+
 def find_sites(
     facts: Facts,
     options: Options,
     store: Store,
     *,
     respect_layout: bool,
-    failed: Collection[Place] = (),
+    lessons: Lessons,
 ) -> Matches:
-    """`failed` are the sites that the check has turned down."""
-    obstacles = Obstacles(facts, options, respect_layout, failed)
+    obstacles = Obstacles(facts, options, respect_layout, lessons.failed)
+    precision = Precision(facts, options, store, lessons.imprecise)
     found, claimed = _without_weights(facts, obstacles, options.skip)
     pointwise = [site for site in found.sites if isinstance(site, Elementwise)]
     for _ in range(_MOST_GROWTHS):
-        growth = Growth(facts, store, obstacles, pointwise, claimed, options.skip)
+        growth = Growth(facts, store, precision, obstacles, pointwise, claimed, options.skip)
         twice = set() if options.everywhere else profit.held_twice(facts, growth.sites)
         if not twice:
             break

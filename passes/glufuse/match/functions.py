@@ -10,7 +10,7 @@ from glufuse.families.site import Site
 from glufuse.formats.store import Store
 from glufuse.graphs import op_name
 from glufuse.inlining import can_inline, inline
-from glufuse.match.finder import Matches, find_sites
+from glufuse.match.finder import Lessons, Matches, find_sites
 from glufuse.options import Options
 from glufuse.spelling import Spelling
 
@@ -34,7 +34,11 @@ def survey(
     Spelling(copy).spell_out()
     facts = Facts(copy)
     matches = find_sites(
-        facts, options, Store(facts.opsets[""], None), respect_layout=respect_layout
+        facts,
+        options,
+        Store(facts.opsets[""], None),
+        respect_layout=respect_layout,
+        lessons=Lessons(),
     )
     nodes: set[ir.Node] = set()
     for site in matches.sites:

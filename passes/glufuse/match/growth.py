@@ -28,6 +28,7 @@ from glufuse.graphs import op_name
 from glufuse.match import embeddings, normalizations, projections
 from glufuse.match import mlp as mlp_rules
 from glufuse.match.obstacles import Obstacles
+from glufuse.match.precision import Precision
 from glufuse.refusals import Code, Refusal, Refused
 
 _Kind = TypeVar("_Kind", bound=Projecting)
@@ -40,12 +41,13 @@ class Growth:
         self,
         facts: Facts,
         store: Store,
+        precision: Precision,
         obstacles: Obstacles,
         activations: Sequence[Elementwise],
         claimed: Collection[ir.Node],
         skip: Collection[str],
     ) -> None:
-        self._facts, self._obstacles = facts, obstacles
+        self._facts, self._obstacles, self._precision = facts, obstacles, precision
         self._claimed, self._taken = set(claimed), set[ir.Node]()
         self.sites: list[Site] = []
         self.absorbed: set[Site] = set()
@@ -74,13 +76,14 @@ class Growth:
     def _add_linears(self, activations: Mapping[ir.Value, Elementwise]) -> None:
         bare: dict[object, list[Projection]] = defaultdict(list)
         for node in reversed(self._facts.nodes):
+            self._explain_integer_product(node)
             if op_name(node) not in projections.PRODUCTS or node in self._taken:
                 continue
             try:
                 site = self._read_linear(node)
             except Refused as refused:
                 # The product of two activations is not nearly a projection.
-                if (weight := optional(node, 1)) and self._obstacles.is_stored(weight):
+                if self._obstacles.is_weight(optional(node, 1)):
                     self.refusals.append(refused.at(linear.KIND, node.outputs[0]))
                 continue
             if site is None:
@@ -95,6 +98,12 @@ class Growth:
                 self._admit(self._with_normalization(grown))
         for siblings in bare.values():
             self._add_groups(siblings[::-1])
+
+    def _explain_integer_product(self, node: ir.Node) -> None:
+        index = projections.INTEGER_PRODUCTS.get(op_name(node))
+        if index and node.outputs and self._obstacles.is_weight(optional(node, index)):
+            reason = "its activations are quantized to 8 bits, which ONNX Runtime already runs fast"
+            self.refusals.append(Refusal(linear.KIND, node.outputs[0], Code.QUANTIZER, reason))
 
     def _read_linear(self, node: ir.Node) -> Linear | None:
         projection = projections.read_product(self._facts, node)
@@ -174,6 +183,8 @@ class Growth:
         return not self._obstacles.has_failed(site)
 
     def _admit(self, site: Site) -> None:
+        if isinstance(site, Projecting):
+            site = self._precision.applied_to(site)
         if not self._is_allowed(site):
             return
         nodes = self._facts.work_of(site)

@@ -7,10 +7,11 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from glufuse import ops
-from glufuse.facts import Facts
+from glufuse.facts import Facts, optional
 from glufuse.families.mlp import Mlp
 from glufuse.families.projecting import Projecting
 from glufuse.families.site import Site
+from glufuse.formats.dequantized import find_dequantizer
 from glufuse.graphs import op_name, subgraphs
 from glufuse.match import profit
 from glufuse.options import Options
@@ -47,6 +48,12 @@ class Obstacles:
     def is_stored(self, value: ir.Value) -> bool:
         """Whether it comes from the model's own tensors, though a caller may override them."""
         return value in self._folded or value.is_initializer()
+
+    def is_weight(self, value: ir.Value | None) -> bool:
+        """Whether it is stored, or dequantized from what is."""
+        dequantizer = find_dequantizer(self._facts, value)[0] if value else None
+        source = optional(dequantizer, 0) if dequantizer else value
+        return source is not None and self.is_stored(source)
 
     def require_none(self, site: Site, *, is_whole: bool = True) -> None:
         target = self._options.target

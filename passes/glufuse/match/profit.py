@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from glufuse.facts import Facts
+from glufuse.facts import DEQUANTIZERS, Facts
 from glufuse.families.elementwise import Elementwise
 from glufuse.families.site import Site
 from glufuse.formats import Matrix
@@ -106,8 +106,13 @@ def _is_read_elsewhere(facts: Facts, weight: ir.Value, inside: set[ir.Node]) -> 
     pending = [weight]
     while pending:
         value = pending.pop()
-        steps = {node for node in facts.readers(value) if op_name(node) in WEIGHT_STEPS}
+        steps = {node for node in facts.readers(value) if _passes_a_weight_on(node)}
         if value.is_graph_output() or not inside >= set(facts.readers(value)) - steps:
             return True
         pending.extend(step.outputs[0] for step in steps if step.inputs[0] is value)
     return False
+
+
+def _passes_a_weight_on(node: ir.Node) -> bool:
+    name = op_name(node)
+    return name in (*WEIGHT_STEPS, *DEQUANTIZERS) or (name == "Max" and len(node.inputs) == 1)

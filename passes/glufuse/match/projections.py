@@ -9,6 +9,7 @@ from collections.abc import Container
 import numpy as np
 import onnx_ir as ir
 
+from glufuse import ops
 from glufuse.facts import Facts, operands
 from glufuse.families.projecting import Projection
 from glufuse.formats import FORMATS
@@ -16,7 +17,12 @@ from glufuse.formats.weights import read_weight
 from glufuse.graphs import op_name
 from glufuse.refusals import Code, Refused
 
-PRODUCTS = {op: matrix_format for matrix_format in FORMATS for op in matrix_format.PRODUCTS}
+PRODUCTS = {op for matrix_format in FORMATS for op in matrix_format.PRODUCTS}
+# Products of 8-bit activations, and which input has their weights.
+INTEGER_PRODUCTS = {"MatMulInteger": 1, "QLinearMatMul": 3, f"{ops.MICROSOFT}.QGemm": 3}
+INTEGER_PRODUCTS |= {
+    f"{ops.MICROSOFT}.{op}": 1 for op in ("DynamicQuantizeMatMul", "MatMulIntegerToFloat")
+}
 _STEPS = ("Add", "Div", "Mul")
 # After the product: a bias and a scale or two.
 _MOST_STEPS = 3
@@ -32,7 +38,8 @@ def read_product(facts: Facts, node: ir.Node | None) -> Projection | None:
     """None if the node is no matrix product; a refusal if it is one that we cannot take."""
     if node is None or op_name(node) not in PRODUCTS or len(node.outputs) != 1:
         return None
-    product = PRODUCTS[op_name(node)].read_product(facts, node)
+    formats = (each for each in FORMATS if op_name(node) in each.PRODUCTS)
+    product = next(filter(None, (each.read_product(facts, node) for each in formats)), None)
     if product is None:
         return None
     x = facts.through_casts(operands(node, 1)[0])

@@ -13,7 +13,7 @@ from glufuse.facts import Facts
 from glufuse.graphs import remove_unused, subgraphs, substitute
 from glufuse.inlining import inline
 from glufuse.report import Progress
-from glufuse.rewrite.restored_weights import Recipe, RestoredWeights
+from glufuse.rewrite.restored_weights import Recipe, RestoredWeights, narrow_codes
 from glufuse.shapes.constants import evaluator, lone_node, stored_tensor
 
 
@@ -84,7 +84,9 @@ def _fold(
     recipes: dict[ir.Value, Recipe] = {}
     for node in nodes:
         inputs = [recipes.get(value) or _stored(value) for value in node.inputs if value]
-        if inputs and all(inputs) and node.domain == "" and not node.outputs[0].is_graph_output():
+        if node.op_type == "DequantizeLinear":
+            narrow_codes(node, recipes, model.opset_imports[""])
+        elif inputs and all(inputs) and node.domain == "" and not node.outputs[0].is_graph_output():
             recipes[node.outputs[0]] = _recipe(model, node, list(filter(None, inputs)))
     folded = {value.producer() for value in recipes}
     needed = [value for value in recipes if not folded.issuperset(value.consumers())]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Container
 import numpy as np
 import onnx_ir as ir
 
+from glufuse.formats.dequantized import FIRST_OPSET_WITH_BLOCKS
 from glufuse.graphs import Names
 from glufuse.shapes.constants import stored_tensor
 from glufuse.shapes.known import Array
@@ -43,6 +44,8 @@ class RestoredWeights:
     def _derive(self, name: str, wanted: Array, value: ir.Value, stored: Array) -> ir.Value | None:
         if _is_same(stored, wanted):
             return value
+        if ir.DataType.from_numpy(stored.dtype).bitwidth < 8:  # which few ops take
+            return None
         if stored.ndim == 2 and _is_same(stored.T, wanted):
             node = ir.node("Transpose", [value])
         elif min(stored.ndim, wanted.ndim) >= 2 and _is_same(stored.ravel(), wanted.ravel()):
@@ -53,6 +56,23 @@ class RestoredWeights:
         self._names.assign([node], name)
         self._graph.insert_before(self._graph[0], node)
         return node.outputs[0]
+
+
+def narrow_codes(dequantizer: ir.Node, recipes: dict[ir.Value, Recipe], opset: int) -> None:
+    """A body has each code in a byte. Store them in 4 bits if they fit, and signed if symmetric."""
+    codes, _, zero_points = dequantizer.inputs
+    if codes not in recipes or zero_points not in recipes:
+        return
+    read, zeros = recipes[codes], recipes[zero_points]()
+    has_nibbles = opset >= FIRST_OPSET_WITH_BLOCKS and max(read().max(), zeros.max()) < 16
+    middle = 8 if has_nibbles else 128
+    if (zeros == middle).all():
+        signed = (ir.DataType.INT4 if has_nibbles else ir.DataType.INT8).numpy()
+        recipes[codes] = lambda: (read() - np.uint8(middle)).view(np.int8).astype(signed)
+        dequantizer.resize_inputs(2)
+    elif has_nibbles:
+        recipes[codes] = lambda: read().astype(ir.DataType.UINT4.numpy())
+        recipes[zero_points] = lambda: zeros.astype(ir.DataType.UINT4.numpy())
 
 
 def _bits(array: Array) -> Array:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,9 @@ _CHANGE_KINDS = {
     "optimization.enable_gelu_approximation": ["GeGLU"],
     "mlas.qnbit.force_fp32": ["MLP", "Linear"],
 }
+_QDQ_DEFAULTS = {"session.disable_quant_qdq": "0", "session.qdq_matmulnbits_accuracy_level": "4"}
+_QDQ_DEFAULTS |= {"session.qdq_matmulnbits_block_size": "0"}
+_DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 _STAND_IN = np.zeros((7, 0), np.uint8)
 
 _locks: weakref.WeakKeyDictionary[Any, threading.Lock] = weakref.WeakKeyDictionary()
@@ -70,6 +73,18 @@ class CallerOptions:
         return [
             kind for key in _CHANGE_KINDS if self.entry(key) == "1" for kind in _CHANGE_KINDS[key]
         ]
+
+    def fuses_dequantizers(self, disabled_optimizers: Collection[str] | None) -> bool:
+        """Whether ONNX Runtime treats a product with dequantized weights as it does by default."""
+        levels = ort.GraphOptimizationLevel
+        if self.options.graph_optimization_level in (
+            levels.ORT_DISABLE_ALL,
+            levels.ORT_ENABLE_BASIC,
+        ):
+            return False
+        disabled = [*(disabled_optimizers or ()), self.entry(_DISABLED_OPTIMIZERS) or ""]
+        is_default = all(self.entry(key) in (None, usual) for key, usual in _QDQ_DEFAULTS.items())
+        return is_default and not any("QDQ" in names for names in disabled)
 
     @contextlib.contextmanager
     def quietly(self, **settings: Any) -> Iterator[Any]:

@@ -30,6 +30,7 @@ _FLOAT32_TOLERANCE = 1e-4
 _16_BIT_TOLERANCES = {ops.FLOAT16: 1e-2, ops.BFLOAT16: 5e-2}
 # A value that rounds to the next 8-bit step in one layer moves every layer after it.
 _INTEGER_TOLERANCE = 0.15
+_INT16_TOLERANCE = 1e-2
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,11 @@ def verify(
     names, other_names = ([value.name or "" for value in model.graph.outputs] for model in models)
     if unshared := sorted(set(names) ^ set(other_names)):
         raise GlufuseError(f"only one of the models has the output '{unshared[0]}'")
-    limit = _default_tolerance(models[0]) if tolerance is None else tolerance
+    limit = (
+        max(_default_tolerance(models[0]), *map(_fused_tolerance, models))
+        if tolerance is None
+        else tolerance
+    )
     run = _open(a, 0)
     if given is None:
         feeds = with_real_cache(models[0], feeds, run)
@@ -83,6 +88,14 @@ def _default_tolerance(model: ir.Model) -> float:
     values = (*model.graph.inputs, *model.graph.outputs, *model.graph.initializers.values())
     found = (limit for t, limit in _16_BIT_TOLERANCES.items() if any(v.dtype == t for v in values))
     return max(found, default=_FLOAT32_TOLERANCE)
+
+
+def _fused_tolerance(model: ir.Model) -> float:
+    """For the arithmetic that a fused node states, and its original does not."""
+    fused = [node for node in model.graph.all_nodes() if node.domain == ops.DOMAIN]
+    if any("DQ" in node.op_type and node.attributes.get_int("accuracy_level") for node in fused):
+        return _INTEGER_TOLERANCE
+    return _INT16_TOLERANCE if any("I16" in node.op_type for node in fused) else 0
 
 
 def _difference(actual: Any, expected: Any) -> float:

@@ -10,6 +10,7 @@ from glufuse.errors import GlufuseError
 PANEL = 32  # columns of weights that are stored together
 DEPTH_STEP = 8
 MOST_WIDTH = 1 << 24  # and depth, that a kernel accepts
+GROUP = 32  # values of a row that share a scale in 8 bits, unless the weights' blocks are smaller
 CHUNK = 128  # depth that is multiplied at a time
 
 _PAIR_ROW_BYTES = 2 * PANEL * 4  # one row's sums for a gate panel and a value panel

@@ -20,6 +20,10 @@ GLUFUSE_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps
 GLUFUSE_INLINE Floats Min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 GLUFUSE_INLINE Floats Max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 
+GLUFUSE_INLINE Words Load8(const void* from) {
+  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(Load<int64_t>(from)));
+}
+
 GLUFUSE_INLINE Words Load16(const void* from) {
   return (Words)_mm256_cvtepu16_epi32(Load<__m128i>(from));
 }
@@ -35,7 +39,15 @@ GLUFUSE_INLINE void StoreFloat16(Floats values, void* to) {
   Store(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT), to);
 }
 
+GLUFUSE_INLINE Ints ArrangePairs(Ints weights) { return weights; }
+
 #ifdef __AVXVNNI__
+GLUFUSE_INLINE Ints DotPairs(Ints sum, Ints weights, Ints values) {
+  __asm__ volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(values));
+  return sum;
+}
+
+#define GLUFUSE_DOT_BYTE_OFFSET 0
 GLUFUSE_INLINE Ints DotBegin(Ints start) { return start; }
 
 GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {
@@ -44,6 +56,14 @@ GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {
 
 GLUFUSE_INLINE Ints DotEnd(Ints sum, Ints) { return sum; }
 #else
+GLUFUSE_INLINE Ints DotPairs(Ints sum, Ints weights, Ints values) {
+  Ints products;
+  __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                   : "+x"(sum), "=&x"(products)
+                   : "x"(weights), "x"(values));
+  return sum;
+}
+
 // One group's products fit 16 bits: 16 of them, at most 15 * 127 each, in either half of a lane.
 GLUFUSE_INLINE Ints DotBegin(Ints) { return Ints{}; }
 

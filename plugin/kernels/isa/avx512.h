@@ -42,6 +42,10 @@ GLUFUSE_INLINE Floats TimesPowerOfTwo(Floats x, Floats exponent) {
   return _mm512_maskz_scalef_ps(kAllLanes, x, exponent);
 }
 
+GLUFUSE_INLINE Words Load8(const void* from) {
+  return (Words)_mm512_maskz_cvtepu8_epi32(kAllLanes, Load<__m128i>(from));
+}
+
 GLUFUSE_INLINE Words Load16(const void* from) {
   return (Words)_mm512_maskz_cvtepu16_epi32(kAllLanes, Load<__m256i>(from));
 }
@@ -58,7 +62,15 @@ GLUFUSE_INLINE void StoreFloat16(Floats values, void* to) {
   Store(_mm512_maskz_cvtps_ph(kAllLanes, values, _MM_FROUND_TO_NEAREST_INT), to);
 }
 
+GLUFUSE_INLINE Ints ArrangePairs(Ints weights) { return weights; }
+
 #ifdef __AVX512VNNI__
+GLUFUSE_INLINE Ints DotPairs(Ints sum, Ints weights, Ints values) {
+  __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(values));
+  return sum;
+}
+
+#define GLUFUSE_DOT_BYTE_OFFSET 0
 GLUFUSE_INLINE Ints DotBegin(Ints start) { return start; }
 
 // GCC 12 copies the sum to another register around each use of the intrinsic.
@@ -69,6 +81,14 @@ GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {
 
 GLUFUSE_INLINE Ints DotEnd(Ints sum, Ints) { return sum; }
 #else
+GLUFUSE_INLINE Ints DotPairs(Ints sum, Ints weights, Ints values) {
+  Ints products;
+  __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                   : "+v"(sum), "=&v"(products)
+                   : "v"(weights), "v"(values));
+  return sum;
+}
+
 // One group's products fit 16 bits: 16 of them, at most 15 * 127 each, in either half of a lane.
 GLUFUSE_INLINE Ints DotBegin(Ints) { return Ints{}; }
 

@@ -22,6 +22,10 @@ GLUFUSE_INLINE Floats Fma(Floats a, Floats b, Floats c) {
 GLUFUSE_INLINE Floats Min(Floats a, Floats b) { return a < b ? a : b; }
 GLUFUSE_INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
 
+GLUFUSE_INLINE Words Load8(const void* from) {
+  return (Words)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(Load<uint32_t>(from)))));
+}
+
 GLUFUSE_INLINE Words Load16(const void* from) { return (Words)vmovl_u16(Load<uint16x4_t>(from)); }
 
 GLUFUSE_INLINE void Store16(Words words, void* to) { Store(vmovn_u32((uint32x4_t)words), to); }
@@ -34,7 +38,21 @@ GLUFUSE_INLINE void StoreFloat16(Floats values, void* to) {
   Store(vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)values)), to);
 }
 
+// The first of each pair goes to the low half, and the second to the high.
+GLUFUSE_INLINE Ints ArrangePairs(Ints weights) {
+  const int16x8_t pairs = (int16x8_t)weights;
+  return (Ints)vcombine_s16(vget_low_s16(vuzp1q_s16(pairs, pairs)),
+                            vget_low_s16(vuzp2q_s16(pairs, pairs)));
+}
+
+GLUFUSE_INLINE Ints DotPairs(Ints sum, Ints weights, Ints values) {
+  const int16x8_t w = (int16x8_t)weights, x = (int16x8_t)values;
+  return (Ints)vmlal_high_laneq_s16(vmlal_laneq_s16((int32x4_t)sum, vget_low_s16(w), x, 0), w, x,
+                                    1);
+}
+
 #ifdef __ARM_FEATURE_DOTPROD
+#define GLUFUSE_DOT_BYTE_OFFSET 128
 GLUFUSE_INLINE Ints DotBegin(Ints start) { return start; }
 
 GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {

@@ -1,10 +1,14 @@
-// No intrinsics, any width: baseline x86-64, and other processors.
+// Any width: baseline x86-64, and other processors.
 #pragma once
 
 #ifndef GLUFUSE_LANES
 #define GLUFUSE_LANES 4
 #endif
 #include "kernels/isa/vectors.h"
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 namespace glufuse {
 namespace {
@@ -21,6 +25,10 @@ GLUFUSE_INLINE Floats Fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
 GLUFUSE_INLINE Floats Min(Floats a, Floats b) { return a < b ? a : b; }
 GLUFUSE_INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
+
+GLUFUSE_INLINE Words Load8(const void* from) {
+  return __builtin_convertvector(Load<Bytes>(from), Words);
+}
 
 GLUFUSE_INLINE Words Load16(const void* from) {
   return __builtin_convertvector(Load<Halves>(from), Words);
@@ -50,6 +58,19 @@ GLUFUSE_INLINE void StoreFloat16(Floats values, void* to) {
   bits = (Floats)magnitude >= 65520.0f ? Words{} + 0x7c00 : bits;
   bits = values != values ? Words{} + 0x7e00 : bits;
   Store16(bits | (((Words)values >> 16) & 0x8000), to);
+}
+
+GLUFUSE_INLINE Ints ArrangePairs(Ints weights) { return weights; }
+
+// Unsigned sums wrap, as they may for weights that were not scaled as they should be.
+GLUFUSE_INLINE Ints DotPairs(Ints sum, Ints weights, Ints values) {
+#if defined(__SSE2__) && GLUFUSE_LANES == 4
+  return (Ints)((Words)sum + (Words)_mm_madd_epi16((__m128i)weights, (__m128i)values));
+#else
+  const auto low = [](Ints pair) { return (Ints)((Words)pair << 16) >> 16; };
+  return (Ints)((Words)sum + (Words)(low(weights) * low(values)) +
+                (Words)((weights >> 16) * (values >> 16)));
+#endif
 }
 
 // One group's products fit 16 bits: 16 of them, at most 15 * 127 each, in either half of a lane.

@@ -158,6 +158,7 @@ def generate(seed):
     # Control flow takes bfloat16 from opset 16.
     opset = int(random.choice([*([] if dtype == "bfloat16" else [11, 12, 13]), 17, 18, 20, 21]))
     plan = Plan(random, dtype, int(random.choice([2, 6, 16, 34])), opset, random.random() < 0.7)
+    plan.precision = "int16" if seed % 5 == 1 else None
     scope = Scope(plan)
     rows = plan.pick("N", "N", None, -1)
     shape = [rows, plan.pick(plan.width, plan.width, "M")]

@@ -3,6 +3,7 @@
 import functools
 import math
 
+import ml_dtypes
 import numpy as np
 
 from support.generator.sites import (
@@ -44,25 +45,58 @@ def dense(scope, x, depth, width, biased):
     return scope.op("Add", result, *bias) if biased else result
 
 
-def four_bit(scope, x, depth, width, biased, level, zero_points):
-    random, blocks = scope.plan.random, -(-depth // 32)
-    stored = [random.integers(0, 256, (width, blocks, 16), np.uint8)]
-    stored += [(random.uniform(-0.2, 0.2, width * blocks) / math.sqrt(depth)).astype(scope.dtype)]
-    stored += [random.integers(0, 256, width * -(-blocks // 2), np.uint8)] if zero_points else []
-    sizes = {"K": depth, "N": width, "bits": 4, "block_size": 32, "accuracy_level": level}
-    result = scope.op("com.microsoft.MatMulNBits", x, *map(scope.constant, stored), **sizes)
+def nbits(scope, x, depth, width, biased, level, zero_points):
+    plan, random = scope.plan, scope.plan.random
+    bits = 4 if zero_points == "float" else plan.pick(4, 8)
+    block_size = plan.pick(16, 32, 32, 256)
+    blocks, reach = -(-depth // block_size), 3.2 / 2**bits / math.sqrt(depth)
+    stored = [random.integers(0, 256, (width, blocks, block_size * bits // 8), np.uint8)]
+    stored += [random.uniform(-reach, reach, width * blocks).astype(scope.dtype)]
+    if zero_points == "float":
+        stored += [random.uniform(0, 15, width * blocks).astype(scope.dtype)]
+    elif zero_points:
+        stored += [random.integers(0, 256, width * -(-blocks * bits // 8), np.uint8)]
+    sizes = {"K": depth, "N": width, "bits": bits, "block_size": block_size}
+    tensors = map(scope.constant, stored)
+    result = scope.op("com.microsoft.MatMulNBits", x, *tensors, **sizes, accuracy_level=level)
+    return scope.op("Add", result, scope.number(0.25)) if biased else result
+
+
+def dequantized(scope, x, depth, width, biased, transposed):
+    plan, random, has_blocks = scope.plan, scope.plan.random, scope.plan.opset >= 21
+    dtype = plan.pick(np.int8, np.uint8, *[ml_dtypes.int4, ml_dtypes.uint4] * has_blocks)
+    least, end = int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max) + 1
+    block_size = plan.pick(0, 16, 32, 24) if has_blocks else 0
+    shape = (-(-depth // block_size), width) if block_size else plan.pick((width,), (width,), ())
+    reach = 2.4 / (end - least) / math.sqrt(depth)
+    stored = [random.integers(least, end, (depth, width)).astype(dtype)]
+    stored += [np.asarray(random.uniform(reach / 4, reach, shape)).astype(scope.dtype)]
+    stored += [np.asarray(random.integers(least, end, shape)).astype(dtype)] * plan.chance()
+    attributes = {"axis": int(transposed == bool(block_size))}
+    attributes |= {"block_size": block_size} if block_size else {}
+    tensors = [scope.constant(array.T.copy() if transposed else array) for array in stored]
+    matrix = leaky(scope, scope.op("DequantizeLinear", *tensors, **attributes))
+    if transposed:
+        result = scope.op("Gemm", x, matrix, transB=1)
+    else:
+        result = scope.op(plan.pick("MatMul", "MatMul", "Gemm"), x, matrix)
     return scope.op("Add", result, scope.number(0.25)) if biased else result
 
 
 def projector(scope):
     """Makes projections of one format, from an input, its width and theirs."""
     plan, form = scope.plan, {"biased": scope.plan.chance()}
-    if plan.chance(0.75) or scope.dtype == "float64":
+    if plan.chance(0.65) or scope.dtype == "float64":
         return functools.partial(dense, scope, **form)
+    if plan.chance(0.35) and plan.opset >= (13 if scope.dtype == "float32" else 19):
+        transposed = plan.chance()
+        plan.quantizes |= not transposed
+        return functools.partial(dequantized, scope, transposed=transposed, **form)
     # Without its optimizations, ONNX Runtime gives zeros for some float16 nodes of level 4.
     level = plan.pick(0, 0, 4) if scope.dtype == "float32" else 0
     plan.quantizes |= level == 4
-    return functools.partial(four_bit, scope, level=level, zero_points=plan.chance(), **form)
+    zero_points = plan.pick(False, False, True, True, "float")
+    return functools.partial(nbits, scope, level=level, zero_points=zero_points, **form)
 
 
 def normalized(scope, x):

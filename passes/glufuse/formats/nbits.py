@@ -1,38 +1,29 @@
-"""MatMulNBits's 4-bit weights. Packing only moves their bytes."""
+"""MatMulNBits's weights. Packing only moves their bytes."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import onnx_ir as ir
 
 from glufuse import ops
 from glufuse.body import Body, Reference
 from glufuse.facts import Facts, operands, optional
-from glufuse.formats.matrix import Lookup, Matrix, Product, by_column
+from glufuse.formats.codes import BYTE, Codes, by_columns, require_block_size
+from glufuse.formats.matrix import Lookup, Product
 from glufuse.formats.weights import Weight, read_weight
 from glufuse.refusals import Code, Refused
 from glufuse.shapes.known import Array
-from glufuse.tiling.gemm import DEPTH_STEP
-
-_BLOCK_SIZES = (32, 64, 128)
-_BYTE = ir.DataType.UINT8
 
 
 @dataclass(frozen=True)
-class FourBit(Matrix):
+class NBits(Codes):
     PRODUCTS = ("com.microsoft.MatMulNBits",)
     LOOKUPS = ("com.microsoft.GatherBlockQuantized",)
-    COST = 1.15
-
-    codes: Weight
-    scales: Weight
-    zero_points: Weight | None
-    block_size: int
-    accuracy_level: int = field(default=0, compare=False)  # the packed bytes do not depend on it
 
     @classmethod
     def read_product(cls, facts: Facts, node: ir.Node) -> Product | None:
@@ -47,26 +38,29 @@ class FourBit(Matrix):
                 "its weights are in a layout or at a level that is not MatMulNBits's own",
             )
         if facts.dtype(x) == ops.BFLOAT16:
-            raise Refused(Code.TYPE, "its 4-bit projections compute in bfloat16")
+            raise Refused(Code.TYPE, "its quantized projections compute in bfloat16")
         sizes = attributes.get_int("K", 0), attributes.get_int("N", 0)
         matrix = _read(facts, node, [codes, scales, optional(node, 3)], *sizes, 0)
+        if matrix.has_float_zero_points:  # with which ONNX Runtime never rounds the rows
+            level = 0
         return Product(dataclasses.replace(matrix, accuracy_level=level), bias=optional(node, 5))
 
     @classmethod
     def read_lookup(cls, facts: Facts, node: ir.Node) -> Lookup | None:
         codes, indices, scales = operands(node, 3)
         sizes, attributes = facts.shape(codes) or (), node.attributes
-        if facts.dtype(codes) != _BYTE or len(sizes) != 2:
+        if facts.dtype(codes) != BYTE or len(sizes) != 2:
             return None
         if (
             attributes.get_int("gather_axis", 0) % 2
             or not attributes.get_int("quantize_axis", 1) % 2
         ):
             return None
-        depth, width = 2 * (sizes[1] or 0), sizes[0] or 0
+        depth, width = 8 * (sizes[1] or 0) // _bits(node), sizes[0] or 0
         matrix = _read(facts, node, [codes, scales, optional(node, 3)], depth, width, 128)
         # Versions of ONNX Runtime differ on where an odd number of zero points ends.
-        if depth % (matrix.block_size * (2 if matrix.zero_points else 1)):
+        whole_bytes = matrix.block_size * (8 // matrix.bits if matrix.zero_points else 1)
+        if depth % whole_bytes or matrix.has_float_zero_points:
             return None
         return Lookup(matrix, indices)
 
@@ -75,41 +69,30 @@ class FourBit(Matrix):
         return [self.codes, self.scales, *filter(None, [self.zero_points])]
 
     @property
-    def floats(self) -> Weight:
-        return self.scales
+    def has_float_zero_points(self) -> bool:
+        return self.zero_points is not None and self.zero_points.dtype != BYTE
 
     @property
     def suffix(self) -> str:
-        return "Q4Z" if self.zero_points else "Q4"
-
-    @property
-    def attributes(self) -> Mapping[str, int]:
-        return {"block_size": self.block_size, "accuracy_level": self.accuracy_level}
-
-    @property
-    def quantizes_rows(self) -> bool:
-        return self.accuracy_level == ops.INTEGER_ACCURACY_LEVEL
-
-    def describe(self, float_types: str) -> str:
-        return f"4-bit, {float_types} scales"
-
-    def pack(self, dtype: ir.DataType) -> dict[str, ir.TensorProtocol]:
-        blocks = -(-self.depth // self.block_size)
-        parts = {
-            "weights": self._panels(self._words, _BYTE, blocks * self.block_size // DEPTH_STEP, 4),
-            "scales": self._panels(partial(self._by_depth, self.scales), dtype, blocks),
-        }
-        if self.zero_points:
-            read = partial(self._by_depth, self.zero_points)
-            parts["zero_points"] = self._panels(read, _BYTE, -(-blocks // 2))
-        return parts
+        return "QF" if self.has_float_zero_points else "QZ" if self.zero_points else "Q"
 
     def _by_depth(self, weight: Weight) -> Array:
         """MatMulNBits keeps each column's weights, scales and zero points together."""
         return weight.read().reshape(self.stored_width, -1).T
 
-    def _words(self) -> Array:
-        return self._by_depth(self.codes).reshape(-1, 4, self.stored_width).swapaxes(1, 2)
+    def _code_bytes(self) -> Array:
+        return self._by_depth(self.codes).T
+
+    def _block_scales(self) -> Array:
+        return self._by_depth(self.scales)
+
+    def _zero_point_part(self) -> ir.TensorProtocol | None:
+        if self.zero_points is None:
+            return None
+        read = partial(self._by_depth, self.zero_points)
+        if self.has_float_zero_points:
+            return self._panels(read, ops.FLOAT32, [self.blocks])
+        return self._panels(read, BYTE, [self.zero_point_bytes])
 
     def multiply(self, op: Body, x: ir.Value, parts: Sequence[ir.Value], index: int) -> ir.Value:
         width = op.entry(op.parameter(f"shape_{index}"), 1)
@@ -123,8 +106,7 @@ class FourBit(Matrix):
             domain=ops.MICROSOFT,
             K=Reference(f"depth_{index}"),
             N=Reference(f"width_{index}"),
-            bits=4,
-            block_size=Reference("block_size"),
+            **_references(index),
             accuracy_level=Reference("accuracy_level"),
         )
 
@@ -133,18 +115,27 @@ class FourBit(Matrix):
         bounds = op.integers([0, 0]), op.parameter("shape_0"), op.integers([1, 0])
         codes, *rest = _unpack(op, parts, *bounds)
         return op.GatherBlockQuantized(
-            codes, indices, *rest, domain=ops.MICROSOFT, block_size=Reference("block_size")
+            codes, indices, *rest, domain=ops.MICROSOFT, **_references(0)
         )
+
+
+def _references(index: int) -> dict[str, Any]:
+    return {name: Reference(f"{name}_{index}") for name in ("bits", "block_size")}
 
 
 def _unpack(op: Body, parts: Sequence[ir.Value], *bounds: ir.Value) -> list[ir.Value]:
     """`bounds` are those of a Slice that drops the padding's columns."""
-    unpacked = []
-    for padded in (by_column(op, parts[0], 3), *(by_column(op, part) for part in parts[1:])):
-        unpacked.append(op.Slice(padded, *bounds))
+    unpacked = [op.Slice(padded, *bounds) for padded in by_columns(op, parts)]
     # ONNX Runtime 1.20 gives NaN for float16 scales that are not constants.
     unpacked[1] = op.widen(unpacked[1])
     return unpacked
+
+
+def _bits(node: ir.Node) -> int:
+    bits = node.attributes.get_int("bits", 4)
+    if bits not in (4, 8):
+        raise Refused(Code.FORMAT, f"its weights have {bits} bits, not 4 or 8")
+    return bits
 
 
 def _read(
@@ -154,20 +145,19 @@ def _read(
     depth: int,
     width: int,
     default_block_size: int,
-) -> FourBit:
-    bits = node.attributes.get_int("bits", 4)
-    block_size = node.attributes.get_int("block_size", default_block_size)
-    if bits != 4:
-        raise Refused(Code.FORMAT, f"its weights have {bits} bits, not 4")
-    if block_size not in _BLOCK_SIZES:
-        raise Refused(
-            Code.FORMAT, f"its quantization blocks hold {block_size} weights, not 32, 64 or 128"
-        )
+) -> NBits:
+    bits, block_size = _bits(node), node.attributes.get_int("block_size", default_block_size)
+    require_block_size(block_size)
     weights = [read_weight(facts, value) for value in tensors if value]
-    if any(weight.dtype != _BYTE for weight in weights[2:]):
-        raise Refused(Code.FORMAT, "its zero points are not packed integers")
+    are_floats = any(weight.dtype != BYTE for weight in weights[2:])
+    if are_floats and (bits != 4 or weights[2].dtype != weights[1].dtype):
+        raise Refused(Code.FORMAT, "its zero points are of a type that ONNX Runtime does not take")
     blocks = -(-depth // block_size)
-    counts = [blocks * block_size // 2, blocks, -(-blocks // 2)]
+    counts = [
+        blocks * block_size * bits // 8,
+        blocks,
+        blocks if are_floats else -(-blocks * bits // 8),
+    ]
     for index, (weight, count) in enumerate(zip(weights, counts, strict=False)):
         if min(depth, width) < 1 or weight.size != width * count:
             raise Refused(
@@ -177,4 +167,4 @@ def _read(
         if not weight.transposed:  # then its shape means nothing, and its readers differ in it
             weights[index] = dataclasses.replace(weight, stored_shape=(width, count))
     zero_points = weights[2] if len(weights) > 2 else None
-    return FourBit(depth, width, range(width), weights[0], weights[1], zero_points, block_size)
+    return NBits(depth, width, range(width), weights[0], weights[1], zero_points, bits, block_size)

@@ -1,0 +1,54 @@
+"""The arithmetic of a site's products, where the caller's options change it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from glufuse.facts import Facts
+from glufuse.families.projecting import Projecting
+from glufuse.formats import Matrix
+from glufuse.formats.dense import Dense
+from glufuse.formats.dequantized import Dequantized
+from glufuse.formats.int16 import Int16
+from glufuse.formats.store import Store
+from glufuse.options import Options
+
+_Kind = TypeVar("_Kind", bound=Projecting)
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    facts: Facts
+    options: Options
+    store: Store
+    imprecise: Mapping[ir.Value, str]  # stored tensors that the check keeps in float, and why
+
+    def applied_to(self, site: _Kind) -> _Kind:
+        if self.options.dequantizes_exactly and isinstance(site.matrices[0], Dequantized):
+            return _with_matrices(site, _at_level_zero)
+        if self.options.precision is None or not isinstance(site.matrices[0], Dense):
+            return site
+        lowered = _with_matrices(site, self.store.int16)
+        reason = self._why_float(lowered)
+        return dataclasses.replace(site, note=f"stays in float: {reason}") if reason else lowered
+
+    def _why_float(self, lowered: Projecting) -> str | None:
+        for matrix in lowered.matrices:
+            assert isinstance(matrix, Int16)
+            if reason := self.imprecise.get(matrix.stored[0].source) or matrix.why_unfit:
+                return reason
+        return None if self.options.everywhere else lowered.why_unprofitable(self.facts)
+
+
+def _with_matrices(site: _Kind, change: Callable[[Matrix], Matrix]) -> _Kind:
+    changed = (dataclasses.replace(p, matrix=change(p.matrix)) for p in site.projections)
+    return dataclasses.replace(site, projections=tuple(changed))
+
+
+def _at_level_zero(matrix: Matrix) -> Matrix:
+    assert isinstance(matrix, Dequantized)
+    return dataclasses.replace(matrix, accuracy_level=0)
