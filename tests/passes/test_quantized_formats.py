@@ -47,6 +47,11 @@ def test_matmul_nbits_keeps_its_bits(storage, op, tmp_path):
     assert set(stored(original)) <= set(stored(models.restored(model, tmp_path)))
 
 
+def test_float_zero_points_that_cancel_their_codes_pass_the_check():
+    report = models.fuse(Layer(2, (4096,), block_size=16, zero_points="float").model())[1]
+    assert (report.counts, report.warnings) == ({"Linear": 1}, [])
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("zero_points", [False, True])
 @pytest.mark.parametrize("block_size", [0, 16, 128])

@@ -276,13 +276,19 @@ def _matmul_nbits(
     depth, width = a["K"], a["N"]
     if order is not None:
         raise ValueError("it holds a MatMulNBits in another format")
+    noise: Any = 0.0
     if zero_points is not None and zero_points.dtype != np.uint8:
         a = {**a, "accuracy_level": 0}
+        # ONNX Runtime scales a code and a float zero point apart, and then subtracts.
+        offsets = np.abs(zero_points.ravel().astype(np.float64) * scales.ravel())
+        norms = np.linalg.norm(_wide(x).value, axis=-1, keepdims=True)
+        noise = EPSILON * norms * offsets.reshape(width, -1).max(1)
 
     def columns(strip: slice) -> Array:
         return _dequantize(a, width, strip, packed, scales, zero_points)[:, :depth].T
 
-    return _biased(_product(a, x, columns, width), None if bias is None else _wide(bias))
+    result = _product(a, x, columns, width).blurred(noise)
+    return _biased(result, None if bias is None else _wide(bias))
 
 
 def _on_estimates(rule: Rule) -> Rule:

@@ -24,6 +24,9 @@ _LONE_COLUMN = 64
 _LONE_MARGIN = 1.2
 # From this many weights on, ONNX Runtime's product leaves the L2 cache and slows to ours.
 _LARGE = 1 << 19
+_LEAST_ROUNDED = 1 << 12
+# From this depth on, reading a narrow panel's padding outweighs the rest of an MLP.
+_DEEP = 2048
 _MARGIN = 1.03
 # Fewer panels than this divide badly among threads, which a product of this many weights uses.
 _FEW_PANELS, _THREADED = 4, 1 << 17
@@ -33,13 +36,16 @@ def why_slower(
     matrices: Sequence[Matrix], rows: int | None, passed_columns: int, other_nodes: int
 ) -> str | None:
     """`passed_columns` sums the elementwise passes that `other_nodes` make over each row."""
-    if matrices[0].row_group:
-        is_narrow = all(matrix.width < _STOCK_PANEL < matrix.depth for matrix in matrices)
+    first, weights = matrices[0], sum(matrix.depth * matrix.width for matrix in matrices)
+    if first.row_group:
+        deciding = matrices[:1] if first.depth >= _DEEP else matrices
+        is_narrow = all(matrix.width < _STOCK_PANEL < matrix.depth for matrix in deciding)
         return "its output is too narrow to get faster" if is_narrow else None
-    is_large = sum(matrix.depth * matrix.width for matrix in matrices) >= _LARGE
-    if not is_large and len(matrices) == 1 and not other_nodes and matrices[0].COST >= 1:
+    if first.IS_APPROXIMATE and weights < _LEAST_ROUNDED:
+        return "it is too small to gain from 16-bit integers"
+    is_large = weights >= _LARGE
+    if not is_large and len(matrices) == 1 and not other_nodes and first.COST >= 1:
         return "it is a small product with nothing around it to take in"
-    first = matrices[0]
     if first.width < _FEW_PANELS * PANEL and first.depth * first.width >= _THREADED:
         return "its output is too narrow to be shared among threads"
     stock = columns = 0.0
