@@ -12,7 +12,7 @@ from typing import Unpack
 
 import onnx_ir as ir
 
-from glufuse import files
+from glufuse import files, ops
 from glufuse.fuse import fuse
 from glufuse.graphs import count_nodes
 from glufuse.options import Keywords, Options
@@ -71,7 +71,10 @@ def fuse_for_cpu(
 
     The result is a new model only if it has been laid out for this CPU.
     """
+    was_fused = any(node.domain == ops.DOMAIN for node in model.graph.all_nodes())
     report = fuse(model, options, progress, respect_layout=bool(lay_out) or not options.everywhere)
+    if was_fused and options.precision:
+        report.warnings.append("nodes that were already fused keep their precision; restore first")
     if lay_out and any(near.code == Code.BLOCKED_LAYOUT for near in report.left_alone):
         progress("Laying out", 0, 0)
         model = lay_out(model) or model
@@ -83,6 +86,10 @@ def fuse_for_cpu(
             left_alone=second.left_alone,
             checks=report.checks + second.checks,
             worst_error=max(report.worst_error, second.worst_error),
+            rounding_error=max(
+                filter(None, [report.rounding_error, second.rounding_error]), default=None
+            ),
+            precision=report.precision or second.precision,
             warnings=list(dict.fromkeys(report.warnings + second.warnings)),
         )
     return model, report

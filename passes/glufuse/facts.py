@@ -51,7 +51,7 @@ class Region(Protocol):
 class Facts:
     def __init__(self, model: ir.Model) -> None:
         self.opsets = dict(model.opset_imports)
-        self.functions = model.functions
+        self.main_graph, self.functions = model.graph, model.functions
         self.nodes = list(model.graph.all_nodes())
         self._known = defaultdict(Known, inference.infer(model))
         self._order = {node: index for index, node in enumerate(self.nodes)}

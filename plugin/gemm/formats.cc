@@ -43,18 +43,18 @@ std::vector<Format> MakeFormats() {
   constexpr RowLayout floats = RowLayout::kFloat;
   // clang-format off
   return {
-      {"",    0,  {kFloats},                      Dense,      floats, nullptr, {}},
-      {"Q",   4,  {kCodes, kScales},              FourBit,    floats, four,    blocks},
-      {"Q",   8,  {kCodes, kScales},              EightBit,   floats, eight,   blocks},
-      {"QZ",  4,  {kCodes, kScales, kZeros},      FourBit,    floats, four,    blocks},
-      {"QZ",  8,  {kCodes, kScales, kZeros},      EightBit,   floats, eight,   blocks},
-      {"QF",  4,  {kCodes, kScales, kFloatZeros}, FloatZeros, floats, nullptr, blocks},
-      {"DQ",  4,  {kCodes, kScales, kZeros},      FourBit,    floats, four,    blocks},
-      {"DQ",  8,  {kCodes, kScales, kZeros},      EightBit,   floats, eight,   blocks},
-      {"I16", 16, {kPairs, kChunkScales},         SixteenBit, RowLayout::kInt16, nullptr, {}},
+      {"",    0,  {kFloats},                      Dense,      floats, nullptr, {}, true},
+      {"Q",   4,  {kCodes, kScales},              FourBit,    floats, four,    blocks, true},
+      {"Q",   8,  {kCodes, kScales},              EightBit,   floats, eight,   blocks, true},
+      {"QZ",  4,  {kCodes, kScales, kZeros},      FourBit,    floats, four,    blocks, true},
+      {"QZ",  8,  {kCodes, kScales, kZeros},      EightBit,   floats, eight,   blocks, true},
+      {"QF",  4,  {kCodes, kScales, kFloatZeros}, FloatZeros, floats, nullptr, blocks, false},
+      {"DQ",  4,  {kCodes, kScales, kZeros},      FourBit,    floats, four,    blocks, false},
+      {"DQ",  8,  {kCodes, kScales, kZeros},      EightBit,   floats, eight,   blocks, false},
+      {"I16", 16, {kPairs, kChunkScales},         SixteenBit, RowLayout::kInt16, nullptr, {}, true},
       // Released, and no longer written.
-      {"Q4",  4,  {kNibbles, kScales},            FourBit,    floats, four,    few, true},
-      {"Q4Z", 4,  {kNibbles, kScales, kZeros},    FourBit,    floats, four,    few, true},
+      {"Q4",  4,  {kNibbles, kScales},            FourBit,    floats, four,    few, true, true},
+      {"Q4Z", 4,  {kNibbles, kScales, kZeros},    FourBit,    floats, four,    few, true, true},
   };
   // clang-format on
 }

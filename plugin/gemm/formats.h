@@ -36,6 +36,7 @@ struct Format {
   // What accuracy level 4 uses instead, if anything.
   Microkernel Int8Kernels::* int8_microkernel;
   std::vector<int64_t> block_sizes;  // that an attribute picks from, if any
+  bool is_table;                     // whether an embedding can be tied to it
   // Whether one attribute `block_size` serves all the matrices, and there is none for the bits.
   bool is_uniform = false;
 };

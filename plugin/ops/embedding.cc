@@ -103,9 +103,7 @@ void AddEmbeddingOps(std::vector<OpDefinition>& ops) {
   const std::vector<Type> outputs = {Type::kFloat32};
   for (const Type index : {Type::kInt64, Type::kInt32}) {
     for (const Storage& storage : AllStorages(1)) {
-      // No op looks up rows in these.
-      const std::string suffix = storage.format->suffix;
-      if (suffix == "QF" || suffix == "DQ") continue;
+      if (!storage.format->is_table) continue;
       ops.push_back({"TiedEmbedding" + storage.Suffix(), storage.Inputs({index}, false), outputs,
                      OutputShape::kEmbedded, false, Creator<TiedEmbedding>(storage)});
     }

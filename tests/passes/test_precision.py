@@ -121,6 +121,18 @@ def test_a_site_whose_measured_error_is_large_stays_in_float():
     assert not report.warnings
 
 
+def test_results_near_the_bend_of_a_relu_pass_the_check():
+    for seed in range(4):
+        report = lowered(Layer(32, (16384,), "ReGLU", seed=seed).model())[1]
+        assert ([site.op for site in report.sites], report.warnings) == (["LinearI16"], [])
+
+
+def test_a_model_that_is_already_fused_gets_a_warning(tmp_path):
+    onnx.save(models.fuse(Block().model())[0], tmp_path / "fused.onnx")
+    (warning,) = glufuse.optimize(tmp_path / "fused.onnx", None, precision="int16").warnings
+    assert "restore" in warning
+
+
 def test_the_commands(tmp_path):
     source, out = tmp_path / "in.onnx", tmp_path / "out.onnx"
     onnx.save(Block(SIZES).model(), source)

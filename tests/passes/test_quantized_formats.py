@@ -1,5 +1,8 @@
 """Quantized weights as they arrive: what fuses, what comes back, and what is left alone."""
 
+import re
+
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -80,25 +83,58 @@ def test_dequantized_weights(codes, bits, block_size, zero_points, transposed, t
         assert models.error(*models.run(form, {"x": x}, plugin=plugin), *layer.exact(x)) < limit
 
 
-EDITS = {
-    "plain": ("", ""),
-    "a bias": ("a = MatMul(x, a_wide)", "p = MatMul(x, a_wide) a = Add(p, bias)"),
-    "a residual": ("a = MatMul(x, a_wide)", "p = MatMul(x, a_wide) a = Add(p, x)"),
-    "Gemm": ("MatMul(x, a_wide)", "Gemm(x, a_wide, bias)"),
-    "a scaled Gemm": ("MatMul(x, a_wide)", "Gemm<alpha=0.5>(x, a_wide)"),
-    "Einsum": ("MatMul(x, a_wide)", 'Einsum<equation="mk,kn->mn">(x, a_wide)'),
+WEIGHTS = {"w": np.random.default_rng(0).integers(-7, 8, (64, 64)), "z": np.zeros(64)}
+WEIGHTS |= {"w2": -WEIGHTS["w"]}
+SCALES = {"s": np.linspace(1, 2, 64), "s2": np.linspace(2, 3, 64), "blocks": np.ones((2, 64))}
+SCALES |= {"one": np.array(0.5), "same": np.array(0.5), "single": np.array([0.25])}
+BLOCKED = "d = DequantizeLinear<axis=0, block_size=32>(w, blocks) "
+SECOND = " p = MatMul(x, d) q = MatMul(x, e) y = Sub(p, q)"
+GRAPHS = {
+    "plain": BLOCKED + "y = MatMul(x, d)",
+    "per column": "d = DequantizeLinear(w, s, z) y = MatMul(x, d)",
+    "a bias": BLOCKED + "p = MatMul(x, d) y = Add(p, s)",
+    "a number added": BLOCKED + "p = MatMul(x, d) y = Add(p, single)",
+    "a residual": BLOCKED + "p = MatMul(x, d) y = Add(p, x)",
+    "a residual after an Identity": BLOCKED + "p = MatMul(x, d) i = Identity(p) y = Add(x, i)",
+    "an Identity before": BLOCKED + "i = Identity(d) y = MatMul(x, i)",
+    "Gemm": BLOCKED + "y = Gemm(x, d, s)",
+    "a scaled Gemm": BLOCKED + "y = Gemm<alpha=0.5>(x, d)",
+    "Einsum": BLOCKED + 'y = Einsum<equation="mk,kn->mn">(x, d)',
+    "a negative axis": "d = DequantizeLinear<axis=-1>(w, s) y = MatMul(x, d)",
+    "blocks on a negative axis": BLOCKED.replace("axis=0", "axis=-2") + "y = MatMul(x, d)",
+    "a scale of shape [1]": "d = DequantizeLinear(w, single) y = MatMul(x, d)",
+    "equal scales": "d = DequantizeLinear(w, one) e = DequantizeLinear(w2, same)" + SECOND,
+    "shared zero points": "d = DequantizeLinear(w, s, z) e = DequantizeLinear(w2, s2, z)" + SECOND,
+    "shared scales": "d = DequantizeLinear(w, s) e = DequantizeLinear(w2, s)" + SECOND,
+    "two readers": BLOCKED + "n = Tanh(x) p = MatMul(x, d) q = MatMul(n, d) y = Sub(p, q)",
 }
 
 
-@pytest.mark.parametrize("edit", EDITS)
-@pytest.mark.parametrize("storage", [INT4, {"dequantized": "signed", "bits": 8}])
-def test_rows_are_rounded_exactly_where_stock_rounds_them(storage, edit):
-    layer = Layer(64, (64,), **storage)
-    layer.body = layer.body.replace(*EDITS[edit])
-    layer.constants["bias"] = np.ones(64, np.float32)
-    original, feeds = layer.model(), {"x": layer.operands(5)[0]}
+@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize("codes", [ml_dtypes.int4, np.int8])
+def test_rows_are_rounded_exactly_where_stock_rounds_them(codes, name):
+    constants = {key: array.astype(codes) for key, array in WEIGHTS.items()}
+    constants |= {key: array.astype(np.float32) for key, array in SCALES.items()}
+    used = {key: array for key, array in constants.items() if key in re.split(r"\W", GRAPHS[name])}
+    original = models.parse("(T[N,64] x, bool go) => (T[N,64] y)", GRAPHS[name], used, opset=21)
+    feeds = models.draw(original) | {"go": np.array(True)}
     stock, exact = (models.run(original, feeds, optimized=flag)[0] for flag in (True, False))
     assert level_of(models.fuse(original)[0]) == (4 if models.error(stock, exact) > 1e-4 else 0)
+
+
+def test_the_fallback_loads_in_a_subgraph(tmp_path):
+    layer = Layer(64, (64,), **INT4)
+    original, (x,) = layer.model(), layer.operands(3)
+    branch = onnx.helper.make_graph(
+        original.graph.node, "g", [], original.graph.output, original.graph.initializer
+    )
+    choice = onnx.helper.make_node("If", ["go"], ["y"], then_branch=branch, else_branch=branch)
+    original = models.parse("(T[N,64] x, bool go) => (T[N,64] y)", "", opset=21)
+    original.graph.node.append(choice)
+    model, feeds = models.fuse(original)[0], {"x": x, "go": np.array(True)}
+    assert level_of(model) == 4
+    for form, plugin in ((model, True), (model, False), (models.restored(model, tmp_path), False)):
+        assert models.error(*models.run(form, feeds, plugin=plugin), *layer.exact(x)) < 3e-2
 
 
 def test_one_scale_for_a_whole_matrix_at_an_old_opset():
@@ -177,6 +213,7 @@ LEFT_ALONE = {
         "format",
         "d = DequantizeLinear<axis=0, block_size=24>(w, blocks)" + PRODUCT,
     ),
+    "lacks an input": ("malformed", "d = DequantizeLinear(w)" + PRODUCT),
     "int16": ("format", "d = DequantizeLinear(wide, s)" + PRODUCT),
     "do not fit together": ("malformed", "d = DequantizeLinear(w, short)" + PRODUCT),
 }

@@ -83,8 +83,10 @@ def _reciprocal(x: Estimate) -> Estimate:
 
 def _limited(choose: Callable[[Array, Array], Array], x: Estimate, y: Estimate) -> Estimate:
     value = choose(x.value, y.value)
-    above, below = (choose(x.value + sign * x.noise, y.value + sign * y.noise) for sign in (1, -1))
-    return Estimate(np.asarray(value), np.maximum(above - value, value - below))
+    # As far as the margin reaches, since a value that is further from its limit can still pass it.
+    steps = (estimates.MARGIN, -estimates.MARGIN)
+    above, below = (choose(x.value + step * x.noise, y.value + step * y.noise) for step in steps)
+    return Estimate(np.asarray(value), np.maximum(above - value, value - below) / estimates.MARGIN)
 
 
 def _clip(x: Estimate, low: Estimate | None = None, high: Estimate | None = None) -> Estimate:

@@ -36,6 +36,8 @@ class Dequantized(Codes):
 
     PRODUCTS = FLOAT_PRODUCTS
 
+    is_in_subgraph: bool = dataclasses.field(default=False, compare=False)
+
     @classmethod
     def read_product(cls, facts: Facts, node: ir.Node) -> Product | None:
         dequantizer, _ = find_dequantizer(facts, operands(node, 2)[1])
@@ -46,7 +48,9 @@ class Dequantized(Codes):
             raise Refused(Code.QUANTIZER, "its activations are quantized too")
         assert isinstance(product.matrix, Dequantized)
         level = stock_accuracy.level(facts, dequantizer, node)
-        return product._replace(matrix=dataclasses.replace(product.matrix, accuracy_level=level))
+        nested = node.graph is not facts.main_graph
+        matrix = dataclasses.replace(product.matrix, accuracy_level=level, is_in_subgraph=nested)
+        return product._replace(matrix=matrix)
 
     @property
     def stored(self) -> Sequence[Weight]:
@@ -63,9 +67,11 @@ class Dequantized(Codes):
 
     def attributes(self, index: int) -> Mapping[str, int | Array]:
         blocks = [self.blocks, self.width]
+        # In a subgraph ONNX Runtime's rewrite would fail on our tensors, which are outside it.
+        may_rewrite = self.row_group is not None and not self.is_in_subgraph
         return {
             **super().attributes(index),
-            "quantizes_rows": np.array(self.row_group is not None, np.int64),
+            "quantizes_rows": np.array(may_rewrite, np.int64),
             f"axis_{index}": 0 if self.block_size else 1,
             f"blocks_{index}": np.array(blocks, np.int64),
             f"scales_shape_{index}": np.array(blocks if self.block_size else blocks[1:], np.int64),
@@ -154,7 +160,8 @@ def _has_quantized_activations(facts: Facts, product: ir.Node) -> bool:
 def _read(facts: Facts, value: ir.Value, product_transposes: bool) -> Dequantized:
     node, transposed = find_dequantizer(facts, value)
     assert node is not None
-    codes, *scaling = (read_weight(facts, value) for value in node.inputs if value)
+    tensors = filter(None, [*operands(node, 2), optional(node, 2)])
+    codes, *scaling = (read_weight(facts, tensor) for tensor in tensors)
     _require_types(facts, node, codes, scaling)
     if len(codes.shape) != 2 or not codes.size:
         raise Refused(Code.SHAPE, f"the weight '{codes.source.name}' is not a matrix")
@@ -186,7 +193,6 @@ def _read(facts: Facts, value: ir.Value, product_transposes: bool) -> Dequantize
 
 
 def _require_types(facts: Facts, node: ir.Node, codes: Weight, scaling: Sequence[Weight]) -> None:
-    operands(node, 2)
     if codes.dtype not in _CODE_TYPES or any(w.dtype != codes.dtype for w in scaling[1:]):
         raise Refused(
             Code.FORMAT, f"its weights are {ops.type_name(codes.dtype)}, not 4- or 8-bit integers"

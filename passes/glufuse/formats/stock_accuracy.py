@@ -1,13 +1,13 @@
 """The accuracy at which the installed ONNX Runtime multiplies by dequantized weights.
 
 It turns some such products into MatMulNBits, which rounds their rows to 8 bits. Which ones depends
-on its version, so we ask it, with a small copy of the nodes. In doubt the answer is float32.
+on its version and on small things around them, so we ask it, with a small copy of the nodes.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -19,22 +19,35 @@ from glufuse.runtime import library
 from glufuse.shapes.constants import stored_tensor
 from glufuse.shapes.known import Array
 
-_WIDTH = 32
+_WIDTH, _BLOCKS, _ROWS = 32, 4, 2
 _LEAST_BLOCK, _MOST_BLOCK = 16, 1024
+# ONNX Runtime merges equal constants of up to this size, which are then shared.
+_MOST_MERGED = 8
+_MOST_RANK = 4
+_MOST_COPIES = 8
+
+
+class _Node(NamedTuple):
+    domain: str
+    op_type: str
+    attributes: tuple[tuple[str, Any], ...]
+
+
+class _Operand(NamedTuple):
+    dtype: ir.DataType
+    shape: tuple[int | str, ...]  # in the copy
+    is_stored: bool = True
+    is_shared: bool = False
 
 
 class _Form(NamedTuple):
     opset: int
-    domain: str  # of the DequantizeLinear
-    codes: ir.DataType
-    floats: ir.DataType
-    block_size: int
-    has_one_scale: bool
-    has_zero_points: bool
-    op_type: str
-    attributes: tuple[tuple[str, int | float], ...]
-    rows: tuple[int | str, ...]
-    addend: int | None  # the rank of Gemm's third input, or of what an Add adds to the product
+    dequantizer: _Node
+    tensors: tuple[_Operand, ...]
+    product: _Node
+    x: _Operand
+    bias: _Operand | None  # of a Gemm
+    addend: _Operand | None  # of an Add after the product
 
 
 def level(facts: Facts, dequantizer: ir.Node, product: ir.Node) -> int:
@@ -43,88 +56,143 @@ def level(facts: Facts, dequantizer: ir.Node, product: ir.Node) -> int:
 
 
 def _form_of(facts: Facts, dequantizer: ir.Node, product: ir.Node) -> _Form | None:
-    x, matrix = product.inputs[0], dequantizer.outputs[0]
-    if x is None or op_name(product) not in ("MatMul", "Gemm") or product.inputs[1] is not matrix:
+    """None where ONNX Runtime has no such rewrite."""
+    x, read, matrix = optional(product, 0), optional(product, 1), dequantizer.outputs[0]
+    if not x or not read or facts.through_casts(read) is not matrix:
         return None
-    if facts.sole_reader(matrix) is None or product.attributes.get_int("transB"):
+    if op_name(product) not in ("MatMul", "Gemm") or product.attributes.get_int("transB"):
         return None
+    block_size = dequantizer.attributes.get_int("block_size", 0)
+    if block_size > _MOST_BLOCK or dequantizer.graph is not product.graph:
+        return None
+    depth, values = _BLOCKS * max(block_size, _LEAST_BLOCK), list(filter(None, dequantizer.inputs))
     tensors = []
-    for value in filter(None, dequantizer.inputs):
-        tensor = stored_tensor(value)
-        if tensor is None or len(facts.readers(value)) > 1 or value.graph is not product.graph:
+    for index, value in enumerate(map(facts.through_casts, values)):
+        # On an outer graph's tensors the rewrite fails, or crashes.
+        if (tensor := stored_tensor(value)) is None or value.graph is not product.graph:
             return None
-        tensors.append(tensor)
-    addend = optional(product, 2)
-    if (reader := facts.sole_reader(product.outputs[0])) and op_name(reader) == "Add":
-        addend = addend or next((v for v in reader.inputs if v is not product.outputs[0]), None)
-    width = tensors[0].shape[1]
-    is_vector = addend and facts.is_constant(addend) and facts.shape(addend) == (width,)
-    sizes = facts.shape(x) or (None, None)
+        shape = tuple(tensor.shape.numpy())
+        if index == 0 or block_size:
+            shape = (_BLOCKS if index else depth, _WIDTH)
+        elif tensor.size > 1:
+            shape = (_WIDTH,)
+        has_others = len(facts.readers(value)) > 1 or len(facts.readers(matrix)) > 1
+        tensors.append(
+            _Operand(tensor.dtype, shape, True, has_others or tensor.size <= _MOST_MERGED)
+        )
+
+    def operand(value: ir.Value | None, last: int) -> _Operand | None:
+        if value is None:
+            return None
+        hint = facts.hint(value)
+        sizes = hint.sizes[-_MOST_RANK:] if hint else [None, None]
+        shape = [
+            f"size{len(sizes) - n}" if s is None else min(s, _ROWS) for n, s in enumerate(sizes)
+        ]
+        shape[-1:] = [1 if size == 1 and last == _WIDTH else last for size in sizes[-1:]]
+        is_stored = facts.is_constant(value) and None not in sizes
+        return _Operand(tensors[1].dtype, tuple(shape), is_stored)
+
+    rows = operand(x, depth)
+    assert rows is not None
     return _Form(
         library.loadable_opset(facts.opsets[""]),
-        dequantizer.domain,
-        tensors[0].dtype,
-        tensors[1].dtype,
-        dequantizer.attributes.get_int("block_size", 0),
-        tensors[1].size == 1,
-        len(tensors) > 2,
-        product.op_type,
-        tuple((name, attribute.value) for name, attribute in product.attributes.items()),
-        tuple(f"rows{axis}" if size is None else 2 for axis, size in enumerate(sizes[:-1][-3:])),
-        None if addend is None else 1 if is_vector else 2,
+        _node(dequantizer),
+        tuple(tensors),
+        _node(product),
+        rows._replace(is_stored=False),
+        operand(optional(product, 2), _WIDTH),
+        operand(_addend(facts, product.outputs[0]), _WIDTH),
     )
+
+
+def _node(node: ir.Node) -> _Node:
+    numbers = ((name, a.value) for name, a in node.attributes.items())
+    return _Node(
+        node.domain, node.op_type, tuple(p for p in numbers if isinstance(p[1], int | float))
+    )
+
+
+def _addend(facts: Facts, result: ir.Value) -> ir.Value | None:
+    """ONNX Runtime may first join it to the product, as a Gemm."""
+    value = result
+    for _ in range(_MOST_COPIES):
+        reader = facts.sole_reader(value)
+        if reader is None or not reader.outputs:
+            break
+        if op_name(reader) == "Add":
+            return next((other for other in reader.inputs if other is not value), None)
+        value = reader.outputs[0]
+        if facts.through_casts(value) is not result:
+            break
+    return None
 
 
 @functools.cache
 def _rounds_rows(form: _Form) -> bool:
     """Only each row's small values meet weights, and rounding to 8 bits would make them zero."""
-    if form.block_size > _MOST_BLOCK:
-        return False
-    depth = 4 * max(form.block_size, _LEAST_BLOCK)
-    is_small = np.arange(depth) % _LEAST_BLOCK > 0
-    rows = [2] * len(form.rows)
-    feeds = {"x": np.broadcast_to(np.where(is_small, 2.0**-9, 1), [*rows, depth])}
-    if form.addend == 2:
-        feeds["addend"] = np.zeros([*rows, _WIDTH])
-    feeds = {name: array.astype(form.floats.numpy()) for name, array in feeds.items()}
-    model = _model(form, np.repeat(is_small[:, None], _WIDTH, axis=1))
+    copy = _Copy(form)
     try:
-        session = library.open_session(model, library.session_options(plugin=False, threads=1))
-        return not library.run(session, feeds)[0].any()
+        session = library.open_session(
+            copy.model(), library.session_options(plugin=False, threads=1)
+        )
+        return not library.run(session, copy.feeds)[0].any()
     except Exception:  # ONNX Runtime's errors share no base class
         return False
 
 
-def _model(form: _Form, codes: Array) -> bytes:
-    def stored(name: str, array: Array, dtype: ir.DataType) -> ir.Value:
-        tensor = ir.tensor(array.astype(np.int8).astype(dtype.numpy()), name=name)
-        return tape.initializer(tensor, name)
+class _Copy:
+    def __init__(self, form: _Form) -> None:
+        self._form, self.feeds = form, dict[str, Array]()
+        self._inputs: list[ir.Value] = []
+        self._stored: list[ir.Value] = []
 
-    tape, depth = ir.tape.Tape(), len(codes)
-    shape = [] if form.has_one_scale else [_WIDTH]
-    attributes = {"axis": 1}
-    if form.block_size:
-        shape = [depth // form.block_size, _WIDTH]
-        attributes = {"axis": 0, "block_size": form.block_size}
-    tensors = [stored("codes", codes, form.codes), stored("scales", np.ones(shape), form.floats)]
-    if form.has_zero_points:
-        tensors.append(stored("zero_points", np.zeros(shape), form.codes))
-    inputs = [ir.val("x", form.floats, [*form.rows, depth])]
-    if form.addend == 2:
-        inputs.append(ir.val("addend", form.floats, [*form.rows, _WIDTH]))
-    addends = [stored("bias", np.zeros(_WIDTH), form.floats)] if form.addend == 1 else inputs[1:]
-    factors = [inputs[0], tape.op("DequantizeLinear", tensors, attributes, domain=form.domain)]
-    if form.op_type == "Gemm":
-        result = tape.op("Gemm", [*factors, *addends], dict(form.attributes))
-    else:
-        result = tape.op("MatMul", factors)
-        result = tape.op("Add", [result, *addends]) if addends else result
-    graph = ir.Graph(
-        inputs,
-        [result],
-        nodes=tape.nodes,
-        initializers=tape.initializers,
-        opset_imports={"": form.opset, ops.MICROSOFT: 1},
-    )
-    model = ir.Model(graph, ir_version=library.SAFE_IR_VERSION)
-    return bytes(ir.to_proto(model).SerializeToString())
+    def _value(self, operand: _Operand, content: Array | int) -> ir.Value:
+        name = f"v{len(self._inputs) + len(self._stored)}"
+        sizes = [_ROWS if isinstance(size, str) else size for size in operand.shape]
+        array = np.broadcast_to(content, sizes).astype(operand.dtype.numpy(), order="C")
+        value = ir.val(name, operand.dtype, operand.shape)
+        if operand.is_stored:
+            value.const_value = ir.tensor(array, name=name)
+            self._stored.append(value)
+        else:
+            self.feeds[name] = array
+            self._inputs.append(value)
+        return value
+
+    def _record(self, tape: ir.tape.Tape) -> list[ir.Value]:
+        """The product, and another that reads its shared tensors."""
+        form = self._form
+
+        def add(node: _Node, *inputs: ir.Value) -> ir.Value:
+            return tape.op(node.op_type, inputs, dict(node.attributes), domain=node.domain)
+
+        is_small = np.arange(int(form.x.shape[-1])) % _LEAST_BLOCK > 0
+        x = self._value(form.x, np.where(is_small, 2.0**-9, 1))
+        numbers: list[Array | int] = [is_small[:, None].astype(np.int8), 1, 0]
+        contents = list(zip(form.tensors, numbers, strict=False))
+        tensors = [self._value(*pair) for pair in contents]
+        bias = [self._value(form.bias, 0)] if form.bias else []
+        results = [add(form.product, x, add(form.dequantizer, *tensors), *bias)]
+        if form.addend:
+            results[0] = tape.op("Add", [results[0], self._value(form.addend, 0)])
+        if any(tensor.is_shared for tensor in form.tensors):
+            pairs = zip(tensors, contents, strict=True)
+            others = [own if pair[0].is_shared else self._value(*pair) for own, pair in pairs]
+            other_rows = self._value(form.x, 1)
+            results.append(tape.op("MatMul", [other_rows, add(form.dequantizer, *others)]))
+        return results
+
+    def model(self) -> bytes:
+        tape = ir.tape.Tape()
+        results = self._record(tape)
+        imports = {"": self._form.opset, ops.MICROSOFT: 1}
+        graph = ir.Graph(
+            self._inputs,
+            results,
+            nodes=tape.nodes,
+            initializers=self._stored,
+            opset_imports=imports,
+        )
+        model = ir.Model(graph, ir_version=library.SAFE_IR_VERSION)
+        return bytes(ir.to_proto(model).SerializeToString())

@@ -93,7 +93,10 @@ def _default_tolerance(model: ir.Model) -> float:
 def _fused_tolerance(model: ir.Model) -> float:
     """For the arithmetic that a fused node states, and its original does not."""
     fused = [node for node in model.graph.all_nodes() if node.domain == ops.DOMAIN]
-    if any("DQ" in node.op_type and node.attributes.get_int("accuracy_level") for node in fused):
+    if any(
+        node.attributes.get_int("accuracy_level") and "quantizes_rows" in node.attributes
+        for node in fused
+    ):
         return _INTEGER_TOLERANCE
     return _INT16_TOLERANCE if any("I16" in node.op_type for node in fused) else 0
 
