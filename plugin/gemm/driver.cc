@@ -6,8 +6,9 @@ namespace {
 constexpr size_t kDecodedChunkBytes = kChunkDepth * kPanelRowBytes;
 // A group's rows stay in the L2 cache at this depth.
 constexpr size_t kMostSlabChunks = 6;
-// How far ahead a streamed panel is prefetched, in bytes. Nearer, it fights the hardware's own.
-constexpr size_t kStreamDistance = 8192;
+// How far ahead a streamed panel is prefetched, in bytes. Nearer, it fights the hardware's own,
+// but for pairs of integers, which were measured to stream a tenth faster so.
+constexpr size_t kStreamDistance = 8192, kPairStreamDistance = 3072;
 // A parallel step has at least this many tasks where its rows and panels allow, and aims for twice
 // that.
 constexpr size_t kLeastTasks = 16, kTasksPerStep = 2 * kLeastTasks;
@@ -119,11 +120,12 @@ void Block::Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t cou
 // One register tile of rows reads each panel from end to end.
 void Block::Stream(const Task& task, const Job& job) const {
   alignas(kCacheLine) float own[kMostMatrices * kMostTileRows * kPanelColumns];
+  const size_t distance = method_.rows == RowLayout::kInt16 ? kPairStreamDistance : kStreamDistance;
   for (size_t panel = task.first_panel; panel < task.end_panel; ++panel) {
     float* sums = job.totals ? job.totals + (panel * rows_ + task.row) * kPanelColumns : own;
     for (size_t i = 0; i < job.count; ++i) {
       MultiplyPanel(task, job, i, panel, 0, task.depth, sums, nullptr,
-                    job.matrices[i].AddressOf(panel, job.first_depth) + kStreamDistance);
+                    job.matrices[i].AddressOf(panel, job.first_depth) + distance);
     }
   }
 }
