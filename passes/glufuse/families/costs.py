@@ -24,7 +24,7 @@ _LONE_COLUMN = 64
 _LONE_MARGIN = 1.2
 # From this many weights on, ONNX Runtime's product leaves the L2 cache and slows to ours.
 _LARGE = 1 << 19
-_LEAST_ROUNDED = 1 << 12
+_TINY = 1 << 12  # weights, whose product takes less time than starting a node
 # From this depth on, reading a narrow panel's padding outweighs the rest of an MLP.
 _DEEP = 2048
 _MARGIN = 1.03
@@ -39,9 +39,9 @@ def why_slower(
     first, weights = matrices[0], sum(matrix.depth * matrix.width for matrix in matrices)
     if first.row_group:
         deciding = matrices[:1] if first.depth >= _DEEP else matrices
-        is_narrow = all(matrix.width < _STOCK_PANEL < matrix.depth for matrix in deciding)
+        is_narrow = all(matrix.width < _STOCK_PANEL for matrix in deciding)
         return "its output is too narrow to get faster" if is_narrow else None
-    if first.IS_APPROXIMATE and weights < _LEAST_ROUNDED:
+    if first.IS_APPROXIMATE and weights < _TINY:
         return "it is too small to gain from 16-bit integers"
     is_large = weights >= _LARGE
     if not is_large and len(matrices) == 1 and not other_nodes and first.COST >= 1:
@@ -60,6 +60,8 @@ def why_slower(
         columns += width
     # Our node takes as long to start as two of ONNX Runtime's.
     starts = _NODE * (len(matrices) + other_nodes - 2)
+    if weights < _TINY and starts <= 0:
+        return "it is too small to get faster"
     saved = _PASS * passed_columns + (starts / rows if rows else 0)
     if ours + _COLUMN * columns > _MARGIN * (stock + saved):
         return "its matrices are too narrow or too shallow to get faster"
