@@ -9,6 +9,9 @@ from support.blocks import Block
 from support.edges import BUDGETS, QUANTIZED, ROWS, SIZES, STORAGE
 from support.projections import Layer, layers, needs_eight_bits
 
+# ONNX Runtime merges equal scales of 8 columns or fewer, which changes a product's accuracy.
+WIDE = SIZES.filter(lambda size: size > 8)
+
 
 def fused(weights, **options):
     model = models.fuse(weights.model(), **options)[0]
@@ -26,10 +29,9 @@ def limit(model):
 @settings(max_examples=40)
 @given(data=st.data(), storage=QUANTIZED, rows=st.sampled_from(ROWS), budget=BUDGETS)
 def test_layers_of_odd_sizes(integer_kernel, data, storage, rows, budget):
-    # After a dequantizer, an Add can change the accuracy of one product of an MLP.
-    plain = (
-        {"biased": st.just(False), "residual": st.just(False)} if "dequantized" in storage else {}
-    )
+    plain = {}
+    if "dequantized" in storage:  # then an Add can change the accuracy of one product
+        plain = {"biased": st.just(False), "residual": st.just(False), "sizes": WIDE}
     layer = data.draw(layers(**{name: st.just(x) for name, x in storage.items()}, **plain))
     model, operands = fused(layer, workspace_budget=budget), layer.operands(rows)
     outputs = integer_kernel.run(model, *operands, threads=3).outputs
@@ -43,7 +45,7 @@ def test_layers_of_odd_sizes(integer_kernel, data, storage, rows, budget):
     storage=QUANTIZED,
     form=st.fixed_dictionaries(
         {
-            "sizes": st.tuples(SIZES, SIZES, SIZES),
+            "sizes": st.tuples(SIZES, WIDE, WIDE),
             "gate": st.sampled_from(list(gates.SPELLINGS)),
             "dtype": st.sampled_from(["float32", "float16"]),
             "exact_in": st.sampled_from(STORAGE),

@@ -91,17 +91,17 @@ class Layer(Weights):
         return [result * self.scale + residual for result in results]
 
 
-def layers(residual=None, **weights):
+def layers(residual=None, sizes=SIZES, **weights):
     """A strategy for every family. Each keyword is a strategy too."""
     shared = {"depth": SIZES, "norm": st.sampled_from(["", *NORMS]), "biased": st.booleans()}
     shared |= {"exact_in": st.sampled_from(STORAGE), **weights}
-    one = {"widths": st.tuples(SIZES), "residual": st.booleans() if residual is None else residual}
+    one = {"widths": st.tuples(sizes), "residual": st.booleans() if residual is None else residual}
     activation, scale = st.sampled_from(list(ACTIVATIONS)), st.sampled_from([1.0, -0.125])
     return st.one_of(
         st.builds(Layer, scale=scale, **one, **shared),
         st.builds(Layer, activation=activation, **one, **shared),
-        st.builds(Layer, widths=st.lists(SIZES, min_size=2, max_size=3), **shared),
-        st.builds(Layer, activation=activation, down=SIZES, scale=scale, **one, **shared),
+        st.builds(Layer, widths=st.lists(sizes, min_size=2, max_size=3), **shared),
+        st.builds(Layer, activation=activation, down=sizes, scale=scale, **one, **shared),
     )
 
 
