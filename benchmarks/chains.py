@@ -14,6 +14,7 @@ STEPS = {
     "Casts, each read by a site": "xNEXT = Cast<to=1>(x#) r# = Relu(xNEXT) uNEXT = Mul(r#, u#)",
     "products of one gate": "s# = Sigmoid(b) t# = Mul(s#, x#) xNEXT = Mul(t#, b)",
     "function calls": "xNEXT = local.Gate(x#, b)",
+    "attention": "k# = Transpose(x#) s# = MatMul(x#, k#) p# = Softmax(s#) xNEXT = MatMul(p#, b)",
     "MLPs with one weight": "g# = MatMul(x#, w) v# = MatMul(x#, w) r# = Relu(g#) k# = Mul(r#, v#)"
     " xNEXT = MatMul(k#, w)",
 }

@@ -64,7 +64,10 @@ def bound_runner(opened: Any, feeds: Feeds, total_length: int) -> Callable[[], o
             binding.bind_cpu_input(name, array)
             continue
         room = [(0, 0), (0, 0), (0, total_length - array.shape[2]), (0, 0)]
-        buffer = onnxruntime.OrtValue.ortvalue_from_numpy(np.pad(array, room))
+        padded = np.pad(array, room)
+        # From ONNX Runtime's allocator, as genai's are: numpy's do not start on a cache line.
+        buffer = onnxruntime.OrtValue.ortvalue_from_shape_and_type(padded.shape, padded.dtype)
+        buffer.update_inplace(padded)
         binding.bind_ortvalue_input(name, buffer)
         binding.bind_ortvalue_output(name.replace("past_key_values", "present"), buffer)
         _bound_buffers.append(buffer)
@@ -93,6 +96,8 @@ def optimized(source: Path | onnx.ModelProto, **options: Any) -> Iterator[tuple[
         report = glufuse.optimize(source, fused, **options)
         if not report.sites and not report.left_alone:
             raise RuntimeError(f"no site was found in {source}")
+        if report.warnings:
+            raise RuntimeError(report.warnings[0])
         yield source, fused
 
 

@@ -14,7 +14,8 @@ import torch
 import transformers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WORKS = {"decode": ["-p", "0", "-n", "8", "-d", "64"], "prefill": ["-p", "128", "-n", "0"]}
+WORKS = {f"decode@{size:,}": ["-p", "0", "-n", "8", "-d", str(size)] for size in (64, 2000)}
+WORKS |= {f"prefill {size:,}": ["-p", str(size), "-n", "0"] for size in (128, 1024)}
 
 
 def write_gguf(path: Path) -> None:
@@ -45,7 +46,7 @@ def write_gguf(path: Path) -> None:
 
 
 def time_of(path: Path, flags: list[str]) -> str:
-    options = ["-t", str(harness.THREADS), "-r", "20", "-o", "json", *flags]
+    options = ["-t", str(harness.THREADS), "-r", "8", "-o", "json", *flags]
     (result,) = json.loads(subprocess.check_output(["llama-bench", "-m", path, *options]))
     return harness.duration(statistics.median(result["samples_ns"]) / 1e9 / max(result["n_gen"], 1))
 

@@ -40,7 +40,7 @@ def measure(case: Case, path: Path) -> None:
 
 
 def compare_decoding(case: Case, path: Path) -> None:
-    feeds = make_inputs(files.load(path).model, None, BUILT["decode"], 0)
+    feeds = make_inputs(files.load(path).model, None, BUILT["decode@64"], 0)
     with harness.optimized(path) as first, harness.optimized(path, precision="int16") as second:
         sessions = [harness.session(fused, plugin=True) for _, fused in (first, second)]
         result = harness.compare(*(runner(case, session, feeds) for session in sessions))

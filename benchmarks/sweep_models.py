@@ -6,14 +6,15 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import attention_models
 import ml_dtypes
 import numpy as np
 import onnx
+from attention_models import Case, Sizes
 from onnx import helper, numpy_helper
 
 from glufuse.shapes.known import Array
 
-Case = tuple[onnx.ModelProto, dict[str, Array]]
 ACTIVATIONS = {
     "Swish": "s = Sigmoid(a) t = Mul(a, s)",
     "GELU": "t = Gelu(a)",
@@ -171,6 +172,19 @@ def embedding(is_tied: bool, rows: int, depth: int, count: int, _: int) -> Case:
     return builder.finish("y = Gather(table, i)", "y")
 
 
+def attention(build: Callable[[Sizes], Case], rows: int, *widths: int) -> Case:
+    return build(Sizes.of_sweep(rows, *widths))
+
+
+ATTENTIONS: dict[str, Callable[[Sizes], Case]] = {
+    "GroupQueryAttention": partial(attention_models.group_query, "float32"),
+    "GroupQueryAttention, float16": partial(attention_models.group_query, "float16"),
+    "Attention, an encoder's": partial(attention_models.spelled, "float32", False),
+    "Attention, a decoder's": partial(attention_models.spelled, "float32", True),
+    "Attention, a decoder's, float16": partial(attention_models.spelled, "float16", True),
+    "Attention, the standard op": attention_models.standard,
+    "MultiHeadAttention": attention_models.multi_head,
+}
 STORAGES = ["float32", "16-bit", "4-bit", "8-bit", "int16", "4-bit in float", "8-bit in float"]
 STORAGES += ["8-bit, zero points", "4-bit, blocks of 16", "4-bit, float zero points"]
 STORAGES += ["DequantizeLinear", "DequantizeLinear, transposed"]
@@ -192,4 +206,5 @@ FAMILIES: dict[str, Callable[..., Case]] = {
     **{f"Gated MLP, {storage}": partial(gated_mlp, storage) for storage in STORAGES[:5]},
     "Embedding": partial(embedding, False),
     "Embedding, tied to a head": partial(embedding, True),
+    **{name: partial(attention, build) for name, build in ATTENTIONS.items()},
 }

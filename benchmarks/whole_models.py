@@ -21,9 +21,12 @@ class Case(NamedTuple):
     options: dict[str, Any]
 
 
-def language(tokens: str, cached: str, *lengths: int) -> dict[str, dict[str, int]]:
-    prefills = {f"prefill {length:,}": {tokens: length, cached: 0} for length in (128, *lengths)}
-    return {"decode": {tokens: 1, cached: 64}, **prefills}
+def language(tokens: str, cached: str, *, is_long: bool = False) -> dict[str, dict[str, int]]:
+    works = {}
+    for context, prompt in [(64, 128), (2000, 1024)][: 1 + is_long]:
+        works[f"decode@{context:,}"] = {tokens: 1, cached: context}
+        works[f"prefill {prompt:,}"] = {tokens: prompt, cached: 0}
+    return works
 
 
 def encode(tokens: str, *lengths: int) -> dict[str, dict[str, int]]:
@@ -31,8 +34,10 @@ def encode(tokens: str, *lengths: int) -> dict[str, dict[str, int]]:
 
 
 EXPORTED, BUILT = language("seq", "past_seq"), language("sequence_length", "past_sequence_length")
+LONG_EXPORTED = language("seq", "past_seq", is_long=True)
+LONG_BUILT = language("sequence_length", "past_sequence_length", is_long=True)
 WHISPER = {
-    "decode": {
+    "decode@64": {
         "decoder_sequence_length": 1,
         "past_decoder_sequence_length": 64,
         "encoder_sequence_length": 1500,
@@ -40,12 +45,12 @@ WHISPER = {
 }
 IMAGE, THIS_CPU = {"one image": dict[str, int]()}, {"this_cpu": True}
 CASES = [
-    Case("smollm2-genai", "SmolLM2-135M float32, genai's builder", BUILT, {}),
-    Case("smollm2-genai-int4", "SmolLM2-135M 4-bit, genai's builder", BUILT, {}),
+    Case("smollm2-genai", "SmolLM2-135M float32, genai's builder", LONG_BUILT, {}),
+    Case("smollm2-genai-int4", "SmolLM2-135M 4-bit, genai's builder", LONG_BUILT, {}),
     Case("smollm2-genai-int8", "SmolLM2-135M 8-bit, genai's builder", BUILT, {}),
     Case("smollm2-genai-mixed", "SmolLM2-135M 4- and 8-bit, genai's builder", BUILT, {}),
     Case("smollm2-360m-genai-int4", "SmolLM2-360M 4-bit, genai's builder", BUILT, {}),
-    Case("smollm2", "SmolLM2-135M float32, PyTorch", language("seq", "past_seq", 1024), {}),
+    Case("smollm2", "SmolLM2-135M float32, PyTorch", LONG_EXPORTED, {}),
     Case("smollm2-fp16", "SmolLM2-135M float16, PyTorch", EXPORTED, {}),
     Case("smollm2-int4", "SmolLM2-135M 4-bit, ORT's quantizer", EXPORTED, {}),
     Case("whisper-decoder", "whisper-tiny decoder", WHISPER, {}),

@@ -23,11 +23,14 @@ if(GLUFUSE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(ops OBJECT kernels/dispatch.cc host/host.cc gemm/driver.cc gemm/epilogues.cc
-                       gemm/formats.cc gemm/rows.cc ops/cumsum.cc ops/elementwise.cc
-                       ops/embedding.cc ops/linear.cc ops/mlp.cc ops/mlp_aliases.cc ops/op.cc
-                       ops/operands.cc ops/projections.cc ops/weights.cc ops/xor_sum.cc)
+add_library(ops OBJECT kernels/dispatch.cc host/host.cc attention/cache.cc attention/driver.cc
+                       attention/problem.cc attention/query_tile.cc gemm/driver.cc
+                       gemm/epilogues.cc gemm/formats.cc gemm/rows.cc ops/attention.cc
+                       ops/cumsum.cc ops/elementwise.cc ops/embedding.cc ops/group_query.cc
+                       ops/linear.cc ops/mlp.cc ops/mlp_aliases.cc ops/op.cc ops/operands.cc
+                       ops/projections.cc ops/weights.cc ops/xor_sum.cc)
 set(objects ops)
+set(all_kinds float integer attention)
 
 # Compiles kernels/<kind>_kernels.cc into the table <kind>_<name>, for each of `kinds`.
 macro(add_kernels name header kinds)
@@ -41,18 +44,18 @@ macro(add_kernels name header kinds)
 endmacro()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  add_kernels(neon neon "float;integer")
+  add_kernels(neon neon "${all_kinds}")
   add_kernels(neondot neon integer -march=armv8.2-a+dotprod)
 else()
-  add_kernels(baseline portable "float;integer")
+  add_kernels(baseline portable "${all_kinds}")
 endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64)$")
   # Processors without PREFETCHW take it as a no-op.
   target_compile_options(ops PRIVATE -mprfchw)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_kernels(avx2 avx2 "float;integer" ${avx2})
-  add_kernels(avx512 avx512 "float;integer" ${avx512})
+  add_kernels(avx2 avx2 "${all_kinds}" ${avx2})
+  add_kernels(avx512 avx512 "${all_kinds}" ${avx512})
   add_kernels(avx512vnni avx512 integer ${avx512} -mavx512vnni)
   include(CheckCXXCompilerFlag)
   check_cxx_compiler_flag(-mavxvnni GLUFUSE_HAS_AVXVNNI)
@@ -63,7 +66,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64)$")
 endif()
 
 if(GLUFUSE_TESTING)
-  add_kernels(portable16 portable "float;integer" -DGLUFUSE_LANES=16 -DGLUFUSE_ROLLED -Wno-psabi)
+  add_kernels(portable16 portable "${all_kinds}" -DGLUFUSE_LANES=16 -DGLUFUSE_ROLLED -Wno-psabi)
   target_compile_definitions(ops PRIVATE GLUFUSE_PORTABLE16)
   find_package(Threads REQUIRED)
   add_executable(driver testing/driver.cc)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,8 @@ import onnx_ir as ir
 from glufuse import ops
 from glufuse.shapes.known import Array
 
-_FIRST_OPSET_WITH_AXES_AS_INPUT = 18
+# From these opsets on, an op takes its axes as an input.
+_AXES_AS_INPUT = {"ReduceMax": 18, "ReduceMean": 18, "Unsqueeze": 13}
 
 
 class Reference(NamedTuple):
@@ -35,12 +36,16 @@ class Body(ir.tape.Tape):
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         def add(*inputs: ir.Value | None, domain: str = "", **attributes: Any) -> ir.Value:
-            for name, value in attributes.items():
-                if isinstance(value, Reference):
-                    attributes[name] = ir.RefAttr(name, *value)
-            return self.op(op_type, inputs, attributes, domain=domain)
+            return self.op(op_type, inputs, self.resolve(attributes), domain=domain)
 
         return add
+
+    @staticmethod
+    def resolve(attributes: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: ir.RefAttr(name, *value) if isinstance(value, Reference) else value
+            for name, value in attributes.items()
+        }
 
     def parameter(self, name: str) -> ir.Value:
         return self.Constant(value=Reference(name, ir.AttributeType.TENSOR))
@@ -54,6 +59,11 @@ class Body(ir.tape.Tape):
     def entry(self, vector: ir.Value, index: int) -> ir.Value:
         """One element, as a vector."""
         return self.Gather(vector, self.integers([index]))
+
+    def along(self, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+        if self.opset < _AXES_AS_INPUT[op_type]:
+            return self.op(op_type, [x], {"axes": list(axes)})
+        return self.op(op_type, [x, self.integers(axes)])
 
     def widen(self, x: ir.Value) -> ir.Value:
         return self.Cast(x, to=int(ops.FLOAT32))
@@ -69,11 +79,7 @@ class Body(ir.tape.Tape):
 
     def normalize(self, x: ir.Value, weights: ir.Value, epsilon: ir.Value) -> ir.Value:
         """By the root of the mean square, in the spelling that ONNX Runtime fuses."""
-        squares = self.Pow(x, self.number(2))
-        if self.opset < _FIRST_OPSET_WITH_AXES_AS_INPUT:
-            mean = self.ReduceMean(squares, axes=[-1])
-        else:
-            mean = self.ReduceMean(squares, self.integers([-1]))
+        mean = self.along("ReduceMean", self.Pow(x, self.number(2)), [-1])
         return self.Mul(self.Div(x, self.Sqrt(self.Add(mean, epsilon))), weights)
 
     def when(
@@ -86,4 +92,6 @@ class Body(ir.tape.Tape):
             result = record(inner)
             result.dtype = ops.FLOAT32
             branches[f"{name}_branch"] = ir.Graph([], [result], nodes=inner.nodes, name=name)
-        return self.If(self.Equal(self.parameter(attribute), self.integers(equals)), **branches)
+        return self.If(
+            self.Equal(self.parameter(attribute), self.integers(int(equals))), **branches
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Protocol
@@ -14,6 +15,7 @@ from glufuse.refusals import Code, Refused
 from glufuse.shapes import inference
 from glufuse.shapes.constants import stored_tensor
 from glufuse.shapes.known import Array, Hint, Known, Sizes, declared_dims
+from glufuse.shapes.symbols import Symbols
 
 CASTS = ("Cast", "CastLike", "Identity")
 QUANTIZERS = ("QuantizeLinear", f"{ops.MICROSOFT}.QuantizeLinear")
@@ -95,6 +97,10 @@ class Facts:
         known = self._known[value]
         return None if known.is_sequence else known.sizes
 
+    @functools.cached_property
+    def symbols(self) -> Symbols:
+        return Symbols(self.nodes, self._known)
+
     def hint(self, value: ir.Value) -> Hint | None:
         """The proved shape, filled in with names and with what the file declares."""
         dims, declared = self._known[value].dims, declared_dims(value)
@@ -135,6 +141,10 @@ class Facts:
         node = value.producer()
         return -1 if node is None else self._order[node]
 
+    def precedes(self, node: ir.Node, value: ir.Value) -> bool:
+        """Whether a node comes no later than the value's producer."""
+        return self._order[node] <= self.position(value)
+
     def readers(self, value: ir.Value) -> list[ir.Node]:
         return self._readers.get(value, [])
 
@@ -162,7 +172,8 @@ class Facts:
 
     def data_inputs(self, node: ir.Node) -> list[ir.Value]:
         """The inputs whose values matter: not those that only give a type or a shape."""
-        inputs = node.inputs[:1] if op_name(node) in ("CastLike", "Reshape") else node.inputs
+        is_unary = op_name(node) in ("CastLike", "Expand", "Reshape")
+        inputs = node.inputs[:1] if is_unary else node.inputs
         return [self.through_casts(value) for value in inputs if value]
 
     def between(self, inputs: Collection[ir.Value], *outputs: ir.Value) -> list[ir.Node]:

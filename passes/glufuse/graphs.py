@@ -47,12 +47,16 @@ def substitute(old: ir.Value, new: ir.Value) -> None:
     old.replace_all_uses_with(new)
 
 
+def turn_into_copy(node: ir.Node, source: ir.Value) -> None:
+    node.op_type = "Identity"
+    node.attributes.clear()
+    node.replace_input_with(0, source)
+
+
 def bypass(node: ir.Node, source: ir.Value) -> None:
     """Let a node's readers read `source` instead. If it gives a graph's output, it only copies."""
     if node.outputs[0].is_graph_output():
-        node.op_type = "Identity"
-        node.attributes.clear()
-        node.replace_input_with(0, source)
+        turn_into_copy(node, source)
     else:
         node.outputs[0].replace_all_uses_with(source)
 

@@ -20,7 +20,17 @@ OLDEST_OPSET = 11
 INTEGER_ACCURACY_LEVEL = 4
 INT16_PRECISION = "int16"
 
-KINDS = ("Swish", "SwiGLU", "ReGLU", "GeGLU", "MLP", "Linear", "CumSum", "ReduceXorSum")
+KINDS = (
+    "Swish",
+    "SwiGLU",
+    "ReGLU",
+    "GeGLU",
+    "MLP",
+    "Linear",
+    "CumSum",
+    "ReduceXorSum",
+    "Attention",
+)
 
 FLOAT32 = ir.DataType.FLOAT
 FLOAT16 = ir.DataType.FLOAT16

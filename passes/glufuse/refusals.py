@@ -18,6 +18,7 @@ class Code(enum.StrEnum):
     TYPE = "type"
     SHAPE = "shape"
     FORMAT = "format"
+    VARIANT = "variant"
     MALFORMED = "malformed"
     RUNTIME = "runtime"
     BUDGET = "budget"

@@ -24,6 +24,9 @@ class Attributes {
  public:
   virtual ~Attributes() = default;
   virtual std::optional<int64_t> FindInt(const std::string& name) const = 0;
+  virtual std::optional<float> FindReal(const std::string& name) const = 0;
+  // A list of at most a few integers.
+  virtual std::optional<Shape> FindInts(const std::string& name) const = 0;
   // The values of a tensor attribute, if it has this type and at most a few elements.
   virtual std::optional<std::vector<double>> FindTensor(const std::string& name,
                                                         Type type) const = 0;
@@ -48,6 +51,8 @@ class Context {
   virtual void ParallelFor(size_t tasks, const std::function<void(size_t)>& task) = 0;
   // Whether the runtime's own ReduceSum clamps an int32 sum that overflows, or lets it wrap.
   virtual bool SaturatesInt32Sums() const = 0;
+  // Whether its GroupQueryAttention sees a query's own key besides those of its local window.
+  virtual bool WindowsExcludeTheQuery() const = 0;
 };
 
 size_t ElementCount(const Shape& shape, size_t first_axis = 0, size_t end_axis = SIZE_MAX);
@@ -58,6 +63,7 @@ std::string Describe(const Shape& shape);
 
 inline size_t SizeOf(Type type) {
   switch (type) {
+    case Type::kBool:
     case Type::kUint8:
       return 1;
     case Type::kInt16:

@@ -16,8 +16,8 @@ GLUFUSE_INLINE Floats Polynomial(Floats x, const float (&ascending)[Terms]) {
   return sum;
 }
 
-// 2^t, for any t: far enough out it is exactly zero or infinity.
-GLUFUSE_INLINE Floats Exp2(Floats t) {
+// 2^t, for t from -127 to 128.
+GLUFUSE_INLINE Floats Exp2InRange(Floats t) {
   // Minimax on [-0.5, 0.5]: relative error 9.2e-8.
   constexpr float kFit[] = {1.0f,          0.693147004f,   0.240222424f,
                             0.0555073358f, 0.00967151672f, 0.00132647366f};
@@ -25,10 +25,17 @@ GLUFUSE_INLINE Floats Exp2(Floats t) {
   const Floats whole = Round(t);
   return TimesPowerOfTwo(Polynomial(t - whole, kFit), whole);
 #else
-  t = Max(Min(t, Splat(128)), Splat(-127));
   const Floats biased = t + (kRounder + 127);
   return Polynomial(t - (biased - (kRounder + 127)), kFit) * (Floats)((Words)biased << 23);
 #endif
+}
+
+// For any t: far enough out it is exactly zero or infinity.
+GLUFUSE_INLINE Floats Exp2(Floats t) {
+#ifndef GLUFUSE_HAS_SCALE
+  t = Max(Min(t, Splat(128)), Splat(-127));
+#endif
+  return Exp2InRange(t);
 }
 
 // Dividing by infinity gives the right limit for huge negative gates.

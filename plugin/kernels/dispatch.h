@@ -7,10 +7,13 @@
 
 namespace glufuse {
 
+struct AttentionKernels;
+
 struct InstructionSet {
   const char* name;
   const FloatKernels* floats;
   const IntegerKernels* integers;
+  const AttentionKernels* attention;
 };
 
 // Those that this processor runs, best last.

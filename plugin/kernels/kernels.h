@@ -15,6 +15,7 @@ enum class Type : int {
   kInt16 = 5,
   kInt32 = 6,
   kInt64 = 7,
+  kBool = 9,
   kFloat16 = 10,
   kBfloat16 = 16,
 };

@@ -7,27 +7,6 @@
 namespace glufuse {
 namespace {
 
-// Exchanges the two off-diagonal blocks of each square of 2 * Size rows and lanes.
-template <size_t Size, bool Lower>
-struct SwapBlocks {
-  static constexpr uint32_t At(size_t lane) {
-    const size_t from_other = lane & Size ? kLanes - Size : 0;
-    return uint32_t(lane + from_other + (Lower ? Size : 0));
-  }
-};
-
-template <size_t Size = kLanes / 2>
-GLUFUSE_INLINE void Transpose(Floats (&square)[kLanes]) {
-  GLUFUSE_UNROLL
-  for (size_t row = 0; row < kLanes; ++row) {
-    if (row & Size) continue;
-    const Floats upper = square[row], lower = square[row + Size];
-    square[row] = Shuffle<SwapBlocks<Size, false>>(upper, lower);
-    square[row + Size] = Shuffle<SwapBlocks<Size, true>>(upper, lower);
-  }
-  if constexpr (Size > 1) Transpose<Size / 2>(square);
-}
-
 // -0 is the one value that adds to any other without changing it.
 GLUFUSE_INLINE float EmptySum(const Scan& scan) { return scan.exclusive ? 0.0f : -0.0f; }
 

@@ -178,5 +178,31 @@ struct EveryOther {
   static constexpr uint32_t At(size_t lane) { return uint32_t(2 * lane + Parity); }
 };
 
+// Exchanges the two off-diagonal blocks of each square of 2 * Size rows and lanes.
+template <size_t Size, bool Lower>
+struct SwapBlocks {
+  static constexpr uint32_t At(size_t lane) {
+    const size_t from_other = lane & Size ? kLanes - Size : 0;
+    return uint32_t(lane + from_other + (Lower ? Size : 0));
+  }
+};
+
+template <size_t Size = kLanes / 2>
+GLUFUSE_INLINE void Transpose(Floats (&square)[kLanes]) {
+  GLUFUSE_UNROLL
+  for (size_t row = 0; row < kLanes; ++row) {
+    if (row & Size) continue;
+    const Floats upper = square[row], lower = square[row + Size];
+    square[row] = Shuffle<SwapBlocks<Size, false>>(upper, lower);
+    square[row + Size] = Shuffle<SwapBlocks<Size, true>>(upper, lower);
+  }
+  if constexpr (Size > 1) Transpose<Size / 2>(square);
+}
+
+GLUFUSE_INLINE Ints LaneNumbers() {
+  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return Load<Ints>(kNumbers);
+}
+
 }  // namespace
 }  // namespace glufuse

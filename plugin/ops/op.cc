@@ -13,6 +13,8 @@ const std::vector<OpDefinition>& AllOps() {
     AddMlpOps(ops);
     AddMlpAliases(ops);
     AddEmbeddingOps(ops);
+    AddAttentionOps(ops);
+    AddGroupQueryOps(ops);
     AddCumSumOps(ops);
     AddXorSumOps(ops);
     return ops;

@@ -22,6 +22,7 @@ enum class OutputShape {
   kProjected,    // attributes `width_0`, `width_1`, ..., of which the last are the outputs'
   kEmbedded,     // attribute `depth_0`
   kAllReduced,   // attribute `keepdims`
+  kUnstated,     // the pass writes what it has proved into the model
 };
 
 // One name with one combination of types.
@@ -49,6 +50,8 @@ void AddLinearOps(std::vector<OpDefinition>& ops);
 void AddMlpOps(std::vector<OpDefinition>& ops);
 void AddMlpAliases(std::vector<OpDefinition>& ops);
 void AddEmbeddingOps(std::vector<OpDefinition>& ops);
+void AddAttentionOps(std::vector<OpDefinition>& ops);
+void AddGroupQueryOps(std::vector<OpDefinition>& ops);
 void AddCumSumOps(std::vector<OpDefinition>& ops);
 void AddXorSumOps(std::vector<OpDefinition>& ops);
 

@@ -49,6 +49,7 @@ constexpr int kIntAttribute = 1;
   X(75, AllocatorAlloc, Status*, (Allocator*, size_t, void**))                                     \
   X(76, AllocatorFree, Status*, (Allocator*, void*))                                               \
   X(78, GetAllocatorWithDefaultOptions, Status*, (Allocator**))                                    \
+  X(85, KernelInfoGetAttribute_float, Status*, (const KernelInfo*, const char*, float*))           \
   X(86, KernelInfoGetAttribute_int64, Status*, (const KernelInfo*, const char*, int64_t*))         \
   X(90, KernelContext_GetInput, Status*, (const KernelContext*, size_t, const Value**))            \
   X(91, KernelContext_GetOutput, Status*,                                                          \
@@ -58,6 +59,8 @@ constexpr int kIntAttribute = 1;
   X(99, ReleaseTensorTypeAndShapeInfo, void, (TensorInfo*))                                        \
   X(130, AddSessionConfigEntry, Status*, (SessionOptions*, const char*, const char*))              \
   X(132, ReleaseAllocator, void, (Allocator*))                                                     \
+  X(163, KernelInfoGetAttributeArray_int64, Status*,                                               \
+    (const KernelInfo*, const char*, int64_t*, size_t*))                                           \
   X(236, KernelInfoGetAttribute_tensor, Status*,                                                   \
     (const KernelInfo*, const char*, Allocator*, Value**))                                         \
   X(237, HasSessionConfigEntry, Status*, (const SessionOptions*, const char*, int*))               \

@@ -5,10 +5,13 @@
 
 namespace glufuse::ort {
 
+constexpr size_t kMostValues = 8;  // of an attribute
+
 Runtime::Runtime(const Slot* table, const char* version) : Api(table) {
   int major = 0, minor = 0;
   std::sscanf(version, "%d.%d", &major, &minor);
   saturates_int32_sums = std::pair(major, minor) >= std::pair(1, 27);
+  windows_exclude_the_query = std::pair(major, minor) < std::pair(1, 24);
   if (std::pair(major, minor) >= std::pair(1, 24)) {
     get_shape_in_place = reinterpret_cast<GetShapeInPlace>(table[kGetShapeInPlace]);
   }
@@ -68,9 +71,21 @@ std::optional<int64_t> NodeAttributes::FindInt(const std::string& name) const {
   return value;
 }
 
+std::optional<float> NodeAttributes::FindReal(const std::string& name) const {
+  float value = 0;
+  Status* status = runtime_.KernelInfoGetAttribute_float(info_, name.c_str(), &value);
+  return runtime_.Succeeded(status) ? std::optional(value) : std::nullopt;
+}
+
+std::optional<Shape> NodeAttributes::FindInts(const std::string& name) const {
+  int64_t values[kMostValues];
+  size_t count = kMostValues;
+  Status* status = runtime_.KernelInfoGetAttributeArray_int64(info_, name.c_str(), values, &count);
+  return runtime_.Succeeded(status) ? std::optional(Shape(values, values + count)) : std::nullopt;
+}
+
 std::optional<std::vector<double>> NodeAttributes::FindTensor(const std::string& name,
                                                               Type type) const {
-  constexpr size_t kMostValues = 8;
   Allocator* allocator = nullptr;
   runtime_.Check(runtime_.GetAllocatorWithDefaultOptions(&allocator));
   Value* value = nullptr;

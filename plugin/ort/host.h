@@ -22,7 +22,7 @@ struct Runtime : Api {
   Tensor Read(const Value* value) const;
 
   MemoryInfo* cpu_memory = nullptr;
-  bool saturates_int32_sums;
+  bool saturates_int32_sums, windows_exclude_the_query;
   GetShapeInPlace get_shape_in_place = nullptr;
 };
 
@@ -33,6 +33,8 @@ class NodeAttributes : public Attributes {
  public:
   NodeAttributes(const Runtime& runtime, const KernelInfo* info) : runtime_(runtime), info_(info) {}
   std::optional<int64_t> FindInt(const std::string& name) const override;
+  std::optional<float> FindReal(const std::string& name) const override;
+  std::optional<Shape> FindInts(const std::string& name) const override;
   std::optional<std::vector<double>> FindTensor(const std::string& name, Type type) const override;
   std::optional<Tensor> ConstantInput(size_t index) const override;
 
@@ -52,6 +54,7 @@ class RunContext : public Context {
   void Free(void* block) noexcept override;
   void ParallelFor(size_t tasks, const std::function<void(size_t)>& task) override;
   bool SaturatesInt32Sums() const override { return runtime_.saturates_int32_sums; }
+  bool WindowsExcludeTheQuery() const override { return runtime_.windows_exclude_the_query; }
 
  private:
   const Value* InputValue(size_t index) const;

@@ -81,6 +81,8 @@ class Inference {
         if (IntAttribute("keepdims") != 1 || InputShape(1).sizes.size() != rank) return {};
         for (size_t axis = 0; axis < rank; ++axis) shape.Fix(axis, 1);
         return shape;
+      case OutputShape::kUnstated:
+        break;
     }
     return {};
   }

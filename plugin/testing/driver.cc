@@ -3,8 +3,8 @@
 //
 // It first prints the instruction sets that run here. Then, for each request
 //   <op> <instruction set> <threads> <records>
-//   int <name> <value> | tensor <name> <type> <count> <values> | input <type> <rank>
-//   <sizes>\n<data>
+//   int <name> <value> | real <name> <value> | ints <name> <count> <values> |
+//   tensor <name> <type> <count> <values> | input <type> <rank> <sizes>\n<data>
 // it answers "error <message>", or
 //   ok <peak scratch> <largest block> <outputs> <the tasks of each parallel step>\n
 // and for each output
@@ -26,6 +26,12 @@ namespace {
 using Block = std::vector<char>;
 constexpr char kPoison = '\xff';
 
+template <class Value>
+std::optional<Value> Find(const std::map<std::string, Value>& values, const std::string& name) {
+  const auto found = values.find(name);
+  return found == values.end() ? std::nullopt : std::optional(found->second);
+}
+
 class Request : public Attributes, public Context {
  public:
   bool Read(std::istream& in) {
@@ -39,6 +45,13 @@ class Request : public Attributes, public Context {
       if (kind == "int") {
         in >> name;
         in >> ints_[name];
+      } else if (kind == "real") {
+        in >> name >> text;
+        reals_[name] = float(std::stod(text));
+      } else if (kind == "ints") {
+        in >> name >> count;
+        lists_[name].resize(count);
+        for (int64_t& value : lists_[name]) in >> value;
       } else if (kind == "tensor") {
         in >> name >> type >> count;
         tensors_[name].first = Type(type);
@@ -79,8 +92,13 @@ class Request : public Attributes, public Context {
   }
 
   std::optional<int64_t> FindInt(const std::string& name) const override {
-    const auto found = ints_.find(name);
-    return found == ints_.end() ? std::nullopt : std::optional(found->second);
+    return Find(ints_, name);
+  }
+  std::optional<float> FindReal(const std::string& name) const override {
+    return Find(reals_, name);
+  }
+  std::optional<Shape> FindInts(const std::string& name) const override {
+    return Find(lists_, name);
   }
 
   std::optional<std::vector<double>> FindTensor(const std::string& name, Type type) const override {
@@ -129,6 +147,7 @@ class Request : public Attributes, public Context {
   }
 
   bool SaturatesInt32Sums() const override { return FindInt("host_saturates") == 1; }
+  bool WindowsExcludeTheQuery() const override { return false; }
 
  private:
   const OpDefinition& FindOp() const {
@@ -143,6 +162,8 @@ class Request : public Attributes, public Context {
   std::string op_, set_;
   size_t threads_ = 1;
   std::map<std::string, int64_t> ints_;
+  std::map<std::string, float> reals_;
+  std::map<std::string, Shape> lists_;
   std::map<std::string, std::pair<Type, std::vector<double>>> tensors_;
   std::vector<Block> data_;
   std::vector<Tensor> inputs_;

@@ -58,33 +58,61 @@ def drop_functions(path):
     path.write_bytes(model.SerializeToString())
 
 
-@pytest.mark.parametrize("name", ["smollm2-genai", "smollm2-genai-int4"])
-def test_onnxruntime_genai(exported, name, tmp_path):
-    genai, folder = module("onnxruntime_genai"), tmp_path / "model"
-
-    def generate():
-        model = genai.Model(str(folder))
-        tokenizer, parameters = genai.Tokenizer(model), genai.GeneratorParams(model)
-        parameters.set_search_options(do_sample=False, max_length=40)
-        generator = genai.Generator(model, parameters)
-        generator.append_tokens(tokenizer.encode("The capital of France is"))
-        logits = np.array(generator.get_logits())
-        while not generator.is_done():
-            generator.generate_next_token()
-        return logits, tokenizer.decode(generator.get_sequence(0))
-
-    shutil.copytree(exported(name).parent, folder)
-    expected, before = generate()
+def deploy_for_genai(folder):
     assert cli.glufuse("optimize", folder / "model.onnx", folder / "model.onnx").returncode == 0
     assert cli.glufuse("library", "--copy-to", folder).returncode == 0
     config = json.loads((folder / "genai_config.json").read_text())
     config["model"]["decoder"]["session_options"]["custom_ops_library"] = "libglufuse.so"
     (folder / "genai_config.json").write_text(json.dumps(config))
     drop_functions(folder / "model.onnx")
-    actual, after = generate()
-    models.assert_close([actual], [expected], 0.1 if "int4" in name else 1e-4)
-    if "int4" not in name:  # there, rounding to 8 bits soon tips a close choice the other way
-        assert "Paris" in after
+
+
+def generate_with_genai(folder, *, in_every_way):
+    """The first logits, and some texts."""
+    genai = module("onnxruntime_genai")
+    model = genai.Model(str(folder))
+    tokenizer = genai.Tokenizer(model)
+
+    def start(*prompts, **options):
+        parameters = genai.GeneratorParams(model)
+        parameters.set_search_options(
+            do_sample=False, max_length=40, batch_size=len(prompts), **options
+        )
+        generator = genai.Generator(model, parameters)
+        generator.append_tokens(tokenizer.encode_batch(list(prompts)))
+        return generator
+
+    def finish(generator, count=1):
+        while not generator.is_done():
+            generator.generate_next_token()
+        return [tokenizer.decode(generator.get_sequence(index)) for index in range(count)]
+
+    generator = start("The capital of France is")
+    logits, texts = np.array(generator.get_logits()), finish(generator)
+    if in_every_way:
+        generator.rewind_to(3)
+        generator.append_tokens(tokenizer.encode(" Italy, and not that of Spain, is"))
+        texts += finish(generator)
+        texts += finish(
+            start("To bake bread, first", "One", "A good garden needs sun, water and"), 3
+        )
+        texts += finish(start("The river", num_beams=3, past_present_share_buffer=False))
+    return logits, texts
+
+
+@pytest.mark.parametrize("name", ["smollm2-genai", "smollm2-genai-int4"])
+def test_onnxruntime_genai(exported, name, tmp_path):
+    """In float32 also across a rewind, for a batch of unequal prompts, and in a beam search."""
+    # In 4 bits, rounding rows to 8 soon tips a close choice the other way.
+    folder, is_exact = tmp_path / "model", "int4" not in name
+    shutil.copytree(exported(name).parent, folder)
+    expected, before = generate_with_genai(folder, in_every_way=is_exact)
+    deploy_for_genai(folder)
+    actual, after = generate_with_genai(folder, in_every_way=is_exact)
+    models.assert_close([actual], [expected], 1e-4 if is_exact else 0.1)
+    if is_exact:
+        assert "Paris" in after[0]
+        assert "Rome" in after[1]
         assert after == before
 
 
@@ -111,7 +139,7 @@ def test_optimum(tmp_path):
     )
     before = subprocess.check_output([python, "-c", OPTIMUM, tmp_path], text=True)
     path = tmp_path / "model.onnx"
-    assert glufuse.optimize(path, path).counts == {"MLP": 30, "Linear": 62}
+    assert glufuse.optimize(path, path).counts == {"MLP": 30, "Linear": 62, "Attention": 30}
     drop_functions(path)
     after = subprocess.check_output(
         [python, "-c", OPTIMUM, tmp_path, glufuse.library_path()], text=True
@@ -141,7 +169,9 @@ def test_models_that_another_optimizer_saw_first(tool, name, tmp_path):
         tmp_path / "fused.onnx",
     )
     tool(source, other)
-    sites = glufuse.optimize(other, None, everywhere=True, skip=["MLP", "Linear"]).counts
+    sites = glufuse.optimize(
+        other, None, everywhere=True, skip=["MLP", "Linear", "Attention"]
+    ).counts
     assert sites == MANIFEST[source.name]["sites"]
     counts = glufuse.optimize(other, fused, everywhere=True).counts
     assert counts == glufuse.optimize(source, None, everywhere=True).counts

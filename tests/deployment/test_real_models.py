@@ -1,5 +1,7 @@
 """The full-size models. The figures that these print are those in docs/benchmarks.md."""
 
+import re
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -26,8 +28,8 @@ def sessions(path, folder, **options):
     return stock, library.open_session(folder / "fused.onnx", library.session_options(plugin=True))
 
 
-# Besides its MLP, a layer of SmolLM2 has two nodes. Then come the embedding and the head.
-SMOLLM2 = {"MLP": 30, "Linear": 2 * 30 + 2}
+# Besides its MLP and attention, a layer of SmolLM2 has two nodes. Then come embedding and head.
+SMOLLM2 = {"MLP": 30, "Attention": 30, "Linear": 2 * 30 + 2}
 
 
 @pytest.mark.parametrize(
@@ -40,16 +42,18 @@ SMOLLM2 = {"MLP": 30, "Linear": 2 * 30 + 2}
         ("smollm2-genai-int4", SMOLLM2, "SwiGLU"),
         ("smollm2-genai-int8", SMOLLM2, None),
         ("smollm2-genai-mixed", SMOLLM2, None),
-        ("flan-t5-encoder", {"MLP": 8, "Linear": 16}, "GeGLU"),
-        ("modernbert", {"MLP": 22, "Linear": 44}, "GeGLU"),
-        ("minilm", {"MLP": 6, "Linear": 12}, None),
-        ("whisper-decoder", {"MLP": 4, "Linear": 19}, None),
+        ("flan-t5-encoder", {"MLP": 8, "Attention": 8, "Linear": 16}, "GeGLU"),
+        ("modernbert", {"MLP": 22, "Attention": 22, "Linear": 44}, "GeGLU"),
+        ("minilm", {"MLP": 6, "Attention": 6, "Linear": 12}, None),
+        ("whisper-decoder", {"MLP": 4, "Attention": 8, "Linear": 19}, None),
     ],
 )
 def test_every_site_fuses_and_verifies(exported, name, counts, glu, tmp_path):
     path = exported(name)
     if glu:
-        assert glufuse.optimize(path, None, skip=["MLP", "Linear"]).counts == {glu: counts["MLP"]}
+        assert glufuse.optimize(path, None, skip=["MLP", "Linear", "Attention"]).counts == {
+            glu: counts["MLP"]
+        }
     report = glufuse.optimize(path, tmp_path / "fused.onnx")
     assert (report.counts, report.warnings) == (counts, [])
     verified = cli.glufuse("verify", path, tmp_path / "fused.onnx")
@@ -73,7 +77,8 @@ def test_smollm2_generates_the_same(exported, name, tolerance, skip, tmp_path):
     assert len(set(tokens)) > 10
     if "fp16" not in name:
         assert language.generate(fused, prompt, 32) == tokens
-    expected, actual = (language.step(session, prompt + tokens)[0] for session in (stock, fused))
+    text = (prompt + tokens) * 8  # several tiles of keys
+    expected, actual = (language.step(session, text)[0] for session in (stock, fused))
     error = np.abs(actual - expected).max() / np.abs(expected).max()
     print(f"{name}, skip={skip}: logits within {error:.1e} of the largest")
     assert error <= tolerance
@@ -98,7 +103,7 @@ def test_flan_t5_in_float16(exported, skip, tmp_path):
 def test_verify_reaches_flan_t5s_largest_values(exported, tmp_path):
     """Rounding each MLP's result to float16 is wrong, but only at special tokens."""
     path = exported("flan-t5-encoder-fp16")
-    glufuse.optimize(path, tmp_path / "fused.onnx", skip=["Linear"])
+    glufuse.optimize(path, tmp_path / "fused.onnx", skip=["Linear", "Attention"])
     assert cli.glufuse("verify", path, tmp_path / "fused.onnx").returncode == 0
     model = ir.load(tmp_path / "fused.onnx")
     for node in [node for node in model.graph if node.domain == "glufuse"]:
@@ -147,7 +152,7 @@ def test_int16(exported, name, limit, tmp_path):
     stock, fused = sessions(path, tmp_path, precision="int16")
     graph = onnx.load(tmp_path / "fused.onnx", load_external_data=False)
     assert all(
-        "I16" in node.op_type or "Embedding" in node.op_type for node in models.fused_nodes(graph)
+        re.search("I16|Embedding|Attention", node.op_type) for node in models.fused_nodes(graph)
     )
     dims = {"seq": 128} if name == "modernbert" else {"sequence_length": 128}
     dims |= {"past_sequence_length": 0} if "genai" in name else {}

@@ -6,12 +6,14 @@ import math
 import numpy as np
 import pytest
 from support import gates, models
+from support.attention import GroupQuery, Spelled
 from support.blocks import Block
 from support.projections import Layer, embedding_model
 from support.reductions import scan_model, xor_model
 
 from glufuse import ops
 from glufuse.body import Body
+from glufuse.families.attention import Reading
 from glufuse.formats import dense, dequantized, store
 from glufuse.formats.codes import Codes
 from glufuse.formats.dequantized import Dequantized
@@ -20,6 +22,8 @@ from glufuse.formats.matrix import Matrix
 from glufuse.match import (
     activations,
     algebra,
+    attention,
+    attention_ops,
     cumsum,
     mlp,
     normalizations,
@@ -87,6 +91,13 @@ def packing(change):
         monkeypatch.setattr(Matrix, "_panels", panels)
 
     return apply
+
+
+def group_query(**changes):
+    def edit(site):
+        return dataclasses.replace(site, integers={**site.integers, **changes})
+
+    return after(attention_ops, "GroupQuery", edit)
 
 
 def gate_taken_for(gate):
@@ -349,6 +360,37 @@ BREAKS = {
     "a body with OR for XOR": (
         lambda: xor_model([3, 50]),
         body_op("BitwiseXor", lambda op, *x: op("BitwiseOr")(*x)),
+    ),
+    "attention with a scale that is 1% off": (
+        Spelled().model,
+        after(attention, "surround", lambda s: dataclasses.replace(s, scale=s.scale * 1.01)),
+    ),
+    "attention without its cap": (
+        Spelled(softcap=8).model,
+        after(attention, "surround", fields(softcap=0.0)),
+    ),
+    "attention without its guard": (
+        Spelled(masks=("mask",), guard=True).model,
+        after(attention, "surround", fields(guard=0)),
+    ),
+    "attention taken for causal": (Spelled().model, after(attention, "surround", fields(causal=1))),
+    "attention with an inverted mask": (
+        Spelled(masks=("keep",)).model,
+        after(attention, "_mask", fields(reading=Reading.INVERTED)),
+    ),
+    "attention whose body prepends to its cache": (
+        Spelled(cached=True).model,
+        body_op(
+            "Concat", lambda op, *x, axis: op("Concat")(*x[:: 1 if axis == 0 else -1], axis=axis)
+        ),
+    ),
+    "attention that turns the wrong pairs": (
+        GroupQuery(pairs=8, interleaved=True).model,
+        group_query(rotary_interleaved=0),
+    ),
+    "attention with a window one too wide": (
+        GroupQuery(window=100).model,
+        group_query(local_window_size=101),
     ),
     "a body that does not load": (block, body_op("Flatten", lambda op, x, **_: op("Flat")(x))),
 }

@@ -150,3 +150,4 @@ def test_the_graphs_hold_every_kind_in_every_type():
     assert found.keys() >= {*ops.KINDS, *models.FLOATS, "Packed", "Clamped", "Half"}
     assert found.keys() >= {"Q", "QZ", "QF", "DQ", "I16", "4-bit", "8-bit"}
     assert found.keys() >= {"GatedMLP", "Linear2", "Linear3", "Embedding", "TiedEmbedding"}
+    assert found.keys() >= {"CachedAttention", "GroupQueryAttention"}

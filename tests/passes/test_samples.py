@@ -12,7 +12,7 @@ SAMPLES = [*samples.listed("models/exports"), *samples.listed("tests/traps")]
 
 
 @pytest.mark.parametrize(
-    "skip", [["MLP", "Linear"], ["MLP"], []], ids=lambda skip: "-".join(skip) or "all"
+    "skip", [["MLP", "Linear", "Attention"], ["MLP"], []], ids=lambda skip: "-".join(skip) or "all"
 )
 @pytest.mark.parametrize(("path", "entry"), SAMPLES)
 def test_sample(path, entry, skip, tmp_path):
@@ -27,7 +27,9 @@ def test_sample(path, entry, skip, tmp_path):
         if "Linear" in skip:
             assert report.counts == entry["sites"]
         # Each activation is still fused, alone or with its projections.
-        activations = sum(count for kind, count in report.counts.items() if kind != "Linear")
+        activations = sum(
+            count for kind, count in report.counts.items() if kind not in ("Linear", "Attention")
+        )
         activations += sum(
             models.attributes(n).get("activation") == 1
             for n in models.fused_nodes(fused)

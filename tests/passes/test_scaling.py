@@ -17,7 +17,7 @@ def test_ten_times_the_nodes(name, tmp_path):
         onnx.save(chains.chain(name, nodes), path)
         with cProfile.Profile() as profile:
             assert not glufuse.optimize(path, path).warnings
-            if "MLP" not in name:  # whose body is a hundred nodes
+            if "MLP" not in name and name != "attention":  # whose bodies have a hundred nodes
                 glufuse.restore(path, path)
         calls[nodes] = pstats.Stats(profile).total_calls
     assert calls[2400] < 11 * calls[240]

@@ -8,6 +8,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 from support import ROOT, files, gates, models
+from support.attention import GroupQuery
 from support.driver import IS_X86
 
 import glufuse
@@ -180,6 +181,14 @@ def test_approximated_gelu_is_left_to_onnx_runtime():
         model.SerializeToString(), lambda: configured(entry), feeds=models.draw(model)
     )
     assert not session.report.sites
+
+
+@pytest.mark.parametrize("layout", ["BNSH", "BNHS"])
+def test_a_transposed_cache_is_left_to_onnx_runtime(layout):
+    model, feeds = GroupQuery().model(), GroupQuery().feeds(1, [16], 16)
+    entry = ("add_session_config_entry", "session.gqa_value_layout", layout)
+    session = compare(model.SerializeToString(), lambda: configured(entry), feeds=feeds)
+    assert bool(session.report.sites) == (layout == "BNSH")
 
 
 @pytest.mark.skipif(not IS_X86, reason="ONNX Runtime blocks channels on x86-64")

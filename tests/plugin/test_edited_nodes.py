@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import numpy_helper
 from support import ROOT, frozen, gates, models
+from support.attention import GroupQuery, Spelled
 from support.blocks import Block
 from support.projections import Layer, embedding_model
 from support.reductions import scan_model, xor_model
@@ -28,6 +29,8 @@ ORIGINALS = {
     "three": lambda: Layer(widths=(40, 70, 9), block_size=32).model(),
     "table": lambda: embedding_model("alone"),
     "tied": lambda: embedding_model("gemm"),
+    "attention": lambda: Spelled(masks=("bias", "keep", "mask"), cached=True).model(),
+    "group_query": lambda: GroupQuery(pairs=8).model(),
     "version_1": None,
 }
 
@@ -39,8 +42,16 @@ def fused(name):
     return models.fuse(ORIGINALS[name](), precision="int16" if name == "int16" else None)[0]
 
 
+def draw(model, size):
+    if "GroupQuery" in models.fused_nodes(model)[0].op_type:
+        return GroupQuery(pairs=8).feeds(size, [size + 300])
+    if "Attention" in models.fused_nodes(model)[0].op_type:
+        return Spelled(masks=("bias", "keep", "mask"), cached=True).feeds(size, size + 300)
+    return models.draw(model, size=size)
+
+
 def run(model, feeds=None):
-    return models.run(model, feeds or models.draw(model, size=27), plugin=True)
+    return models.run(model, feeds or draw(model, 27), plugin=True)
 
 
 @pytest.mark.parametrize("name", ORIGINALS)
@@ -87,6 +98,18 @@ def test_absurd_plans(name, attribute, value):
         ("three", {"depth_1": 25, "shape_1": np.int64([25, 70])}, "differ in depth"),
         ("table", {"width_0": 71, "shape_0": np.int64([24, 71])}, "the packed rows have shape"),
         ("tied", {"width_0": 97, "shape_0": np.int64([24, 97])}, "matrix 0 weights have shape"),
+        ("attention", {"tile": 15}, "'tile' is 15"),
+        ("attention", {"workspace_bytes": 20000}, "workspace_bytes is 20000"),
+        ("attention", {"shared_workspace_bytes": 8}, "need a shared_workspace_bytes"),
+        ("attention", {"key_axes": [0, 1, 3, 2]}, "'key_axes' must order"),
+        ("attention", {"key_axes": [0, 0, 2, 3]}, "'key_axes' must order"),
+        ("attention", {"output_axes": [0, 1, 2]}, "differ in length"),
+        ("attention", {"guard": np.int64(3)}, "'guard' is out of range"),
+        ("attention", {"repeats": 3}, "heads are 2 and 6"),
+        ("group_query", {"kv_num_heads": 4}, "no multiple"),
+        ("group_query", {"num_heads": 10}, "does not hold 10 heads"),
+        ("group_query", {"scale": float("inf")}, "'scale' must be a finite"),
+        ("group_query", {"local_window_size": 0}, "'local_window_size' is 0"),
         ("version_1", {"hidden_size": 1}, "'sizes' disagrees"),
         ("four_bit", {"block_size_1": 48}, "block_size_1 must be one of"),
         ("four_bit", {"bits_2": 8}, "the packed matrix 2 weights have shape"),
@@ -175,9 +198,11 @@ def test_any_edit_gives_an_error_or_a_result(name, data):
     changes = {}
     for key in data.draw(st.lists(st.sampled_from(sorted(stated)), min_size=1, max_size=3)):
         tensors = st.lists(NUMBERS, max_size=4).map(lambda x: np.array(x, np.int64))
-        changes[key] = data.draw(tensors if isinstance(stated[key], np.ndarray) else NUMBERS)
+        lists = st.lists(st.integers(-1, 4), min_size=1, max_size=9) | st.permutations(range(4))
+        kinds = {np.ndarray: tensors, list: lists, float: st.floats(width=32)}
+        changes[key] = data.draw(kinds.get(type(stated[key]), NUMBERS))
     model = models.edited(fused(name), **changes)
-    feeds = models.draw(model, size=data.draw(st.sampled_from([0, 1, 27])))
+    feeds = draw(model, data.draw(st.sampled_from([0, 1, 27])))
     try:
         actual = run(model, feeds)
     except Exception as error:

@@ -119,6 +119,10 @@ class Driver:
         for name, value in models.attributes(node).items():
             if isinstance(value, int):
                 records.append(f"int {name} {value}\n".encode())
+            elif isinstance(value, float):
+                records.append(f"real {name} {value}\n".encode())
+            elif isinstance(value, list):
+                records.append(f"ints {name} {len(value)} {' '.join(map(str, value))}\n".encode())
             elif isinstance(value, np.ndarray):
                 numbers = " ".join(map(repr, value.ravel().tolist()))
                 records.append(f"tensor {name} {_code(value)} {value.size} {numbers}\n".encode())

@@ -86,7 +86,7 @@ def _form(replacement: Replacement, probe: Probe, shape: tuple[int, ...]) -> obj
     """Equal for sites that differ at most in their constants."""
     site = replacement.site
     attributes = [
-        (name, value if isinstance(value, int | str) else value.tobytes())
+        (name, value if isinstance(value, int | float | str | tuple) else value.tobytes())
         for name, value in replacement.attributes.items()
     ]
     weights = [(tensor.dtype, tensor.shape.numpy()) for tensor in replacement.form.weights.values()]
@@ -184,7 +184,10 @@ class _Trial:
             strays[subject] = max(strays[subject], _stray(actual, exact, dtype))
 
         for case, (replacement, dtype) in itertools.product(cases, self._typed_nodes()):
-            operands = [samples.in_type(array, dtype) for array in case.operands]
+            operands = [
+                samples.in_type(array, self._site.dtype if value in self._site.unwidened else dtype)
+                for value, array in zip(self._site.operands, case.operands, strict=True)
+            ]
             actual = self._runners.kernel(replacement, operands, weights)
             note("its kernel", actual, case.exact, dtype)
             error = max(error, _error(actual, case.exact, dtype))

@@ -48,16 +48,16 @@ class Estimate:
         return Estimate(self.value, self.noise + noise)
 
     def __add__(self, other: Estimate | float) -> Estimate:
-        other = _lift(other)
+        other = wide(other)
         return Estimate.rounded(self.value + other.value, self.noise + other.noise)
 
     def __mul__(self, other: Estimate | float) -> Estimate:
-        other = _lift(other)
+        other = wide(other)
         noise = self.noise * (np.abs(other.value) + other.noise) + other.noise * np.abs(self.value)
         return Estimate.rounded(self.value * other.value, noise)
 
 
-def _lift(x: Estimate | float) -> Estimate:
+def wide(x: Estimate | Array | float) -> Estimate:
     return x if isinstance(x, Estimate) else Estimate.exact(x)
 
 
@@ -116,6 +116,24 @@ def product(
         stray = np.sqrt(variance) + rounding * np.abs(sums)
         value[..., strip], noise[..., strip] = sums, Estimate.rounded(sums, stray).noise
     return Estimate(value, noise)
+
+
+def matmul(x: Estimate, y: Estimate) -> Estimate:
+    """Of two tensors. A factor that is exactly zero passes on no noise."""
+    rounding = EPSILON * math.sqrt(x.value.shape[-1]) / 4
+    sums = x.value @ y.value
+    variance = (x.noise**2 + (rounding * x.value) ** 2) @ y.value**2 + x.value**2 @ y.noise**2
+    return Estimate.rounded(sums, np.sqrt(variance) + rounding * np.abs(sums))
+
+
+def softmax(x: Estimate) -> Estimate:
+    """Along the last axis. A row that is all minus infinity gives NaN."""
+    below = x.value - x.value.max(-1, keepdims=True)
+    weights = np.exp(below)
+    weights /= weights.sum(-1, keepdims=True)
+    # A hidden score is not finite, or has no bound on its noise. It has no weight either.
+    own = np.where(weights > 0, weights * (x.noise + EPSILON * (2 - below)), 0)
+    return Estimate.rounded(weights, own + weights * own.sum(-1, keepdims=True))
 
 
 def mean(x: Estimate, axis: int, *, keepdims: bool) -> Estimate:

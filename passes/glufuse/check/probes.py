@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from glufuse import ops
 from glufuse.facts import CASTS, DEQUANTIZERS, Facts
+from glufuse.families.attention import Attention
 from glufuse.families.elementwise import Elementwise
 from glufuse.families.site import Site
 from glufuse.graphs import op_name
@@ -62,16 +63,19 @@ def make_probe(facts: Facts, site: Site, elementwise: Collection[str]) -> Probe:
             nodes.append(node)
 
     constants: dict[ir.Value, Constant] = {}
+    targets: dict[ir.Node, ir.Value] = {}
     gelu_nodes = site.gelu_nodes(facts)
     for node in nodes:
         is_gelu_factor = node in gelu_nodes and node.op_type in ("Mul", "Div")
         for value in facts.data_inputs(node):
             if value not in computed and value not in constants:
                 constants[value] = _constant(facts, value, site, is_gelu_factor)
+        if target := _target(node, site):
+            targets[node], constants[target.source] = target.source, target
 
     results = [output for node in nodes for output in node.outputs]
     index = {value: n for n, value in enumerate([*operands, *constants, *results])}
-    steps = tuple(_step(facts, node, index, site) for node in nodes)
+    steps = tuple(_step(facts, node, index, site, targets.get(node)) for node in nodes)
     outputs = tuple(index[output] for output in site.outputs)
     return Probe(
         operands, tuple(constants.values()), steps, outputs, index[derived] if derived else None
@@ -103,8 +107,20 @@ def _value_follows_gate(facts: Facts, site: Site, elementwise: Collection[str]) 
     return False
 
 
-def _step(facts: Facts, node: ir.Node, index: dict[ir.Value, int], site: Site) -> Step:
-    # The only Reshapes in a site are a pair that cancels, around an activation.
+def _target(node: ir.Node, site: Site) -> Constant | None:
+    """A Reshape's or an Expand's own target is for the model's sizes, not for the samples'."""
+    if not isinstance(site, Attention) or op_name(node) not in ("Expand", "Reshape"):
+        return None
+    sizes = site.sample_target(node.outputs[0], only_repeats=node.op_type == "Expand")
+    return Constant(ir.Value(), sizes, lambda: np.array(sizes, np.int64))
+
+
+def _step(
+    facts: Facts, node: ir.Node, index: dict[ir.Value, int], site: Site, target: ir.Value | None
+) -> Step:
+    if target:
+        return Step(node.op_type, (index[facts.data_inputs(node)[0]], index[target]), 1, ())
+    # Any other Reshape is one of a pair that cancels, around an activation.
     if op_name(node) in (*CASTS, "Reshape"):
         dtype = facts.dtype(node.outputs[0])
         to = ops.FLOAT32 if dtype in ops.FLOAT_TYPES else dtype or 0
@@ -114,7 +130,7 @@ def _step(facts: Facts, node: ir.Node, index: dict[ir.Value, int], site: Site) -
     for name, attribute in sorted(node.attributes.items()):
         is_list = isinstance(attribute.value, list)
         attributes.append((name, tuple(attribute.value) if is_list else attribute.value))
-    rounding: dict[str, int] = {}
+    rounding = dict(site.arithmetic)
     # The matrix with the smallest groups decides how rows are rounded.
     for matrix in sorted(site.matrices, key=lambda matrix: matrix.row_group or 0)[:1]:
         if op_name(node) in (*matrix.PRODUCTS, *matrix.LOOKUPS):

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from glufuse import ops
-from glufuse.check import estimates
-from glufuse.check.estimates import EPSILON, Estimate
+from glufuse.check import attention_reference, estimates
+from glufuse.check.estimates import EPSILON, Estimate, wide
 from glufuse.check.probes import Step
 from glufuse.shapes.known import Array
 
@@ -42,16 +42,16 @@ def evaluate(
             operands = [None if index is None else values[index] for index in step.inputs]
             result = _RULES[step.op](attributes, *operands)
             values += result if isinstance(result, tuple) else [result]
-    wide = [_wide(values[index]) for index in results]
-    return Estimate(side_by_side([x.value for x in wide]), side_by_side([x.noise for x in wide]))
+    found = [wide(values[index]) for index in results]
+    return Estimate(side_by_side([x.value for x in found]), side_by_side([x.noise for x in found]))
 
 
 def side_by_side(arrays: Sequence[Array]) -> Array:
-    return np.concatenate(arrays, axis=-1) if len(arrays) > 1 else arrays[0]
-
-
-def _wide(x: Estimate | Array) -> Estimate:
-    return x if isinstance(x, Estimate) else Estimate.exact(x)
+    """Row by row if they have the same rows, and otherwise flat."""
+    if len(arrays) == 1:
+        return arrays[0]
+    has_rows = len({array.shape[:-1] for array in arrays}) == 1
+    return np.concatenate(arrays, axis=-1 if has_rows else None)
 
 
 def _sigmoid(x: Estimate) -> Estimate:
@@ -153,11 +153,11 @@ def _pieces(x: Estimate, axis: int, sizes: Sequence[int] | None, count: int = 2)
 
 def _split(a: Attributes, x: Any, sizes: Array | None = None) -> tuple[Estimate, ...]:
     given = a.get("split") if sizes is None else sizes.tolist()
-    return tuple(_pieces(_wide(x), a.get("axis", 0), given, a["outputs"]))
+    return tuple(_pieces(wide(x), a.get("axis", 0), given, a["outputs"]))
 
 
 def _split_to_sequence(a: Attributes, x: Any, sizes: Array) -> list[Estimate]:
-    x, axis = _wide(x), a.get("axis", 0)
+    x, axis = wide(x), a.get("axis", 0)
     count = 0 if sizes.ndim else -(-x.value.shape[axis] // int(sizes))
     return _pieces(x, axis, sizes.tolist() if sizes.ndim else [int(sizes)] * count)
 
@@ -167,10 +167,10 @@ def _slice(a: Attributes, x: Any, *bounds: Array | None) -> Estimate:
         None if b is None else b.tolist() for b in (*bounds, None, None)[:4]
     )
     assert starts is not None and ends is not None
-    cuts = [slice(None)] * _wide(x).value.ndim
+    cuts = [slice(None)] * wide(x).value.ndim
     for index, axis in enumerate(axes or range(len(starts))):
         cuts[axis] = slice(starts[index], ends[index], steps[index] if steps else 1)
-    return _wide(x).moved(lambda array: array[tuple(cuts)])
+    return wide(x).moved(lambda array: array[tuple(cuts)])
 
 
 def _gather(a: Attributes, x: Any, indices: Array) -> Estimate:
@@ -183,35 +183,37 @@ def _gather(a: Attributes, x: Any, indices: Array) -> Estimate:
 
 def _mean(a: Attributes, x: Any, axes: Array | None = None) -> Estimate:
     (axis,) = a["axes"] if axes is None else axes.tolist()
-    return estimates.mean(_wide(x), axis, keepdims=bool(a.get("keepdims", 1)))
+    return estimates.mean(wide(x), axis, keepdims=bool(a.get("keepdims", 1)))
 
 
 def _normalization(a: Attributes, x: Any, weights: Array) -> tuple[Estimate, ...]:
-    x = _wide(x)
+    x = wide(x)
     if a.get("axis", -1) not in (-1, x.value.ndim - 1):
         raise ValueError("it normalizes over several axes")
     mean = estimates.mean(x * x, -1, keepdims=True) + float(a.get("epsilon", 1e-5))
     factor = estimates.apply(lambda u: u**-0.5, mean)
-    return (x * factor * _wide(weights), factor)[: a["outputs"]]
+    return (x * factor * wide(weights), factor)[: a["outputs"]]
 
 
 def _cumsum(a: Attributes, x: Any, given_axis: Array) -> Estimate:
     axis, order = given_axis.item(), -1 if a.get("reverse") else 1
-    x = _wide(x).moved(lambda array: np.moveaxis(array, axis, 0)[::order])
+    x = wide(x).moved(lambda array: np.moveaxis(array, axis, 0)[::order])
     if a.get("exclusive"):
         x = x.moved(lambda array: np.concatenate([np.zeros_like(array[:1]), array[:-1]]))
     return estimates.running_sum(x, 0).moved(lambda array: np.moveaxis(array[::order], 0, axis))
 
 
 def _product(a: Attributes, x: Any, columns: Callable[[slice], Array], width: int) -> Estimate:
-    x = _wide(x)
+    x = wide(x)
     if a.get("accuracy_level") == ops.INTEGER_ACCURACY_LEVEL:
         x = estimates.quantized(x, a["group"])
     return estimates.product(x, columns, width, is_16_bit=a.get("rounded_bits") == 16)
 
 
-def _matmul(a: Attributes, x: Any, matrix: Array, bias: Array | None = None) -> Estimate:
+def _matmul(a: Attributes, x: Any, matrix: Any, bias: Array | None = None) -> Estimate:
     """MatMul, Gemm and FusedMatMul."""
+    if isinstance(matrix, Estimate) or matrix.ndim > 2:
+        return estimates.matmul(wide(x), wide(matrix))
     if any(a.get(name) for name in ("transA", "transBatchA", "transBatchB")):
         raise ValueError("it transposes the rows of a product")
     matrix = matrix.T if a.get("transB") else matrix
@@ -219,7 +221,7 @@ def _matmul(a: Attributes, x: Any, matrix: Array, bias: Array | None = None) -> 
     if (alpha := float(a.get("alpha", 1))) != 1:
         result *= alpha
     beta = float(a.get("beta", 1))
-    return result + _wide(bias) * beta if bias is not None and beta else result
+    return result + wide(bias) * beta if bias is not None and beta else result
 
 
 def _einsum(a: Attributes, x: Any, matrix: Array) -> Estimate:
@@ -283,22 +285,23 @@ def _matmul_nbits(
         a = {**a, "accuracy_level": 0}
         # ONNX Runtime scales a code and a float zero point apart, and then subtracts.
         offsets = np.abs(zero_points.ravel().astype(np.float64) * scales.ravel())
-        norms = np.linalg.norm(_wide(x).value, axis=-1, keepdims=True)
+        norms = np.linalg.norm(wide(x).value, axis=-1, keepdims=True)
         noise = EPSILON * norms * offsets.reshape(width, -1).max(1)
 
     def columns(strip: slice) -> Array:
         return _dequantize(a, width, strip, packed, scales, zero_points)[:, :depth].T
 
     result = _product(a, x, columns, width).blurred(noise)
-    return _biased(result, None if bias is None else _wide(bias))
+    return _biased(result, None if bias is None else wide(bias))
 
 
 def _on_estimates(rule: Rule) -> Rule:
-    return lambda a, *operands: rule(a, *(None if x is None else _wide(x) for x in operands))
+    return lambda a, *operands: rule(a, *(None if x is None else wide(x) for x in operands))
 
 
 _RULES: dict[str, Rule] = {
     **{name: _on_estimates(rule) for name, rule in ELEMENTWISE.items()},
+    **attention_reference.RULES,
     "CumSum": _cumsum,
     "Einsum": _einsum,
     "Gather": _gather,

@@ -40,7 +40,7 @@ class Runners:
 
     def original(self, probe: Probe, inputs: Sequence[Array]) -> Array | None:
         """Without quantized activations. None if ONNX Runtime lacks one of the ops."""
-        inputs = [x if x.dtype.kind in "iu" else np.asarray(x, np.float32, "C") for x in inputs]
+        inputs = [x if x.dtype.kind in "iub" else np.asarray(x, np.float32, "C") for x in inputs]
         nodes, count = [], len(inputs)
         for step in probe.steps:
             domain, _, op_type = step.op.rpartition(".")
@@ -51,7 +51,7 @@ class Runners:
             count += step.outputs
         results = [f"v{index}" for index in probe.results]
         try:
-            session = self._session(self._serialize(nodes, inputs, results, None, []), False)
+            session = self._session(self._serialize(nodes, inputs, results, [], []), False)
         except Exception:  # ONNX Runtime's errors share no base class
             return None
         return _run(session, inputs)
@@ -85,11 +85,12 @@ class Runners:
         inputs = [ir.val(f"v{index}") for index in range(len(arrays))]
         by_role = dict(zip(replacement.form.weights, inputs[len(operands) :], strict=True))
         nodes = replacement.make_nodes(inputs[: len(operands)], by_role)
-        dtype = ir.DataType(nodes[-1].attributes.get_int("T", 0))
+        site, dtype = replacement.site, ir.DataType(nodes[-1].attributes.get_int("T", 0))
+        types = [site.dtype if output in site.unwidened else dtype for output in site.outputs]
         for index, value in enumerate(value for node in nodes for value in node.outputs):
             value.name = f"result{index}"
         protos = list(map(ir.serde.serialize_node, nodes))
-        model = self._serialize(protos, arrays, protos[-1].output, dtype, functions)
+        model = self._serialize(protos, arrays, protos[-1].output, types, functions)
         return _run(self._session(model, not functions), arrays)
 
     def _serialize(
@@ -97,7 +98,7 @@ class Runners:
         nodes: list[onnx.NodeProto],
         inputs: Sequence[Array],
         results: Sequence[str],
-        dtype: ir.DataType | None,
+        types: Sequence[ir.DataType],
         functions: list[onnx.FunctionProto],
     ) -> bytes:
         declared = [
@@ -105,9 +106,10 @@ class Runners:
             for n, array in enumerate(inputs)
         ]
         outputs, inner = list(map(helper.make_empty_tensor_value_info, results)), []
-        if dtype is not None:  # ONNX Runtime cannot infer the type that one of our nodes gives
-            outputs = [helper.make_tensor_value_info(name, dtype, None) for name in results]
-        if dtype == ops.BFLOAT16:  # which it cannot hand to numpy
+        if types:  # ONNX Runtime cannot infer those that one of our nodes gives
+            pairs = zip(results, types, strict=True)
+            outputs = [helper.make_tensor_value_info(name, dtype, None) for name, dtype in pairs]
+        if ops.BFLOAT16 in types:  # which it cannot hand to numpy
             nodes = [*nodes, helper.make_node("Cast", results, ["y"], to=ops.FLOAT32)]
             inner, outputs = outputs, [helper.make_empty_tensor_value_info("y")]
         graph = helper.make_graph(nodes, "probe", declared, outputs, value_info=inner)

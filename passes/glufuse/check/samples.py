@@ -74,8 +74,8 @@ def draw(site: Site, probe: Probe, shape: Shape) -> Iterator[list[Array]]:
 
 
 def in_type(array: Array, dtype: ir.DataType) -> Array:
-    """Integers stay as they are."""
-    return array if array.dtype.kind == "i" else array.astype(dtype.numpy())
+    """Integers and booleans stay as they are."""
+    return array if array.dtype.kind in "ib" else array.astype(dtype.numpy())
 
 
 def with_infinities(arrays: list[Array]) -> list[Array]:

@@ -140,13 +140,16 @@ app.command()(inspect)
 def workspace(
     op: Annotated[
         str,
-        typer.Argument(help="Swish, SwiGLU, ReGLU, GeGLU, MLP, Linear, CumSum or ReduceXorSum."),
+        typer.Argument(
+            help="Swish, SwiGLU, ReGLU, GeGLU, MLP, Linear, Attention, CumSum or ReduceXorSum."
+        ),
     ],
     shape: Annotated[
         str,
         typer.Option(
             metavar="A,B,...",
-            help="For MLP: rows,input,hidden,output. For Linear: rows,input,output.",
+            help="For MLP: rows,input,hidden,output. For Linear: rows,input,output. "
+            "For Attention: queries,key depth,value depth.",
         ),
     ],
     dtype: Annotated[

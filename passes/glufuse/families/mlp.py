@@ -43,13 +43,13 @@ class Mlp(Projecting):
             return super().measured
         return [*super().measured, self.reshape.outputs[0], self.activation.result]
 
-    def stand_in(self, op: Body, value: ir.Value) -> ir.Value:
+    def measure(self, op: Body, value: ir.Value) -> ir.Value:
         if self.reshape is None or value in super().measured:
-            return super().stand_in(op, value)
+            return super().measure(op, value)
         rows, hidden = op.entry(op.Shape(self.x), 0), op.integers([self.matrices[0].width])
         byte = ir.tensor(np.zeros(1, np.uint8))
         empty = op.ConstantOfShape(op.Concat(rows, hidden, axis=0), value=byte)
-        return op.Reshape(empty, self.reshape.inputs[1], **self.reshape.attributes)
+        return op.Shape(op.Reshape(empty, self.reshape.inputs[1], **self.reshape.attributes))
 
     def form(self, store: Store) -> Form:
         for matrix in self.matrices if self.is_gated else ():

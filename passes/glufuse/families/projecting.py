@@ -93,8 +93,8 @@ class Projecting(Site):
     def measured(self) -> Collection[ir.Value]:
         return [self.normalization.output] if self.normalization else []
 
-    def stand_in(self, op: Body, value: ir.Value) -> ir.Value:
-        return self.x
+    def measure(self, op: Body, value: ir.Value) -> ir.Value:
+        return op.Shape(self.x)
 
     def form(self, store: Store) -> Form:
         norm = self.normalization

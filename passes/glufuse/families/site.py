@@ -21,6 +21,7 @@ from glufuse.shapes.known import Array
 
 Inputs = Mapping[str, ir.Value]  # of a node or its function, by role
 Shape = tuple[int, ...]
+Attribute = int | float | tuple[int, ...] | Array
 
 # For samples: several vectors and a tail at every width.
 LONG_AXIS = 531
@@ -35,7 +36,7 @@ class Form:
     """A fused node, but for its plan and its operands."""
 
     op: str
-    attributes: Mapping[str, int | Array]
+    attributes: Mapping[str, Attribute]
     roles: Sequence[str]  # of its inputs, in order
     weights: Mapping[str, ir.TensorProtocol] = field(default_factory=dict)  # by role
     description: str | None = None  # of the weights
@@ -81,11 +82,15 @@ class Site(ABC):
 
     @property
     def measured(self) -> Collection[ir.Value]:
-        """Inner values that a Shape may read, since `stand_in` gives it another."""
+        """Inner values that a Shape may read, since `measure` works their shapes out."""
         return ()
 
-    def stand_in(self, op: Body, value: ir.Value) -> ir.Value:
+    def measure(self, op: Body, value: ir.Value) -> ir.Value:
         raise NotImplementedError
+
+    def place(self, facts: Facts) -> ir.Value:
+        """The output whose producer its node follows in the graph's order."""
+        return min(self.outputs, key=facts.position)
 
     # The node
 
@@ -107,6 +112,11 @@ class Site(ABC):
         is_fed = any(value.producer() and value.graph is graph for value in self.operands)
         return is_fed or any(reader.graph is graph for reader in facts.readers(self.output))
 
+    @property
+    def unwidened(self) -> Collection[ir.Value]:
+        """The operands and outputs that stay in 16 bits all the same."""
+        return ()
+
     @abstractmethod
     def plan(self, facts: Facts, options: Options) -> tiling.Plan: ...
 
@@ -122,6 +132,11 @@ class Site(ABC):
         return None
 
     # The check
+
+    @property
+    def arithmetic(self) -> Mapping[str, int]:
+        """How its node rounds, as further attributes for the float64 rules."""
+        return {}
 
     def gelu_nodes(self, facts: Facts) -> Collection[ir.Node]:
         return ()

@@ -12,7 +12,7 @@ from glufuse.families.elementwise import Elementwise
 from glufuse.families.site import Site
 from glufuse.formats.store import Store
 from glufuse.graphs import op_name
-from glufuse.match import activations, cumsum, profit, xor_sum
+from glufuse.match import activations, attention, attention_ops, cumsum, profit, xor_sum
 from glufuse.match.growth import Growth
 from glufuse.match.obstacles import Obstacles, Place
 from glufuse.match.precision import Precision
@@ -21,9 +21,8 @@ from glufuse.refusals import Code, Refusal, Refused
 
 Rule = Callable[[Facts, ir.Node, Collection[str]], Iterator[Site | Refusal]]
 
-_RULES: dict[str, Rule] = {
-    root: family.match for family in (activations, cumsum, xor_sum) for root in family.ROOTS
-}
+_FAMILIES = (activations, attention, attention_ops, cumsum, xor_sum)
+_RULES: dict[str, Rule] = {root: family.match for family in _FAMILIES for root in family.ROOTS}
 # Leaving one weight alone can split a site, and so change how another weight would be packed.
 _MOST_GROWTHS = 4
 
@@ -62,7 +61,7 @@ def find_sites(
         obstacles.held_twice |= twice
     unused = growth.absorbed | {site for site in pointwise if not site.has_op}
     sites = [site for site in (*found.sites, *growth.sites) if site not in unused]
-    sites.sort(key=lambda site: min(map(facts.position, site.outputs)), reverse=True)
+    sites.sort(key=lambda site: facts.position(site.place(facts)), reverse=True)
     refusals = [*found.refusals, *_shared_swishes(facts, sites, options.skip), *growth.refusals]
     return Matches(sites, sorted(refusals, key=lambda refusal: facts.position(refusal.output)))
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from glufuse import ops
 from glufuse.facts import Facts, optional
+from glufuse.families.attending import Attending
 from glufuse.families.mlp import Mlp
 from glufuse.families.projecting import Projecting
 from glufuse.families.site import Site
@@ -17,6 +18,7 @@ from glufuse.match import profit
 from glufuse.options import Options
 from glufuse.refusals import Code, Refused
 from glufuse.shapes.standard_ops import find_schema
+from glufuse.tiling import attention
 from glufuse.tiling.gemm import LEAST_WORKSPACE, MOST_WIDTH
 
 Place = tuple[str, ir.Value]  # a site's kind, and one of its outputs
@@ -95,9 +97,13 @@ class Obstacles:
     def _require_budget(self, site: Site) -> None:
         """For a gated MLP, as for the ops without weights, too small a budget is an error."""
         budget = self._options.workspace_budget
-        may_refuse = isinstance(site, Projecting) and not (isinstance(site, Mlp) and site.is_gated)
-        if may_refuse and budget is not None and budget < LEAST_WORKSPACE:
-            raise Refused(Code.BUDGET, f"it needs a workspace of {LEAST_WORKSPACE} bytes")
+        least = 0
+        if isinstance(site, Attending):
+            least = attention.workspace(attention.STEP, *site.depths)
+        elif isinstance(site, Projecting) and not (isinstance(site, Mlp) and site.is_gated):
+            least = LEAST_WORKSPACE
+        if budget is not None and budget < least:
+            raise Refused(Code.BUDGET, f"it needs a workspace of {least} bytes")
 
     def _require_profit(self, site: Site) -> None:
         if self._folded.issuperset(site.operands):

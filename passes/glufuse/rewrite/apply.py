@@ -11,10 +11,11 @@ from glufuse import ops, versions
 from glufuse.body import Body
 from glufuse.facts import Facts
 from glufuse.families.site import Site
-from glufuse.graphs import Names, op_name, remove_unused, substitute, values_of
+from glufuse.graphs import Names, op_name, remove_unused, substitute, turn_into_copy, values_of
 from glufuse.rewrite.float16 import Edge, keep_float32, open_edges
 from glufuse.rewrite.nodes import Replacement
 from glufuse.rewrite.stale import forget_stale_sizes
+from glufuse.shapes.known import MOST_RANK
 
 
 def apply(model: ir.Model, facts: Facts, replacements: Sequence[Replacement]) -> None:
@@ -41,7 +42,7 @@ def apply(model: ir.Model, facts: Facts, replacements: Sequence[Replacement]) ->
                 )
                 model.graph.register_initializer(stored[id(tensor)])
             weights[role] = stored[id(tensor)]
-        leftovers += site.outputs
+        leftovers += [*site.outputs, *site.measured]
         _redirect_shape_readers(facts, site, names)
         casts = _replace(facts, replacement, weights, names)
         edges += [Edge(site, cast) for value, cast in casts.items() if value in open_values]
@@ -71,11 +72,14 @@ def _redirect_shape_readers(facts: Facts, site: Site, names: Names) -> None:
         if not readers or value.graph is None:
             continue
         op = Body(facts.opsets[""])
-        stand_in = site.stand_in(op, value)
-        names.assign(op.nodes, f"{value.name}.stand_in")
-        value.graph.insert_before(readers[0], op.nodes)
+        shape = site.measure(op, value)
         for reader in readers:
-            reader.replace_input_with(0, stand_in)
+            start, end = (reader.attributes.get_int(name) for name in ("start", "end"))
+            bounds = [[start or 0], [MOST_RANK if end is None else end]]
+            part = op.Slice(shape, *map(op.integers, bounds)) if reader.attributes else shape
+            turn_into_copy(reader, part)
+        names.assign(op.nodes, f"{value.name}.shape")
+        value.graph.insert_before(readers[0], op.nodes)
 
 
 def _replace(
@@ -83,14 +87,15 @@ def _replace(
 ) -> dict[ir.Value, ir.Node]:
     """Returns the Casts around a widened node, by the site's value that each converts."""
     site = replacement.site
-    root = min(site.outputs, key=facts.position).producer()
+    root = site.place(facts).producer()
     assert root is not None and root.graph is not None
     casts: dict[ir.Value, ir.Node] = {}
     sources = {
         value: _reachable(value, root.graph, names) for value in dict.fromkeys(site.operands)
     }
     for operand in sources if replacement.is_widened else ():
-        if facts.dtype(operand) in ops.FLOAT_TYPES:
+        is_narrow = facts.dtype(operand) in (ops.FLOAT16, ops.BFLOAT16)
+        if is_narrow and operand not in site.unwidened:
             casts[operand] = _cast(sources[operand], ops.FLOAT32)
             sources[operand] = casts[operand].outputs[0]
     operands = [sources[value] for value in site.operands]
@@ -101,7 +106,7 @@ def _replace(
     fused.metadata_props.update(root.metadata_props)
     for old, result in zip(site.outputs, fused.outputs, strict=True):
         new = result
-        if replacement.is_widened:
+        if replacement.is_widened and old not in site.unwidened:
             result.name = names.fresh(f"{old.name}.float32")
             casts[old] = _cast(result, site.dtype)
             casts[old].name = names.fresh(f"{old.name}.cast")

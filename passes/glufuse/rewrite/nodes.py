@@ -14,13 +14,15 @@ from glufuse.families.site import Form, Site
 from glufuse.formats.store import Store
 from glufuse.options import Options
 
+_Stated = int | float | str | tuple[int, ...] | ir.TensorProtocol
+
 
 @dataclass(frozen=True)
 class Replacement:
     site: Site
     form: Form
     plan: tiling.Plan
-    attributes: Mapping[str, int | str | ir.TensorProtocol]
+    attributes: Mapping[str, _Stated]
     is_widened: bool  # the site is 16-bit, and its node takes and gives float32
     opset: int
 
@@ -45,7 +47,9 @@ class Replacement:
         graph = ir.Graph(list(inputs.values()), outputs, nodes=op.nodes, opset_imports=imports)
         # Each branch has numbered its own from zero. ONNX Runtime 1.20 needs the nodes named, too.
         for index, node in enumerate(graph.all_nodes()):
-            node.name, node.outputs[0].name = f"n{index}", f"t{index}"
+            node.name = f"n{index}"
+            for place, output in enumerate(node.outputs):
+                output.name = f"t{index}_{place}" if place else f"t{index}"
         # onnx's reference evaluator wants every declared attribute on every node.
         names = sorted(self.attributes.keys() - {"workspace_max"})
         declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in names]
@@ -54,12 +58,13 @@ class Replacement:
 
 def prepare(facts: Facts, site: Site, options: Options, store: Store) -> Replacement:
     plan, form, is_widened = site.plan(facts, options), site.form(store), site.needs_float32(facts)
-    attributes: dict[str, int | str | ir.TensorProtocol] = {
-        name: value if isinstance(value, int) else ir.tensor(value)
+    attributes: dict[str, _Stated] = {
+        name: value if isinstance(value, int | float | tuple) else ir.tensor(value)
         for name, value in form.attributes.items()
     }
+    gives_float32 = is_widened and site.output not in site.unwidened
     attributes |= {
-        "T": int(ops.FLOAT32 if is_widened else facts.dtype(site.output) or site.dtype),
+        "T": int(ops.FLOAT32 if gives_float32 else facts.dtype(site.output) or site.dtype),
         "target": options.target.name,
         "tile": plan.tile,
         "workspace_bytes": plan.workspace_bytes,

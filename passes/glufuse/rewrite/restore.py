@@ -113,7 +113,7 @@ def _recipe(model: ir.Model, node: ir.Node, inputs: list[Recipe]) -> Recipe:
 
 
 def _drop_no_ops(model: ir.Model, nodes: list[ir.Node]) -> None:
-    """A body casts, scales and adds whether or not its node needs to."""
+    """A body casts, moves, scales and adds whether or not its node needs to."""
     facts, new = Facts(model), set(nodes)
     for node in nodes:
         source, output = node.inputs[0] if node.inputs else None, node.outputs[0]
@@ -135,7 +135,10 @@ def _changes_nothing(facts: Facts, node: ir.Node) -> bool:
     if node.op_type == "Cast":
         source = node.inputs[0]
         return source is not None and facts.dtype(source) == node.attributes.get_int("to")
-    neutral = {"Mul": 1, "Add": 0}.get(node.op_type, math.nan)
+    if node.op_type == "Transpose":
+        order = node.attributes.get_ints("perm")
+        return order is not None and list(order) == sorted(order)
+    neutral = {"Mul": 1, "Add": 0, "Reshape": 0}.get(node.op_type, math.nan)
     other = node.inputs[-1]
     tensor = stored_tensor(other) if other and not math.isnan(neutral) else None
     return tensor is not None and bool(np.all(tensor.numpy() == neutral))

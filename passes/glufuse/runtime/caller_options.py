@@ -30,8 +30,9 @@ _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _WRITE_A_MODEL = ("ep.context_enable", "session.compile_only")
 # Under these ONNX Runtime computes a kind of site differently than our kernels do.
 _CHANGE_KINDS = {
-    "optimization.enable_gelu_approximation": ["GeGLU"],
-    "mlas.qnbit.force_fp32": ["MLP", "Linear"],
+    "optimization.enable_gelu_approximation": ("1", ["GeGLU"]),
+    "mlas.qnbit.force_fp32": ("1", ["MLP", "Linear"]),
+    "session.gqa_value_layout": ("BNHS", ["Attention"]),
 }
 _QDQ_DEFAULTS = {"session.disable_quant_qdq": "0", "session.qdq_matmulnbits_accuracy_level": "4"}
 _QDQ_DEFAULTS |= {"session.qdq_matmulnbits_block_size": "0"}
@@ -70,9 +71,10 @@ class CallerOptions:
 
     @property
     def changed_kinds(self) -> list[str]:
-        return [
-            kind for key in _CHANGE_KINDS if self.entry(key) == "1" for kind in _CHANGE_KINDS[key]
-        ]
+        kinds: list[str] = []
+        for key, (value, changed) in _CHANGE_KINDS.items():
+            kinds += changed if self.entry(key) == value else []
+        return kinds
 
     def fuses_dequantizers(self, disabled_optimizers: Collection[str] | None) -> bool:
         """Whether ONNX Runtime treats a product with dequantized weights as it does by default."""

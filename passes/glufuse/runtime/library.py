@@ -106,6 +106,11 @@ def library_narrows_float16() -> bool:
     return overflows(True) and not overflows(False)
 
 
+def windows_exclude_the_query() -> bool:
+    """Whether GroupQueryAttention sees a query's own key besides those of its local window."""
+    return tuple(map(int, ort.__version__.split(".")[:2])) < (1, 24)
+
+
 def load_warnings(model: ir.Model) -> list[str]:
     opset, runtime = model.opset_imports[""], f"ONNX Runtime {ort.__version__}"
     if not loads(opset):

@@ -123,9 +123,24 @@ def _broadcast(first: Dims | None, second: Dims | None) -> Dims | None:
     return tuple(dims[::-1])
 
 
+def _fused_attention(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    if "kv_num_heads" in node.attributes:
+        past = inputs[1 if node.op_type.startswith("Packed") else 3]
+        return [*_attention(node, inputs), *[past.with_dims((None,) * 4)] * 2]
+    rank = len(node.attributes.get_ints("output_axes") or ())
+    shape = node.attributes.get_tensor("output_shape")
+    sizes = [size or None for size in shape.numpy().tolist()] if shape else []
+    if len(sizes) == rank and inputs[2].dims:
+        sizes[-1] = inputs[2].dims[-1]
+    presents = [past.with_dims((None,) * rank) for past in inputs[6:]]
+    return [Known(ops.FLOAT32, tuple(sizes) or None), *presents]
+
+
 def _fused(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     attributes, x = node.attributes, inputs[0]
     result = Known(ir.DataType(attributes.get_int("T", 0)) or None)
+    if "output_axes" in attributes or "kv_num_heads" in attributes:
+        return _fused_attention(node, inputs)
     if "normalizes" in attributes:
         return _projected(node, inputs)
     if "depth_0" in attributes:

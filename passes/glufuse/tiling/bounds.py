@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from glufuse import ops
 from glufuse.errors import GlufuseError
-from glufuse.tiling import gemm
+from glufuse.tiling import attention, gemm
 
 ALIGNMENT = 32
 LEAST_BUFFER = 256
@@ -50,7 +50,7 @@ def live_buffers(
 ) -> LiveBuffers:
     """How `workspace_bounds(...).max` grows with the input."""
     size = element_size(op, dtype)
-    if op in gemm.KINDS:
+    if op in (*gemm.KINDS, attention.KIND):
         raise GlufuseError(f"the workspace of {op} does not grow with its input")
     if op == "ReduceXorSum":
         return LiveBuffers(2 if reuse_source else 3, 0)
@@ -71,7 +71,7 @@ def workspace_bounds(
     last_axis: bool = True,
     reuse_source: bool = False,
 ) -> Bounds:
-    """The bounds of `op` on a tensor, or on a shape as `plan` takes it for MLP and Linear."""
+    """The bounds of `op` on a tensor, or for ops with products on a shape as `plan` takes it."""
     size = element_size(op, dtype)
     if not all(isinstance(extent, numbers.Integral) for extent in shape):
         raise GlufuseError(f"shape {list(shape)} has a dynamic dimension; bounds need sizes")
@@ -81,6 +81,9 @@ def workspace_bounds(
     if op in gemm.KINDS:
         gemm.require_rank(op, sizes)
         return Bounds(gemm.LEAST_WORKSPACE, gemm.most_workspace(sizes[0], sizes[2]))
+    if op == attention.KIND:
+        tiles, depths = (attention.STEP, attention.MOST_QUERIES), attention.depths_of(sizes)
+        return Bounds(*(attention.workspace(queries, *depths) for queries in tiles))
     buffers, extra = live_buffers(op, dtype, last_axis=last_axis, reuse_source=reuse_source)
     if op == "CumSum":
         return _scan_bounds(sizes, size, buffers * size, last_axis)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from glufuse.errors import GlufuseError
-from glufuse.tiling import bounds, gemm
+from glufuse.tiling import attention, bounds, gemm
 from glufuse.tiling.bounds import ALIGNMENT, SCAN_ROWS, workspace_bounds
 from glufuse.tiling.targets import CPU, Target, find_target
 
@@ -94,6 +94,7 @@ def plan(
 
     CumSum's shape is folded to [outer, inner]. An MLP's is [rows, input, hidden, output] and a
     Linear's [rows, input, output]; `integer` says that they compute with 8-bit activations.
+    Attention's is [queries, key depth, value depth].
     """
     request = _Request(
         op, dtype, bounds.element_size(op, dtype), find_target(target), workspace_budget
@@ -104,6 +105,8 @@ def plan(
         raise GlufuseError(f"shape {list(shape)} is empty; every size must be at least 1")
     if op in gemm.KINDS:
         return _plan_product(request, shape, integer)
+    if op == attention.KIND:
+        return _plan_attention(request, shape)
     if op == "CumSum":
         if not shape:
             raise GlufuseError("CumSum needs a shape of rank 1 or more")
@@ -199,3 +202,15 @@ def _plan_product(request: _Request, shape: Sequence[int | None], integer: bool)
     return Plan(
         tile, "hidden units", sizes[1], *spaces, {"row_block": row_block, **attributes}, note
     )
+
+
+def _plan_attention(request: _Request, shape: Sequence[int | None]) -> Plan:
+    depths = attention.depths_of(shape)
+    least, most = workspace_bounds(request.op, [1, *depths], request.dtype)
+    request.require(least)
+    room = most if request.target is CPU else request.target.usable_bytes // 2
+    room, tile = min(room, request.budget or room), attention.MOST_QUERIES
+    while tile > attention.STEP and attention.workspace(tile, *depths) > room:
+        tile -= attention.STEP
+    shared = {"shared_workspace_bytes": attention.shared_workspace(depths[1])}
+    return Plan(tile, "queries", shape[0], attention.workspace(tile, *depths), least, most, shared)

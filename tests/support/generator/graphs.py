@@ -6,10 +6,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from support.generator import disguises, projections, sites
+from support.generator import attention, disguises, projections, sites
 from support.generator.scope import Plan, Scope, code
 
 MOST_DEPTH = 2
+STAGES = [*sites.STAGES, *projections.STAGES, *attention.STAGES]
 BOOL, INT64 = onnx.TensorProto.BOOL, onnx.TensorProto.INT64
 
 
@@ -33,7 +34,7 @@ def chain(scope, x, length):
             x = plan.pick(*disguises.STAGES)(scope, x)
         # Only an activation right between the Casts is a bfloat16 site.
         is_bare = own == "bfloat16" and plan.chance(0.25)
-        x = (sites.swish if is_bare else plan.pick(*sites.STAGES, *projections.STAGES))(scope, x)
+        x = (sites.swish if is_bare else plan.pick(*STAGES))(scope, x)
         if plan.chance(0.3):
             x = disguises.divided_by_rows(scope, x)
         # Products of products would grow without bound.

@@ -1,0 +1,83 @@
+"""Attention: the node against GroupQueryAttention, and whole models on long contexts."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import resource
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import attention_models
+import harness
+from attention_models import Sizes
+
+from glufuse import files
+from glufuse.runtime.inputs import make_inputs
+
+# Heads of queries, heads of keys, and depth: SmolLM2-135M's and Llama 3 8B's.
+HEADS = [(9, 3, 64), (32, 8, 128)]
+LENGTHS = [(16, 16), (128, 128), (512, 512), (1024, 1024), (2048, 2048), (1, 65), (1, 2001)]
+# A model's layers each have a cache, so none stays in the processor's from token to token.
+LAYERS = 30
+LONG_MODELS = {
+    "smollm2-genai-int4": ("sequence_length", "past_sequence_length"),
+    "smollm2": ("seq", "past_seq"),
+}
+
+
+def layers(session: Any, feeds: harness.Feeds, sizes: Sizes, count: int) -> Callable[[], object]:
+    runners = [harness.bound_runner(session, feeds, sizes.keys) for _ in range(count)]
+    return lambda: [run() for run in runners]
+
+
+def nodes() -> None:
+    harness.header("Heads", "Work", "Stock", "glufuse", "Speed-up")
+    for heads in HEADS:
+        for queries, keys in LENGTHS:
+            sizes = Sizes(queries, keys, *heads)
+            model, feeds = attention_models.group_query("float32", sizes)
+            count = LAYERS if queries == 1 else 1
+            with harness.optimized(model) as paths:
+                sessions = (harness.session(p, plugin=bool(n)) for n, p in enumerate(paths))
+                result = harness.compare(*(layers(s, feeds, sizes, count) for s in sessions))
+            work = f"{keys:,} tokens" if queries > 1 else f"decode@{keys - 1:,}, {count} caches"
+            harness.row("{} on {}, depth {}".format(*heads), work, *harness.times(result))
+
+
+def run_once(path: Path, plugin: bool, dims: dict[str, int]) -> tuple[float, int]:
+    """Seconds and peak bytes, in a process of its own."""
+    feeds = make_inputs(files.load(path).model, None, dims, 0)
+    session = harness.session(path, plugin=plugin)
+    start = time.perf_counter()
+    session.run(None, feeds)
+    return time.perf_counter() - start, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def long_prompts(root: Path) -> None:
+    harness.header("Model", "Tokens", "Stock", "glufuse", "Peak memory, stock", "glufuse")
+    for name, (tokens, cached) in LONG_MODELS.items():
+        with harness.optimized(root / name / "model.onnx") as paths:
+            for length in (800, 8000):
+                results = []
+                for plugin, path in enumerate(paths):
+                    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                        run = pool.submit(run_once, path, bool(plugin), {tokens: length, cached: 0})
+                        results.append(run.result())
+                times = [harness.duration(seconds) for seconds, _ in results]
+                peaks = [f"{peak / 1e6:,.0f} MB" for _, peak in results]
+                harness.row(name, f"{length:,}", *times, *peaks)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, nargs="?", help="of the models, for the long prompts")
+    folder = parser.parse_args().folder
+    long_prompts(folder) if folder else nodes()
+
+
+if __name__ == "__main__":
+    main()

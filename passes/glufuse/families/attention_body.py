@@ -1,0 +1,113 @@
+"""The function of Attention and CachedAttention, in standard ops."""
+
+from __future__ import annotations
+
+import enum
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse import ops
+from glufuse.body import Body, Reference
+from glufuse.families.heads import DEPTH, HEAD, POSITION
+from glufuse.families.site import Inputs
+
+
+class Causal(enum.IntEnum):
+    """Where the first query stands among the keys. None sees a later one."""
+
+    NO = 0
+    AFTER_PAST = 1
+    AT_THE_END = 2  # and the lowest float is added to the later keys' scores, not minus infinity
+
+
+class Guard(enum.IntEnum):
+    """Which rows of probabilities become zeros."""
+
+    NONE = 0
+    NAN_ROWS = 1
+    HIDDEN_ROWS = 2  # whose scores are all the lowest float, or less
+
+
+def record(op: Body, inputs: Inputs, *, is_half: bool) -> list[ir.Value]:
+    query, fresh, value = (_ordered(op, inputs[role], role) for role in ("query", "key", "value"))
+    key, presents = fresh, []
+    if "past_key" in inputs:
+        for role, new in (("past_key", fresh), ("past_value", value)):
+            stored = op.Cast(new, to=int(ops.FLOAT16)) if is_half else new
+            presents.append(op.Concat(inputs[role], stored, axis=POSITION))
+        key, value = map(op.widen, presents) if is_half else presents
+    repeated = [_repeat(op, x, query) for x in (key, value)]
+    turned = op.Transpose(repeated[0], perm=Reference("swapped_axes", ir.AttributeType.INTS))
+    scores = op.Mul(op.MatMul(query, turned), op.parameter("scale"))
+    weights = _soften(op, _mask(op, scores, inputs, fresh))
+    result = _ordered(op, op.MatMul(weights, repeated[1]), "output")
+    return [op.Reshape(result, op.parameter("output_shape")), *presents]
+
+
+def _ordered(op: Body, x: ir.Value, role: str) -> ir.Value:
+    return op.Transpose(x, perm=Reference(f"{role}_axes", ir.AttributeType.INTS))
+
+
+def _repeat(op: Body, x: ir.Value, query: ir.Value) -> ir.Value:
+    def repeat(op: Body, sizes: ir.Value) -> ir.Value:
+        copies = op.Expand(op.along("Unsqueeze", x, [HEAD]), sizes)
+        return op.Reshape(copies, op.Mul(op.Shape(x), sizes))
+
+    def as_stated(op: Body) -> ir.Value:
+        return repeat(op, op.parameter("repeated_sizes"))
+
+    def as_needed(op: Body) -> ir.Value:
+        bounds = op.integers([HEAD]), op.integers([POSITION])
+        count = op.Div(*(op.Slice(op.Shape(heads), *bounds) for heads in (query, x)))
+        batch = op.Slice(op.parameter("repeated_sizes"), op.integers([0]), bounds[0])
+        return repeat(op, op.Concat(batch, count, op.integers([1, 1]), axis=0))
+
+    return op.when("repeating", 0, as_needed, op.when("repeating", 2, as_stated, x))
+
+
+def _mask(op: Body, scores: ir.Value, inputs: Inputs, fresh: ir.Value) -> ir.Value:
+    def cap(op: Body) -> ir.Value:
+        return op.Mul(op.Tanh(op.Div(scores, op.parameter("softcap"))), op.parameter("softcap"))
+
+    def select(op: Body) -> ir.Value:
+        return op.Where(inputs["keep"], biased, op.parameter("fill"))
+
+    def after_past(op: Body) -> ir.Value:
+        return op.Where(_is_later(op, masked, fresh), op.number(-math.inf), masked)
+
+    def at_the_end(op: Body) -> ir.Value:
+        is_later = _is_later(op, masked, masked)
+        return op.Add(masked, op.Where(is_later, op.number(-ops.FLOAT32_MAX), op.number(0)))
+
+    biased = op.Add(op.when("is_capped", 1, cap, scores), inputs["bias"])
+    masked = op.Add(op.when("has_keep", 1, select, biased), inputs["mask"])
+    result = op.when("causal", Causal.AFTER_PAST, after_past, masked)
+    return op.when("causal", Causal.AT_THE_END, at_the_end, result)
+
+
+def _is_later(op: Body, scores: ir.Value, last: ir.Value) -> ir.Value:
+    """For each query and key, if the first query stands as far from the end as `last` is long."""
+
+    def size(x: ir.Value, axis: int) -> ir.Value:
+        return op.Gather(op.Shape(x), op.integers(axis))
+
+    zero, one, keys = op.integers(0), op.integers(1), size(scores, DEPTH)
+    first = op.Sub(keys, size(last, POSITION))
+    positions = op.Add(op.Range(zero, size(scores, POSITION), one), first)
+    return op.Greater(op.Range(zero, keys, one), op.along("Unsqueeze", positions, [1]))
+
+
+def _soften(op: Body, scores: ir.Value) -> ir.Value:
+    def without_nan(op: Body) -> ir.Value:
+        return op.Where(op.IsNaN(weights), op.number(0), weights)
+
+    def without_hidden(op: Body) -> ir.Value:
+        above_lowest = op.number(np.nextafter(np.float32(-ops.FLOAT32_MAX), np.float32(0)))
+        is_hidden = op.Less(op.along("ReduceMax", scores, [-1]), above_lowest)
+        return op.Where(is_hidden, op.number(0), weights)
+
+    weights = op.Softmax(scores, axis=-1)
+    result = op.when("guard", Guard.NAN_ROWS, without_nan, weights)
+    return op.when("guard", Guard.HIDDEN_ROWS, without_hidden, result)

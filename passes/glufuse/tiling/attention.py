@@ -1,0 +1,33 @@
+"""The limits of attention. plugin/attention/ has the same formulas."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from glufuse.errors import GlufuseError
+from glufuse.tiling.gemm import round_up
+
+KIND = "Attention"
+STEP = 16  # of a tile's queries, and of the depths in scratch
+MOST_QUERIES = 48
+_KEYS = 64
+_MOST_PARTIALS = 512
+
+
+def depths_of(shape: Sequence[int | None]) -> tuple[int, int]:
+    if len(shape) != 3 or shape[1] is None or shape[2] is None:
+        raise GlufuseError(
+            f"Attention's shape is [queries, key depth, value depth], not {list(shape)}"
+        )
+    return shape[1], shape[2]
+
+
+def workspace(queries: int, depth: int, value_depth: int) -> int:
+    """A tile's scores, queries and sums, and one tile of keys or values as float32."""
+    keys, values = round_up(depth, STEP), round_up(value_depth, STEP)
+    return 4 * (queries * (_KEYS + keys + values) + _KEYS * max(keys, values))
+
+
+def shared_workspace(value_depth: int) -> int:
+    """The results of threads that each take a part of the keys, with their maxima and sums."""
+    return 4 * _MOST_PARTIALS * (value_depth + 2)

@@ -1,0 +1,102 @@
+// The steps of attention on one tile of scores, as a table for each instruction set.
+#pragma once
+
+#include "kernels/kernels.h"
+
+namespace glufuse {
+
+// Keys are taken in tiles of this many, from key 0. It is fixed so that the order of the
+// additions, and so every bit of the result, is the same under any plan.
+constexpr size_t kKeyTile = 64;
+constexpr size_t kMostQueryRows = 48;
+// Scratch is padded to this many floats: a whole vector at every width.
+constexpr size_t kAttentionStep = 16;
+
+// Many queries lie across the lanes, as [key][query], so that no step needs a sum of lanes.
+// A few lie as [query][key], with a stride of kKeyTile.
+struct Scores {
+  float* values;
+  size_t rows, keys;
+  size_t stride;
+  bool is_few;
+};
+
+struct FloatRows {
+  const float* data;
+  size_t stride, depth;
+};
+
+// Rows to prefetch, one for each key. An address, not a pointer: they may lie past the tensor.
+struct RowsAhead {
+  uintptr_t address;
+  size_t stride, bytes;
+};
+
+// A mask's entries for one tile: float32, or bytes that are 0 or 1.
+struct MaskRows {
+  const char* rows[kMostQueryRows];  // at key 0; the last is repeated to the end
+  bool is_boolean;
+  bool is_uniform;  // one entry serves all keys
+  size_t first_key;
+};
+
+// It is all numbers if there is a NaN.
+struct Range {
+  float low, high;
+};
+
+// For each query, the keys of a tile that it sees.
+struct Windows {
+  int32_t begin[kMostQueryRows], end[kMostQueryRows];
+  bool adds_lowest;  // to the other scores, which otherwise become minus infinity
+};
+
+// Of each query, so far.
+struct RunningSoftmax {
+  float maxima[kMostQueryRows];  // never below the lowest finite float
+  float sums[kMostQueryRows];    // of exp(score - maximum)
+  float decays[kMostQueryRows];  // what the last tile multiplied the earlier weights by
+};
+
+// Turns `pairs` pairs of a row: its first two runs of that length, or its first neighbours.
+struct Rotation {
+  const void *cosines, *sines;  // of the row's type, with `pairs` values for each row
+  size_t pairs;
+  bool interleaved;
+};
+
+// to = rotation(from) * factor, between float32 and float16.
+struct RowCopy {
+  Type from_type, to_type;
+  const void* from;
+  void* to;
+  size_t depth;
+  bool pads = false;  // with zeros, to a whole vector
+  float factor = 1;
+  Rotation rotation = {};
+  size_t rows = 1, from_stride = 0, to_stride = 0;  // in bytes
+};
+
+struct AttentionKernels {
+  size_t lanes;
+  size_t most_few_rows;
+  void (*copy)(const RowCopy&);
+  // To [depth][stride]. The rows and their depth are padded to whole vectors.
+  void (*transpose)(const FloatRows&, size_t rows, float* out, size_t stride);
+  // A few queries are rows, and they and the keys are padded. Many are transposed.
+  void (*score)(const Scores&, const FloatRows& queries, const FloatRows& keys, RowsAhead);
+  void (*cap)(const Scores&, float limit);  // limit * tanh(score)
+  // Adds a float mask. Where a boolean one is 0, the score becomes `fill`.
+  void (*mask)(const Scores&, const MaskRows&, float fill);
+  void (*confine)(const Scores&, const Windows&);
+  // Turns the scores into weights.
+  void (*soften)(const Scores&, RunningSoftmax&);
+  // sums[row] = sums[row] * decays[row] + weights[row] . values, which are padded.
+  void (*weigh)(const Scores&, const FloatRows& values, const float* decays, float* sums,
+                size_t stride, RowsAhead);
+  Range (*range)(const MaskRows&, size_t rows, size_t keys);
+  // Of the magnitudes. It is not finite if one of them is not.
+  float (*largest)(Type, const void* data, size_t stride, size_t rows, size_t depth);
+};
+
+}  // namespace glufuse

@@ -1,0 +1,186 @@
+// Attention on tensors of heads, which broadcast as in MatMul, with or without a cache.
+#include "attention/driver.h"
+
+namespace glufuse {
+namespace {
+
+enum Input : size_t { kQuery, kKey, kValue, kBias, kKeep, kMask, kPastKey, kPastValue };
+// The values are those of the attribute `causal`.
+enum Causal { kNotCausal, kAfterPast, kAtTheEnd };
+constexpr size_t kMostRank = 4;
+
+Shape ReadAxes(const Attributes& attributes, const std::string& name) {
+  const Shape axes = attributes.FindInts(name).value_or(Shape{});
+  const int64_t ordered[kMostRank] = {0, 1, 2, 3};
+  const bool is_valid = axes.size() >= 2 && axes.size() <= kMostRank &&
+                        std::is_permutation(axes.begin(), axes.end(), ordered) &&
+                        size_t(axes.back()) + 1 == axes.size();
+  if (!is_valid) Fail("attribute '" + name + "' must order 2 to 4 axes, and keep the last");
+  return axes;
+}
+
+int64_t ReadChoice(const Attributes& attributes, const std::string& name, double most) {
+  const double value = attributes.Values(name, Type::kInt64, 1)[0];
+  if (value < 0 || value > most) Fail("attribute '" + name + "' is out of range");
+  return int64_t(value);
+}
+
+size_t Broadcast(std::initializer_list<size_t> sizes, const char* what) {
+  size_t result = 1;
+  for (const size_t size : sizes) {
+    if (size != 1 && result != 1 && size != result) {
+      Fail(std::string("the inputs' ") + what + " are " + std::to_string(result) + " and " +
+           std::to_string(size) + ", which do not broadcast");
+    }
+    if (size != 1) result = size;
+  }
+  return result;
+}
+
+class Attention : public Kernel {
+ public:
+  Attention(bool has_cache, const Attributes& attributes, const InstructionSet& set)
+      : driver_(attributes, set),
+        has_cache_(has_cache),
+        axes_{ReadAxes(attributes, "query_axes"), ReadAxes(attributes, "key_axes"),
+              ReadAxes(attributes, "value_axes")},
+        output_axes_(ReadAxes(attributes, "output_axes")),
+        rank_(output_axes_.size()),
+        repeats_(size_t(attributes.Int("repeats", 0, kMaxTile))),
+        causal_(Causal(ReadChoice(attributes, "causal", kAtTheEnd))),
+        merges_heads_(attributes.Int("merges_heads", 0, 1)),
+        has_mask_{attributes.Int("has_bias", 0, 1) == 1, ReadChoice(attributes, "has_keep", 1) == 1,
+                  attributes.Int("has_mask", 0, 1) == 1} {
+    for (const Shape& axes : axes_) {
+      if (axes.size() != rank_) Fail("the attributes of the axes differ in length");
+    }
+    if (rank_ == 2 && repeats_ > 1) Fail("tensors of rank 2 have no heads to repeat");
+    settings_.scale = attributes.Float("scale");
+    settings_.softcap = ReadChoice(attributes, "is_capped", 1) ? attributes.Float("softcap") : 0;
+    settings_.fill = attributes.Float("fill");
+    settings_.guard = Guard(ReadChoice(attributes, "guard", int(Guard::kHiddenRows)));
+  }
+
+  void Run(Context& context) const override {
+    Problem problem = settings_;
+    problem.query = Read(context, kQuery, axes_[kQuery]);
+    problem.key = Read(context, kKey, axes_[kKey]);
+    problem.value = Read(context, kValue, axes_[kValue]);
+    problem.bias = ReadMask(context, kBias);
+    problem.keep = ReadMask(context, kKeep);
+    problem.mask = ReadMask(context, kMask);
+    if (problem.query.depth != problem.key.depth) Fail("the queries and keys differ in depth");
+    Cache caches[2];
+    if (has_cache_) {
+      caches[0] = Append(context, kPastKey, problem.key);
+      caches[1] = Append(context, kPastValue, problem.value);
+      problem.key = caches[0].present;
+      problem.value = caches[1].present;
+    }
+    Measure(context, problem);
+    Visibility& visibility = problem.visibility;
+    visibility.is_causal = causal_ != kNotCausal;
+    visibility.adds_lowest = causal_ == kAtTheEnd;
+    if (causal_ == kAfterPast) visibility.first_position = caches[0].kept;
+    driver_.Run(context, problem, has_cache_ ? &caches : nullptr);
+  }
+
+ private:
+  Heads Read(Context& context, size_t index, const Shape& axes) const {
+    const Tensor tensor = context.Input(index);
+    if (tensor.shape.size() != rank_) {
+      Fail("input " + std::to_string(index) + " has the shape " + Describe(tensor.shape) +
+           ", but needs rank " + std::to_string(rank_));
+    }
+    return ViewOf(tensor.type, tensor.data, tensor.shape, axes);
+  }
+
+  Heads ReadMask(Context& context, Input index) const {
+    if (!has_mask_[index - kBias]) return {};
+    const Tensor tensor = context.Input(index);
+    if (tensor.shape.size() > rank_) {
+      Fail("a mask of the shape " + Describe(tensor.shape) + " has more axes than the scores");
+    }
+    return ViewOf(tensor.type, tensor.data, tensor.shape);
+  }
+
+  Shape ShapeOf(size_t batches, size_t heads, size_t positions, size_t depth) const {
+    const int64_t sizes[] = {int64_t(batches), int64_t(heads), int64_t(positions), int64_t(depth)};
+    return Shape(std::end(sizes) - rank_, std::end(sizes));
+  }
+
+  Cache Append(Context& context, Input index, const Heads& fresh) const {
+    const Heads past = Read(context, index, {});
+    if (past.batches != fresh.batches || past.heads != fresh.heads || past.depth != fresh.depth) {
+      Fail("the cache in input " + std::to_string(index) + " does not match what is appended");
+    }
+    const Shape shape =
+        ShapeOf(past.batches, past.heads, past.positions + fresh.positions, past.depth);
+    void* present = context.Output(shape, 1 + index - kPastKey);
+    return {past, fresh, ViewOf(past.type, present, shape), past.positions};
+  }
+
+  // Works out the sizes of the scores, and makes the output.
+  void Measure(Context& context, Problem& problem) const {
+    const Heads &q = problem.query, &k = problem.key, &v = problem.value;
+    const Heads &bias = problem.bias, &keep = problem.keep, &mask = problem.mask;
+    const size_t repeats =
+        repeats_ ? repeats_ : std::max<size_t>(k.heads ? q.heads / k.heads : 1, 1);
+    if (std::max(k.heads, v.heads) > SIZE_MAX / 2 / repeats) Fail("there are too many heads");
+    const size_t batches = Broadcast(
+        {q.batches, k.batches, v.batches, bias.batches, keep.batches, mask.batches}, "batches");
+    const size_t heads = Broadcast(
+        {q.heads, k.heads * repeats, v.heads * repeats, bias.heads, keep.heads, mask.heads},
+        "heads");
+    const size_t queries =
+        Broadcast({q.positions, bias.positions, keep.positions, mask.positions}, "queries");
+    problem.visibility.queries = queries;
+    problem.visibility.keys =
+        Broadcast({k.positions, v.positions, bias.depth, keep.depth, mask.depth}, "keys");
+
+    const Shape ordered = ShapeOf(batches, heads, queries, v.depth);
+    Shape shape(rank_), back(rank_);
+    for (size_t axis = 0; axis < rank_; ++axis) {
+      shape[axis] = ordered[size_t(output_axes_[axis])];
+      back[size_t(output_axes_[axis])] = int64_t(axis);
+    }
+    Shape merged = shape;
+    if (merges_heads_) {
+      merged.pop_back();
+      if (__builtin_mul_overflow(merged.back(), shape.back(), &merged.back())) {
+        Fail("there are too many heads");
+      }
+    }
+    problem.result = ViewOf(q.type, context.Output(merged), shape, back);
+  }
+
+  AttentionDriver driver_;
+  bool has_cache_;
+  Shape axes_[3], output_axes_;
+  size_t rank_;
+  size_t repeats_;  // 0 is as often as the queries need
+  Causal causal_;
+  bool merges_heads_, has_mask_[3];
+  Problem settings_;
+};
+
+}  // namespace
+
+void AddAttentionOps(std::vector<OpDefinition>& ops) {
+  constexpr Type kFloat = Type::kFloat32;
+  const std::vector<Type> inputs = {kFloat, kFloat, kFloat, kFloat, Type::kBool, kFloat};
+  ops.push_back(
+      {"Attention", inputs, {kFloat}, OutputShape::kUnstated, false, Creator<Attention>(false)});
+  for (const Type cache : {kFloat, Type::kFloat16}) {
+    std::vector<Type> with_cache = inputs;
+    with_cache.resize(kPastValue + 1, cache);
+    ops.push_back({cache == kFloat ? "CachedAttention" : "CachedAttentionHalf",
+                   with_cache,
+                   {kFloat, cache, cache},
+                   OutputShape::kUnstated,
+                   false,
+                   Creator<Attention>(true)});
+  }
+}
+
+}  // namespace glufuse

@@ -1,0 +1,190 @@
+// ONNX Runtime's GroupQueryAttention: causal, on a cache that holds a length for each batch entry.
+#include <cmath>
+
+#include "attention/driver.h"
+
+namespace glufuse {
+namespace {
+
+struct Variant {
+  bool is_packed, is_rotary;
+};
+
+// After the queries, keys and values, or the one input that packs them.
+enum LaterInput : size_t { kPastKey, kPastValue, kLastKeys, kTotalLength, kCosines, kSines };
+
+float ReadReal(const Attributes& attributes, const std::string& name) {
+  const std::optional<float> value = attributes.FindReal(name);
+  if (!value || !std::isfinite(*value)) Fail("attribute '" + name + "' must be a finite float");
+  return *value;
+}
+
+void RequireShape(const Tensor& tensor, const Shape& shape, const char* name) {
+  if (tensor.shape == shape) return;
+  Fail(std::string("the shape of ") + name + " is " + Describe(tensor.shape) + ", but must be " +
+       Describe(shape));
+}
+
+class GroupQueryAttention : public Kernel {
+ public:
+  GroupQueryAttention(Variant variant, const Attributes& attributes, const InstructionSet& set)
+      : driver_(attributes, set),
+        variant_(variant),
+        later_(variant.is_packed ? 1 : 3),
+        heads_(attributes.Int("num_heads", 1, kMaxTile)),
+        shared_heads_(attributes.Int("kv_num_heads", 1, kMaxTile)),
+        window_(attributes.Int("local_window_size", -1, INT32_MAX)),
+        interleaved_(attributes.Int("rotary_interleaved", 0, 1)),
+        scale_(ReadReal(attributes, "scale")),
+        softcap_(ReadReal(attributes, "softcap")) {
+    if (heads_ % shared_heads_) Fail("num_heads is no multiple of kv_num_heads");
+    if (window_ == 0) Fail("attribute 'local_window_size' is 0");
+  }
+
+  void Run(Context& context) const override {
+    Problem problem;
+    Cache caches[2];
+    ReadHeads(context, problem.query, caches);
+    const Heads& query = problem.query;
+    const int64_t batches = int64_t(query.batches), depth = int64_t(query.depth);
+    const Tensor past_key = context.Input(later_ + kPastKey);
+    const int64_t held = past_key.shape.size() == 4 ? past_key.shape[2] : 0;
+    const int64_t total = ReadTotal(context), capacity = std::max(total, held);
+    const bool is_prompt = total == int64_t(query.positions);
+    const size_t fresh = caches[0].fresh.positions;
+
+    Visibility& visibility = problem.visibility;
+    visibility = {query.positions, 0, ReadLastKeys(context, query.batches), true};
+    for (size_t batch = 0; batch < query.batches; ++batch) {
+      const int64_t length = int64_t(visibility.last_keys[batch]) + 1;
+      const int64_t least = is_prompt ? 1 : std::max<int64_t>(1, int64_t(query.positions));
+      const int64_t most =
+          is_prompt && fresh ? capacity : std::min(capacity, held + int64_t(fresh));
+      if (length < least || length > most) {
+        Fail("seqlens_k gives a length of " + std::to_string(length) + ", but the cache allows " +
+             std::to_string(least) + " to " + std::to_string(most));
+      }
+      visibility.keys = std::max(visibility.keys, size_t(length));
+    }
+    if (is_prompt) visibility.first_position = 0;
+    if (window_ > 0) visibility.window = size_t(window_) + context.WindowsExcludeTheQuery();
+    // Which of its two kernels ONNX Runtime takes shows in the rows that are padding.
+    visibility.window_stops_at_length = softcap_ > 0 || query.type != Type::kFloat32;
+    if (variant_.is_rotary) {
+      const size_t positions = std::max(size_t(total), is_prompt ? 0 : visibility.keys);
+      problem.rotary = caches[0].rotary = ReadTable(context, positions, depth);
+    }
+
+    const Shape shape = {batches, shared_heads_, capacity, depth};
+    for (const size_t i : {kPastKey, kPastValue}) {
+      const Tensor past = i == kPastKey ? past_key : context.Input(later_ + i);
+      RequireShape(past, {batches, shared_heads_, held, depth}, "the cache");
+      caches[i].past = ViewOf(past.type, past.data, past.shape);
+      caches[i].present = ViewOf(past.type, context.Output(shape, 1 + i), shape);
+      caches[i].last_keys = is_prompt && fresh ? nullptr : visibility.last_keys;
+    }
+    problem.key = caches[0].present;
+    problem.value = caches[1].present;
+    const Tensor result{query.type, {batches, int64_t(query.positions), heads_ * depth}, nullptr};
+    problem.result =
+        Split({result.type, result.shape, context.Output(result.shape)}, 0, heads_, depth);
+    problem.scale = scale_ != 0 ? scale_ : 1 / std::sqrt(float(depth));
+    problem.softcap = softcap_;
+    problem.guard = Guard::kHiddenRows;
+    driver_.Run(context, problem, &caches);
+  }
+
+ private:
+  // Some heads of a tensor [batch, position, all heads * depth].
+  static Heads Split(const Tensor& tensor, int64_t first, int64_t count, int64_t depth) {
+    const Shape& shape = tensor.shape;
+    Heads heads = ViewOf(tensor.type, tensor.data, {shape[0], shape[1], shape[2] / depth, depth},
+                         {0, 2, 1, 3});
+    if (heads.data) heads.data += size_t(first) * heads.head_stride;
+    heads.heads = size_t(count);
+    return heads;
+  }
+
+  void ReadHeads(Context& context, Heads& query, Cache (&caches)[2]) const {
+    const Tensor first = context.Input(0);
+    const int64_t heads = heads_ + (variant_.is_packed ? 2 * shared_heads_ : 0);
+    if (first.shape.size() != 3 || first.shape[2] == 0 || first.shape[2] % heads) {
+      Fail("the queries' shape " + Describe(first.shape) + " does not hold " +
+           std::to_string(heads) + " heads");
+    }
+    const int64_t depth = first.shape[2] / heads;
+    query = Split(first, 0, heads_, depth);
+    int64_t length = first.shape[1];
+    for (const int64_t i : {0, 1}) {
+      if (variant_.is_packed) {
+        caches[i].fresh = Split(first, heads_ + i * shared_heads_, shared_heads_, depth);
+        continue;
+      }
+      const Tensor fresh = context.Input(size_t(1 + i));
+      // A layer that shares another's cache appends nothing.
+      if (i == 0 && fresh.shape.size() == 3 && fresh.shape[1] == 0) length = 0;
+      RequireShape(fresh, {first.shape[0], length, shared_heads_ * depth}, "the keys or values");
+      caches[i].fresh = Split(fresh, 0, shared_heads_, depth);
+    }
+  }
+
+  int64_t ReadTotal(Context& context) const {
+    const Tensor total = context.Input(later_ + kTotalLength);
+    if (ElementCount(total.shape) != 1 || *static_cast<const int32_t*>(total.data) < 1) {
+      Fail("total_sequence_length must be one positive number");
+    }
+    return *static_cast<const int32_t*>(total.data);
+  }
+
+  const int32_t* ReadLastKeys(Context& context, size_t batches) const {
+    const Tensor last_keys = context.Input(later_ + kLastKeys);
+    if (ElementCount(last_keys.shape) != batches) {
+      Fail("the shape of seqlens_k is " + Describe(last_keys.shape) + ", for a batch of " +
+           std::to_string(batches));
+    }
+    return static_cast<const int32_t*>(last_keys.data);
+  }
+
+  RotaryTable ReadTable(Context& context, size_t positions, int64_t depth) const {
+    const Tensor cosines = context.Input(later_ + kCosines), sines = context.Input(later_ + kSines);
+    for (const Shape& shape : {cosines.shape, sines.shape}) {
+      if (shape.size() != 2 || size_t(shape[0]) < positions || shape[1] > depth / 2 ||
+          shape[1] != cosines.shape[1]) {
+        Fail("a rotary table of the shape " + Describe(shape) + " does not fit " +
+             std::to_string(positions) + " positions and heads of " + std::to_string(depth));
+      }
+    }
+    return {{cosines.data, sines.data, size_t(cosines.shape[1]), interleaved_}};
+  }
+
+  AttentionDriver driver_;
+  Variant variant_;
+  size_t later_;
+  int64_t heads_, shared_heads_, window_;
+  bool interleaved_;
+  float scale_, softcap_;
+};
+
+}  // namespace
+
+void AddGroupQueryOps(std::vector<OpDefinition>& ops) {
+  for (const Type type : {Type::kFloat32, Type::kFloat16}) {
+    for (const Variant variant :
+         {Variant{false, false}, {false, true}, {true, false}, {true, true}}) {
+      std::string name = variant.is_packed ? "PackedGroupQueryAttention" : "GroupQueryAttention";
+      name += variant.is_rotary ? "Rotary" : "";
+      name += type == Type::kFloat16 ? "Half" : "";
+      std::vector<Type> inputs(variant.is_packed ? 3 : 5, type);
+      inputs.insert(inputs.end(), 2, Type::kInt32);
+      inputs.insert(inputs.end(), variant.is_rotary ? 2 : 0, type);
+      ops.push_back({name,
+                     inputs,
+                     {type, type, type},
+                     OutputShape::kUnstated,
+                     false,
+                     Creator<GroupQueryAttention>(variant)});
+    }
+  }
+}
+
+}  // namespace glufuse

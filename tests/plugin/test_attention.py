@@ -1,0 +1,195 @@
+"""Attention and CachedAttention against float64, on every instruction set."""
+
+import numpy as np
+import pytest
+from support import attention, models
+from support.attention import LOWEST, Spelled
+from support.driver import KernelError
+
+ALL_MASKS = ("bias", "keep", "mask")
+# Around the limits of a few rows, of vectors and tiles of queries, and of tiles and parts of keys.
+QUERIES = (1, 2, 3, 4, 6, 7, 8, 9, 15, 16, 17, 33, 47, 48, 49, 97)
+KEYS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 63, 64, 65, 129, 256, 257, 530)
+
+
+def assert_exact(description, kernel, feeds, tolerance=2e-6, **settings):
+    result = description.run(kernel, feeds, **settings)
+    for actual, expected in zip(result.outputs, description.exact(feeds), strict=True):
+        assert actual.shape == expected.shape
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+    return result
+
+
+@pytest.mark.parametrize("masks", [(), ALL_MASKS], ids=["plain", "masked"])
+def test_lengths_at_the_edges(kernel, masks):
+    description = Spelled(masks=masks)
+    pairs = [(queries, keys) for queries in QUERIES for keys in (13, 70)]
+    for queries, keys in [*pairs, *((queries, keys) for queries in (2, 19) for keys in KEYS)]:
+        assert_exact(description, kernel, description.feeds(queries, keys, batch=1))
+
+
+@pytest.mark.parametrize(
+    "depths", [(1, 1), (3, 5), (15, 17), (16, 32), (17, 48), (40, 80), (64, 64), (128, 97)]
+)
+def test_any_depths(kernel, depths):
+    description = Spelled(*depths, by_position=True)
+    for queries in (1, 5, 50):
+        assert_exact(description, kernel, description.feeds(queries, 70, batch=1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("by_position", [False, True])
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_a_cache_and_shared_heads(kernel, repeats, by_position, dtype):
+    description = Spelled(
+        20, 12, ("mask",), repeats=repeats, cached=True, by_position=by_position, dtype=dtype
+    )
+    for queries, keys in ((1, 1), (1, 64), (1, 600), (3, 3), (5, 300), (17, 20), (60, 290)):
+        feeds = description.feeds(queries, keys)
+        result = assert_exact(description, kernel, feeds, threads=3)
+        for present, expected in zip(result.outputs[1:], description.exact(feeds)[1:], strict=True):
+            assert present.dtype == dtype
+            np.testing.assert_array_equal(present, expected)
+
+
+@pytest.mark.parametrize("queries", [2, 20])
+@pytest.mark.parametrize("axis", range(4))
+@pytest.mark.parametrize("name", ["q", "k", "v", *ALL_MASKS])
+def test_each_input_broadcasts(kernel, name, axis, queries):
+    if name in "qkv" and axis >= (3 if name == "q" else 2):
+        pytest.skip("MatMul does not broadcast this axis")
+    description = Spelled(masks=ALL_MASKS)
+    feeds = description.feeds(queries, 70)
+    feeds[name] = feeds[name].take([0], axis)
+    assert_exact(description, kernel, feeds)
+
+
+@pytest.mark.parametrize("limit", [0.5, 50])
+def test_softcap(kernel, limit):
+    description = Spelled(softcap=limit, masks=("mask",))
+    for queries in (1, 20):
+        feeds = description.feeds(queries, 70)
+        assert_exact(description, kernel, feeds)
+        assert_exact(description, kernel, feeds | {"q": feeds["q"] * 30}, 5e-5)
+
+
+def patterns(queries, keys):
+    """Which keys are seen: whole tiles are hidden at the start, the end and in between."""
+    rows, columns = np.ogrid[:queries, :keys]
+    diagonal = rows + keys - queries
+    yield columns <= diagonal
+    yield columns >= rows
+    yield abs(columns - diagonal) < 20
+    yield (columns < 10) | (columns > 200) | (rows < 0)
+    yield (columns <= diagonal) & (columns >= keys - queries + 55)  # padded on the left
+
+
+@pytest.mark.parametrize("guard", [False, True])
+@pytest.mark.parametrize("hidden", [-np.inf, LOWEST, -1e12])
+@pytest.mark.parametrize("role", ["keep", "mask"])
+def test_hidden_tiles_and_rows(kernel, role, hidden, guard):
+    description = Spelled(8, 8, (role,), fill=hidden if role == "keep" else 0.0, guard=guard)
+    for queries in (2, 110):
+        feeds = description.feeds(queries, 270, batch=1, shared=1)
+        for is_seen in patterns(queries, 270):
+            mask = is_seen if role == "keep" else np.where(is_seen, 0, hidden).astype(np.float32)
+            assert_exact(description, kernel, feeds | {role: mask[None, None]})
+
+
+@pytest.mark.parametrize("place", [3, 140])
+@pytest.mark.parametrize("change", ["large", "k", "v", "mask"])
+def test_a_hidden_tile_counts_wherever_it_did(kernel, change, place):
+    """A score can outweigh a finite mask, and no mask stops a NaN."""
+    description = Spelled(8, 8, ("mask",))
+    feeds = description.feeds(20, 192, batch=1, shared=1)
+    feeds["mask"][..., :64] = feeds["mask"][..., 128:] = -10000
+    plain = description.exact(feeds)[0]
+    if change == "large":
+        feeds["q"], feeds["k"][0, 0, place] = abs(feeds["q"]), 1e5
+    elif change == "mask":
+        feeds["mask"][0, 0, 7, place] = np.nan
+    else:
+        feeds[change][0, 0, place, 2] = np.nan
+    assert not np.allclose(description.exact(feeds)[0], plain, atol=0.1)
+    assert_exact(description, kernel, feeds)
+
+
+@pytest.mark.parametrize("guard", [False, True])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_score_that_is_not_finite_spoils_its_own_row(kernel, bad, guard):
+    description = Spelled(masks=("mask",), guard=guard)
+    for queries, keys in ((3, 70), (3, 600), (30, 70)):
+        feeds = description.feeds(queries, keys, batch=1)
+        feeds["mask"][0, 1, 2, 66] = bad
+        result = assert_exact(description, kernel, feeds).output
+        assert np.isnan(result).sum() == (0 if guard else description.value_depth)
+
+
+def test_large_scores_and_a_long_context(kernel):
+    description = Spelled(16, 16)
+    feeds = description.feeds(9, 8000, batch=1, shared=1)
+    assert_exact(description, kernel, feeds)
+    assert_exact(description, kernel, feeds | {"q": feeds["q"] * 1e30})
+
+
+@pytest.mark.parametrize("sizes", [(0, 5, 2), (3, 0, 2), (3, 5, 0)])
+@pytest.mark.parametrize("cached", [False, True])
+def test_empty_tensors(kernel, cached, sizes):
+    description = Spelled(cached=cached, masks=("mask",))
+    feeds = description.feeds(*sizes)
+    expected = models.run(description.model(), feeds, optimized=False)
+    models.assert_close(description.run(kernel, feeds).outputs, expected, 0)
+
+
+def test_the_same_bits_under_any_plan_and_threads(kernel):
+    description = Spelled(masks=("mask",), repeats=3, cached=True)
+    for queries in (1, 2, 110):
+        feeds, results = description.feeds(queries, 300, batch=1), set()
+        is_seen = list(patterns(queries, 300))[-1]
+        feeds["mask"] = np.where(is_seen, 0, LOWEST).astype(np.float32)[None, None]
+        for threads, budget, tile in ((1, None, 48), (3, 25000, 32), (2, 17000, 16)):
+            (node,) = models.fused_nodes(attention.fused(description, workspace_budget=budget))
+            assert models.attributes(node)["tile"] == tile
+            result = description.run(kernel, feeds, threads, workspace_budget=budget)
+            results.add(result.outputs[0].tobytes())
+        assert len(results) == 1
+
+
+@pytest.mark.parametrize("budget", [None, 17000])
+@pytest.mark.parametrize("lengths", [(1, 5000), (100, 3000), (1500, 1500)])
+def test_scratch_does_not_grow_with_the_lengths(any_kernel, lengths, budget):
+    description = Spelled(repeats=2, cached=True)
+    (node,) = models.fused_nodes(attention.fused(description, workspace_budget=budget))
+    plan = models.attributes(node)
+    feeds = description.feeds(*lengths, batch=1, shared=1)
+    result = description.run(any_kernel, feeds, 2, workspace_budget=budget)
+    assert 0 < result.peak_scratch <= 2 * plan["workspace_bytes"] + plan["shared_workspace_bytes"]
+    assert plan["workspace_bytes"] <= (budget or plan["workspace_max"])
+
+
+@pytest.mark.parametrize("lengths", [(1, 2001), (256, 256)])
+def test_sixteen_threads_have_work(any_kernel, lengths):
+    description = Spelled(64, 64, repeats=3, cached=True)
+    result = description.run(any_kernel, description.feeds(*lengths, batch=1, shared=3))
+    assert result.tasks[-1] >= 16
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "cause"),
+    [
+        ("q", (2, 2, 5, 23), "differ in depth"),
+        ("q", (2, 5, 24), "needs rank 4"),
+        ("q", (3, 2, 5, 24), "batches are 3 and 2"),
+        ("q", (2, 3, 5, 24), "heads are 3 and 2"),
+        ("mask", (2, 2, 4, 9), "queries are 5 and 4"),
+        ("mask", (2, 2, 5, 8), "keys are 9 and 8"),
+        ("mask", (1, 2, 2, 5, 9), "more axes"),
+        ("past_k", (2, 2, 3, 24), "keys are 8 and 9"),
+        ("past_v", (1, 2, 4, 24), "does not match"),
+        ("past_v", (2, 2, 4, 25), "does not match"),
+    ],
+)
+def test_shapes_that_do_not_fit(any_kernel, name, shape, cause):
+    description = Spelled(masks=("mask",), cached=True)
+    with pytest.raises(KernelError, match=cause):
+        description.run(any_kernel, description.feeds(5, 9) | {name: np.zeros(shape, np.float32)})
