@@ -13,7 +13,8 @@ namespace {
 // Few queries leave threads idle, so their keys are divided into parts, with this many results
 // in all. passes/glufuse/tiling/attention.py has the same number.
 constexpr size_t kMostPartials = 512;
-constexpr size_t kMostParts = 16, kLeastPartKeys = 4 * kKeyTile;
+// Each part starts its reads cold, so there are no more than would keep the memory busy.
+constexpr size_t kWantedItems = 16, kLeastPartKeys = 4 * kKeyTile;
 // A product of rows and keys costs about one element of an activation for each 16 of these.
 constexpr size_t kProductsPerElement = 16;
 
@@ -54,8 +55,8 @@ class Division {
     seen_ = std::min(visibility.keys,
                      std::min(visibility.window, visibility.keys) + visibility.queries);
     // No plan has a say in this, so all give the same bits.
-    parts_ =
-        std::min({kMostPartials / (units_ * rows_), kMostParts, CeilDiv(seen_, kLeastPartKeys)});
+    parts_ = std::min({kMostPartials / (units_ * rows_), CeilDiv(kWantedItems, units_),
+                       CeilDiv(seen_, kLeastPartKeys)});
     if (parts_ == 0 || (visibility.adds_lowest && result.positions > 1)) parts_ = 1;
   }
 

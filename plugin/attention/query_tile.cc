@@ -10,6 +10,7 @@ namespace {
 constexpr float kHidden = -1000;
 // This far below the maximum, the kernels give a score no weight at all.
 constexpr float kNoWeight = -90;
+constexpr size_t kKeysAhead = 16;
 
 Span TileAt(size_t first, size_t end) { return {first, std::min(first + kKeyTile, end)}; }
 
@@ -38,6 +39,14 @@ const char* SharedHead(const Heads& shared, const Problem& problem, const QueryR
   return shared.At(rows.batch, rows.first_head / (problem.result.heads / shared.heads), 0);
 }
 
+template <bool ToWrite>
+void Fetch(const Heads& heads, size_t batch, size_t head, size_t position) {
+  const char* row = heads.At(batch, head, position);
+  for (size_t byte = 0, end = heads.depth * SizeOf(heads.type); byte < end; byte += kCacheLine) {
+    __builtin_prefetch(row + byte, ToWrite);
+  }
+}
+
 RowsAhead Ahead(const Heads& heads, const char* first, size_t position) {
   return {reinterpret_cast<uintptr_t>(first) + position * heads.position_stride,
           heads.position_stride, heads.depth * SizeOf(heads.type)};
@@ -63,7 +72,10 @@ QueryTile::QueryTile(const AttentionKernels& kernels, const Problem& problem, co
       may_skip_(!is_few && (problem.bias.data || problem.keep.data || problem.mask.data)) {
   const size_t count = rows.rows.end - rows.rows.begin, room = RoundUp(count, kAttentionStep);
   const size_t depth = PaddedDepth(problem.query.depth);
-  scores_ = {scratch, count, 0, is_few ? kKeyTile : room, is_few};
+  // Long runs of keys, and then of values, are what the processor's own prefetcher follows best.
+  const bool is_in_place = IsInPlace(problem.key, true) && IsInPlace(problem.value, true);
+  step_ = is_few && is_in_place ? room / count * kKeyTile : kKeyTile;
+  scores_ = {scratch, count, 0, is_few ? step_ : room, is_few};
   queries_ = {scratch + room * kKeyTile, is_few ? depth : room, problem.query.depth};
   sums_ = scratch + room * (kKeyTile + depth);
   staged_ = sums_ + room * sum_stride_;
@@ -80,7 +92,12 @@ void QueryTile::ReadQueries(const QueryRows& rows) {
   float* to = scores_.is_few ? arranged : staged_;
   RowCopy copy{query.type, Type::kFloat32, nullptr, nullptr, query.depth, true, problem_.scale};
   if (problem_.softcap > 0) copy.factor /= problem_.softcap;
+  // The rows lie far apart. Asked for together, they arrive together.
+  ForEachRow(rows, [&](size_t, size_t head, size_t index) {
+    Fetch<false>(query, rows.batch, head, index);
+  });
   ForEachRow(rows, [&](size_t row, size_t head, size_t index) {
+    Fetch<true>(problem_.result, rows.batch, head, index);
     copy.from = query.At(rows.batch, head, index);
     copy.to = to + row * depth;
     if (row == 0 || head == rows.first_head) {
@@ -131,18 +148,18 @@ void QueryTile::Restart() {
 }
 
 void QueryTile::Sweep(Span keys) {
-  for (size_t first = keys.begin; first < keys.end; first += kKeyTile) {
-    const Span tile = TileAt(first, keys.end);
+  for (size_t first = keys.begin; first < keys.end; first += step_) {
+    const Span tile{first, std::min(first + step_, keys.end)};
     const Ranges ranges = RangesOf(tile);
     if (may_skip_ && HighestScore(ranges, 0) < kHidden && IsNegligible(tile, ranges)) continue;
-    Step(tile, ranges, tile.end == keys.end);
+    Step(tile, ranges);
   }
 }
 
-void QueryTile::Step(Span tile, const Ranges& ranges, bool is_last) {
+void QueryTile::Step(Span tile, const Ranges& ranges) {
   scores_.keys = tile.end - tile.begin;
   kernels_.score(scores_, queries_, Read(problem_.key, keys_, tile, scores_.is_few),
-                 Ahead(problem_.value, values_, tile.begin));
+                 Ahead(problem_.key, keys_, tile.begin + kKeysAhead));
   if (problem_.softcap > 0) kernels_.cap(scores_, problem_.softcap);
   if (ranges.bias.low != 0 || ranges.bias.high != 0) kernels_.mask(scores_, bias_, 0);
   if (!(ranges.keep.low > 0)) kernels_.mask(scores_, keep_, problem_.fill);
@@ -150,7 +167,7 @@ void QueryTile::Step(Span tile, const Ranges& ranges, bool is_last) {
   if (spans_[scores_.rows - 1].begin > tile.begin || spans_[0].end < tile.end) Confine(tile);
   kernels_.soften(scores_, running_);
   kernels_.weigh(scores_, Read(problem_.value, values_, tile, true), running_.decays, sums_,
-                 sum_stride_, is_last ? RowsAhead{} : Ahead(problem_.key, keys_, tile.end));
+                 sum_stride_, Ahead(problem_.value, values_, tile.begin + kKeysAhead));
 }
 
 void QueryTile::Confine(Span tile) {
@@ -162,9 +179,13 @@ void QueryTile::Confine(Span tile) {
   kernels_.confine(scores_, windows);
 }
 
+bool QueryTile::IsInPlace(const Heads& heads, bool needs_padding) const {
+  return heads.type == Type::kFloat32 && (!needs_padding || heads.depth % kernels_.lanes == 0);
+}
+
 FloatRows QueryTile::Read(const Heads& heads, const char* first, Span tile, bool needs_padding) {
   first += tile.begin * heads.position_stride;
-  if (heads.type == Type::kFloat32 && (!needs_padding || heads.depth % kernels_.lanes == 0)) {
+  if (IsInPlace(heads, needs_padding)) {
     return {reinterpret_cast<const float*>(first), heads.position_stride / sizeof(float),
             heads.depth};
   }

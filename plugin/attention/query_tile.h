@@ -43,8 +43,9 @@ class QueryTile {
   void AttendFrom(Span keys);
   void Restart();
   void Sweep(Span keys);
-  void Step(Span tile, const Ranges& ranges, bool is_last);
+  void Step(Span tile, const Ranges& ranges);
   void Confine(Span tile);
+  bool IsInPlace(const Heads& heads, bool needs_padding) const;
   FloatRows Read(const Heads& heads, const char* first, Span tile, bool needs_padding);
 
   Ranges RangesOf(Span tile);
@@ -60,6 +61,7 @@ class QueryTile {
   FloatRows queries_;
   float *sums_, *staged_;
   size_t sum_stride_;
+  size_t step_;  // keys at a time
   bool may_skip_;
   std::optional<float> largest_query_;
   Span spans_[kMostQueryRows];

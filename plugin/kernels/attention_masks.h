@@ -39,7 +39,7 @@ void Mask(const Scores& scores, const MaskRows& mask, float fill) {
       for (size_t key = 0; key < scores.keys; key += kLanes) {
         const size_t lanes = Least(kLanes, scores.keys - key);
         if (scores.is_few) {
-          apply(read(row, key, lanes), scores.values + row * kKeyTile + key);
+          apply(read(row, key, lanes), scores.values + row * scores.stride + key);
           continue;
         }
         Floats square[kLanes];
@@ -84,7 +84,7 @@ void Confine(const Scores& scores, const Windows& windows) {
   for (size_t row = 0; row < scores.rows && scores.is_few; ++row) {
     for (size_t key = 0; key < scores.keys; key += kLanes) {
       apply(LaneNumbers() + int32_t(key), Ints{} + windows.begin[row], Ints{} + windows.end[row],
-            scores.values + row * kKeyTile + key);
+            scores.values + row * scores.stride + key);
     }
   }
   for (size_t row = 0; row < scores.rows && !scores.is_few; row += kLanes) {

@@ -15,10 +15,9 @@ static_assert(kKeyTile % kScoredKeys == 0 && kAttentionStep % kLanes == 0);
 // With more, summing the lanes of each product costs more than a vector that is part empty.
 constexpr size_t kMostFewRows = Least(8, kLanes * 3 / 4);
 
-template <int CacheLevel>
 GLUFUSE_INLINE void FetchRow(const RowsAhead& ahead, size_t row) {
   for (size_t byte = 0; byte < ahead.bytes; byte += kCacheLine) {
-    Prefetch<CacheLevel>(ahead.address + row * ahead.stride + byte);
+    Prefetch<2>(ahead.address + row * ahead.stride + byte);
   }
 }
 
@@ -31,7 +30,7 @@ __attribute__((noinline)) void ScoreMany(const Scores& scores, const float* quer
     GLUFUSE_UNROLL
     for (size_t key = 0; key < kScoredKeys; ++key) {
       rows[key] = keys.data + Least(first + key, scores.keys - 1) * keys.stride;
-      FetchRow<2>(ahead, first + key);
+      FetchRow(ahead, first + key);
     }
     Floats sums[kScoredKeys][Vectors] = {};
     const float* column = queries;
@@ -68,54 +67,53 @@ GLUFUSE_INLINE Floats SumEach(Floats (&vectors)[kLanes]) {
   return vectors[0];
 }
 
-void ScoreFew(const Scores& scores, const FloatRows& queries, const FloatRows& keys,
-              RowsAhead ahead) {
-  const size_t stride = keys.stride, depth = keys.depth;
-  size_t first = 0;
-  for (; first + kLanes <= scores.keys; first += kLanes) {
-    // The prefetches are spread over all the passes, or they would wait for each other.
-    const size_t passes = scores.rows * ((depth + kLanes - 1) / kLanes);
-    const size_t share = (kLanes + passes - 1) / (passes ? passes : 1);
-    size_t fetched = 0;
-    for (size_t row = 0; row < scores.rows; ++row) {
-      Floats sums[kLanes] = {};
-      for (size_t d = 0; d < depth; d += kLanes) {
-        for (const size_t end = Least(fetched + share, kLanes); fetched < end; ++fetched) {
-          FetchRow<2>(ahead, first + fetched);
-        }
-        const Floats q = Load<Floats>(queries.data + row * queries.stride + d);
-        const float* key = keys.data + first * stride + d;
-        GLUFUSE_UNROLL
-        for (Floats& sum : sums) {
-          sum = Fma(q, Load<Floats>(key), sum);
-          key += stride;
-          // Or the compiler keeps a pointer for each key, on the stack.
-          __asm__("" : "+r"(key));
-        }
-      }
-      Store(SumEach(sums), scores.values + row * kKeyTile + first);
-    }
-  }
-  for (size_t row = 0; row < scores.rows && first < scores.keys; ++row) {
+// Reads each key once for all its rows, and in order.
+template <size_t Rows>
+__attribute__((noinline)) void ScoreFew(const float* queries, size_t query_stride,
+                                        const FloatRows keys, size_t count, float* out,
+                                        size_t out_stride, const RowsAhead ahead) {
+  constexpr size_t kKeys = Least(4, kLanes / (Rows == 3 ? 4 : Rows));
+  for (size_t first = 0; first < count; first += kKeys) {
     Floats sums[kLanes] = {};
-    for (size_t key = first; key < scores.keys; ++key) {
-      Floats sum = {};
-      for (size_t d = 0; d < depth; d += kLanes) {
-        sum = Fma(Load<Floats>(queries.data + row * queries.stride + d),
-                  Load<Floats>(keys.data + key * stride + d), sum);
+    GLUFUSE_UNROLL
+    for (size_t key = 0; key < kKeys; ++key) {
+      const float* entries = keys.data + Least(first + key, count - 1) * keys.stride;
+      const uintptr_t later = ahead.address + (first + key) * ahead.stride;
+      for (size_t d = 0; d < keys.depth; d += kLanes) {
+        Prefetch<2>(later + d * sizeof(float));
+        const Floats k = InRegister(Load<Floats>(entries + d));
+        GLUFUSE_UNROLL
+        for (size_t row = 0; row < Rows; ++row) {
+          Floats& sum = sums[row * kKeys + key];
+          sum = Fma(Load<Floats>(queries + row * query_stride + d), k, sum);
+        }
       }
-      sums[key - first] = sum;
     }
-    Store(SumEach(sums), scores.values + row * kKeyTile + first);
+    const Floats totals = SumEach(sums);
+    GLUFUSE_UNROLL
+    for (size_t row = 0; row < Rows; ++row) {
+      const auto* lanes = reinterpret_cast<const char*>(&totals) + row * kKeys * sizeof(float);
+      __builtin_memcpy(out + row * out_stride + first, lanes, kKeys * sizeof(float));
+    }
   }
 }
 
+// Equal pieces of at most `most`: two middling tiles are faster than a full one and a sliver.
+constexpr size_t NextPiece(size_t left, size_t most) {
+  return left <= most ? left : Least(most, (left + 1) / 2);
+}
+
 void Score(const Scores& scores, const FloatRows& queries, const FloatRows& keys, RowsAhead ahead) {
-  if (scores.is_few) return ScoreFew(scores, queries, keys, ahead);
-  for (size_t row = 0; row < scores.rows; ahead.bytes = 0) {
-    const size_t vectors = (scores.rows - row + kLanes - 1) / kLanes;
-    // Two pairs keep the FMA units busier than three and one.
-    row += kLanes * WithHeight<kQueryVectors, true>(vectors == 4 ? 2 : vectors, [&](auto count) {
+  for (size_t row = 0; row < scores.rows && scores.is_few;) {
+    row += WithHeight<4, true>(NextPiece(scores.rows - row, 4), [&](auto rows) {
+      ScoreFew<decltype(rows)::value>(queries.data + row * queries.stride, queries.stride, keys,
+                                      scores.keys, scores.values + row * scores.stride,
+                                      scores.stride, ahead);
+    });
+  }
+  for (size_t row = 0; row < scores.rows && !scores.is_few; ahead.bytes = 0) {
+    const size_t vectors = NextPiece((scores.rows - row + kLanes - 1) / kLanes, kQueryVectors);
+    row += kLanes * WithHeight<kQueryVectors, true>(vectors, [&](auto count) {
              ScoreMany<decltype(count)::value>(scores, queries.data + row, keys,
                                                scores.values + row, ahead);
            });
@@ -136,19 +134,18 @@ __attribute__((noinline)) void WeighTile(const Weighing& tile) {
   const float *weights = tile.weights, *values = tile.values;
   uintptr_t ahead = tile.ahead;
   for (size_t key = 0; key < tile.keys; ++key) {
-    Floats x[Vectors];
+    // Whichever are fewer stay in registers, the weights or the values.
+    Floats x[Vectors], weight[Rows];
     GLUFUSE_UNROLL
-    for (size_t v = 0; v < Vectors; ++v) {
-      x[v] = InRegister(Load<Floats>(values + v * kLanes));
-      if (IsFew ? v * sizeof(Floats) % kCacheLine == 0 : v == 0) {
+    for (size_t i = 0; i < Rows * Vectors; ++i) {
+      const size_t row = Rows < Vectors ? i % Rows : i / Vectors,
+                   v = Rows < Vectors ? i / Rows : i % Vectors;
+      if (v == 0) weight[row] = Splat(weights[IsFew ? row * tile.weight_stride : row]);
+      if (row == 0) x[v] = InRegister(Load<Floats>(values + v * kLanes));
+      if (row == 0 && (IsFew ? v * sizeof(Floats) % kCacheLine == 0 : v == 0)) {
         Prefetch<2>(ahead + v * sizeof(Floats));
       }
-    }
-    GLUFUSE_UNROLL
-    for (size_t row = 0; row < Rows; ++row) {
-      const Floats weight = Splat(weights[IsFew ? row * kKeyTile : row]);
-      GLUFUSE_UNROLL
-      for (size_t v = 0; v < Vectors; ++v) Accumulate(sums[row][v], weight, x[v]);
+      Accumulate(sums[row][v], weight[row], x[v]);
     }
     weights += IsFew ? 1 : tile.weight_stride;
     values += tile.value_stride;
@@ -165,9 +162,9 @@ __attribute__((noinline)) void WeighTile(const Weighing& tile) {
   }
 }
 
-// Equal pieces of at most `most`: two middling tiles are faster than a full one and a sliver.
-constexpr size_t NextPiece(size_t left, size_t most) {
-  return left <= most ? left : Least(most, (left + 1) / 2);
+// Few rows take as much of each value as the registers hold, so as to read the values in order.
+constexpr size_t VectorsFor(size_t rows, bool is_few) {
+  return is_few && rows < kWeighedRows ? Least(8, kSums / rows) : kValueVectors;
 }
 
 template <bool IsFew>
@@ -175,11 +172,12 @@ void WeighAll(const Scores& weights, const FloatRows& values, const float* decay
               size_t stride, RowsAhead ahead) {
   size_t fetched = 0;
   for (size_t left = 0; left < values.depth;) {
-    const size_t vectors = NextPiece((values.depth - left + kLanes - 1) / kLanes, kValueVectors);
+    const size_t vectors =
+        NextPiece((values.depth - left + kLanes - 1) / kLanes, VectorsFor(weights.rows, IsFew));
     for (size_t top = 0; top < weights.rows;) {
       // Once all is fetched, a tile asks for what it has already.
       const bool fetches = fetched < ahead.bytes;
-      const Weighing tile{weights.values + (IsFew ? top * kKeyTile : top),
+      const Weighing tile{weights.values + (IsFew ? top * weights.stride : top),
                           values.data + left,
                           decays + top,
                           sums + top * stride + left,
@@ -192,7 +190,7 @@ void WeighAll(const Scores& weights, const FloatRows& values, const float* decay
       fetched += IsFew ? vectors * sizeof(Floats) : kCacheLine;
       top += WithHeight<kWeighedRows, true>(
           NextPiece(weights.rows - top, kWeighedRows), [&](auto rows) {
-            WithHeight<kValueVectors, true>(vectors, [&](auto width) {
+            WithHeight<VectorsFor(decltype(rows)::value, IsFew), true>(vectors, [&](auto width) {
               WeighTile<IsFew, decltype(rows)::value, decltype(width)::value>(tile);
             });
           });
@@ -203,7 +201,22 @@ void WeighAll(const Scores& weights, const FloatRows& values, const float* decay
 
 void Weigh(const Scores& weights, const FloatRows& values, const float* decays, float* sums,
            size_t stride, RowsAhead ahead) {
-  (weights.is_few ? WeighAll<true> : WeighAll<false>)(weights, values, decays, sums, stride, ahead);
+  if (!weights.is_few) return WeighAll<false>(weights, values, decays, sums, stride, ahead);
+  // The values come from memory, so all passes over a few of them go before the next few.
+  constexpr size_t kKeysOfAPass = 16;
+  constexpr float kNoDecays[8] = {1, 1, 1, 1, 1, 1, 1, 1};
+  static_assert(kMostFewRows <= sizeof kNoDecays / sizeof(float));
+  const bool is_one_pass =
+      values.depth <= VectorsFor(weights.rows, true) * kLanes && weights.rows <= kWeighedRows;
+  const size_t step = is_one_pass ? weights.keys : kKeysOfAPass;
+  for (size_t first = 0; first < weights.keys; first += step) {
+    Scores some = weights;
+    some.values += first;
+    some.keys = Least(step, weights.keys - first);
+    WeighAll<true>(some, {values.data + first * values.stride, values.stride, values.depth},
+                   first ? kNoDecays : decays, sums, stride,
+                   {ahead.address + first * ahead.stride, ahead.stride, ahead.bytes});
+  }
 }
 
 }  // namespace

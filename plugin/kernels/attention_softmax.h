@@ -35,7 +35,7 @@ void Cap(const Scores& scores, float limit) {
 void SoftenFew(const Scores& scores, RunningSoftmax& running) {
   const size_t keys = scores.keys;
   for (size_t row = 0; row < scores.rows; ++row) {
-    float* values = scores.values + row * kKeyTile;
+    float* values = scores.values + row * scores.stride;
     const Floats earlier = Splat(running.maxima[row]);
     Floats maximum = earlier, sum = {};
     ForEachVector(keys, [&](size_t key, size_t lanes) GLUFUSE_INLINE_LAMBDA {

@@ -13,7 +13,7 @@ constexpr size_t kMostQueryRows = 48;
 constexpr size_t kAttentionStep = 16;
 
 // Many queries lie across the lanes, as [key][query], so that no step needs a sum of lanes.
-// A few lie as [query][key], with a stride of kKeyTile.
+// A few lie as [query][key], and may take several tiles of keys at once.
 struct Scores {
   float* values;
   size_t rows, keys;

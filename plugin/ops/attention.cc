@@ -25,6 +25,20 @@ int64_t ReadChoice(const Attributes& attributes, const std::string& name, double
   return int64_t(value);
 }
 
+// The last axis of an input holds this many heads, unless that is 0.
+struct Split {
+  int64_t heads, depth;
+};
+
+Split ReadSplit(const Attributes& attributes, const std::string& name, size_t rank) {
+  const std::vector<double> sizes = attributes.Values(name, Type::kInt64, rank);
+  const double heads = sizes[rank - 2], depth = sizes[rank - 1];
+  if (std::min(heads, depth) < 0 || std::max(heads, depth) > kMaxTile) {
+    Fail("attribute '" + name + "' is out of range");
+  }
+  return {int64_t(heads), int64_t(depth)};
+}
+
 size_t Broadcast(std::initializer_list<size_t> sizes, const char* what) {
   size_t result = 1;
   for (const size_t size : sizes) {
@@ -49,6 +63,9 @@ class Attention : public Kernel {
         repeats_(size_t(attributes.Int("repeats", 0, kMaxTile))),
         causal_(Causal(ReadChoice(attributes, "causal", kAtTheEnd))),
         merges_heads_(attributes.Int("merges_heads", 0, 1)),
+        split_{ReadSplit(attributes, "query_shape", rank_),
+               ReadSplit(attributes, "key_shape", rank_),
+               ReadSplit(attributes, "value_shape", rank_)},
         has_mask_{attributes.Int("has_bias", 0, 1) == 1, ReadChoice(attributes, "has_keep", 1) == 1,
                   attributes.Int("has_mask", 0, 1) == 1} {
     for (const Shape& axes : axes_) {
@@ -63,9 +80,9 @@ class Attention : public Kernel {
 
   void Run(Context& context) const override {
     Problem problem = settings_;
-    problem.query = Read(context, kQuery, axes_[kQuery]);
-    problem.key = Read(context, kKey, axes_[kKey]);
-    problem.value = Read(context, kValue, axes_[kValue]);
+    problem.query = Read(context, kQuery);
+    problem.key = Read(context, kKey);
+    problem.value = Read(context, kValue);
     problem.bias = ReadMask(context, kBias);
     problem.keep = ReadMask(context, kKeep);
     problem.mask = ReadMask(context, kMask);
@@ -86,13 +103,21 @@ class Attention : public Kernel {
   }
 
  private:
-  Heads Read(Context& context, size_t index, const Shape& axes) const {
-    const Tensor tensor = context.Input(index);
+  Heads Read(Context& context, Input index) const {
+    Tensor tensor = context.Input(index);
+    if (const Split split = index <= kValue ? split_[index] : Split{}; split.heads) {
+      if (tensor.shape.empty() || tensor.shape.back() != split.heads * split.depth) {
+        Fail("the shape " + Describe(tensor.shape) + " does not end in its heads' width");
+      }
+      tensor.shape.back() = split.heads;
+      tensor.shape.push_back(split.depth);
+    }
     if (tensor.shape.size() != rank_) {
       Fail("input " + std::to_string(index) + " has the shape " + Describe(tensor.shape) +
            ", but needs rank " + std::to_string(rank_));
     }
-    return ViewOf(tensor.type, tensor.data, tensor.shape, axes);
+    if (index > kValue) return ViewOf(tensor.type, tensor.data, tensor.shape);
+    return ViewOf(tensor.type, tensor.data, tensor.shape, axes_[index]);
   }
 
   Heads ReadMask(Context& context, Input index) const {
@@ -110,7 +135,7 @@ class Attention : public Kernel {
   }
 
   Cache Append(Context& context, Input index, const Heads& fresh) const {
-    const Heads past = Read(context, index, {});
+    const Heads past = Read(context, index);
     if (past.batches != fresh.batches || past.heads != fresh.heads || past.depth != fresh.depth) {
       Fail("the cache in input " + std::to_string(index) + " does not match what is appended");
     }
@@ -160,7 +185,9 @@ class Attention : public Kernel {
   size_t rank_;
   size_t repeats_;  // 0 is as often as the queries need
   Causal causal_;
-  bool merges_heads_, has_mask_[3];
+  bool merges_heads_;
+  Split split_[3];
+  bool has_mask_[3];
   Problem settings_;
 };
 

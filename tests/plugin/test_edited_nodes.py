@@ -105,6 +105,8 @@ def test_absurd_plans(name, attribute, value):
         ("attention", {"key_axes": [0, 0, 2, 3]}, "'key_axes' must order"),
         ("attention", {"output_axes": [0, 1, 2]}, "differ in length"),
         ("attention", {"guard": np.int64(3)}, "'guard' is out of range"),
+        ("attention", {"key_shape": np.int64([0, 0, 5, 5])}, "does not end in its heads' width"),
+        ("attention", {"key_shape": np.int64([0, 0, 2, 12])}, "needs rank 4"),
         ("attention", {"repeats": 3}, "heads are 2 and 6"),
         ("group_query", {"kv_num_heads": 4}, "no multiple"),
         ("group_query", {"num_heads": 10}, "does not hold 10 heads"),

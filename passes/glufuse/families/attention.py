@@ -124,6 +124,10 @@ class Attention(Attending):
         numbers = {"scale": self.scale, "softcap": self.softcap or 1, "fill": self.fill}
         attributes: dict[str, Attribute] = {
             **{f"{role}_axes": self.heads[role].node_axes for role in HEAD_ROLES},
+            **{
+                f"{role}_shape": np.array(self.heads[role].split_shape, np.int64)
+                for role in HEAD_ROLES
+            },
             "output_axes": self.attended.axes,
             "swapped_axes": (*range(rank - 2), rank - 1, rank - 2),
             "merges_heads": int(merges),
@@ -153,7 +157,8 @@ class Attention(Attending):
         if self.presents and "past_key" not in self.heads:
             for role in ("key", "value"):
                 axes = self.heads[role].node_axes
-                empty = op.Slice(inputs[role], *map(op.integers, ([0], [0], [axes[POSITION]])))
+                split = op.Reshape(inputs[role], op.integers(self.heads[role].split_shape))
+                empty = op.Slice(split, *map(op.integers, ([0], [0], [axes[POSITION]])))
                 inputs[f"past_{role}"] = op.Transpose(empty, perm=axes)
         return inputs
 

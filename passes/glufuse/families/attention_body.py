@@ -31,7 +31,10 @@ class Guard(enum.IntEnum):
 
 
 def record(op: Body, inputs: Inputs, *, is_half: bool) -> list[ir.Value]:
-    query, fresh, value = (_ordered(op, inputs[role], role) for role in ("query", "key", "value"))
+    query, fresh, value = (
+        _ordered(op, op.Reshape(inputs[role], op.parameter(f"{role}_shape")), role)
+        for role in ("query", "key", "value")
+    )
     key, presents = fresh, []
     if "past_key" in inputs:
         for role, new in (("past_key", fresh), ("past_value", value)):

@@ -26,7 +26,7 @@ class Heads:
     value: ir.Value
     axes: tuple[int, ...]
     sizes: Sizes  # in that order
-    is_merged: bool = False  # it is [batch, position, head * depth], and is first reshaped
+    is_merged: bool = False  # it is [batch, position, head * depth]
     # The site's inner values that only rearrange it, and repeat each head so often.
     groups: Mapping[ir.Value, Sequence[Group]] = field(default_factory=dict)
     repeats: int = 1
@@ -52,9 +52,12 @@ class Heads:
     def is_one(self, axis: int) -> bool:
         return self.rank < -axis or self.sizes[axis] == 1
 
+    @property
+    def split_shape(self) -> list[int]:
+        """For a Reshape that sets its heads apart, or else changes nothing."""
+        return [0, 0, self.sizes[HEAD] or 0, self.depth] if self.is_merged else [0] * self.rank
+
     def connect(self, op: Body, value: ir.Value) -> ir.Value:
-        if self.is_merged:
-            return op.Reshape(value, op.integers([0, 0, self.sizes[HEAD] or 0, self.depth]))
         return value if self.has_rows else op.Transpose(value, perm=self.axes)
 
     def sample_sizes(self, sizes: Sequence[int]) -> tuple[int, ...]:

@@ -130,7 +130,7 @@ def _fused_attention(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     rank = len(node.attributes.get_ints("output_axes") or ())
     shape = node.attributes.get_tensor("output_shape")
     sizes = [size or None for size in shape.numpy().tolist()] if shape else []
-    if len(sizes) == rank and inputs[2].dims:
+    if len(sizes) == rank and inputs[2].dims and len(inputs[2].dims) == rank:
         sizes[-1] = inputs[2].dims[-1]
     presents = [past.with_dims((None,) * rank) for past in inputs[6:]]
     return [Known(ops.FLOAT32, tuple(sizes) or None), *presents]
