@@ -24,7 +24,8 @@ def test_frozen_model(path, tmp_path):
     if has_eight_bits and (GATHERS_BYTES or "EmbeddingQ" not in path.stem):
         forms += [(model, False), (restored, False)]
     for graph, plugin in forms:
-        models.assert_close(models.run(graph, feeds, plugin=plugin), [expected], tolerance)
+        actual = models.run(graph, feeds, plugin=plugin)
+        models.assert_close(actual, [expected, *frozen.later_results(path)], tolerance)
 
 
 @pytest.mark.skipif(not IS_X86, reason="ONNX Runtime blocks channels on x86-64")

@@ -124,3 +124,14 @@ def test_scan_minimum_is_that_of_the_smallest_tile():
 def test_a_target_without_bfloat16_leaves_it_alone():
     report = models.fuse(gates.swish_model("bfloat16"), target="ascend310p")[1]
     assert models.reasons(report) == "Swish: ascend310p has no bfloat16"
+
+
+@pytest.mark.parametrize(("budget", "tile"), [(None, 48), (53248, 48), (53247, 32), (28672, 16)])
+def test_attention(budget, tile):
+    plan = tiling.plan("Attention", [100, 64, 50], "float32", workspace_budget=budget)
+    assert (plan.tile, plan.tail, plan.workspace_bytes) == (tile, 100 % tile, 768 * tile + 16384)
+    assert tiling.workspace_bounds("Attention", [100, 64, 50], "float32") == (28672, 53248)
+    with pytest.raises(GlufuseError, match="minimum of 28672 "):
+        tiling.plan("Attention", [None, 64, 50], "float32", workspace_budget=28671)
+    with pytest.raises(GlufuseError, match="queries, key depth, value depth"):
+        tiling.plan("Attention", [100, 64], "float32")

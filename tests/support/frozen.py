@@ -16,7 +16,14 @@ def load(path):
     """numpy saves bfloat16 as two raw bytes."""
     arrays = np.load(path.with_suffix(".npz")).items()
     feeds = {name: x.view(models.BFLOAT16) if x.dtype.kind == "V" else x for name, x in arrays}
-    return onnx.load(path), feeds, feeds.pop("expected")
+    inputs = {name: x for name, x in feeds.items() if not name.startswith("expected")}
+    return onnx.load(path), inputs, feeds["expected"]
+
+
+def later_results(path):
+    """Those after the first."""
+    arrays = np.load(path.with_suffix(".npz"))
+    return [arrays[name] for name in sorted(arrays) if name.startswith("expected_")]
 
 
 def tolerance(path, expected):
