@@ -11,7 +11,7 @@ struct Cache {
   void Fill(const AttentionKernels& kernels, size_t batch, size_t head, Span positions) const;
   // About how many elements that writes for one head.
   size_t Cost() const {
-    return (is_in_place() ? fresh.positions : present.positions) * fresh.depth;
+    return (is_in_place() ? fresh.positions : present.positions) * present.depth;
   }
   bool is_in_place() const { return past.data == present.data; }
 

@@ -167,15 +167,14 @@ class Division {
            !std::isnan(partial.sum);
   }
 
-  void Finish(const QueryRows& rows, size_t row, Partial partial) const {
+  void Finish(const QueryRows& rows, size_t row, const Partial& partial) const {
     const Heads& result = problem_.result;
-    if (GivesZeros(partial)) {
-      std::fill_n(partial.values, result.depth, 0.0f);
-      partial.sum = 1;
-    }
+    const bool gives_zeros = GivesZeros(partial);
+    // Weights of zero still pass on a value that is not finite, but a NaN weight is replaced.
+    if (gives_zeros && std::isnan(partial.sum)) std::fill_n(partial.values, result.depth, 0.0f);
+    const float factor = gives_zeros ? 0 : 1 / partial.sum;
     void* to = result.At(rows.batch, rows.first_head + row % group_, row / group_);
-    kernels_.copy(
-        {Type::kFloat32, result.type, partial.values, to, result.depth, false, 1 / partial.sum});
+    kernels_.copy({Type::kFloat32, result.type, partial.values, to, result.depth, false, factor});
   }
 
   const AttentionKernels& kernels_;

@@ -86,7 +86,6 @@ class Attention : public Kernel {
     problem.bias = ReadMask(context, kBias);
     problem.keep = ReadMask(context, kKeep);
     problem.mask = ReadMask(context, kMask);
-    if (problem.query.depth != problem.key.depth) Fail("the queries and keys differ in depth");
     Cache caches[2];
     if (has_cache_) {
       caches[0] = Append(context, kPastKey, problem.key);
@@ -94,11 +93,14 @@ class Attention : public Kernel {
       problem.key = caches[0].present;
       problem.value = caches[1].present;
     }
+    if (problem.query.depth != problem.key.depth) Fail("the queries and keys differ in depth");
+    if (!problem.key.depth || !problem.value.depth) Fail("the heads have no depth");
     Measure(context, problem);
     Visibility& visibility = problem.visibility;
     visibility.is_causal = causal_ != kNotCausal;
     visibility.adds_lowest = causal_ == kAtTheEnd;
-    if (causal_ == kAfterPast) visibility.first_position = caches[0].kept;
+    const bool sees_all = visibility.queries == 1 && caches[0].kept > 0;
+    if (causal_ == kAfterPast && !sees_all) visibility.first_position = caches[0].kept;
     driver_.Run(context, problem, has_cache_ ? &caches : nullptr);
   }
 
@@ -136,11 +138,15 @@ class Attention : public Kernel {
 
   Cache Append(Context& context, Input index, const Heads& fresh) const {
     const Heads past = Read(context, index);
-    if (past.batches != fresh.batches || past.heads != fresh.heads || past.depth != fresh.depth) {
+    // As in ONNX Runtime's Concat, the other sizes of an empty side do not count.
+    const Heads& like = past.positions ? past : fresh;
+    const bool is_alike =
+        like.batches == fresh.batches && like.heads == fresh.heads && like.depth == fresh.depth;
+    if (fresh.positions && !is_alike) {
       Fail("the cache in input " + std::to_string(index) + " does not match what is appended");
     }
     const Shape shape =
-        ShapeOf(past.batches, past.heads, past.positions + fresh.positions, past.depth);
+        ShapeOf(like.batches, like.heads, past.positions + fresh.positions, like.depth);
     void* present = context.Output(shape, 1 + index - kPastKey);
     return {past, fresh, ViewOf(past.type, present, shape), past.positions};
   }

@@ -133,6 +133,19 @@ FUSED = {
         shapes=["T[1,2,S,8]", "T[K,2,L,8]", "T[1,2,L,8]"],
         inputs=", T[B,1,1,1] m",
     ),
+    "a lone key that an Expand copies": core(
+        "a = Shape(v) b = Expand(k, a) kt = Transpose<perm=[0,1,3,2]>(b)",
+        shapes=["T[1,2,S,8]", "T[1,2,1,8]", "T[1,2,L,8]"],
+    ),
+    "a lone value that an Expand copies": core(
+        after="a = Shape(k) b = Expand(v, a) y = MatMul(p, b)",
+        shapes=["T[1,2,S,8]", "T[1,2,L,8]", "T[1,2,1,8]"],
+    ),
+    "a mask of zeros that broadcasts": core(
+        scores="s = Add(t, m)",
+        shapes=["T[1,2,S,8]"] * 3,
+        constants={"m": np.zeros((3, 1, 1, 1), np.float32)},
+    ),
     "a cache that is read before": core(
         """pk = Concat<axis=2>(k, k) pv = Concat<axis=2>(v, v) z = Neg(pk)
         kt = Transpose<perm=[0,1,3,2]>(pk)""",
@@ -164,6 +177,24 @@ def test_spellings(name, tmp_path):
     [
         (core(outputs=", T[?,?,?,?] p"), "read_elsewhere", "its Softmax is read elsewhere"),
         (core(outputs=", T[?,?,?,?] t"), "read_elsewhere", "its MatMul is read elsewhere"),
+        (
+            core(scores="a = Neg(t) b = Abs(t) s = Identity(t)", outputs=", T[?,?,?,?] a"),
+            "read_elsewhere",
+            "its MatMul is read elsewhere",
+        ),
+        (core(scores="s = Add(t, t)"), "read_elsewhere", "also its mask"),
+        (core(after="d = Dropout(p) y = MatMul(d, v)"), "variant", "Dropout"),
+        (
+            core(
+                """c = Concat<axis=2>(k, k) d = Concat<axis=2>(v, v)
+                kt = Transpose<perm=[0,1,3,2]>(c)""",
+                after="y = MatMul(p, d)",
+                outputs=", T[?,?,?,?] c",
+                dtype="float16",
+            ),
+            "type",
+            "also another of its inputs",
+        ),
         (core(softmax="Softmax<axis=2>"), "near_miss", "along the keys"),
         (core(softmax="Softmax", opset=11), "near_miss", "along the keys"),
         (core(scores="s = Mul(t, c)", inputs=", T[1] c"), "not_constant", "its scale"),
@@ -187,6 +218,33 @@ def test_left_alone(model, code, reason):
     assert (near.kind, near.code, report.warnings) == ("Attention", code, [])
     assert reason in near.reason
     assert models.op_types(fused) == models.op_types(model)
+
+
+@pytest.mark.parametrize("join", ["Identity({})", "Concat<axis=2>(past, {})"])
+def test_a_transpose_between_two_goes_to_one(join, tmp_path):
+    original = core(
+        f"c = {join.format('k')} d = {join.format('v')} kt = Transpose<perm=[0,1,3,2]>(c)",
+        after="""a = MatMul(p, d) b = Transpose<perm=[0,2,1,3]>(a) e = Transpose<perm=[0,2,1,3]>(b)
+        f = Transpose<perm=[0,1,3,2]>(other) g = MatMul(e, f)
+        h = Softmax(g) y = MatMul(h, other)""",
+        inputs=", T[B,2,P,8] past, T[B,2,M,8] other",
+        outputs=", T[?,?,?,?] c, T[?,?,?,?] d",
+    )
+    fused, report = models.fuse(original)
+    assert (report.counts, report.warnings) == ({"Attention": 2}, [])
+    assert not {"MatMul", "Softmax", "Transpose"} & set(models.op_types(fused))
+    assert_same_everywhere(original, fused, models.draw(original, scale=1), tmp_path)
+
+
+def test_repeated_heads_of_no_keys(tmp_path):
+    description = Spelled(repeats=2)
+    original = description.model()
+    for node in original.graph.node:
+        if node.op_type == "Reshape":
+            node.attribute.append(onnx.helper.make_attribute("allowzero", 1))
+    fused, _ = models.fuse(original)
+    assert models.attributes(models.fused_nodes(fused)[0])["repeats"] == 2
+    assert_same_everywhere(original, fused, description.feeds(3, 0), tmp_path)
 
 
 def test_a_softmax_before_a_projection_is_not_reported():

@@ -75,6 +75,16 @@ def test_standard_finds_its_groups_at_run_time(shared, tmp_path):
     assert_fuses(model, feeds, tmp_path, "Attention")
 
 
+@needs_standard
+@pytest.mark.parametrize("past", [0, 5])
+@pytest.mark.parametrize(("queries", "fresh"), [(1, 4), (2, 7), (7, 2)])
+def test_standard_with_other_numbers_of_queries_and_keys(queries, fresh, past, tmp_path):
+    model, feeds = standard(4, cache="past", is_causal=1)
+    lengths = {"q": queries, "k": fresh, "v": fresh, "past_k": past, "past_v": past}
+    feeds = {name: x[:, :, : lengths[name]].copy() for name, x in feeds.items()}
+    assert_fuses(model, feeds, tmp_path, "CachedAttention")
+
+
 def multi_head(*given, dtype="float32", queries=QUERIES, **attributes):
     fresh = 33 if "cross" in given else queries
     keys = fresh + PAST * ("past_k" in given)
@@ -91,7 +101,10 @@ def multi_head(*given, dtype="float32", queries=QUERIES, **attributes):
     attributes |= {"domain": "com.microsoft", "num_heads": 3}
     node = helper.make_node("MultiHeadAttention", names, outputs, **attributes)
     feeds = {name: feeds[name] for name in names if name}
-    return one_node(node, feeds, [3, 4, 4]), feeds
+    model = one_node(node, feeds, [3, 4, 4])
+    for value in model.graph.input[:2] if "unidirectional" in attributes else ():
+        value.type.tensor_type.shape.dim[1].dim_value = feeds[value.name].shape[1]
+    return model, feeds
 
 
 @pytest.mark.parametrize(
@@ -105,6 +118,7 @@ def multi_head(*given, dtype="float32", queries=QUERIES, **attributes):
         (("past_k", "mask"), {"unidirectional": 1, "mask_filter_value": -1e20}),
         (("past_k", "mask"), {"mask_filter_value": LOWEST}),
         (("past_k", "bias"), {"unidirectional": 1, "queries": 1}),
+        (("cross",), {"unidirectional": 1, "queries": 1}),
         (("added_mask",), {"unidirectional": 1, "queries": 150}),
         (("past_k", "mask"), {"dtype": "float16"}),
     ],
@@ -168,6 +182,7 @@ def test_inputs_and_attributes_that_are_left_out():
         (standard(4, softmax_precision=10)[0], "variant", "softmax_precision"),
         (changed(multi_head("bias")[0], {4: "bias"}), "shape", "its mask"),
         (multi_head("mask", unidirectional=1, mask_filter_value=LOWEST)[0], "variant", "huge"),
+        (multi_head("cross", unidirectional=1)[0], "shape", "other numbers of queries"),
         (changed(multi_head()[0], {1: "", 2: ""}), "variant", "without key"),
         (changed(multi_head("past_k")[0], {8: "q"}), "variant", "input 8"),
     ],

@@ -47,7 +47,7 @@ def test_optimize_and_inspect_print_one_report(tmp_path):
 
 def test_json_keys():
     report = as_json("inspect", LLAMA, "--everywhere", "--skip", "Linear")
-    assert report["counts"] == {"MLP": 2}
+    assert report["counts"] == {"Attention": 2, "MLP": 2}
     assert report["nodes_before"] == len(onnx.load(LLAMA).graph.node) != report["nodes_after"]
     assert report.keys() >= {
         *("target", "sites", "left_alone", "checks", "worst_error"),

@@ -145,7 +145,7 @@ def test_the_graphs_hold_every_kind_in_every_type():
     for seed in range(200):
         graph = generate(seed)
         for site in models.fuse(graph.model, precision=graph.plan.precision)[1].sites:
-            parts = re.split("(Packed|Clamped|D?Q[ZF]?|I16|Half)", site.op)
+            parts = re.split("(Packed|Clamped|D?Q(?!uery)[ZF]?|I16|Half)", site.op)
             found.update([site.kind, site.dtype, *parts, (site.weights or "")[:5]])
     assert found.keys() >= {*ops.KINDS, *models.FLOATS, "Packed", "Clamped", "Half"}
     assert found.keys() >= {"Q", "QZ", "QF", "DQ", "I16", "4-bit", "8-bit"}

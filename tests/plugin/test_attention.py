@@ -125,6 +125,16 @@ def test_a_score_that_is_not_finite_spoils_its_own_row(kernel, bad, guard):
         assert np.isnan(result).sum() == (0 if guard else description.value_depth)
 
 
+def test_a_guarded_row_still_passes_on_an_infinite_value(kernel):
+    description = Spelled(masks=("mask",), guard=True)
+    for queries in (3, 30):
+        feeds = description.feeds(queries, 70, batch=1, shared=1)
+        feeds["mask"][0, 0, 2], feeds["v"][0, 0, 66, 5] = -np.inf, np.inf
+        row = description.run(kernel, feeds).output[0, 0, 2]
+        np.testing.assert_array_equal(row, description.exact(feeds)[0][0, 0, 2])
+        assert np.isnan(row).sum() == 1
+
+
 def test_large_scores_and_a_long_context(kernel):
     description = Spelled(16, 16)
     feeds = description.feeds(9, 8000, batch=1, shared=1)
@@ -139,6 +149,15 @@ def test_empty_tensors(kernel, cached, sizes):
     feeds = description.feeds(*sizes)
     expected = models.run(description.model(), feeds, optimized=False)
     models.assert_close(description.run(kernel, feeds).outputs, expected, 0)
+
+
+@pytest.mark.parametrize("empty", [("past_k", "past_v"), ("k", "v")], ids=str)
+@pytest.mark.parametrize("shape", [(1, 2, 0, 24), (0, 2, 0, 24), (3, 1, 0, 24)], ids=str)
+def test_the_empty_side_of_a_cache_may_have_other_sizes(any_kernel, shape, empty):
+    description = Spelled(cached=True)
+    feeds = description.feeds(4, 9, batch=3) | dict.fromkeys(empty, np.zeros(shape, np.float32))
+    expected = models.run(description.model(), feeds, optimized=False)
+    models.assert_close(description.run(any_kernel, feeds).outputs, expected, 1e-5)
 
 
 def test_the_same_bits_under_any_plan_and_threads(kernel):
@@ -193,3 +212,9 @@ def test_shapes_that_do_not_fit(any_kernel, name, shape, cause):
     description = Spelled(masks=("mask",), cached=True)
     with pytest.raises(KernelError, match=cause):
         description.run(any_kernel, description.feeds(5, 9) | {name: np.zeros(shape, np.float32)})
+
+
+def test_keys_without_depth_are_not_counted_through(any_kernel):
+    feeds = {"q": (1, 1, 1, 0), "k": (1, 1, 1 << 40, 0), "v": (1, 1, 1, 24)}
+    with pytest.raises(KernelError, match="no depth"):
+        Spelled().run(any_kernel, {name: np.ones(x, np.float32) for name, x in feeds.items()})

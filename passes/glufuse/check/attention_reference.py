@@ -78,9 +78,9 @@ def _weighed(weights: Estimate, value: Estimate) -> Estimate:
     return estimates.matmul(weights, _repeated(value, weights))
 
 
-def _is_later(scores: Estimate, past: int) -> Array:
+def _is_later(scores: Estimate, first: int) -> Array:
     queries, keys = scores.value.shape[2:]
-    return np.arange(keys) > past + np.arange(queries)[:, None]
+    return np.arange(keys) > first + np.arange(queries)[:, None]
 
 
 def _standard(a: Attributes, q: Any, k: Any, v: Any, *optional: Any) -> tuple[Estimate, ...]:
@@ -91,8 +91,8 @@ def _standard(a: Attributes, q: Any, k: Any, v: Any, *optional: Any) -> tuple[Es
     added = (
         np.zeros(()) if mask is None else np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
     )
-    if a.get("is_causal"):
-        past = 0 if past_key is None else past_key.shape[2]
+    past = 0 if past_key is None else past_key.shape[2]
+    if a.get("is_causal") and not (past and scores.value.shape[2] == 1):
         added = np.where(_is_later(scores, past), -np.inf, added)
     is_hidden = (added <= -ops.FLOAT32_MAX).all(-1 if added.ndim else None, keepdims=True)
     result = _weighed(_where(a, is_hidden, 0, estimates.softmax(scores + wide(added))), value)
@@ -116,8 +116,8 @@ def _multi_head(a: Attributes, q: Any, k: Any, v: Any, *optional: Any) -> tuple[
         added = np.where(padding > 0, 0, a.get("mask_filter_value", -10000))
         scores += wide(added.reshape(len(added), 1, -1, added.shape[-1]))
     if a.get("unidirectional"):
-        past = 0 if past_key is None else past_key.shape[2]
-        scores += wide(np.where(_is_later(scores, past), -ops.FLOAT32_MAX, 0))
+        first = scores.value.shape[3] - scores.value.shape[2]
+        scores += wide(np.where(_is_later(scores, first), -ops.FLOAT32_MAX, 0))
     return (_merged(_weighed(estimates.softmax(scores), value)), key, value)[: a["outputs"]]
 
 

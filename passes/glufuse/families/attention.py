@@ -61,6 +61,8 @@ class Attention(Attending):
     has_fixed_heads: bool = False
     # Inner values whose shapes follow from those of the operands.
     inner: Collection[ir.Value] = ()
+    # Whether it has taken in an Expand that may copy a lone key or value.
+    stretches_keys: bool = False
 
     @property
     def result(self) -> ir.Value:  # type: ignore[override]
@@ -117,6 +119,7 @@ class Attention(Attending):
         flags = {"is_capped": self.softcap > 0, "has_keep": "keep" in self.masks}
         choices = {
             **flags,
+            "stretches_keys": self.stretches_keys,
             "repeating": min(self.repeats, 2),
             "causal": self.causal,
             "guard": self.guard,
@@ -201,14 +204,21 @@ class Attention(Attending):
         shapes = self._sample_shapes(*SAMPLED_LENGTHS[-1]).values()
         return tuple(size for shape in shapes for size in (*shape, 0))
 
+    def sample_heads(self, shared: int) -> tuple[int, int]:
+        """How many the queries have, and the keys: `shared`, if the original leaves that open."""
+        key = self.heads["key"]
+        if self.has_fixed_heads:
+            shared = key.sizes[HEAD] or 0
+        return shared * (self.repeats or 2 * key.repeats), shared
+
     def _sample_sizes(self, role: str, queries: int = -1, keys: int = -1) -> Sequence[int]:
         """Of a tensor of heads. The original nodes need not broadcast those that are 1."""
         batch = 1 if any(heads.is_one(BATCH) for heads in self.heads.values()) else 2
-        shared = 1 if any(heads.is_one(HEAD) for heads in self.heads.values()) else 2
-        shared = self.heads["key"].sizes[HEAD] or 0 if self.has_fixed_heads else shared
+        has_one = any(heads.is_one(HEAD) for heads in self.heads.values())
+        count, shared = self.sample_heads(1 if has_one else 2)
         depth = self.depths[0 if role.endswith(("query", "key")) else 1]
         if role in ("query", "result"):
-            return batch, shared * (self.repeats or 2 * self.heads["key"].repeats), queries, depth
+            return batch, count, queries, depth
         return batch, shared, keys, depth
 
     def _sample_shapes(self, queries: int, keys: int) -> dict[str, Shape]:

@@ -13,12 +13,14 @@ from glufuse.body import Body, Reference
 from glufuse.families.heads import DEPTH, HEAD, POSITION
 from glufuse.families.site import Inputs
 
+_FIRST_OPSET_WITH_ALLOWZERO = 14
+
 
 class Causal(enum.IntEnum):
     """Where the first query stands among the keys. None sees a later one."""
 
     NO = 0
-    AFTER_PAST = 1
+    AFTER_PAST = 1  # but a lone query after a past sees every key, as in ONNX Runtime
     AT_THE_END = 2  # and the lowest float is added to the later keys' scores, not minus infinity
 
 
@@ -41,11 +43,12 @@ def record(op: Body, inputs: Inputs, *, is_half: bool) -> list[ir.Value]:
             stored = op.Cast(new, to=int(ops.FLOAT16)) if is_half else new
             presents.append(op.Concat(inputs[role], stored, axis=POSITION))
         key, value = map(op.widen, presents) if is_half else presents
-    repeated = [_repeat(op, x, query) for x in (key, value)]
-    turned = op.Transpose(repeated[0], perm=Reference("swapped_axes", ir.AttributeType.INTS))
+    key = _repeat(op, _stretch(op, key, value, POSITION), query)
+    turned = op.Transpose(key, perm=Reference("swapped_axes", ir.AttributeType.INTS))
     scores = op.Mul(op.MatMul(query, turned), op.parameter("scale"))
     weights = _soften(op, _mask(op, scores, inputs, fresh))
-    result = _ordered(op, op.MatMul(weights, repeated[1]), "output")
+    value = _repeat(op, _stretch(op, value, weights, DEPTH), query)
+    result = _ordered(op, op.MatMul(weights, value), "output")
     return [op.Reshape(result, op.parameter("output_shape")), *presents]
 
 
@@ -53,10 +56,20 @@ def _ordered(op: Body, x: ir.Value, role: str) -> ir.Value:
     return op.Transpose(x, perm=Reference(f"{role}_axes", ir.AttributeType.INTS))
 
 
+def _stretch(op: Body, x: ir.Value, like: ir.Value, axis: int) -> ir.Value:
+    """Copy a lone position as often as `like` is long."""
+
+    def stretch(op: Body) -> ir.Value:
+        return op.Expand(x, op.Concat(op.entry(op.Shape(like), axis), op.integers([1]), axis=0))
+
+    return op.when("stretches_keys", 1, stretch, x)
+
+
 def _repeat(op: Body, x: ir.Value, query: ir.Value) -> ir.Value:
     def repeat(op: Body, sizes: ir.Value) -> ir.Value:
         copies = op.Expand(op.along("Unsqueeze", x, [HEAD]), sizes)
-        return op.Reshape(copies, op.Mul(op.Shape(x), sizes))
+        zeros = {"allowzero": 1} if op.opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
+        return op.Reshape(copies, op.Mul(op.Shape(x), sizes), **zeros)
 
     def as_stated(op: Body) -> ir.Value:
         return repeat(op, op.parameter("repeated_sizes"))
@@ -78,10 +91,15 @@ def _mask(op: Body, scores: ir.Value, inputs: Inputs, fresh: ir.Value) -> ir.Val
         return op.Where(inputs["keep"], biased, op.parameter("fill"))
 
     def after_past(op: Body) -> ir.Value:
-        return op.Where(_is_later(op, masked, fresh), op.number(-math.inf), masked)
+        keys = _size(op, masked, DEPTH)
+        past = op.Sub(keys, _size(op, fresh, POSITION))
+        is_lone = op.Equal(_size(op, masked, POSITION), op.integers(1))
+        first = op.Where(op.And(is_lone, op.Greater(past, op.integers(0))), keys, past)
+        return op.Where(_is_later(op, masked, first), op.number(-math.inf), masked)
 
     def at_the_end(op: Body) -> ir.Value:
-        is_later = _is_later(op, masked, masked)
+        first = op.Sub(_size(op, masked, DEPTH), _size(op, masked, POSITION))
+        is_later = _is_later(op, masked, first)
         return op.Add(masked, op.Where(is_later, op.number(-ops.FLOAT32_MAX), op.number(0)))
 
     biased = op.Add(op.when("is_capped", 1, cap, scores), inputs["bias"])
@@ -90,15 +108,14 @@ def _mask(op: Body, scores: ir.Value, inputs: Inputs, fresh: ir.Value) -> ir.Val
     return op.when("causal", Causal.AT_THE_END, at_the_end, result)
 
 
-def _is_later(op: Body, scores: ir.Value, last: ir.Value) -> ir.Value:
-    """For each query and key, if the first query stands as far from the end as `last` is long."""
+def _size(op: Body, x: ir.Value, axis: int) -> ir.Value:
+    return op.Gather(op.Shape(x), op.integers(axis))
 
-    def size(x: ir.Value, axis: int) -> ir.Value:
-        return op.Gather(op.Shape(x), op.integers(axis))
 
-    zero, one, keys = op.integers(0), op.integers(1), size(scores, DEPTH)
-    first = op.Sub(keys, size(last, POSITION))
-    positions = op.Add(op.Range(zero, size(scores, POSITION), one), first)
+def _is_later(op: Body, scores: ir.Value, first: ir.Value) -> ir.Value:
+    """For each query and key, if the first query stands at this position."""
+    zero, one, keys = op.integers(0), op.integers(1), _size(op, scores, DEPTH)
+    positions = op.Add(op.Range(zero, _size(op, scores, POSITION), one), first)
     return op.Greater(op.Range(zero, keys, one), op.along("Unsqueeze", positions, [1]))
 
 

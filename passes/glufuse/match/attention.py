@@ -54,7 +54,12 @@ def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Attent
         inputs["value"] = operands(weighed, 2)[1], weighed
         core = Core(inputs, weighed.outputs[0], dtype, is_key_transposed=True, guard=guard)
         site = surround(facts, _with_steps(facts, core, steps))
+        scores = [node.outputs[0] for node in (product, *(node for node, _ in steps))]
+        if not set(site.operands).isdisjoint(scores):
+            raise Refused(Code.READ_ELSEWHERE, "its scores are also its mask or its values")
         for node in facts.work_of(site):
+            if node.op_type == "Dropout":
+                raise Refused(Code.VARIANT, "its probabilities pass through a Dropout")
             if node.op_type in ("Cast", "CastLike") and not views.keeps_values(facts, node, dtype):
                 raise Refused(Code.TYPE, "it rounds its scores or probabilities to another type")
         yield site
@@ -62,16 +67,15 @@ def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Attent
         yield refusal.at(KIND, weighed.outputs[0])
 
 
-def _readers(facts: Facts, value: ir.Value) -> Iterator[tuple[ir.Node, ir.Value]]:
-    """Also those behind Casts, each with what it reads."""
-    pending = [value]
-    for _ in range(_MOST_STEPS):
-        read = pending.pop() if pending else None
-        for reader in facts.data_readers(read) if read else ():
-            if op_name(reader) in CASTS and reader.inputs[0] is read:
-                pending.append(reader.outputs[0])
-            elif read:
-                yield reader, read
+def _readers(
+    facts: Facts, value: ir.Value, reach: int = _MOST_STEPS
+) -> Iterator[tuple[ir.Node, ir.Value]]:
+    """Also those behind Casts and Dropouts, each with what it reads."""
+    for reader in facts.data_readers(value):
+        if reach and op_name(reader) in (*CASTS, "Dropout") and reader.inputs[0] is value:
+            yield from _readers(facts, reader.outputs[0], reach - 1)
+        else:
+            yield reader, value
 
 
 def _weighing(
@@ -110,11 +114,10 @@ def _scoring(facts: Facts, scores: ir.Value, reach: int) -> tuple[ir.Node, list[
         return (node, []) if key and not facts.is_constant(key) else None
     is_step = name in (*CASTS, *views.SCALES, "Add", "Max", "Reshape", "Sub", "Tanh", "Where")
     indices = (1, 2) if name == "Where" else (0, 1) if name in ("Add", "Mul") else (0,)
-    for index in indices if is_step else ():
-        source = optional(node, index)
-        # A mask that all layers share is no scores, and may be long to search.
-        is_own = source and len(facts.data_readers(source)) <= 2
-        if source and is_own and (found := _scoring(facts, source, reach - 1)):
+    sources = {index: source for index in indices if is_step and (source := optional(node, index))}
+    # A mask that all layers share comes last, since it too may be a product.
+    for index in sorted(sources, key=lambda index: len(facts.readers(sources[index])) > 2):
+        if found := _scoring(facts, sources[index], reach - 1):
             return found[0], [*found[1], (node, index)]
     return None
 

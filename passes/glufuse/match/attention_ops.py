@@ -14,11 +14,12 @@ from glufuse.families.attending import Attending
 from glufuse.families.attention import HEAD_ROLES, PAST_ROLES, Mask, Reading
 from glufuse.families.attention_body import Causal, Guard
 from glufuse.families.group_query import ROLES, ROTARY_ROLES, GroupQuery
-from glufuse.families.heads import DEPTH, HEAD, Heads
+from glufuse.families.heads import DEPTH, HEAD, POSITION, Heads
 from glufuse.graphs import op_name
 from glufuse.match.surroundings import Core, require_sizes, require_type, surround
 from glufuse.refusals import Code, Refusal, Refused
 from glufuse.shapes.known import Sizes
+from glufuse.shapes.symbols import ONE
 from glufuse.tiling.attention import KIND
 
 _MERGED_AXES = (0, 2, 1, 3)
@@ -91,7 +92,8 @@ def _group_query(facts: Facts, node: ir.Node) -> GroupQuery:
     idle = ("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
     _require_attributes(node, (*defaults, "scale", "softcap", "do_rotary", *idle), fixed)
     integers = {name: node.attributes.get_int(name, value) for name, value in defaults.items()}
-    heads, shared, window, interleaved = integers.values()
+    heads, shared = integers["num_heads"], integers["kv_num_heads"]
+    window, interleaved = integers["local_window_size"], integers["rotary_interleaved"]
     tables = sum(role in inputs for role in ROTARY_ROLES)
     is_sound = 0 < shared <= heads and heads % shared == 0 and interleaved in (0, 1)
     if not is_sound or ("key" in inputs) != ("value" in inputs):
@@ -162,7 +164,7 @@ def _standard(facts: Facts, node: ir.Node) -> Attending:
     fixed["softmax_precision"] = (0, ops.FLOAT32, facts.dtype(inputs["query"]))
     free = ("q_num_heads", "kv_num_heads", "scale", "softcap", "qk_matmul_output_mode")
     _require_attributes(node, free, fixed)
-    heads, shared = (node.attributes.get_int(name, 0) for name in free[:2])
+    heads, shared = (node.attributes.get_int(name, 0) for name in ("q_num_heads", "kv_num_heads"))
     core, softcap = _core(facts, node, inputs, heads, shared), _finite(node, "softcap", 0)
     if len({isinstance(core.inputs[role], Heads) for role in HEAD_ROLES}) > 1:
         raise Refused(Code.MALFORMED, "its queries, keys and values differ in rank")
@@ -210,10 +212,19 @@ def _multi_head(facts: Facts, node: ir.Node) -> Attending:
         causal=Causal.AT_THE_END if node.attributes.get_int("unidirectional") else Causal.NO,
         input_bias=input_bias and facts.through_casts(input_bias),
     )
+    if core.causal and not _queries_end_with_keys(facts, inputs["query"], inputs["key"]):
+        reason = "it is unidirectional, and may have other numbers of queries and new keys"
+        raise Refused(Code.SHAPE, reason)
     # For a later key it takes the lowest float instead of this number. We add the two.
     if padding and core.causal and abs(core.fill) > _MOST_ABSORBED:
         raise Refused(Code.VARIANT, "it is unidirectional, with a huge mask_filter_value")
     return surround(facts, core)
+
+
+def _queries_end_with_keys(facts: Facts, query: ir.Value, key: ir.Value) -> bool:
+    """Otherwise versions of ONNX Runtime differ on which keys a query sees."""
+    queries, keys = ((facts.symbols.shape(value) or ())[POSITION] for value in (query, key))
+    return queries in (keys, ONE)
 
 
 _RULES: dict[str, Callable[[Facts, ir.Node], Attending]] = {

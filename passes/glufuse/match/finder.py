@@ -73,6 +73,7 @@ def _without_weights(
     sites: list[Site] = []
     refusals: dict[ir.Value, Refusal] = {}
     claimed: set[ir.Node] = set()
+    replaced: set[ir.Node] = set()
     for node in reversed(facts.nodes):
         if node in claimed or not node.outputs or op_name(node) not in _RULES:
             continue
@@ -81,6 +82,9 @@ def _without_weights(
             continue
         nodes = facts.freed_by(site)
         claimed |= nodes
+        # It has grown forward into a later site. The next round finds what is left of it.
+        if any(output.producer() in replaced for output in site.outputs):
+            continue
         if isinstance(site, Elementwise) and not site.has_op:
             sites.append(site)
             continue
@@ -95,6 +99,7 @@ def _without_weights(
             continue
         if not obstacles.has_failed(site):
             sites.append(site)
+            replaced |= nodes
     return Matches(sites, list(refusals.values())), claimed
 
 

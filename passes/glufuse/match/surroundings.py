@@ -14,7 +14,7 @@ from glufuse.facts import Facts
 from glufuse.families import attending
 from glufuse.families.attention import HEAD_ROLES, PAST_ROLES, Attention, Mask
 from glufuse.families.attention_body import Causal, Guard
-from glufuse.families.heads import BATCH, DEPTH, HEAD, POSITION, REPEAT, Heads
+from glufuse.families.heads import BATCH, DEPTH, POSITION, REPEAT, Heads
 from glufuse.graphs import op_name
 from glufuse.match.views import MOVES, REPEATS, SCALES, View, Viewer
 from glufuse.refusals import Code, Refused
@@ -52,6 +52,13 @@ class _Found:
     scale: float = 1.0
     stretched: Mapping[int, Size] = field(default_factory=dict)
     reader: ir.Node | None = None  # of heads.value
+
+
+@dataclass(frozen=True)
+class _Cache:
+    fresh: Heads
+    past: Heads
+    present: ir.Value
 
 
 def require_type(facts: Facts, value: ir.Value) -> ir.DataType:
@@ -100,11 +107,11 @@ class _Surroundings:
             found[role] = next(self._candidates(role, ()))
         heads = {role: found[role].heads for role in found}
         attended, presents = self._attended(heads), core.presents
-        cached = [self._cached(role, found[role], attended.value) for role in ("key", "value")]
-        if cached[0] and cached[1] and cached[0][2] is not cached[1][2]:
-            heads["key"], heads["past_key"], _ = cached[0]
-            heads["value"], heads["past_value"], _ = cached[1]
-            presents = cached[0][2], cached[1][2]
+        keys, values = (self._cache(found[role], attended.value) for role in ("key", "value"))
+        if keys and values and keys.present is not values.present:
+            heads |= {"key": keys.fresh, "past_key": keys.past}
+            heads |= {"value": values.fresh, "past_value": values.past}
+            presents = keys.present, values.present
         # Where an Expand may lengthen an axis, the shapes after it cannot be worked out.
         inner = {value for part in heads.values() for value in part.groups}
         for role in (role for role in HEAD_ROLES if found[role].stretched):
@@ -124,6 +131,7 @@ class _Surroundings:
             input_bias=core.input_bias,
             has_fixed_heads=core.has_fixed_heads,
             inner=inner,
+            stretches_keys=any(POSITION in found[role].stretched for role in ("key", "value")),
         )
         _require_form(site)
         return site
@@ -178,7 +186,7 @@ class _Surroundings:
 
         Copies of a lone key give the result that it gives. Copies of a batch must be the queries'.
         """
-        if not found.stretched.keys() <= {BATCH, POSITION}:
+        if not found.stretched.keys() <= ({BATCH} if self._core.causal else {BATCH, POSITION}):
             return False
         if BATCH not in found.stretched:
             return True
@@ -203,10 +211,8 @@ class _Surroundings:
                 return Heads(last, tuple(view.axes), sizes, groups=groups)
         return Heads(result, tuple(range(rank)), sizes)
 
-    def _cached(
-        self, role: str, found: _Found, result: ir.Value
-    ) -> tuple[Heads, Heads, ir.Value] | None:
-        """The new heads, the past ones and their Concat, if nothing needs that before `result`."""
+    def _cache(self, found: _Found, result: ir.Value) -> _Cache | None:
+        """The Concat that gives these heads, if nothing needs it before `result`."""
         present, rank = found.heads.value, found.heads.rank
         concat = present.producer()
         if not self._takes_cache or not concat or op_name(concat) != "Concat":
@@ -233,7 +239,7 @@ class _Surroundings:
         # What the Concat proves of one side holds for the other.
         sizes = (*found.heads.sizes[:POSITION], fresh.sizes[POSITION], found.heads.depth)
         earlier_sizes = (*sizes[:POSITION], earlier.sizes[POSITION], sizes[DEPTH])
-        return (
+        return _Cache(
             dataclasses.replace(fresh, sizes=sizes, groups=groups, repeats=found.heads.repeats),
             dataclasses.replace(earlier, sizes=earlier_sizes),
             present,
@@ -252,8 +258,10 @@ def _require_form(site: Attention) -> None:
         raise Refused(Code.SHAPE, "its queries, keys and values differ in rank")
     if any(len(mask.sizes) > rank for mask in site.masks.values()):
         raise Refused(Code.SHAPE, "its mask has more axes than its scores")
-    shared = site.heads["key"].sizes[HEAD] or 0 if site.has_fixed_heads else 2
-    require_sizes(shared * (site.repeats or 2 * site.heads["key"].repeats), *site.depths)
+    require_sizes(site.sample_heads(2)[0], *site.depths)
+    widened = (value for role, value in site.by_role.items() if role not in PAST_ROLES)
+    if not set(site.unwidened).isdisjoint(widened):
+        raise Refused(Code.TYPE, "its float16 cache is also another of its inputs")
     numbers = [site.scale, site.scale / (site.softcap or 1), site.softcap or 1]
     if not all(1e-30 < abs(number) < 1e30 for number in numbers) or math.isnan(site.fill):
         raise Refused(Code.NEAR_MISS, "its scale or its cap is out of range")

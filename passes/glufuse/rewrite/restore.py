@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -141,4 +142,13 @@ def _changes_nothing(facts: Facts, node: ir.Node) -> bool:
     neutral = {"Mul": 1, "Add": 0, "Reshape": 0}.get(node.op_type, math.nan)
     other = node.inputs[-1]
     tensor = stored_tensor(other) if other and not math.isnan(neutral) else None
-    return tensor is not None and bool(np.all(tensor.numpy() == neutral))
+    if tensor is None or not np.all(tensor.numpy() == neutral):
+        return False
+    return node.op_type == "Reshape" or _fits(facts, tensor.shape.numpy(), node.inputs[0])
+
+
+def _fits(facts: Facts, shape: Sequence[int], value: ir.Value | None) -> bool:
+    """Whether broadcasting with this shape is proved to leave the value's as it is."""
+    sizes = (value and facts.shape(value)) or ()
+    pairs = zip(shape[::-1], sizes[::-1], strict=False)
+    return len(shape) <= len(sizes) and all(size in (1, proved) for size, proved in pairs)
