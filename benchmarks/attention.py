@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
-import resource
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -54,7 +54,10 @@ def run_once(path: Path, plugin: bool, dims: dict[str, int]) -> tuple[float, int
     session = harness.session(path, plugin=plugin)
     start = time.perf_counter()
     session.run(None, feeds)
-    return time.perf_counter() - start, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds = time.perf_counter() - start
+    # Not getrusage, whose peak a child inherits from its parent.
+    (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return seconds, 1024 * int(peak)
 
 
 def long_prompts(root: Path) -> None:

@@ -66,7 +66,6 @@ QueryTile::QueryTile(const AttentionKernels& kernels, const Problem& problem, co
       problem_(problem),
       keys_(SharedHead(problem.key, problem, rows)),
       values_(SharedHead(problem.value, problem, rows)),
-      batch_(rows.batch),
       sum_stride_(PaddedDepth(problem.value.depth)),
       // To prove that a tile is hidden its keys must be read, which is all that a few queries cost.
       may_skip_(!is_few && (problem.bias.data || problem.keep.data || problem.mask.data)) {

@@ -56,7 +56,6 @@ class QueryTile {
   const AttentionKernels& kernels_;
   const Problem& problem_;
   const char *keys_, *values_;
-  size_t batch_;
   Scores scores_;
   FloatRows queries_;
   float *sums_, *staged_;
