@@ -264,5 +264,5 @@ def test_options():
 def test_float16_scores_may_pass_its_range():
     description = Spelled(dtype="float16", cached=True)
     feeds = description.feeds(5, 9)
-    feeds |= {name: feeds[name] * 300 for name in ("q", "k", "past_k")}
+    feeds |= {name: feeds[name] * np.float16(300) for name in ("q", "k", "past_k")}
     models.assert_same_results(description.model(), attention.fused(description), feeds, 4e-3)

@@ -128,6 +128,11 @@ def test_multi_head(given, settings, tmp_path):
     op = "CachedAttention" if {"past_k", "present"} & set(given) else "Attention"
     dtype = settings.get("dtype", "float32")
     op += "Half" if dtype == "float16" else ""
+    if VERSION < (1, 21) and "mask" in given and "past_k" not in given:
+        # It misreads the mask where the numbers of queries and keys differ.
+        _, report = models.fuse(multi_head(*given, **settings)[0], everywhere=False)
+        assert not report.sites and "the original itself differs" in report.warnings[0]
+        return
     assert_fuses(*multi_head(*given, **settings), tmp_path, op, models.TOLERANCE[dtype])
 
 

@@ -103,7 +103,7 @@ def test_absurd_plans(name, attribute, value):
         ("attention", {"shared_workspace_bytes": 8}, "need a shared_workspace_bytes"),
         ("attention", {"key_axes": [0, 1, 3, 2]}, "'key_axes' must order"),
         ("attention", {"key_axes": [0, 0, 2, 3]}, "'key_axes' must order"),
-        ("attention", {"output_axes": [0, 1, 2]}, "differ in length"),
+        ("attention", {"key_axes": [0, 1, 2]}, "differ in length"),
         ("attention", {"guard": np.int64(3)}, "'guard' is out of range"),
         ("attention", {"key_shape": np.int64([0, 0, 5, 5])}, "does not end in its heads' width"),
         ("attention", {"key_shape": np.int64([0, 0, 2, 12])}, "needs rank 4"),
