@@ -1,11 +1,14 @@
 """What only shows inside ONNX Runtime: shapes, memory, threads and the library's loading."""
 
+import ctypes
+import gc
 import os
+import platform
 import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import onnx
@@ -119,23 +122,38 @@ def test_eight_threads_on_one_session_give_the_serial_results(skip):
         assert list(pool.map(run, range(400))) == list(map(run, range(400)))
 
 
-@pytest.mark.skipif(SANITIZE or sys.platform != "linux", reason="needs the plain resident size")
+class HeapStatistics(ctypes.Structure):
+    _fields_ = [("sizes", ctypes.c_size_t * 10)]
+
+
+def allocated_bytes():
+    """Not the resident size, which also grows when Linux merges pages into huge ones."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = HeapStatistics
+    _, _, _, _, mapped, _, _, in_use, _, _ = mallinfo().sizes
+    return mapped + in_use
+
+
+def growth(action, times):
+    sizes = []
+    for count in (times // 10, times):
+        for _ in range(count):
+            action()
+        gc.collect()
+        sizes.append(allocated_bytes())
+    return sizes[1] - sizes[0]
+
+
+@pytest.mark.skipif(SANITIZE or platform.libc_ver()[0] != "glibc", reason="asks glibc's malloc")
 def test_many_runs_and_sessions_leak_nothing():
     block = Block((8, 8, 8), dtype="float16")
     model, feeds = models.fuse(block.model())[0], {"x": block.rows(13)}
     session = models.session(model, plugin=True)
 
-    def growth(action, times):
-        sizes = []
-        for count in (times // 10, times):
-            for _ in range(count):
-                action()
-            sizes.append(int(Path("/proc/self/statm").read_text().split()[1]))
-        return (sizes[1] - sizes[0]) * os.sysconf("SC_PAGE_SIZE")
-
-    # The least allocation, leaked by each run, would come to 3.2 MB.
-    assert growth(lambda: session.run(None, feeds), 100_000) < 1e6
-    assert growth(lambda: models.session(model, plugin=True, threads=1), 1000) < 1e6
+    # The least allocation, leaked by each run, would come to 640 kB.
+    assert growth(partial(ctypes.CDLL(None).malloc, 1), 20_000) > 2e5
+    assert growth(lambda: session.run(None, feeds), 20_000) < 2e5
+    assert growth(lambda: models.session(model, plugin=True, threads=1), 200) < 2e5
 
 
 @pytest.mark.skipif(SANITIZE or sys.platform != "linux", reason="reads the released ELF file")
