@@ -238,7 +238,9 @@ def earlier(tmp_path):
     return snapshot(tmp_path)
 
 
-def test_a_full_disk_loses_nothing(earlier, tmp_path):
+def test_a_full_disk_loses_nothing(earlier, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Python would leave it cut short
+
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
@@ -248,8 +250,9 @@ def test_a_full_disk_loses_nothing(earlier, tmp_path):
 
 
 STOP_AT = """
-import os, sys
+import os, signal, sys
 from glufuse.cli import main
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 number, name, call = int(sys.argv.pop()), sys.argv.pop(), int(sys.argv.pop())
 real, calls = getattr(os, name), []
 def stopping(*arguments):
