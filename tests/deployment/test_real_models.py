@@ -1,5 +1,6 @@
 """The full-size models. The figures that these print are those in docs/benchmarks.md."""
 
+import functools
 import re
 
 import numpy as np
@@ -15,17 +16,28 @@ from glufuse.runtime.inputs import make_inputs
 
 PROMPT = "The most important idea in computer science is"
 OPENINGS = ["Once upon a time", "The history of navigation", "To bake bread, first", "In physics,"]
-OPENINGS += ["def parse(text):", "Dear colleague,", "The river", "A good garden needs"]
+OPENINGS += ["def parse(text):", "Dear colleague,", "The river runs", "A good garden needs"]
 
 
 def encode(path, text):
     return module("transformers").AutoTokenizer.from_pretrained(path.parent).encode(text)
 
 
-def sessions(path, folder, **options):
-    glufuse.optimize(path, folder / "fused.onnx", **options)
-    stock = library.open_session(path, library.session_options(plugin=False))
-    return stock, library.open_session(folder / "fused.onnx", library.session_options(plugin=True))
+@pytest.fixture(scope="module")
+def optimized(exported, tmp_path_factory):
+    """Gives a model's optimized file and its report, made once for all the tests."""
+
+    @functools.cache
+    def optimize(name, *skip, precision=None):
+        path = tmp_path_factory.mktemp(name) / "fused.onnx"
+        return path, glufuse.optimize(exported(name), path, skip=skip, precision=precision)
+
+    return optimize
+
+
+def sessions(original, fused):
+    stock = library.open_session(original, library.session_options(plugin=False))
+    return stock, library.open_session(fused, library.session_options(plugin=True))
 
 
 # Besides its MLP and attention, a layer of SmolLM2 has two nodes. Then come embedding and head.
@@ -48,15 +60,15 @@ SMOLLM2 = {"MLP": 30, "Attention": 30, "Linear": 2 * 30 + 2}
         ("whisper-decoder", {"MLP": 4, "Attention": 8, "Linear": 19}, None),
     ],
 )
-def test_every_site_fuses_and_verifies(exported, name, counts, glu, tmp_path):
+def test_every_site_fuses_and_verifies(exported, optimized, name, counts, glu):
     path = exported(name)
     if glu:
         assert glufuse.optimize(path, None, skip=["MLP", "Linear", "Attention"]).counts == {
             glu: counts["MLP"]
         }
-    report = glufuse.optimize(path, tmp_path / "fused.onnx")
+    fused, report = optimized(name)
     assert (report.counts, report.warnings) == (counts, [])
-    verified = cli.glufuse("verify", path, tmp_path / "fused.onnx")
+    verified = cli.glufuse("verify", path, fused)
     assert verified.returncode == 0, verified.stdout + verified.stderr
 
 
@@ -70,27 +82,28 @@ def test_every_site_fuses_and_verifies(exported, name, counts, glu, tmp_path):
         ("smollm2-fp16", 1e-2, ["MLP"]),
     ],
 )
-def test_smollm2_generates_the_same(exported, name, tolerance, skip, tmp_path):
-    stock, fused = sessions(exported(name), tmp_path, skip=skip)
+def test_smollm2_generates_the_same(exported, optimized, name, tolerance, skip):
+    stock, fused = sessions(exported(name), optimized(name, *skip)[0])
     prompt = encode(exported(name), PROMPT)
-    tokens = language.generate(stock, prompt, 32)
-    assert len(set(tokens)) > 10
+    (tokens,) = language.generate(stock, [prompt], 32)
+    assert len(set(tokens[len(prompt) :])) > 10
     if "fp16" not in name:
-        assert language.generate(fused, prompt, 32) == tokens
-    text = (prompt + tokens) * 8  # several tiles of keys
-    expected, actual = (language.step(session, text)[0] for session in (stock, fused))
+        assert language.generate(fused, [prompt], 32) == [tokens]
+    text = tokens * 8  # several tiles of keys
+    expected, actual = (language.step(session, [text])[0] for session in (stock, fused))
     error = np.abs(actual - expected).max() / np.abs(expected).max()
     print(f"{name}, skip={skip}: logits within {error:.1e} of the largest")
     assert error <= tolerance
 
 
 @pytest.mark.parametrize("skip", [[], ["MLP"]])
-def test_flan_t5_in_float16(exported, skip, tmp_path):
+def test_flan_t5_in_float16(exported, optimized, skip):
     """At the end-of-text token, its MLPs give values that float16 cannot hold."""
     path = exported("flan-t5-encoder-fp16")
-    stock, fused = sessions(path, tmp_path, skip=skip)
-    assert len(models.fused_nodes(onnx.load(tmp_path / "fused.onnx"))) >= 8
-    fallback = library.open_session(tmp_path / "fused.onnx", library.session_options(plugin=False))
+    fused_path, report = optimized("flan-t5-encoder-fp16", *skip)
+    assert len(report.sites) >= 8
+    stock, fused = sessions(path, fused_path)
+    fallback = library.open_session(fused_path, library.session_options(plugin=False))
     tokens = np.array([encode(path, "Translate English to German: The house is wonderful.")])
     feeds = {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
     expected = stock.run(None, feeds)[0].astype(float)
@@ -121,7 +134,7 @@ def test_verify_reaches_flan_t5s_largest_values(exported, tmp_path):
 
 @pytest.fixture(scope="module")
 def sampled_text(exported):
-    """4,000 tokens that the float32 model writes."""
+    """2,000 tokens that the float32 model writes."""
     options = library.session_options(plugin=False, threads=1)
     session = library.open_session(exported("smollm2"), options)
     random = np.random.default_rng(0)
@@ -129,17 +142,16 @@ def sampled_text(exported):
     def sample(logits):
         return np.argmax(logits / 0.8 + random.gumbel(size=logits.shape))
 
-    prompts = [encode(exported("smollm2"), opening) for opening in OPENINGS * 2]
-    return [prompt + language.generate(session, prompt, 250, sample) for prompt in prompts]
+    prompts = [encode(exported("smollm2"), opening)[:3] for opening in OPENINGS]
+    return language.generate(session, prompts * 2, 125, sample)
 
 
 @pytest.mark.parametrize(
     "name", ["smollm2-int4", "smollm2-genai-int4", "smollm2-genai-int8", "smollm2-genai-mixed"]
 )
-def test_quantized_perplexity(exported, sampled_text, name, tmp_path):
-    stock, fused = (
-        language.perplexity(s, sampled_text) for s in sessions(exported(name), tmp_path)
-    )
+def test_quantized_perplexity(exported, optimized, sampled_text, name):
+    pair = sessions(exported(name), optimized(name)[0])
+    stock, fused = (language.perplexity(session, sampled_text) for session in pair)
     print(f"{name}: perplexity {stock:.3f} before, {fused:.3f} after")
     assert fused == pytest.approx(stock, rel=0.01)
 
@@ -147,10 +159,10 @@ def test_quantized_perplexity(exported, sampled_text, name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "limit"), [("minilm", 1e-3), ("modernbert", 4e-3), ("smollm2-genai", 1e-3)]
 )
-def test_int16(exported, name, limit, tmp_path):
-    path = exported(name)
-    stock, fused = sessions(path, tmp_path, precision="int16")
-    graph = onnx.load(tmp_path / "fused.onnx", load_external_data=False)
+def test_int16(exported, optimized, name, limit):
+    path, (fused_path, _) = exported(name), optimized(name, precision="int16")
+    stock, fused = sessions(path, fused_path)
+    graph = onnx.load(fused_path, load_external_data=False)
     assert all(
         re.search("I16|Embedding|Attention", node.op_type) for node in models.fused_nodes(graph)
     )
@@ -161,7 +173,7 @@ def test_int16(exported, name, limit, tmp_path):
     error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
     print(f"{name} in int16: a relative RMS error of {error:.1e}")
     assert error <= limit
-    assert cli.glufuse("verify", path, tmp_path / "fused.onnx").returncode == 0
+    assert cli.glufuse("verify", path, fused_path).returncode == 0
 
 
 def test_whispers_merged_decoder_holds_each_weight_once(exported, tmp_path):

@@ -1,4 +1,8 @@
+import copy
+import hashlib
+
 import pytest
+from support import models
 from support.driver import INSTRUCTION_SETS, INTEGER_ONLY, Driver, stop_all
 
 
@@ -6,6 +10,26 @@ from support.driver import INSTRUCTION_SETS, INTEGER_ONLY, Driver, stop_all
 def _drivers_exit_cleanly():
     yield
     stop_all()
+
+
+@pytest.fixture(scope="session")
+def _fused_models():
+    return {}
+
+
+@pytest.fixture(autouse=True)
+def _fuse_once_for_all_instruction_sets(request, monkeypatch, _fused_models):
+    """Fusing a model, with its check, takes far longer than running its kernel."""
+    fuse = models.fuse
+
+    def fuse_once(model, **options):
+        key = hashlib.sha256(model.SerializeToString()).digest(), repr(options)
+        if key not in _fused_models:
+            _fused_models[key] = fuse(model, **options)
+        return copy.deepcopy(_fused_models[key])
+
+    if {"kernel", "integer_kernel"} & set(request.fixturenames):
+        monkeypatch.setattr(models, "fuse", fuse_once)
 
 
 def _driver(name):
