@@ -78,7 +78,7 @@ def _process(emulated):
         require(tools, "g++-aarch64-linux-gnu and qemu-user")
         command = ["qemu-aarch64", "-cpu", "max", build("aarch64", *_CROSS)]
     elif SANITIZE:
-        command = [build("sanitized", "-DGLUFUSE_SANITIZE=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")]
+        command = [build("sanitized", "-DGLUFUSE_SANITIZE=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O0")]
     else:
         command = [build("native")]
     pipe = subprocess.PIPE
