@@ -201,11 +201,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(MODELS)}")
+    parser.add_argument("--skip", action="append", default=[], metavar="NAME", help="leave out")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(MODELS):
+    if unknown := {*arguments.names, *arguments.skip} - set(MODELS):
         parser.error(f"unknown model: {', '.join(sorted(unknown))}")
     for name in arguments.names or MODELS:
-        print(ensure(name, arguments.folder) / "model.onnx")
+        if name not in arguments.skip:
+            print(ensure(name, arguments.folder) / "model.onnx")
 
 
 if __name__ == "__main__":

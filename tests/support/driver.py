@@ -71,12 +71,16 @@ def build(name, *flags):
     return folder / "driver"
 
 
+def build_for_arm():
+    return build("aarch64", *_CROSS)
+
+
 @functools.cache
 def _process(emulated):
     if emulated:
         tools = shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")
         require(tools, "g++-aarch64-linux-gnu and qemu-user")
-        command = ["qemu-aarch64", "-cpu", "max", build("aarch64", *_CROSS)]
+        command = ["qemu-aarch64", "-cpu", "max", build_for_arm()]
     elif SANITIZE:
         command = [build("sanitized", "-DGLUFUSE_SANITIZE=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O0")]
     else:
