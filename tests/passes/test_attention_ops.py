@@ -1,11 +1,14 @@
 """The standard Attention op, MultiHeadAttention, and what of GroupQueryAttention is left alone."""
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 from onnx import helper
 from support import attention, models
 from support.attention import LOWEST, GroupQuery, floats, one_node
+
+from glufuse.runtime.inputs import make_inputs
 
 VERSION = tuple(map(int, ort.__version__.split(".")[:2]))
 needs_standard = pytest.mark.skipif(VERSION < (1, 29), reason="it differs on fully masked rows")
@@ -197,3 +200,15 @@ def test_left_alone(model, code, reason):
     (near,) = report.left_alone
     assert (near.kind, near.code, report.sites, report.warnings) == ("Attention", code, [], [])
     assert reason in near.reason
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_seeded_inputs_have_the_head_size_that_genai_leaves_open(packed):
+    original = GroupQuery(depth=24, packed=packed).model()
+    for model in (original, models.fuse(original)[0]):
+        loaded = ir.from_proto(model)
+        inputs = {value.name: value for value in loaded.graph.inputs}
+        inputs["q"].shape = ir.Shape([1, 2, 24 * (10 if packed else 6)])
+        inputs["past_k"].shape = ir.Shape([1, 2, "past", "kv_cache_dim"])
+        assert make_inputs(loaded, None, {}, 0)["past_k"].shape[-1] == 24
+    assert models.fused_nodes(model)

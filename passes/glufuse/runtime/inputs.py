@@ -155,7 +155,8 @@ def _head_size(cache: ir.Value) -> int | None:
         query, key = (*reader.inputs, None)[:2]
         heads = reader.attributes.get_int("num_heads", 0)
         if heads and query and query.shape and isinstance(width := query.shape[-1], int):
-            packed_heads = 0 if key else 2 * reader.attributes.get_int("kv_num_heads", heads)
+            is_packed = key is None or reader.op_type.startswith("Packed")  # ours leave no gap
+            packed_heads = is_packed * 2 * reader.attributes.get_int("kv_num_heads", heads)
             return width // (heads + packed_heads)
     return None
 
