@@ -100,8 +100,8 @@ def test_smollm2_generates_the_same(exported, optimized, name, tolerance, skip):
 def test_flan_t5_in_float16(exported, optimized, skip):
     """At the end-of-text token, its MLPs give values that float16 cannot hold."""
     path = exported("flan-t5-encoder-fp16")
-    fused_path, report = optimized("flan-t5-encoder-fp16", *skip)
-    assert len(report.sites) >= 8
+    fused_path, _ = optimized("flan-t5-encoder-fp16", *skip)
+    assert len(models.fused_nodes(onnx.load(fused_path))) >= 8
     stock, fused = sessions(path, fused_path)
     fallback = library.open_session(fused_path, library.session_options(plugin=False))
     tokens = np.array([encode(path, "Translate English to German: The house is wonderful.")])

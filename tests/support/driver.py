@@ -71,6 +71,10 @@ def build(name, *flags):
     return folder / "driver"
 
 
+def build_sanitized():
+    return build("sanitized", "-DGLUFUSE_SANITIZE=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O0")
+
+
 def build_for_arm():
     return build("aarch64", *_CROSS)
 
@@ -82,7 +86,7 @@ def _process(emulated):
         require(tools, "g++-aarch64-linux-gnu and qemu-user")
         command = ["qemu-aarch64", "-cpu", "max", build_for_arm()]
     elif SANITIZE:
-        command = [build("sanitized", "-DGLUFUSE_SANITIZE=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O0")]
+        command = [build_sanitized()]
     else:
         command = [build("native")]
     pipe = subprocess.PIPE

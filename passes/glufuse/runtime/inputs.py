@@ -155,9 +155,10 @@ def _head_size(cache: ir.Value) -> int | None:
         query, key = (*reader.inputs, None)[:2]
         heads = reader.attributes.get_int("num_heads", 0)
         if heads and query and query.shape and isinstance(width := query.shape[-1], int):
-            is_packed = key is None or reader.op_type.startswith("Packed")  # ours leave no gap
-            packed_heads = is_packed * 2 * reader.attributes.get_int("kv_num_heads", heads)
-            return width // (heads + packed_heads)
+            # Our packed ops have the cache where ONNX Runtime's has no key.
+            if key is None or reader.op_type.startswith("Packed"):
+                heads += 2 * reader.attributes.get_int("kv_num_heads", heads)
+            return width // heads
     return None
 
 
