@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import os
-import platform
 import subprocess
 import sys
 import warnings
@@ -122,13 +121,16 @@ def test_eight_threads_on_one_session_give_the_serial_results(skip):
         assert list(pool.map(run, range(400))) == list(map(run, range(400)))
 
 
+LIBC = ctypes.CDLL(None)
+
+
 class HeapStatistics(ctypes.Structure):
     _fields_ = [("sizes", ctypes.c_size_t * 10)]
 
 
 def allocated_bytes():
     """Not the resident size, which also grows when Linux merges pages into huge ones."""
-    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo = LIBC.mallinfo2
     mallinfo.restype = HeapStatistics
     _, _, _, _, mapped, _, _, in_use, _, _ = mallinfo().sizes
     return mapped + in_use
@@ -144,7 +146,7 @@ def growth(action, times):
     return sizes[1] - sizes[0]
 
 
-@pytest.mark.skipif(SANITIZE or platform.libc_ver()[0] != "glibc", reason="asks glibc's malloc")
+@pytest.mark.skipif(SANITIZE or not hasattr(LIBC, "mallinfo2"), reason="asks glibc 2.33's malloc")
 def test_many_runs_and_sessions_leak_nothing():
     block = Block((8, 8, 8), dtype="float16")
     model, feeds = models.fuse(block.model())[0], {"x": block.rows(13)}
