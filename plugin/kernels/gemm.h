@@ -161,19 +161,23 @@ __attribute__((noinline)) void MultiplyTile(const Product& product, size_t first
             Prefetch<1>(next_row);
             next_row += stride;
           }
-          Floats w[kVectors];
-          GLUFUSE_UNROLL
-          for (size_t v = 0; v < kVectors; ++v) {
+          // Whichever are fewer stay in registers, the rows' values or the weights.
+          Floats w[kVectors], x[Rows];
+          const auto read = [&](size_t v) GLUFUSE_INLINE_LAMBDA {
             const size_t column = first + v * kLanes;
             w[v] = InRegister(weights.At(k, j, column));
             if constexpr (Keep) Store(w[v], decoded + (done + k + j) * kPanelColumns + column);
-          }
+          };
+          constexpr bool kHoldsRows = Rows < kVectors;
           GLUFUSE_UNROLL
-          for (size_t row = 0; row < Rows; ++row) {
-            const Floats x = Splat(rows.At(row));
-            auto& chain = sums[row * Chains + j % Chains];
-            GLUFUSE_UNROLL
-            for (size_t v = 0; v < kVectors; ++v) Accumulate(chain[v], x, w[v]);
+          for (size_t v = 0; v < (kHoldsRows ? 0 : kVectors); ++v) read(v);
+          GLUFUSE_UNROLL
+          for (size_t i = 0; i < Rows * kVectors; ++i) {
+            const size_t row = kHoldsRows ? i % Rows : i / kVectors,
+                         v = kHoldsRows ? i / Rows : i % kVectors;
+            if (v == 0) x[row] = Splat(rows.At(row));
+            if (kHoldsRows && row == 0) read(v);
+            Accumulate(sums[row * Chains + j % Chains][v], x[row], w[v]);
           }
           rows.Step();
         }

@@ -39,6 +39,32 @@ GLUFUSE_INLINE void StoreFloat16(Floats values, void* to) {
   Store(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT), to);
 }
 
+// Less than a whole vector, in registers: a vector read back from narrower stores stalls.
+#define GLUFUSE_HAS_MASKS
+GLUFUSE_INLINE Words LoadBytes(const void* from, size_t bytes) {
+  const Ints lanes = {0, 1, 2, 3, 4, 5, 6, 7};
+  const int32_t whole = int32_t(bytes / 4);
+  const Words words =
+      (Words)_mm256_maskload_epi32(static_cast<const int*>(from), (__m256i)(lanes < whole));
+  if (bytes % 4 == 0) return words;
+  const auto* rest = static_cast<const uint8_t*>(from) + bytes / 4 * 4;
+  uint32_t last = bytes & 2 ? Load<uint16_t>(rest) : 0;
+  if (bytes & 1) last |= uint32_t(rest[bytes & 2]) << (bytes & 2) * 8;
+  return words | ((Words)(lanes == whole) & last);
+}
+
+// In halving pieces, since a masked store is microcoded before Zen 4.
+GLUFUSE_INLINE void StoreBytes(Words words, void* to, size_t bytes) {
+  char* out = static_cast<char*>(to);
+  __m128i half = _mm256_castsi256_si128((__m256i)words);
+  if (bytes & 16) Store(half, out), half = _mm256_extracti128_si256((__m256i)words, 1);
+  uint64_t rest = uint64_t(half[0]);
+  if (bytes & 8) Store(rest, out + (bytes & 16)), rest = uint64_t(half[1]);
+  if (bytes & 4) Store(uint32_t(rest), out + (bytes & 24)), rest >>= 32;
+  if (bytes & 2) Store(uint16_t(rest), out + (bytes & 28)), rest >>= 16;
+  if (bytes & 1) Store(uint8_t(rest), out + (bytes & 30));
+}
+
 GLUFUSE_INLINE Ints ArrangePairs(Ints weights) { return weights; }
 
 #ifdef __AVXVNNI__
