@@ -11,6 +11,8 @@ constexpr float kHidden = -1000;
 // This far below the maximum, the kernels give a score no weight at all.
 constexpr float kNoWeight = -90;
 constexpr size_t kKeysAhead = 16;
+// Rows that lie a multiple of this apart compete for a few sets of the L1 cache.
+constexpr size_t kCollidingStride = 1024;
 
 Span TileAt(size_t first, size_t end) { return {first, std::min(first + kKeyTile, end)}; }
 
@@ -47,6 +49,11 @@ void Fetch(const Heads& heads, size_t batch, size_t head, size_t position) {
   }
 }
 
+bool Collides(const Heads& heads) {
+  return heads.position_stride % kCollidingStride == 0 &&
+         heads.position_stride > heads.depth * sizeof(float);
+}
+
 RowsAhead Ahead(const Heads& heads, const char* first, size_t position) {
   return {reinterpret_cast<uintptr_t>(first) + position * heads.position_stride,
           heads.position_stride, heads.depth * SizeOf(heads.type)};
@@ -71,8 +78,12 @@ QueryTile::QueryTile(const AttentionKernels& kernels, const Problem& problem, co
       may_skip_(!is_few && (problem.bias.data || problem.keep.data || problem.mask.data)) {
   const size_t count = rows.rows.end - rows.rows.begin, room = RoundUp(count, kAttentionStep);
   const size_t depth = PaddedDepth(problem.query.depth);
+  reads_keys_in_place_ = IsInPlace(problem.key, is_few);
+  // Many queries pass over a tile's values again and again, which pays for a compact copy.
+  reads_values_in_place_ =
+      IsInPlace(problem.value, true) && (count < kAttentionStep || !Collides(problem.value));
   // Long runs of keys, and then of values, are what the processor's own prefetcher follows best.
-  const bool is_in_place = IsInPlace(problem.key, true) && IsInPlace(problem.value, true);
+  const bool is_in_place = reads_keys_in_place_ && reads_values_in_place_;
   step_ = is_few && is_in_place ? room / count * kKeyTile : kKeyTile;
   scores_ = {scratch, count, 0, is_few ? step_ : room, is_few};
   queries_ = {scratch + room * kKeyTile, is_few ? depth : room, problem.query.depth};
@@ -157,7 +168,7 @@ void QueryTile::Sweep(Span keys) {
 
 void QueryTile::Step(Span tile, const Ranges& ranges) {
   scores_.keys = tile.end - tile.begin;
-  kernels_.score(scores_, queries_, Read(problem_.key, keys_, tile, scores_.is_few),
+  kernels_.score(scores_, queries_, Read(problem_.key, keys_, tile, reads_keys_in_place_),
                  Ahead(problem_.key, keys_, tile.begin + kKeysAhead));
   if (problem_.softcap > 0) kernels_.cap(scores_, problem_.softcap);
   if (ranges.bias.low != 0 || ranges.bias.high != 0) kernels_.mask(scores_, bias_, 0);
@@ -165,8 +176,9 @@ void QueryTile::Step(Span tile, const Ranges& ranges) {
   if (ranges.mask.low != 0 || ranges.mask.high != 0) kernels_.mask(scores_, mask_, 0);
   if (spans_[scores_.rows - 1].begin > tile.begin || spans_[0].end < tile.end) Confine(tile);
   kernels_.soften(scores_, running_);
-  kernels_.weigh(scores_, Read(problem_.value, values_, tile, true), running_.decays, sums_,
-                 sum_stride_, Ahead(problem_.value, values_, tile.begin + kKeysAhead));
+  kernels_.weigh(scores_, Read(problem_.value, values_, tile, reads_values_in_place_),
+                 running_.decays, sums_, sum_stride_,
+                 Ahead(problem_.value, values_, tile.begin + kKeysAhead));
 }
 
 void QueryTile::Confine(Span tile) {
@@ -182,9 +194,9 @@ bool QueryTile::IsInPlace(const Heads& heads, bool needs_padding) const {
   return heads.type == Type::kFloat32 && (!needs_padding || heads.depth % kernels_.lanes == 0);
 }
 
-FloatRows QueryTile::Read(const Heads& heads, const char* first, Span tile, bool needs_padding) {
+FloatRows QueryTile::Read(const Heads& heads, const char* first, Span tile, bool is_in_place) {
   first += tile.begin * heads.position_stride;
-  if (IsInPlace(heads, needs_padding)) {
+  if (is_in_place) {
     return {reinterpret_cast<const float*>(first), heads.position_stride / sizeof(float),
             heads.depth};
   }

@@ -46,7 +46,7 @@ class QueryTile {
   void Step(Span tile, const Ranges& ranges);
   void Confine(Span tile);
   bool IsInPlace(const Heads& heads, bool needs_padding) const;
-  FloatRows Read(const Heads& heads, const char* first, Span tile, bool needs_padding);
+  FloatRows Read(const Heads& heads, const char* first, Span tile, bool is_in_place);
 
   Ranges RangesOf(Span tile);
   float HighestScore(const Ranges& ranges, float unmasked) const;
@@ -62,6 +62,7 @@ class QueryTile {
   size_t sum_stride_;
   size_t step_;  // keys at a time
   bool may_skip_;
+  bool reads_keys_in_place_, reads_values_in_place_;
   std::optional<float> largest_query_;
   Span spans_[kMostQueryRows];
   MaskRows bias_, keep_, mask_;

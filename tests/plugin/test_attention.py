@@ -37,6 +37,12 @@ def test_any_depths(kernel, depths):
         assert_exact(description, kernel, description.feeds(queries, 70, batch=1))
 
 
+def test_values_whose_stride_is_a_multiple_of_1024_bytes(kernel):
+    description = Spelled(8, 256, by_position=True)
+    for queries in (15, 16, 50):
+        assert_exact(description, kernel, description.feeds(queries, 70, batch=1))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("by_position", [False, True])
 @pytest.mark.parametrize("repeats", [1, 3])
