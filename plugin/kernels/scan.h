@@ -127,13 +127,17 @@ template <class Format>
 void ScanColumnsAs(const Scan scan, size_t columns, float* sums) {
   using Element = typename Format::Element;
   constexpr bool kOutputHoldsSums = sizeof(Element) == sizeof(float);
+  constexpr size_t kPageBytes = 4096, kCachedElements = 1 << 20;
   const auto offset = [=](size_t step) {
     return (scan.reverse ? scan.length - 1 - step : step) * scan.stride;
   };
   // The tail's sums stay in a register: reading back a partial store stalls.
   const size_t whole = columns / kLanes * kLanes;
   Floats tail_sums = {};
-  // The processor's own prefetch does not follow a strip from one row to the next.
+  // The processor's own prefetch does not follow a strip from one row to the next. On a wide strip
+  // that is in the cache, ours would only get in its way.
+  const bool fetches = columns < scan.stride && (columns * sizeof(Element) <= kPageBytes ||
+                                                 scan.length * scan.stride > kCachedElements);
   const size_t ahead = (scan.reverse ? 0 - scan.stride : scan.stride) * sizeof(Element);
   for (size_t step = 0; step < scan.length; ++step) {
     Element* out = static_cast<Element*>(scan.out) + offset(step);
@@ -142,8 +146,10 @@ void ScanColumnsAs(const Scan scan, size_t columns, float* sums) {
         static_cast<const Element*>(scan.in) + offset(adds ? step - scan.exclusive : 0);
     const float* previous = sums;
     if (kOutputHoldsSums && step > 0) previous = static_cast<float*>(scan.out) + offset(step - 1);
-    for (size_t i = 0; i < whole; i += kLanes) {
-      if (columns < scan.stride) {
+    const bool copies = kOutputHoldsSums && step == 0 && adds;
+    if (copies) __builtin_memcpy(out, in, whole * sizeof(Element));
+    for (size_t i = 0; i < whole && !copies; i += kLanes) {
+      if (fetches) {
         Prefetch<2>(reinterpret_cast<uintptr_t>(in + i) + ahead);
         Prefetch<2>(reinterpret_cast<uintptr_t>(out + i) + ahead);
       }
