@@ -234,6 +234,7 @@ def test_weights_that_cannot_be_rounded_stay_wide_with_a_note():
         (Layer(384, (384,)), "nothing around it"),
         (Layer(2000, (5,), biased=True), "too narrow"),
         (Layer(2000, (5,), block_size=32, level=4), "too narrow"),
+        (Layer(15, (64,), block_size=32, level=4), "too shallow"),
         (Layer(5000, (96,), "GeGLU", 96), "among threads"),
         (Layer(4, (4096,), "GeGLU", biased=True), "too shallow"),
     ],

@@ -27,6 +27,7 @@ _LARGE = 1 << 19
 _TINY = 1 << 12  # weights, whose product takes less time than starting a node
 # From this depth on, reading a narrow panel's padding outweighs the rest of an MLP.
 _DEEP = 2048
+_SHALLOW = 16  # below this depth, a group of codes is mostly padding
 _MARGIN = 1.03
 # Fewer panels than this divide badly among threads, which a product of this many weights uses.
 _FEW_PANELS, _THREADED = 4, 1 << 17
@@ -39,8 +40,10 @@ def why_slower(
     first, weights = matrices[0], sum(matrix.depth * matrix.width for matrix in matrices)
     if first.row_group:
         deciding = matrices[:1] if first.depth >= _DEEP else matrices
-        is_narrow = all(matrix.width < _STOCK_PANEL for matrix in deciding)
-        return "its output is too narrow to get faster" if is_narrow else None
+        if all(matrix.width < _STOCK_PANEL for matrix in deciding):
+            return "its output is too narrow to get faster"
+        is_shallow = len(matrices) == 1 and first.depth < _SHALLOW
+        return "it is too shallow to get faster" if is_shallow else None
     if first.IS_APPROXIMATE and weights < _TINY:
         return "it is too small to gain from 16-bit integers"
     is_large = weights >= _LARGE
