@@ -12,6 +12,11 @@ GLUFUSE_INLINE void WithAttentionFormat(Type type, Body body) {
   type == Type::kFloat32 ? body(Float32{}) : body(Float16{});
 }
 
+// Not std::pair: the linker would share its code between instruction sets.
+struct Turned {
+  Floats real, imaginary;
+};
+
 template <class From, class To>
 GLUFUSE_INLINE void Rotate(const Rotation& rotation, size_t row, const typename From::Element* from,
                            Floats factor, typename To::Element* to) {
@@ -21,8 +26,8 @@ GLUFUSE_INLINE void Rotate(const Rotation& rotation, size_t row, const typename 
   ForEachVector(pairs, [&](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
     const Floats cosine = Read<From>(cosines + i, lanes), sine = Read<From>(sines + i, lanes);
     const auto turn = [&](Floats real, Floats imaginary) GLUFUSE_INLINE_LAMBDA {
-      return std::pair(Fma(real, cosine, -(imaginary * sine)) * factor,
-                       Fma(real, sine, imaginary * cosine) * factor);
+      return Turned{Fma(real, cosine, -(imaginary * sine)) * factor,
+                    Fma(real, sine, imaginary * cosine) * factor};
     };
     if (!rotation.interleaved) {
       const auto [x, y] = turn(Read<From>(from + i, lanes), Read<From>(from + pairs + i, lanes));
