@@ -57,6 +57,12 @@ class Obstacles:
         source = optional(dequantizer, 0) if dequantizer else value
         return source is not None and self.is_stored(source)
 
+    def _lacks_a_type(self, site: Site) -> bool:
+        """Whether an operand may or may not need a Cast to float32."""
+        if not site.needs_float32(self._facts):
+            return False
+        return None in map(self._facts.dtype, set(site.operands).difference(site.unwidened))
+
     def require_none(self, site: Site, *, is_whole: bool = True) -> None:
         target = self._options.target
         if 0 in (self._facts.shape(site.operands[0]) or ()):
@@ -65,6 +71,8 @@ class Obstacles:
             raise Refused(Code.SHAPE, f"a side of its matrix is longer than {MOST_WIDTH}")
         if site.dtype == ops.BFLOAT16 and not target.has_bfloat16:
             raise Refused(Code.TYPE, f"{target.name} has no bfloat16")
+        if self._lacks_a_type(site):
+            raise Refused(Code.TYPE, "the type of one of its inputs is unknown")
         if reason := self._why_unloadable(site):
             raise Refused(Code.RUNTIME, reason)
         self._require_budget(site)
