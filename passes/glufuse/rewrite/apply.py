@@ -49,6 +49,8 @@ def apply(model: ir.Model, facts: Facts, replacements: Sequence[Replacement]) ->
         function = replacement.function(model)
         model.functions[function.identifier()] = function
     remove_unused(model, leftovers)
+    # An output that nothing reads any more has just lost its Cast.
+    edges = [edge for edge in edges if edge.cast.graph is not None]
     bypassed = [value for edge in edges for value in keep_float32(facts, edge, names)]
     remove_unused(model, bypassed)
 
