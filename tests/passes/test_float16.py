@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from support import models
+from support.attention import floats
 from support.blocks import Block
 
 import glufuse
@@ -99,6 +100,17 @@ def test_no_site_overflows_where_the_original_does_not(site, tmp_path):
 def test_a_site_at_the_graphs_input_or_output(body, tmp_path):
     original = models.parse("(T[N,4] x) => (T[N,4] y)", body, NUMBERS, dtype="float16")
     assert assert_as_stock(original, tmp_path)
+
+
+def test_a_cache_of_which_only_the_keys_are_read(tmp_path):
+    body = """keys = Concat<axis=2>(past_k, k) values = Concat<axis=2>(past_v, v)
+        t = Transpose<perm=[0,1,3,2]>(keys) s = MatMul(q, t) p = Softmax(s) a = MatMul(p, values)
+        m = ReduceMax(keys) y = Mul(a, m)"""
+    feeds = floats(0, "float16", **dict.fromkeys(["q", "k", "v", "past_k", "past_v"], (1, 2, 3, 4)))
+    inputs = ", ".join(f"T[1,2,?,4] {name}" for name in feeds)
+    original = models.parse(f"({inputs}) => (T[1,2,?,4] y)", body, dtype="float16")
+    assert "CachedAttention" in models.op_types(models.fuse(original)[0])
+    assert assert_as_stock(original, tmp_path, feeds=feeds)
 
 
 def test_copies_are_made_only_where_they_are_needed():

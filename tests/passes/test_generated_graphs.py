@@ -140,11 +140,6 @@ def test_generated_graphs(first, tmp_path):
     assert compared >= 0.7 * BATCH * len(ROWS)
 
 
-@pytest.mark.skipif(library.library_narrows_float16(), reason="needs ONNX Runtime 1.23")
-def test_a_float16_cache_whose_last_reader_is_fused_away(tmp_path):
-    assert try_graph(8566, tmp_path)
-
-
 def test_the_graphs_hold_every_kind_in_every_type():
     found = Counter()
     for seed in range(200):
