@@ -11,8 +11,6 @@ constexpr float kHidden = -1000;
 // This far below the maximum, the kernels give a score no weight at all.
 constexpr float kNoWeight = -90;
 constexpr size_t kKeysAhead = 16;
-// Rows that lie a multiple of this apart compete for a few sets of the L1 cache.
-constexpr size_t kCollidingStride = 1024;
 
 Span TileAt(size_t first, size_t end) { return {first, std::min(first + kKeyTile, end)}; }
 
@@ -49,11 +47,6 @@ void Fetch(const Heads& heads, size_t batch, size_t head, size_t position) {
   }
 }
 
-bool Collides(const Heads& heads) {
-  return heads.position_stride % kCollidingStride == 0 &&
-         heads.position_stride > heads.depth * sizeof(float);
-}
-
 RowsAhead Ahead(const Heads& heads, const char* first, size_t position) {
   return {reinterpret_cast<uintptr_t>(first) + position * heads.position_stride,
           heads.position_stride, heads.depth * SizeOf(heads.type)};
@@ -79,9 +72,7 @@ QueryTile::QueryTile(const AttentionKernels& kernels, const Problem& problem, co
   const size_t count = rows.rows.end - rows.rows.begin, room = RoundUp(count, kAttentionStep);
   const size_t depth = PaddedDepth(problem.query.depth);
   reads_keys_in_place_ = IsInPlace(problem.key, is_few);
-  // Many queries pass over a tile's values again and again, which pays for a compact copy.
-  reads_values_in_place_ =
-      IsInPlace(problem.value, true) && (count < kAttentionStep || !Collides(problem.value));
+  reads_values_in_place_ = IsInPlace(problem.value, true);
   // Long runs of keys, and then of values, are what the processor's own prefetcher follows best.
   const bool is_in_place = reads_keys_in_place_ && reads_values_in_place_;
   step_ = is_few && is_in_place ? room / count * kKeyTile : kKeyTile;
@@ -102,12 +93,22 @@ void QueryTile::ReadQueries(const QueryRows& rows) {
   float* to = scores_.is_few ? arranged : staged_;
   RowCopy copy{query.type, Type::kFloat32, nullptr, nullptr, query.depth, true, problem_.scale};
   if (problem_.softcap > 0) copy.factor /= problem_.softcap;
+  const bool copies =
+      scores_.is_few || query.type != Type::kFloat32 || problem_.rotary.rotation.pairs;
+  // With few keys, asking for the results' lines takes as long as waiting for them.
+  const bool is_long = problem_.visibility.keys > kKeyTile;
+  ScatteredRows ready;
+  ready.count = scores_.rows;
+  ready.depth = query.depth;
+  ready.factor = copies ? 1 : copy.factor;
   // The rows lie far apart. Asked for together, they arrive together.
-  ForEachRow(rows, [&](size_t, size_t head, size_t index) {
-    Fetch<false>(query, rows.batch, head, index);
-  });
+  if (copies) {
+    ForEachRow(rows, [&](size_t, size_t head, size_t index) {
+      Fetch<false>(query, rows.batch, head, index);
+    });
+  }
   ForEachRow(rows, [&](size_t row, size_t head, size_t index) {
-    Fetch<true>(problem_.result, rows.batch, head, index);
+    if (is_long) Fetch<true>(problem_.result, rows.batch, head, index);
     copy.from = query.At(rows.batch, head, index);
     copy.to = to + row * depth;
     if (row == 0 || head == rows.first_head) {
@@ -117,10 +118,10 @@ void QueryTile::ReadQueries(const QueryRows& rows) {
     } else {
       spans_[row] = spans_[row - 1];
     }
-    kernels_.copy(copy);
+    if (copies) kernels_.copy(copy);
+    ready.rows[row] = static_cast<const float*>(copies ? copy.to : copy.from);
   });
-  if (scores_.is_few) return;
-  kernels_.transpose({staged_, depth, query.depth}, scores_.rows, arranged, queries_.stride);
+  if (!scores_.is_few) kernels_.transpose(ready, arranged, queries_.stride);
 }
 
 void QueryTile::Attend(Span part) {
@@ -131,6 +132,7 @@ void QueryTile::Attend(Span part) {
   if (problem_.visibility.adds_lowest && end < part.end && LeastMaximum() < -FLT_MAX / 2) {
     AttendFrom(part);
   }
+  if (!has_sums_) std::fill_n(sums_, scores_.rows * sum_stride_, 0.0f);
 }
 
 // Only the scores of visible keys can prove that the hidden ones before them do not count.
@@ -154,7 +156,7 @@ void QueryTile::AttendFrom(Span keys) {
 void QueryTile::Restart() {
   std::fill_n(running_.maxima, kMostQueryRows, -FLT_MAX);
   std::fill_n(running_.sums, kMostQueryRows, 0.0f);
-  std::fill_n(sums_, scores_.rows * sum_stride_, 0.0f);
+  has_sums_ = false;
 }
 
 void QueryTile::Sweep(Span keys) {
@@ -177,8 +179,10 @@ void QueryTile::Step(Span tile, const Ranges& ranges) {
   if (spans_[scores_.rows - 1].begin > tile.begin || spans_[0].end < tile.end) Confine(tile);
   kernels_.soften(scores_, running_);
   kernels_.weigh(scores_, Read(problem_.value, values_, tile, reads_values_in_place_),
-                 running_.decays, sums_, sum_stride_,
-                 Ahead(problem_.value, values_, tile.begin + kKeysAhead));
+                 has_sums_ ? running_.decays : nullptr, sums_, sum_stride_,
+                 Ahead(problem_.value, values_, tile.begin + kKeysAhead),
+                 reads_values_in_place_ ? staged_ : nullptr);
+  has_sums_ = true;
 }
 
 void QueryTile::Confine(Span tile) {

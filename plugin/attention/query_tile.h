@@ -62,6 +62,7 @@ class QueryTile {
   size_t sum_stride_;
   size_t step_;  // keys at a time
   bool may_skip_;
+  bool has_sums_ = false;
   bool reads_keys_in_place_, reads_values_in_place_;
   std::optional<float> largest_query_;
   Span spans_[kMostQueryRows];

@@ -8,9 +8,11 @@ namespace glufuse {
 namespace {
 
 constexpr size_t kSums = kTileRows * kTileVectors;
-constexpr size_t kQueryVectors = kSums >= 12 ? 3 : 2, kScoredKeys = kSums >= 24 ? 8 : 4;
+// Each tile leaves a register free: without one, GCC spills the sums of an unrolled loop.
+constexpr size_t kQueryVectors = kSums >= 24 ? 3 : 2;
 constexpr size_t kValueVectors = kSums >= 20 ? 4 : 2, kWeighedRows = kSums / kValueVectors;
-static_assert(kKeyTile % kScoredKeys == 0 && kAttentionStep % kLanes == 0);
+constexpr size_t kUnrolled = 4;
+static_assert(kAttentionStep % kLanes == 0);
 
 // With more, summing the lanes of each product costs more than a vector that is part empty.
 constexpr size_t kMostFewRows = Least(8, kLanes * 3 / 4);
@@ -21,37 +23,51 @@ GLUFUSE_INLINE void FetchRow(const RowsAhead& ahead, size_t row) {
   }
 }
 
+// Calls step(index) for each index, several in each turn of the loop.
+template <size_t Unrolled, class Step>
+GLUFUSE_INLINE void Repeat(size_t count, Step step) {
+  size_t index = 0;
+  for (; index + Unrolled <= count; index += Unrolled) {
+    GLUFUSE_UNROLL
+    for (size_t i = 0; i < Unrolled; ++i) step(index + i);
+  }
+  for (; index < count; ++index) step(index);
+}
+
+template <size_t Keys, size_t Vectors>
+__attribute__((noinline)) void ScoreTile(const float* queries, size_t stride, const float* keys,
+                                         size_t key_stride, size_t depth, float* out) {
+  Floats sums[Keys][Vectors] = {};
+  const float* rows[Keys];
+  GLUFUSE_UNROLL
+  for (size_t key = 0; key < Keys; ++key) rows[key] = keys + key * key_stride;
+  Repeat<kUnrolled>(depth, [&](size_t d) GLUFUSE_INLINE_LAMBDA {
+    AddOuterProduct<Keys, Vectors>(
+        [&](size_t key, size_t v) GLUFUSE_INLINE_LAMBDA -> Floats& { return sums[key][v]; },
+        [&](size_t key) GLUFUSE_INLINE_LAMBDA { return rows[key][d]; },
+        [&](size_t v) GLUFUSE_INLINE_LAMBDA { return Load<Floats>(queries + v * kLanes); });
+    queries += stride;
+    Pin(queries);
+  });
+  GLUFUSE_UNROLL
+  for (size_t key = 0; key < Keys; ++key) {
+    GLUFUSE_UNROLL
+    for (size_t v = 0; v < Vectors; ++v) Store(sums[key][v], out + key * stride + v * kLanes);
+  }
+}
+
 template <size_t Vectors>
-__attribute__((noinline)) void ScoreMany(const Scores& scores, const float* queries,
-                                         const FloatRows& keys, float* out, RowsAhead ahead) {
-  const size_t stride = scores.stride, depth = keys.depth;
-  for (size_t first = 0; first < scores.keys; first += kScoredKeys) {
-    const float* rows[kScoredKeys];
-    GLUFUSE_UNROLL
-    for (size_t key = 0; key < kScoredKeys; ++key) {
-      rows[key] = keys.data + Least(first + key, scores.keys - 1) * keys.stride;
-      FetchRow(ahead, first + key);
-    }
-    Floats sums[kScoredKeys][Vectors] = {};
-    const float* column = queries;
-    for (size_t d = 0; d < depth; ++d, column += stride) {
-      Floats q[Vectors];
-      GLUFUSE_UNROLL
-      for (size_t v = 0; v < Vectors; ++v) q[v] = InRegister(Load<Floats>(column + v * kLanes));
-      GLUFUSE_UNROLL
-      for (size_t key = 0; key < kScoredKeys; ++key) {
-        const Floats k = Splat(rows[key][d]);
-        GLUFUSE_UNROLL
-        for (size_t v = 0; v < Vectors; ++v) Accumulate(sums[key][v], k, q[v]);
-      }
-    }
-    GLUFUSE_UNROLL
-    for (size_t key = 0; key < kScoredKeys; ++key) {
-      GLUFUSE_UNROLL
-      for (size_t v = 0; v < Vectors; ++v) {
-        Store(sums[key][v], out + (first + key) * stride + v * kLanes);
-      }
-    }
+void ScoreMany(const Scores& scores, const float* queries, const FloatRows& keys, float* out,
+               const RowsAhead& ahead) {
+  // Each key takes a pointer.
+  constexpr size_t kMostKeys = Least(8, kSums / Vectors);
+  for (size_t first = 0; first < scores.keys;) {
+    first += WithHeight<kMostKeys, false>(scores.keys - first, [&](auto count) {
+      for (size_t key = first; key < first + count; ++key) FetchRow(ahead, key);
+      ScoreTile<decltype(count)::value, Vectors>(queries, scores.stride,
+                                                 keys.data + first * keys.stride, keys.stride,
+                                                 keys.depth, out + first * scores.stride);
+    });
   }
 }
 
@@ -122,42 +138,49 @@ void Score(const Scores& scores, const FloatRows& queries, const FloatRows& keys
 
 struct Weighing {
   const float *weights, *values, *decays;
-  float* sums;
+  float *sums, *copy;
   size_t keys, weight_stride, value_stride, sum_stride;
   uintptr_t ahead;
   size_t ahead_stride;
 };
 
-template <bool IsFew, size_t Rows, size_t Vectors>
+// With Copies it also saves the values that it reads, side by side.
+template <bool IsFew, bool Copies, size_t Rows, size_t Vectors>
 __attribute__((noinline)) void WeighTile(const Weighing& tile) {
   Floats sums[Rows][Vectors] = {};
   const float *weights = tile.weights, *values = tile.values;
+  float* const copy = tile.copy;
+  const size_t weight_stride = tile.weight_stride, value_stride = tile.value_stride;
+  const size_t ahead_stride = tile.ahead_stride;
   uintptr_t ahead = tile.ahead;
-  for (size_t key = 0; key < tile.keys; ++key) {
-    // Whichever are fewer stay in registers, the weights or the values.
-    Floats x[Vectors], weight[Rows];
-    GLUFUSE_UNROLL
-    for (size_t i = 0; i < Rows * Vectors; ++i) {
-      const size_t row = Rows < Vectors ? i % Rows : i / Vectors,
-                   v = Rows < Vectors ? i / Rows : i % Vectors;
-      if (v == 0) weight[row] = Splat(weights[IsFew ? row * tile.weight_stride : row]);
-      if (row == 0) x[v] = InRegister(Load<Floats>(values + v * kLanes));
-      if (row == 0 && (IsFew ? v * sizeof(Floats) % kCacheLine == 0 : v == 0)) {
-        Prefetch<2>(ahead + v * sizeof(Floats));
-      }
-      Accumulate(sums[row][v], weight[row], x[v]);
-    }
-    weights += IsFew ? 1 : tile.weight_stride;
-    values += tile.value_stride;
-    ahead += tile.ahead_stride;
-  }
+  Repeat<IsFew ? 1 : kUnrolled>(tile.keys, [&](size_t key) GLUFUSE_INLINE_LAMBDA {
+    AddOuterProduct<Rows, Vectors>(
+        [&](size_t row, size_t v) GLUFUSE_INLINE_LAMBDA -> Floats& { return sums[row][v]; },
+        [&](size_t row)
+            GLUFUSE_INLINE_LAMBDA { return weights[IsFew ? row * weight_stride : row]; },
+        [&](size_t v) GLUFUSE_INLINE_LAMBDA {
+          if (IsFew ? v * sizeof(Floats) % kCacheLine == 0 : v == 0) {
+            Prefetch<2>(ahead + v * sizeof(Floats));
+          }
+          const Floats x = Load<Floats>(values + v * kLanes);
+          if constexpr (Copies) Store(x, copy + (key * Vectors + v) * kLanes);
+          return x;
+        });
+    weights += IsFew ? 1 : weight_stride;
+    values += value_stride;
+    ahead += ahead_stride;
+    Pin(weights), Pin(values), Pin(ahead);
+  });
+  const float* const decays = tile.decays;
+  float* const totals = tile.sums;
+  const size_t stride = tile.sum_stride;
   GLUFUSE_UNROLL
   for (size_t row = 0; row < Rows; ++row) {
-    const Floats decay = Splat(tile.decays[row]);
     GLUFUSE_UNROLL
     for (size_t v = 0; v < Vectors; ++v) {
-      float* total = tile.sums + row * tile.sum_stride + v * kLanes;
-      Store(Fma(Load<Floats>(total), decay, sums[row][v]), total);
+      float* total = totals + row * stride + v * kLanes;
+      const Floats sum = sums[row][v];
+      Store(decays ? Fma(Load<Floats>(total), Splat(decays[row]), sum) : sum, total);
     }
   }
 }
@@ -168,40 +191,55 @@ constexpr size_t VectorsFor(size_t rows, bool is_few) {
 }
 
 template <bool IsFew>
+void WeighRows(const Weighing& tile, size_t rows, size_t vectors) {
+  WithHeight<kWeighedRows, true>(rows, [&](auto height) {
+    constexpr size_t kRows = decltype(height)::value;
+    WithHeight<VectorsFor(kRows, IsFew), true>(vectors, [&](auto width) {
+      constexpr size_t kVectors = decltype(width)::value;
+      if constexpr (!IsFew && kRows == kWeighedRows) {
+        if (tile.copy) return WeighTile<false, true, kRows, kVectors>(tile);
+      }
+      WeighTile<IsFew, false, kRows, kVectors>(tile);
+    });
+  });
+}
+
+// With `spare`, a strip's first tile must be a full one. It copies the strip for the others, since
+// values that lie far apart, or across cache lines, push each other out of the L1 cache.
+template <bool IsFew>
 void WeighAll(const Scores& weights, const FloatRows& values, const float* decays, float* sums,
-              size_t stride, RowsAhead ahead) {
+              size_t stride, RowsAhead ahead, float* spare) {
   size_t fetched = 0;
   for (size_t left = 0; left < values.depth;) {
     const size_t vectors =
         NextPiece((values.depth - left + kLanes - 1) / kLanes, VectorsFor(weights.rows, IsFew));
-    for (size_t top = 0; top < weights.rows;) {
+    const size_t right = left + vectors * kLanes;
+    // Many rows fetch a strip ahead: all at once would keep them waiting.
+    const size_t wanted =
+        IsFew ? ahead.bytes : Least(ahead.bytes, (2 * right - left) * sizeof(float) + kCacheLine);
+    for (size_t top = 0, rows; top < weights.rows; top += rows) {
+      rows = NextPiece(weights.rows - top, kWeighedRows);
       // Once all is fetched, a tile asks for what it has already.
-      const bool fetches = fetched < ahead.bytes;
-      const Weighing tile{weights.values + (IsFew ? top * weights.stride : top),
-                          values.data + left,
-                          decays + top,
-                          sums + top * stride + left,
-                          weights.keys,
-                          weights.stride,
-                          values.stride,
-                          stride,
-                          fetches ? ahead.address + fetched : reinterpret_cast<uintptr_t>(sums),
-                          fetches ? ahead.stride : 0};
-      fetched += IsFew ? vectors * sizeof(Floats) : kCacheLine;
-      top += WithHeight<kWeighedRows, true>(
-          NextPiece(weights.rows - top, kWeighedRows), [&](auto rows) {
-            WithHeight<VectorsFor(decltype(rows)::value, IsFew), true>(vectors, [&](auto width) {
-              WeighTile<IsFew, decltype(rows)::value, decltype(width)::value>(tile);
-            });
-          });
+      const bool fetches = fetched < wanted, is_copied = spare && top > 0;
+      WeighRows<IsFew>({weights.values + (IsFew ? top * weights.stride : top),
+                        is_copied ? spare : values.data + left, decays ? decays + top : nullptr,
+                        sums + top * stride + left, is_copied ? nullptr : spare, weights.keys,
+                        weights.stride, is_copied ? right - left : values.stride, stride,
+                        fetches ? ahead.address + fetched : reinterpret_cast<uintptr_t>(sums),
+                        fetches ? ahead.stride : 0},
+                       rows, vectors);
+      if (fetches) fetched += IsFew ? vectors * sizeof(Floats) : kCacheLine;
     }
-    left += vectors * kLanes;
+    left = right;
   }
 }
 
 void Weigh(const Scores& weights, const FloatRows& values, const float* decays, float* sums,
-           size_t stride, RowsAhead ahead) {
-  if (!weights.is_few) return WeighAll<false>(weights, values, decays, sums, stride, ahead);
+           size_t stride, RowsAhead ahead, float* spare) {
+  if (!weights.is_few) {
+    const bool copies = weights.rows >= 2 * kWeighedRows;
+    return WeighAll<false>(weights, values, decays, sums, stride, ahead, copies ? spare : nullptr);
+  }
   // The values come from memory, so all passes over a few of them go before the next few.
   constexpr size_t kKeysOfAPass = 16;
   constexpr float kNoDecays[8] = {1, 1, 1, 1, 1, 1, 1, 1};
@@ -215,7 +253,7 @@ void Weigh(const Scores& weights, const FloatRows& values, const float* decays, 
     some.keys = Least(step, weights.keys - first);
     WeighAll<true>(some, {values.data + first * values.stride, values.stride, values.depth},
                    first ? kNoDecays : decays, sums, stride,
-                   {ahead.address + first * ahead.stride, ahead.stride, ahead.bytes});
+                   {ahead.address + first * ahead.stride, ahead.stride, ahead.bytes}, nullptr);
   }
 }
 

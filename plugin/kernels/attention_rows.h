@@ -66,18 +66,20 @@ void CopyRows(const RowCopy& copy) {
   });
 }
 
-void TransposeRows(const FloatRows& in, size_t rows, float* out, size_t stride) {
-  for (size_t top = 0; top < rows; top += kLanes) {
-    for (size_t left = 0; left < in.depth; left += kLanes) {
+void TransposeRows(const ScatteredRows& in, float* out, size_t stride) {
+  const Floats factor = Splat(in.factor);
+  for (size_t top = 0; top < in.count; top += kLanes) {
+    const float* rows[kLanes];
+    GLUFUSE_UNROLL
+    for (size_t i = 0; i < kLanes; ++i) rows[i] = in.rows[Least(top + i, in.count - 1)];
+    ForEachVector(in.depth, [&](size_t left, size_t lanes) GLUFUSE_INLINE_LAMBDA {
       Floats square[kLanes];
       GLUFUSE_UNROLL
-      for (size_t i = 0; i < kLanes; ++i) {
-        square[i] = Load<Floats>(in.data + Least(top + i, rows - 1) * in.stride + left);
-      }
+      for (size_t i = 0; i < kLanes; ++i) square[i] = Read<Float32>(rows[i] + left, lanes) * factor;
       Transpose(square);
       GLUFUSE_UNROLL
       for (size_t i = 0; i < kLanes; ++i) Store(square[i], out + (left + i) * stride + top);
-    }
+    });
   }
 }
 

@@ -26,6 +26,13 @@ struct FloatRows {
   size_t stride, depth;
 };
 
+// Each is to be multiplied by `factor`.
+struct ScatteredRows {
+  const float* rows[kMostQueryRows];
+  size_t count, depth;
+  float factor;
+};
+
 // Rows to prefetch, one for each key. An address, not a pointer: they may lie past the tensor.
 struct RowsAhead {
   uintptr_t address;
@@ -81,8 +88,8 @@ struct AttentionKernels {
   size_t lanes;
   size_t most_few_rows;
   void (*copy)(const RowCopy&);
-  // To [depth][stride]. The rows and their depth are padded to whole vectors.
-  void (*transpose)(const FloatRows&, size_t rows, float* out, size_t stride);
+  // To [depth][stride]. There the rows and their depth are padded to whole vectors.
+  void (*transpose)(const ScatteredRows&, float* out, size_t stride);
   // A few queries are rows, and they and the keys are padded. Many are transposed.
   void (*score)(const Scores&, const FloatRows& queries, const FloatRows& keys, RowsAhead);
   void (*cap)(const Scores&, float limit);  // limit * tanh(score)
@@ -91,9 +98,11 @@ struct AttentionKernels {
   void (*confine)(const Scores&, const Windows&);
   // Turns the scores into weights.
   void (*soften)(const Scores&, RunningSoftmax&);
-  // sums[row] = sums[row] * decays[row] + weights[row] . values, which are padded.
+  // sums[row] = sums[row] * decays[row] + weights[row] . values, which are padded. Without
+  // decays, the earlier sums are not read. Given `spare` room for as many values, it reads them
+  // only once where they lie.
   void (*weigh)(const Scores&, const FloatRows& values, const float* decays, float* sums,
-                size_t stride, RowsAhead);
+                size_t stride, RowsAhead, float* spare);
   Range (*range)(const MaskRows&, size_t rows, size_t keys);
   // Of the magnitudes. It is not finite if one of them is not.
   float (*largest)(Type, const void* data, size_t stride, size_t rows, size_t depth);

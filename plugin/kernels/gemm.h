@@ -40,8 +40,7 @@ class RowCursor {
     GLUFUSE_UNROLL
     for (const char*& pointer : pointers_) {
       pointer += sizeof(float);
-      // Or the compiler keeps an offset for each row and depth.
-      if constexpr (kIsTall) __asm__ volatile("" : "+r"(pointer));
+      if constexpr (kIsTall) Pin(pointer);
     }
   }
 
@@ -161,24 +160,16 @@ __attribute__((noinline)) void MultiplyTile(const Product& product, size_t first
             Prefetch<1>(next_row);
             next_row += stride;
           }
-          // Whichever are fewer stay in registers, the rows' values or the weights.
-          Floats w[kVectors], x[Rows];
-          const auto read = [&](size_t v) GLUFUSE_INLINE_LAMBDA {
-            const size_t column = first + v * kLanes;
-            w[v] = InRegister(weights.At(k, j, column));
-            if constexpr (Keep) Store(w[v], decoded + (done + k + j) * kPanelColumns + column);
-          };
-          constexpr bool kHoldsRows = Rows < kVectors;
-          GLUFUSE_UNROLL
-          for (size_t v = 0; v < (kHoldsRows ? 0 : kVectors); ++v) read(v);
-          GLUFUSE_UNROLL
-          for (size_t i = 0; i < Rows * kVectors; ++i) {
-            const size_t row = kHoldsRows ? i % Rows : i / kVectors,
-                         v = kHoldsRows ? i / Rows : i % kVectors;
-            if (v == 0) x[row] = Splat(rows.At(row));
-            if (kHoldsRows && row == 0) read(v);
-            Accumulate(sums[row * Chains + j % Chains][v], x[row], w[v]);
-          }
+          AddOuterProduct<Rows, kVectors>(
+              [&](size_t row, size_t v)
+                  GLUFUSE_INLINE_LAMBDA -> Floats& { return sums[row * Chains + j % Chains][v]; },
+              [&](size_t row) GLUFUSE_INLINE_LAMBDA { return rows.At(row); },
+              [&](size_t v) GLUFUSE_INLINE_LAMBDA {
+                const size_t column = first + v * kLanes;
+                const Floats w = weights.At(k, j, column);
+                if constexpr (Keep) Store(w, decoded + (done + k + j) * kPanelColumns + column);
+                return w;
+              });
           rows.Step();
         }
       }

@@ -48,6 +48,12 @@ GLUFUSE_INLINE Vector InRegister(Vector x) {
   return x;
 }
 
+// Keeps an address in one register, or the compiler holds an offset for each unrolled step.
+template <class Address>
+GLUFUSE_INLINE void Pin(Address& address) {
+  __asm__ volatile("" : "+r"(address));
+}
+
 // An address, not a pointer: it may lie past the end of the tensor.
 template <int CacheLevel>
 GLUFUSE_INLINE void Prefetch(uintptr_t address) {
@@ -106,6 +112,22 @@ GLUFUSE_INLINE void Write(Floats values, typename Format::Element* to, size_t la
 }
 
 #define GLUFUSE_INLINE_LAMBDA __attribute__((always_inline))
+
+// sum(row, v) += scalar(row) * vector(v). Whichever are fewer stay in registers.
+template <size_t Rows, size_t Vectors, class Sum, class Scalar, class Vector>
+GLUFUSE_INLINE void AddOuterProduct(Sum sum, Scalar scalar, Vector vector) {
+  constexpr bool kHoldsRows = Rows < Vectors;
+  Floats scalars[Rows], vectors[Vectors];
+  GLUFUSE_UNROLL
+  for (size_t v = 0; v < (kHoldsRows ? 0 : Vectors); ++v) vectors[v] = InRegister(vector(v));
+  GLUFUSE_UNROLL
+  for (size_t i = 0; i < Rows * Vectors; ++i) {
+    const size_t row = kHoldsRows ? i % Rows : i / Vectors, v = kHoldsRows ? i / Rows : i % Vectors;
+    if (v == 0) scalars[row] = Splat(scalar(row));
+    if (kHoldsRows && row == 0) vectors[v] = InRegister(vector(v));
+    Accumulate(sum(row, v), scalars[row], vectors[v]);
+  }
+}
 
 // Calls step(index, lanes) for each full vector, then for the tail.
 template <class Step>
@@ -197,11 +219,6 @@ GLUFUSE_INLINE void Transpose(Floats (&square)[kLanes]) {
     square[row + Size] = Shuffle<SwapBlocks<Size, true>>(upper, lower);
   }
   if constexpr (Size > 1) Transpose<Size / 2>(square);
-}
-
-GLUFUSE_INLINE Ints LaneNumbers() {
-  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return Load<Ints>(kNumbers);
 }
 
 }  // namespace

@@ -42,7 +42,7 @@ GLUFUSE_INLINE void StoreFloat16(Floats values, void* to) {
 // Less than a whole vector, in registers: a vector read back from narrower stores stalls.
 #define GLUFUSE_HAS_MASKS
 GLUFUSE_INLINE Words LoadBytes(const void* from, size_t bytes) {
-  const Ints lanes = {0, 1, 2, 3, 4, 5, 6, 7};
+  const Ints lanes = LaneNumbers();
   const int32_t whole = int32_t(bytes / 4);
   const Words words =
       (Words)_mm256_maskload_epi32(static_cast<const int*>(from), (__m256i)(lanes < whole));

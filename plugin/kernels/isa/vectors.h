@@ -39,5 +39,10 @@ GLUFUSE_INLINE void Store(Vector vector, void* to) {
 // Subtracting zero keeps every value, -0 included, so this compiles to a bare broadcast.
 GLUFUSE_INLINE Floats Splat(float value) { return value - Floats{}; }
 
+GLUFUSE_INLINE Ints LaneNumbers() {
+  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return Load<Ints>(kNumbers);
+}
+
 }  // namespace
 }  // namespace glufuse
