@@ -71,7 +71,7 @@ void Block::Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t cou
     const size_t least = CeilDiv(kLeastTasks, panels);
     group_rows = CeilDiv(rows_, least);
     if (CeilDiv(rows_, group_rows) < least) --group_rows;
-    group_rows = std::max(group_rows, std::min(tile_rows, rows_));
+    group_rows = std::max(group_rows / tile_rows * tile_rows, std::min(tile_rows, rows_));
   }
   const size_t groups = CeilDiv(rows_, group_rows);
   const bool streams = group_rows <= tile_rows;

@@ -20,7 +20,8 @@ void MultiplyAs(const Product& product) {
   if (std::is_same_v<Chunk, Decoded> || !product.decoded || rows < 2 * kTileRows) {
     return MultiplyRows<Direct, kFetch>(product, 0, lookahead);
   }
-  MultiplyTile<Chunk, kTileRows, 1, true, kFetch>(product, 0, lookahead);
+  MultiplyTile<Chunk, kTileRows, 1, true, kFetchBytes<Chunk, kTileRows, kFetch>>(product, 0,
+                                                                                 lookahead);
   Product rest = product;
   rest.panel.weights = product.decoded;
   rest.begin = 0;

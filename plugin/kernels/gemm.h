@@ -189,9 +189,11 @@ __attribute__((noinline)) void MultiplyTile(const Product& product, size_t first
 using Decoded = DenseChunk<Float32>;
 
 // Read in order, with so little arithmetic between, float32 weights run ahead by themselves.
+// Each pass over other weights fetches its share.
 template <class Chunk, size_t Rows, size_t Usual>
-constexpr size_t kFetchBytes =
-    std::is_same_v<Chunk, Decoded> && Rows <= 4 && VectorsFor(Rows) == kPanelVectors ? 0 : Usual;
+constexpr size_t kFetchBytes = !std::is_same_v<Chunk, Decoded> ? Usual / PassesFor(Rows)
+                               : Rows <= 4 && VectorsFor(Rows) == kPanelVectors ? 0
+                                                                                : Usual;
 
 // Calls body(height, row) on tiles that cover the product's rows from `row` on.
 template <bool EveryHeight, class Body>

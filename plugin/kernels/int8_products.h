@@ -28,7 +28,7 @@ GLUFUSE_INLINE void QuantizeGroup(const Floats* x, Int8Chunk<Group>& out, size_t
   Ints sum = {};
   for (size_t v = 0; v < Group / kLanes; ++v) {
     const Ints rounded = (Ints)((Words)Fma(x[v], factor, Splat(kRounder)) << 24) >> 24;
-    Store(__builtin_convertvector(rounded, Bytes), out.values + k + v * kLanes);
+    Store8((Words)rounded, out.values + k + v * kLanes);
     sum += rounded;
   }
   out.scales[k / Group] = range[0] / 127;

@@ -28,9 +28,22 @@ GLUFUSE_INLINE Words Load16(const void* from) {
   return (Words)_mm256_cvtepu16_epi32(Load<__m128i>(from));
 }
 
+GLUFUSE_INLINE void Store8(Words words, void* to) {
+  const __m256i low_bytes = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0c080400));
+  const __m128i both =
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(low_bytes), _mm256_extracti128_si256(low_bytes, 1));
+  Store(both[0], to);
+}
+
 GLUFUSE_INLINE void Store16(Words words, void* to) {
   const __m256i both = (__m256i)words;
   Store(_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)), to);
+}
+
+// It takes its zeros from the shifted words, since a tile has no register left for a mask.
+#define GLUFUSE_HAS_HIGH_HALVES
+GLUFUSE_INLINE Words HighHalves(Words words) {
+  return (Words)_mm256_blend_epi16((__m256i)words, (__m256i)(words << 16), 0x55);
 }
 
 GLUFUSE_INLINE Floats LoadFloat16(const void* from) { return _mm256_cvtph_ps(Load<__m128i>(from)); }

@@ -50,6 +50,10 @@ GLUFUSE_INLINE Words Load16(const void* from) {
   return (Words)_mm512_maskz_cvtepu16_epi32(kAllLanes, Load<__m256i>(from));
 }
 
+GLUFUSE_INLINE void Store8(Words words, void* to) {
+  Store(_mm512_maskz_cvtepi32_epi8(kAllLanes, (__m512i)words), to);
+}
+
 GLUFUSE_INLINE void Store16(Words words, void* to) {
   Store(_mm512_maskz_cvtepi32_epi16(kAllLanes, (__m512i)words), to);
 }

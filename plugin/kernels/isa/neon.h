@@ -28,6 +28,11 @@ GLUFUSE_INLINE Words Load8(const void* from) {
 
 GLUFUSE_INLINE Words Load16(const void* from) { return (Words)vmovl_u16(Load<uint16x4_t>(from)); }
 
+GLUFUSE_INLINE void Store8(Words words, void* to) {
+  const uint16x4_t halves = vmovn_u32((uint32x4_t)words);
+  Store(vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(halves, halves))), 0), to);
+}
+
 GLUFUSE_INLINE void Store16(Words words, void* to) { Store(vmovn_u32((uint32x4_t)words), to); }
 
 GLUFUSE_INLINE Floats LoadFloat16(const void* from) {

@@ -34,6 +34,10 @@ GLUFUSE_INLINE Words Load16(const void* from) {
   return __builtin_convertvector(Load<Halves>(from), Words);
 }
 
+GLUFUSE_INLINE void Store8(Words words, void* to) {
+  Store(__builtin_convertvector(words, Bytes), to);
+}
+
 GLUFUSE_INLINE void Store16(Words words, void* to) {
   Store(__builtin_convertvector(words, Halves), to);
 }
