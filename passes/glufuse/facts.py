@@ -98,6 +98,12 @@ class Facts:
         return None if known.is_sequence else known.sizes
 
     @functools.cached_property
+    def stored_size(self) -> int:
+        """How many values the stored tensors hold."""
+        tensors = map(stored_tensor, self._readers)
+        return sum(tensor.size for tensor in tensors if tensor is not None)
+
+    @functools.cached_property
     def symbols(self) -> Symbols:
         return Symbols(self.nodes, self._known)
 

@@ -7,8 +7,8 @@ constexpr size_t kDecodedChunkBytes = kChunkDepth * kPanelRowBytes;
 // A group's rows stay in the L2 cache at this depth.
 constexpr size_t kMostSlabChunks = 6;
 // How far ahead a streamed panel is prefetched, in bytes. Nearer, it fights the hardware's own,
-// but for pairs of integers, which were measured to stream a tenth faster so.
-constexpr size_t kStreamDistance = 8192, kPairStreamDistance = 3072;
+// but for pairs of integers in wide vectors, which were measured to stream a tenth faster so.
+constexpr size_t kStreamDistance = 8192, kWidePairStreamDistance = 3072;
 // A parallel step has at least this many tasks where its rows and panels allow, and aims for twice
 // that.
 constexpr size_t kLeastTasks = 16, kTasksPerStep = 2 * kLeastTasks;
@@ -32,6 +32,7 @@ struct Block::Task {
   size_t depth;
   size_t row, rows;
   size_t first_panel, end_panel;
+  bool streams;
 };
 
 float* Block::Take(size_t row_bytes) {
@@ -103,7 +104,8 @@ void Block::Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t cou
                       row,
                       std::min(group_rows, rows_ - row),
                       job.first_panel + from - start,
-                      job.first_panel + to - start};
+                      job.first_panel + to - start,
+                      streams};
       if (streams) {
         Stream(task, job);
       } else if (workers_) {
@@ -120,7 +122,9 @@ void Block::Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t cou
 // One register tile of rows reads each panel from end to end.
 void Block::Stream(const Task& task, const Job& job) const {
   alignas(kCacheLine) float own[kMostMatrices * kMostTileRows * kPanelColumns];
-  const size_t distance = method_.rows == RowLayout::kInt16 ? kPairStreamDistance : kStreamDistance;
+  const bool is_wide = method_.set.floats->lanes * sizeof(float) == kCacheLine;
+  const size_t distance =
+      is_wide && method_.rows == RowLayout::kInt16 ? kWidePairStreamDistance : kStreamDistance;
   for (size_t panel = task.first_panel; panel < task.end_panel; ++panel) {
     float* sums = job.totals ? job.totals + (panel * rows_ + task.row) * kPanelColumns : own;
     for (size_t i = 0; i < job.count; ++i) {
@@ -188,7 +192,7 @@ void Block::MultiplyPanel(const Task& task, const Job& job, size_t matrix, size_
   const Matrix& weights = job.matrices[matrix];
   weights.multiply({weights.PanelAt(panel), begin, depth, task.input.At(k, task.row), task.rows,
                     task.input.row_stride(), task.input.chunk_stride(), lone_row_, own, begin > 0,
-                    decoded, next_read, destination, completion});
+                    decoded, next_read, task.streams, destination, completion});
 }
 
 size_t Driver::ScratchBytes(size_t rows) const {

@@ -13,6 +13,7 @@ void MultiplyAs(const Product& product) {
   constexpr size_t kFetch = Chunk::kStepBytes;
   const size_t rows = product.row_count;
   Lookahead lookahead(product, kFetch, PassesFor(rows));
+  if (product.streams) lookahead.Lead(kChunkDepth / kDepthStep * kFetch, PassesFor(rows));
   if (product.lone_row) {
     return MultiplyTile<Direct, 1, kLoneRowChains, false, kFetchBytes<Chunk, 1, kFetch>>(product, 0,
                                                                                          lookahead);

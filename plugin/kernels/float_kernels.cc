@@ -9,6 +9,7 @@
 namespace glufuse {
 
 extern const FloatKernels GLUFUSE_TABLE = {
+    kLanes,
     kTileRows,
     Swish,
     Glu,

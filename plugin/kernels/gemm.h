@@ -6,6 +6,8 @@
 namespace glufuse {
 namespace {
 
+using Decoded = DenseChunk<Float32>;
+
 constexpr size_t kTileSums = kTileRows * kTileVectors;
 
 // Few rows take the panel's whole width in one pass, so its weights are read in order.
@@ -156,6 +158,9 @@ __attribute__((noinline)) void MultiplyTile(const Product& product, size_t first
         GLUFUSE_UNROLL
         for (size_t j = 0; j < kDepthStep; ++j) {
           lookahead.StepPart<FetchBytes>(j);
+          if constexpr (std::is_same_v<Chunk, Decoded>) {
+            FetchDownThePass<Rows, kVectors>(weights.AddressOf(k + j, first));
+          }
           if (j < rows.kFetchedRows) {
             Prefetch<1>(next_row);
             next_row += stride;
@@ -185,8 +190,6 @@ __attribute__((noinline)) void MultiplyTile(const Product& product, size_t first
   const auto [call, context] = product.completion;
   if (call) call(context, first_row, Rows);
 }
-
-using Decoded = DenseChunk<Float32>;
 
 // Read in order, with so little arithmetic between, float32 weights run ahead by themselves.
 // Each pass over other weights fetches its share.

@@ -98,6 +98,7 @@ __attribute__((noinline)) void PairTile(const Product& product, size_t first_row
         GLUFUSE_UNROLL
         for (size_t j = 0; j < kDepthStep; ++j) {
           lookahead.StepPart<FetchBytes>(j);
+          FetchDownThePass<Rows, kVectors>(weights + (k + j) * kPanelColumns + first);
           if constexpr (Rows > kDepthStep) FetchRows(own, next, k / kDepthStep, j);
           Ints w[kVectors];
           GLUFUSE_UNROLL
@@ -138,6 +139,8 @@ __attribute__((noinline)) void PairTile(const Product& product, size_t first_row
 template <size_t FetchBytes = kPairStepBytes>
 void MultiplyPairs(const Product& product) {
   Lookahead lookahead(product, kPairStepBytes, PassesFor(product.row_count));
+  if (product.streams)
+    lookahead.Lead(kChunkDepth * kPanelColumns * sizeof(int16_t), PassesFor(product.row_count));
   // Among many tiles, each has little to prefetch.
   if constexpr (FetchBytes > 2 * kCacheLine) {
     if (lookahead.stride() <= FetchBytes / 2) return MultiplyPairs<FetchBytes / 2>(product);

@@ -121,6 +121,7 @@ struct Product {
   bool accumulate;
   float* decoded;           // room for this depth of the panel as float32, or null
   uintptr_t next_read;      // where the caller's next product starts reading weights
+  bool streams;             // next_read is instead a fixed distance past this product's own start
   Destination destination;  // takes the place of `sums` at the end
   Completion completion;
 };
@@ -155,6 +156,7 @@ struct Scan {
 };
 
 struct FloatKernels {
+  size_t lanes;
   size_t tile_rows;  // how many rows `multiply` holds in registers
   void (*swish)(const Activation&, Type, const void* in, void* out, size_t count, size_t tile);
   void (*glu)(const Activation&, const GluRun&);

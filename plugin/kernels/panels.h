@@ -17,7 +17,11 @@ class DenseChunk {
 
   // The weights at depth k + j, where k is a multiple of kDepthStep.
   GLUFUSE_INLINE Floats At(size_t k, size_t j, size_t column) const {
-    return Format::Read(weights_ + (k + j) * kPanelColumns + column);
+    return Format::Read(AddressOf(k + j, column));
+  }
+
+  GLUFUSE_INLINE const Element* AddressOf(size_t k, size_t column) const {
+    return weights_ + k * kPanelColumns + column;
   }
 
  protected:
@@ -117,6 +121,16 @@ class DequantizedChunk : public BlockChunk<Bits, kFineGroupDepth, Zero> {
   }
 };
 
+// A pass over part of a panel's width skips cache lines, which the processor does not foresee.
+template <size_t Rows, size_t Vectors>
+GLUFUSE_INLINE void FetchDownThePass(const void* weights) {
+  constexpr size_t kDistance = 16 * kPanelColumns * sizeof(float);
+  // A shorter tile has no time for it.
+  if constexpr (Vectors < kPanelVectors && Rows > 4) {
+    Prefetch<1>(reinterpret_cast<uintptr_t>(weights) + kDistance);
+  }
+}
+
 // For the chunk that starts `done` into a product.
 GLUFUSE_INLINE const void* RowsAt(const Product& product, size_t done) {
   return static_cast<const char*>(product.rows) + done / kChunkDepth * product.chunk_stride;
@@ -128,6 +142,9 @@ class Lookahead {
   // `passes` is how many times the product steps through its weights.
   Lookahead(const Product& product, size_t step_bytes, size_t passes)
       : address_(product.next_read), stride_((step_bytes + passes - 1) / passes) {}
+
+  // The first of several passes runs through a chunk while only its share is fetched.
+  void Lead(size_t chunk_bytes, size_t passes) { address_ += chunk_bytes - chunk_bytes / passes; }
 
   size_t stride() const { return stride_; }
 

@@ -240,6 +240,19 @@ def test_weights_that_cannot_be_rounded_stay_wide_with_a_note():
     ],
 )
 def test_by_default_only_where_it_pays(layer, reason):
-    report = models.fuse(layer.model(), everywhere=False)[1]
+    report = models.fuse(among_other_weights(layer.model()), everywhere=False)[1]
     assert len(report.sites) == (reason is None)
     assert (reason or "") in models.reasons(report)
+
+
+def among_other_weights(model):
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(1 << 19, "f4"), "others"))
+    model.graph.node.append(onnx.helper.make_node("Abs", ["others"], ["rest"]))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("rest", 1, [1 << 19]))
+    return model
+
+
+def test_a_model_that_stays_in_the_cache_keeps_its_float_products():
+    report = models.fuse(Layer(384, (384,), biased=True).model(), everywhere=False)[1]
+    assert not report.sites
+    assert "stays in the cache" in models.reasons(report)

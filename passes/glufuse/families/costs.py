@@ -24,6 +24,8 @@ _LONE_COLUMN = 64
 _LONE_MARGIN = 1.2
 # From this many weights on, ONNX Runtime's product leaves the L2 cache and slows to ours.
 _LARGE = 1 << 19
+# In a model with fewer, the weights never leave that cache, and our prefetching is only a cost.
+_CACHED = 1.08
 _TINY = 1 << 12  # weights, whose product takes less time than starting a node
 # From this depth on, reading a narrow panel's padding outweighs the rest of an MLP.
 _DEEP = 2048
@@ -34,7 +36,11 @@ _FEW_PANELS, _THREADED = 4, 1 << 17
 
 
 def why_slower(
-    matrices: Sequence[Matrix], rows: int | None, passed_columns: int, other_nodes: int
+    matrices: Sequence[Matrix],
+    rows: int | None,
+    passed_columns: int,
+    other_nodes: int,
+    model_weights: int,
 ) -> str | None:
     """`passed_columns` sums the elementwise passes that `other_nodes` make over each row."""
     first, weights = matrices[0], sum(matrix.depth * matrix.width for matrix in matrices)
@@ -66,8 +72,11 @@ def why_slower(
     if weights < _TINY and starts <= 0:
         return "it is too small to get faster"
     saved = _PASS * passed_columns + (starts / rows if rows else 0)
-    if ours + _COLUMN * columns > _MARGIN * (stock + saved):
+    allowed = _MARGIN * (stock + saved) - _COLUMN * columns
+    if ours > allowed:
         return "its matrices are too narrow or too shallow to get faster"
+    if max(weights, model_weights) < _LARGE and ours * _CACHED > allowed:
+        return "the whole model stays in the cache, where ONNX Runtime's product is as fast"
     if ours + _LONE_COLUMN * columns > _LONE_MARGIN * stock + starts / 2 + _NODE / 2:
         return "its matrices are too shallow to get faster for a few rows"
     return None

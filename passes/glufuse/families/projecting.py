@@ -154,7 +154,9 @@ class Projecting(Site):
         sizes = facts.shape(self.x)
         rows = None if sizes is None else product(sizes[:-1])
         nodes = len(widths) + (self.normalization is not None)
-        return costs.why_slower(self.matrices, rows, columns + sum(widths), nodes)
+        return costs.why_slower(
+            self.matrices, rows, columns + sum(widths), nodes, facts.stored_size
+        )
 
     def _rows(self, facts: Facts, options: Options) -> int | None:
         shape = upper_bounds(facts, self.x, options)
