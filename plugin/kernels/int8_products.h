@@ -133,6 +133,8 @@ __attribute__((noinline)) void DotTile(const CodeChunk<Bits, Group, HasZeroPoint
         DotGroup(
             high, rows, k, [](size_t, size_t) { return Ints{}; },
             nibbles([](size_t) { return 4; }));
+        // Or the compiler saves all that the first half has loaded on the stack.
+        __asm__ volatile("" ::: "memory");
         const auto start = [&](size_t row, size_t v) GLUFUSE_INLINE_LAMBDA {
           return high[row][v] * 16 + corrected(row, v);
         };

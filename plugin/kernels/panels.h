@@ -35,8 +35,8 @@ class PairedChunk : public DenseChunk<Bfloat16> {
 
   GLUFUSE_INLINE Floats At(size_t k, size_t j, size_t column) const {
     const size_t odd = column / kLanes % 2;
-    const Words pairs = Load<Words>(weights_ + (k + j) * kPanelColumns + column - odd * kLanes);
-    return (Floats)(odd ? HighHalves(pairs) : pairs << 16);
+    const Words pairs = Load<Words>(AddressOf(k + j, column - odd * kLanes));
+    return (Floats)(odd ? pairs & 0xffff0000 : pairs << 16);
   }
 };
 
