@@ -110,7 +110,12 @@ __attribute__((noinline)) void DotTile(const CodeChunk<Bits, Group, HasZeroPoint
       const size_t group = k / Group;
       // Or the compiler copies all the totals to the stack and back around this loop.
       __asm__ volatile("" ::: "memory");
-      lookahead.Step<Group * kPanelColumns * Bits / 8>();
+      // Among many tiles, each has little to prefetch.
+      if (Rows == kDotRows && lookahead.stride() <= 2 * kCacheLine) {
+        lookahead.Step<2 * kCacheLine>();
+      } else {
+        lookahead.Step<Group * kPanelColumns * Bits / 8>();
+      }
       const auto corrected = [&](size_t row, size_t) GLUFUSE_INLINE_LAMBDA {
         return (Ints{} + rows[row].corrections[group]) * (kImpliedZero / kCorrectedZero);
       };

@@ -74,7 +74,7 @@ class BlockChunk {
   // low nibbles are the even depths. With 8 bits, `half` 0 has the even ones and 1 the odd.
   GLUFUSE_INLINE Words Codes(size_t k, size_t half, size_t column) const {
     const size_t word = (Bits == 8 ? half * kPanelColumns : 0) + column;
-    return Load<Words>(words_ + k / kDepthStep * kStepBytes + word * sizeof(uint32_t));
+    return Load<Words>(words_ + k * (kStepBytes / kDepthStep) + word * sizeof(uint32_t));
   }
   GLUFUSE_INLINE Floats Scales(size_t k, size_t column) const {
     return Load<Floats>(&scales_[k / Group][column]);
