@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Protocol
@@ -100,8 +101,11 @@ class Facts:
     @functools.cached_property
     def stored_size(self) -> int:
         """How many values the stored tensors hold."""
-        tensors = map(stored_tensor, self._readers)
-        return sum(tensor.size for tensor in tensors if tensor is not None)
+        size = 0
+        for value in self._readers:
+            if value.is_initializer() or op_name(value.producer()) == "Constant":
+                size += math.prod(side or 0 for side in self.shape(value) or ())
+        return size
 
     @functools.cached_property
     def symbols(self) -> Symbols:

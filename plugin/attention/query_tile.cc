@@ -93,16 +93,16 @@ void QueryTile::ReadQueries(const QueryRows& rows) {
   float* to = scores_.is_few ? arranged : staged_;
   RowCopy copy{query.type, Type::kFloat32, nullptr, nullptr, query.depth, true, problem_.scale};
   if (problem_.softcap > 0) copy.factor /= problem_.softcap;
-  const bool copies =
+  const bool is_staged =
       scores_.is_few || query.type != Type::kFloat32 || problem_.rotary.rotation.pairs;
   // With few keys, asking for the results' lines takes as long as waiting for them.
   const bool is_long = problem_.visibility.keys > kKeyTile;
   ScatteredRows ready;
   ready.count = scores_.rows;
   ready.depth = query.depth;
-  ready.factor = copies ? 1 : copy.factor;
+  ready.factor = is_staged ? 1 : copy.factor;
   // The rows lie far apart. Asked for together, they arrive together.
-  if (copies) {
+  if (is_staged) {
     ForEachRow(rows, [&](size_t, size_t head, size_t index) {
       Fetch<false>(query, rows.batch, head, index);
     });
@@ -118,8 +118,8 @@ void QueryTile::ReadQueries(const QueryRows& rows) {
     } else {
       spans_[row] = spans_[row - 1];
     }
-    if (copies) kernels_.copy(copy);
-    ready.rows[row] = static_cast<const float*>(copies ? copy.to : copy.from);
+    if (is_staged) kernels_.copy(copy);
+    ready.rows[row] = static_cast<const float*>(is_staged ? copy.to : copy.from);
   });
   if (!scores_.is_few) kernels_.transpose(ready, arranged, queries_.stride);
 }

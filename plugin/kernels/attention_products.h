@@ -180,7 +180,8 @@ __attribute__((noinline)) void WeighTile(const Weighing& tile) {
     for (size_t v = 0; v < Vectors; ++v) {
       float* total = totals + row * stride + v * kLanes;
       const Floats sum = sums[row][v];
-      Store(decays ? Fma(Load<Floats>(total), Splat(decays[row]), sum) : sum, total);
+      // Adding zero drops a zero's sign, as a hidden tile does in the plans that visit one.
+      Store((decays ? Fma(Load<Floats>(total), Splat(decays[row]), sum) : sum) + 0.0f, total);
     }
   }
 }
@@ -204,42 +205,46 @@ void WeighRows(const Weighing& tile, size_t rows, size_t vectors) {
   });
 }
 
-// With `spare`, a strip's first tile must be a full one. It copies the strip for the others, since
-// values that lie far apart, or across cache lines, push each other out of the L1 cache.
 template <bool IsFew>
 void WeighAll(const Scores& weights, const FloatRows& values, const float* decays, float* sums,
               size_t stride, RowsAhead ahead, float* spare) {
+  // Values that lie far apart, or across cache lines, push each other out of the L1 cache. So a
+  // strip's first tile, which is then a full one, copies the strip for the others.
+  const bool copies = !IsFew && spare && weights.rows >= 2 * kWeighedRows;
+  Weighing tile;
+  tile.keys = weights.keys;
+  tile.weight_stride = weights.stride;
+  tile.sum_stride = stride;
   size_t fetched = 0;
-  for (size_t left = 0; left < values.depth;) {
+  for (size_t left = 0, width; left < values.depth; left += width) {
     const size_t vectors =
         NextPiece((values.depth - left + kLanes - 1) / kLanes, VectorsFor(weights.rows, IsFew));
-    const size_t right = left + vectors * kLanes;
-    // Many rows fetch a strip ahead: all at once would keep them waiting.
-    const size_t wanted =
-        IsFew ? ahead.bytes : Least(ahead.bytes, (2 * right - left) * sizeof(float) + kCacheLine);
+    width = vectors * kLanes;
+    // Many rows fetch only that far: all at once would keep them waiting.
+    const size_t end_of_next_strip = (left + 2 * width) * sizeof(float) + kCacheLine;
+    const size_t wanted = IsFew ? ahead.bytes : Least(ahead.bytes, end_of_next_strip);
+    tile.values = values.data + left;
+    tile.value_stride = values.stride;
+    tile.copy = copies ? spare : nullptr;
     for (size_t top = 0, rows; top < weights.rows; top += rows) {
       rows = NextPiece(weights.rows - top, kWeighedRows);
+      tile.weights = weights.values + (IsFew ? top * weights.stride : top);
+      tile.decays = decays ? decays + top : nullptr;
+      tile.sums = sums + top * stride + left;
       // Once all is fetched, a tile asks for what it has already.
-      const bool fetches = fetched < wanted, is_copied = spare && top > 0;
-      WeighRows<IsFew>({weights.values + (IsFew ? top * weights.stride : top),
-                        is_copied ? spare : values.data + left, decays ? decays + top : nullptr,
-                        sums + top * stride + left, is_copied ? nullptr : spare, weights.keys,
-                        weights.stride, is_copied ? right - left : values.stride, stride,
-                        fetches ? ahead.address + fetched : reinterpret_cast<uintptr_t>(sums),
-                        fetches ? ahead.stride : 0},
-                       rows, vectors);
+      const bool fetches = fetched < wanted;
+      tile.ahead = fetches ? ahead.address + fetched : reinterpret_cast<uintptr_t>(sums);
+      tile.ahead_stride = fetches ? ahead.stride : 0;
       if (fetches) fetched += IsFew ? vectors * sizeof(Floats) : kCacheLine;
+      WeighRows<IsFew>(tile, rows, vectors);
+      if (tile.copy) tile.values = spare, tile.value_stride = width, tile.copy = nullptr;
     }
-    left = right;
   }
 }
 
 void Weigh(const Scores& weights, const FloatRows& values, const float* decays, float* sums,
            size_t stride, RowsAhead ahead, float* spare) {
-  if (!weights.is_few) {
-    const bool copies = weights.rows >= 2 * kWeighedRows;
-    return WeighAll<false>(weights, values, decays, sums, stride, ahead, copies ? spare : nullptr);
-  }
+  if (!weights.is_few) return WeighAll<false>(weights, values, decays, sums, stride, ahead, spare);
   // The values come from memory, so all passes over a few of them go before the next few.
   constexpr size_t kKeysOfAPass = 16;
   constexpr float kNoDecays[8] = {1, 1, 1, 1, 1, 1, 1, 1};

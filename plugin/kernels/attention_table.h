@@ -99,8 +99,7 @@ struct AttentionKernels {
   // Turns the scores into weights.
   void (*soften)(const Scores&, RunningSoftmax&);
   // sums[row] = sums[row] * decays[row] + weights[row] . values, which are padded. Without
-  // decays, the earlier sums are not read. Given `spare` room for as many values, it reads them
-  // only once where they lie.
+  // decays, the earlier sums are not read. `spare` is null, or room to copy the values to.
   void (*weigh)(const Scores&, const FloatRows& values, const float* decays, float* sums,
                 size_t stride, RowsAhead, float* spare);
   Range (*range)(const MaskRows&, size_t rows, size_t keys);

@@ -15,14 +15,14 @@ void MultiplyAs(const Product& product) {
   Lookahead lookahead(product, kFetch, PassesFor(rows));
   if (product.streams) lookahead.Lead(kChunkDepth / kDepthStep * kFetch, PassesFor(rows));
   if (product.lone_row) {
-    return MultiplyTile<Direct, 1, kLoneRowChains, false, kFetchBytes<Chunk, 1, kFetch>>(product, 0,
-                                                                                         lookahead);
+    return MultiplyTile<Direct, 1, kLoneRowChains, false, FetchBytesFor<Chunk>(1, kFetch)>(
+        product, 0, lookahead);
   }
   if (std::is_same_v<Chunk, Decoded> || !product.decoded || rows < 2 * kTileRows) {
     return MultiplyRows<Direct, kFetch>(product, 0, lookahead);
   }
-  MultiplyTile<Chunk, kTileRows, 1, true, kFetchBytes<Chunk, kTileRows, kFetch>>(product, 0,
-                                                                                 lookahead);
+  MultiplyTile<Chunk, kTileRows, 1, true, FetchBytesFor<Chunk>(kTileRows, kFetch)>(product, 0,
+                                                                                   lookahead);
   Product rest = product;
   rest.panel.weights = product.decoded;
   rest.begin = 0;

@@ -191,12 +191,16 @@ __attribute__((noinline)) void MultiplyTile(const Product& product, size_t first
   if (call) call(context, first_row, Rows);
 }
 
-// Read in order, with so little arithmetic between, float32 weights run ahead by themselves.
-// Each pass over other weights fetches its share.
-template <class Chunk, size_t Rows, size_t Usual>
-constexpr size_t kFetchBytes = !std::is_same_v<Chunk, Decoded> ? Usual / PassesFor(Rows)
-                               : Rows <= 4 && VectorsFor(Rows) == kPanelVectors ? 0
-                                                                                : Usual;
+// What a tile prefetches in each step, in whole cache lines.
+template <class Chunk>
+constexpr size_t FetchBytesFor(size_t rows, size_t usual) {
+  if (std::is_same_v<Chunk, Decoded>) {
+    // Read in order, with so little arithmetic between, float32 weights run ahead by themselves.
+    return rows <= 4 && VectorsFor(rows) == kPanelVectors ? 0 : usual;
+  }
+  const size_t share = usual / PassesFor(rows);
+  return (share + kCacheLine - 1) / kCacheLine * kCacheLine;
+}
 
 // Calls body(height, row) on tiles that cover the product's rows from `row` on.
 template <bool EveryHeight, class Body>
@@ -221,8 +225,8 @@ void MultiplyRows(const Product& product, size_t first_row, Lookahead& lookahead
   constexpr bool kIsCommon = Chunk::kStepBytes > kDepthStep * kPanelColumns;
   ForEachTile<kIsCommon>(product, first_row, [&](auto height, size_t row) {
     constexpr size_t kRows = decltype(height)::value;
-    MultiplyTile<Chunk, kRows, 1, false, kFetchBytes<Chunk, kRows, FetchBytes>>(product, row,
-                                                                                lookahead);
+    MultiplyTile<Chunk, kRows, 1, false, FetchBytesFor<Chunk>(kRows, FetchBytes)>(product, row,
+                                                                                  lookahead);
   });
 }
 

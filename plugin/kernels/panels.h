@@ -159,6 +159,7 @@ class Lookahead {
   // The same in kDepthStep parts, since a burst of prefetches holds up the loads behind it.
   template <size_t Count>
   GLUFUSE_INLINE void StepPart(size_t part) {
+    static_assert(Count % kCacheLine == 0);
     GLUFUSE_UNROLL
     for (size_t line = 0; line != Count; line += kCacheLine) {
       if (line * kDepthStep >= part * Count && line * kDepthStep < (part + 1) * Count)

@@ -252,6 +252,14 @@ def among_other_weights(model):
     return model
 
 
+def test_text_among_the_constants_is_no_obstacle():
+    model = Layer(768, (768,), biased=True).model()
+    model.graph.node.append(onnx.helper.make_node("Constant", [], ["words"], value_strings=["é"]))
+    model.graph.node.append(onnx.helper.make_node("Size", ["words"], ["count"]))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("count", 7, []))
+    assert models.fuse(model, everywhere=False)[1].sites
+
+
 def test_a_model_that_stays_in_the_cache_keeps_its_float_products():
     report = models.fuse(Layer(384, (384,), biased=True).model(), everywhere=False)[1]
     assert not report.sites

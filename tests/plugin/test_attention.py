@@ -180,6 +180,17 @@ def test_the_same_bits_under_any_plan_and_threads(kernel):
         assert len(results) == 1
 
 
+def test_a_sum_that_underflows_has_one_sign_under_any_plan(kernel):
+    description = Spelled(masks=("mask",))
+    feeds = {name: 0 * x for name, x in description.feeds(96, 96, batch=1, shared=1).items()}
+    feeds["q"][..., 0], feeds["k"][..., 1:, 0] = 1 / description.scale, -50
+    feeds["v"][..., 1:64, :], feeds["v"][..., 64:, :] = -1e-30, 1
+    feeds["mask"][...] = np.where(np.tri(96, dtype=bool), 0, LOWEST)
+    wide, narrow = (description.run(kernel, feeds, workspace_budget=b) for b in (None, 17000))
+    assert not wide.output[..., :64, :].any()
+    assert wide.output.tobytes() == narrow.output.tobytes()
+
+
 @pytest.mark.parametrize("budget", [None, 17000])
 @pytest.mark.parametrize("lengths", [(1, 5000), (100, 3000), (1500, 1500)])
 def test_scratch_does_not_grow_with_the_lengths(any_kernel, lengths, budget):

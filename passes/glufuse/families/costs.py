@@ -24,7 +24,7 @@ _LONE_COLUMN = 64
 _LONE_MARGIN = 1.2
 # From this many weights on, ONNX Runtime's product leaves the L2 cache and slows to ours.
 _LARGE = 1 << 19
-# In a model with fewer, the weights never leave that cache, and our prefetching is only a cost.
+# In a model with fewer they never leave that cache, and our product takes this many times as long.
 _CACHED = 1.08
 _TINY = 1 << 12  # weights, whose product takes less time than starting a node
 # From this depth on, reading a narrow panel's padding outweighs the rest of an MLP.
