@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import detectors
 import torch
 import transformers
 import vision
@@ -106,9 +107,10 @@ def export_encoder(folder: Path, loader: Any, name: str, **options: Any) -> None
 
 def export_vision(folder: Path, build: Callable[[], Any], side: int) -> None:
     torch.manual_seed(0)
-    model, images = build(), torch.randn(1, 3, side, side)
+    model, images = build(), torch.randn(2, 3, side, side)
     vision.calibrate(model, torch.randn(4, 3, side, side))
-    save(model, [images], folder, input_names=["images"])
+    sizes = [{0: "batch", 2: "height", 3: "width"}]
+    save(model, [images], folder, input_names=["images"], dynamic_shapes=sizes)
 
 
 def quantize_smollm2(folder: Path) -> None:
@@ -183,7 +185,9 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "modernbert": partial(
         export_encoder, loader=transformers.AutoModel, name="answerdotai/ModernBERT-base"
     ),
-    "detector": partial(export_vision, build=vision.Detector, side=640),
+    "yolov8n": partial(export_vision, build=detectors.V8Nano, side=320),
+    "yolox-s": partial(export_vision, build=detectors.XSmall, side=320),
+    "resnet-50": partial(export_vision, build=vision.resnet_50, side=224),
     "efficientnet-b0": partial(export_vision, build=vision.efficientnet_b0, side=224),
 }
 

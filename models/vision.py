@@ -1,4 +1,4 @@
-"""Two convolutional networks with random weights, for timing Swish among convolutions."""
+"""Image classifiers with random weights, for timing convolutions."""
 
 from __future__ import annotations
 
@@ -22,71 +22,6 @@ def calibrate(model: Any, images: Any) -> None:
     """Set the batch norms from one batch, so that activations neither vanish nor overflow."""
     with torch.no_grad():
         model.train()(images)
-
-
-class CrossStage(nn.Module):
-    """Half of the channels go through a chain of bottlenecks; every step is concatenated."""
-
-    def __init__(self, inputs: int, outputs: int, depth: int, residual: bool) -> None:
-        super().__init__()
-        half = outputs // 2
-        self.residual = residual
-        self.enter = conv(inputs, outputs)
-        self.chain = nn.ModuleList(
-            nn.Sequential(conv(half, half, 3), conv(half, half, 3)) for _ in range(depth)
-        )
-        self.leave = conv((2 + depth) * half, outputs)
-
-    def forward(self, x: Any) -> Any:
-        steps = list(self.enter(x).chunk(2, dim=1))
-        for bottleneck in self.chain:
-            step = bottleneck(steps[-1])
-            steps.append(step + steps[-1] if self.residual else step)
-        return self.leave(torch.cat(steps, dim=1))
-
-
-class Detector(nn.Module):
-    """A YOLO-style detector with the widths and depths of YOLOv8n."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.stem = conv(3, 16, 3, 2)
-        self.stages = nn.ModuleList(
-            nn.Sequential(conv(width // 2, width, 3, 2), CrossStage(width, width, depth, True))
-            for width, depth in [(32, 1), (64, 2), (128, 2), (256, 1)]
-        )
-        self.before_pool, self.after_pool = conv(256, 128), conv(512, 256)
-        self.neck = nn.ModuleList(
-            CrossStage(inputs, outputs, 1, False)
-            for inputs, outputs in [(384, 128), (192, 64), (192, 128), (384, 256)]
-        )
-        self.shrink = nn.ModuleList([conv(64, 64, 3, 2), conv(128, 128, 3, 2)])
-        self.heads = nn.ModuleList(
-            nn.ModuleList(
-                nn.Sequential(conv(width, n, 3), conv(n, n, 3), nn.Conv2d(n, n, 1))
-                for n in (64, 80)
-            )
-            for width in (64, 128, 256)
-        )
-
-    def forward(self, x: Any) -> Any:
-        levels = [self.stem(x)]
-        for stage in self.stages:
-            levels.append(stage(levels[-1]))
-        pooled = [self.before_pool(levels[4])]
-        for _ in range(3):
-            pooled.append(nn.functional.max_pool2d(pooled[-1], 5, 1, 2))
-        top = self.after_pool(torch.cat(pooled, dim=1))
-        grow = nn.Upsample(scale_factor=2.0)
-        middle = self.neck[0](torch.cat([grow(top), levels[3]], dim=1))
-        fine = self.neck[1](torch.cat([grow(middle), levels[2]], dim=1))
-        medium = self.neck[2](torch.cat([self.shrink[0](fine), middle], dim=1))
-        coarse = self.neck[3](torch.cat([self.shrink[1](medium), top], dim=1))
-        maps = [
-            torch.cat([boxes(level), classes(level).sigmoid()], dim=1).flatten(2)
-            for level, (boxes, classes) in zip([fine, medium, coarse], self.heads, strict=True)
-        ]
-        return torch.cat(maps, dim=2)
 
 
 class InvertedResidual(nn.Module):
@@ -130,3 +65,30 @@ def efficientnet_b0() -> Any:
             inputs = outputs
     head = [conv(320, 1280), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1280, 1000)]
     return nn.Sequential(*layers, *head)
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, narrow: int, stride: int) -> None:
+        super().__init__()
+        self.path = nn.Sequential(
+            conv(inputs, narrow, swish=False),
+            nn.ReLU(),
+            conv(narrow, narrow, 3, stride, swish=False),
+            nn.ReLU(),
+            conv(narrow, 4 * narrow, swish=False),
+        )
+        is_alike = inputs == 4 * narrow
+        self.skip = nn.Identity() if is_alike else conv(inputs, 4 * narrow, 1, stride, swish=False)
+
+    def forward(self, x: Any) -> Any:
+        return torch.relu(self.path(x) + self.skip(x))
+
+
+def resnet_50() -> Any:
+    """Table 1 in He et al., "Deep Residual Learning" (2015). It has no Swish."""
+    layers, inputs = [conv(3, 64, 7, 2, swish=False), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 64
+    for narrow, stride, repeats in [(64, 1, 3), (128, 2, 4), (256, 2, 6), (512, 2, 3)]:
+        for repeat in range(repeats):
+            layers.append(Bottleneck(inputs, narrow, 1 if repeat else stride))
+            inputs = 4 * narrow
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))
