@@ -172,6 +172,30 @@ def embedding(is_tied: bool, rows: int, depth: int, count: int, _: int) -> Case:
     return builder.finish("y = Gather(table, i)", "y")
 
 
+def convolutions(form: str, rows: int, *widths: int) -> Case:
+    """Three in a row, each with a Swish, on an image of up to 90x90."""
+    builder, side = Builder(), math.isqrt(4 * rows)
+    channels = [2 + (width - 2) % 383 for width in widths]
+    channels += channels[:1]
+    windows = {"1x1": (1, 1), "3x3": (3, 1), "strided 3x3": (3, 2), "depthwise": (1, 1)}
+    builder.feeds["x0"] = builder.floats(1, channels[0], side, side)
+    shape = [1, channels[0], "height", "width"]
+    builder.inputs.append(helper.make_tensor_value_info("x0", onnx.TensorProto.FLOAT, shape))
+    body = ""
+    for n in range(3):
+        (size, stride), groups = windows[form], 1
+        if form == "depthwise" and n == 1:
+            size, groups, channels[2] = 5, channels[1], channels[1]
+        inputs, outputs = channels[n] // groups, channels[n + 1]
+        weights = builder.matrix(inputs * size * size, outputs).T
+        builder.constants[f"w{n}"] = weights.reshape(outputs, inputs, size, size)
+        builder.constants[f"b{n}"] = builder.floats(outputs)
+        window = f"pads={[size // 2] * 4}, strides={[stride] * 2}, group={groups}"
+        body += f"a{n} = Conv<{window}>(x{n}, w{n}, b{n}) s{n} = Sigmoid(a{n}) "
+        body += f"x{n + 1} = Mul(a{n}, s{n}) "
+    return builder.finish(body, "x3")
+
+
 def attention(build: Callable[[Sizes], Case], rows: int, *widths: int) -> Case:
     return build(Sizes.of_sweep(rows, *widths))
 
@@ -185,6 +209,7 @@ ATTENTIONS: dict[str, Callable[[Sizes], Case]] = {
     "Attention, the standard op": attention_models.standard,
     "MultiHeadAttention": attention_models.multi_head,
 }
+CONVOLUTIONS = ["1x1", "3x3", "strided 3x3", "depthwise"]
 STORAGES = ["float32", "16-bit", "4-bit", "8-bit", "int16", "4-bit in float", "8-bit in float"]
 STORAGES += ["8-bit, zero points", "4-bit, blocks of 16", "4-bit, float zero points"]
 STORAGES += ["DequantizeLinear", "DequantizeLinear, transposed"]
@@ -207,4 +232,5 @@ FAMILIES: dict[str, Callable[..., Case]] = {
     "Embedding": partial(embedding, False),
     "Embedding, tied to a head": partial(embedding, True),
     **{name: partial(attention, build) for name, build in ATTENTIONS.items()},
+    **{f"Conv, {form}": partial(convolutions, form) for form in CONVOLUTIONS},
 }

@@ -33,6 +33,14 @@ def encode(tokens: str, *lengths: int) -> dict[str, dict[str, int]]:
     return {f"{length} tokens": {tokens: length} for length in lengths}
 
 
+def images(*batches: tuple[int, int]) -> dict[str, dict[str, int]]:
+    works = {}
+    for count, side in batches:
+        title = f"{side}x{side}" + f", a batch of {count}" * (count > 1)
+        works[title] = {"batch": count, "height": side, "width": side}
+    return works
+
+
 EXPORTED, BUILT = language("seq", "past_seq"), language("sequence_length", "past_sequence_length")
 LONG_EXPORTED = language("seq", "past_seq", is_long=True)
 LONG_BUILT = language("sequence_length", "past_sequence_length", is_long=True)
@@ -43,7 +51,6 @@ WHISPER = {
         "encoder_sequence_length": 1500,
     }
 }
-IMAGE, THIS_CPU = {"one image": dict[str, int]()}, {"this_cpu": True}
 CASES = [
     Case("smollm2-genai", "SmolLM2-135M float32, genai's builder", LONG_BUILT, {}),
     Case("smollm2-genai-int4", "SmolLM2-135M 4-bit, genai's builder", LONG_BUILT, {}),
@@ -57,10 +64,10 @@ CASES = [
     Case("minilm", "all-MiniLM-L6-v2", encode("sequence_length", 16, 128), {}),
     Case("modernbert", "ModernBERT-base", encode("seq", 16, 512), {}),
     Case("flan-t5-encoder", "flan-t5-small encoder", encode("seq", 128), {}),
-    Case("detector", "YOLO-style detector, --this-cpu", IMAGE, THIS_CPU),
-    Case("efficientnet-b0", "EfficientNet-B0, --this-cpu", IMAGE, THIS_CPU),
-    Case("detector", "YOLO-style detector", IMAGE, {}),
-    Case("efficientnet-b0", "EfficientNet-B0", IMAGE, {}),
+    Case("yolov8n", "YOLOv8n's layers", images((1, 320), (1, 640), (8, 320)), {}),
+    Case("yolox-s", "YOLOX-s's layers", images((1, 640)), {}),
+    Case("efficientnet-b0", "EfficientNet-B0", images((1, 224), (8, 224)), {}),
+    Case("resnet-50", "ResNet-50", images((1, 224)), {}),
 ]
 
 

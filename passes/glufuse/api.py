@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
-import tempfile
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -14,16 +10,13 @@ import onnx_ir as ir
 
 from glufuse import files, ops
 from glufuse.fuse import fuse
-from glufuse.graphs import count_nodes
 from glufuse.options import Keywords, Options
-from glufuse.refusals import Code
 from glufuse.report import Progress, Report, silent
-from glufuse.rewrite import cpu_guard
 from glufuse.rewrite.restore import restore_model
-from glufuse.runtime import layout
 
 StrPath = str | os.PathLike[str]
-LayOut = Callable[[ir.Model], ir.Model | None]
+# The metadata of a model that version 1 tied to one class of CPU.
+_CPU_CLASS = "glufuse.cpu_class"
 
 
 def optimize(
@@ -39,7 +32,7 @@ def optimize(
     Args:
         source: An ONNX file.
         destination: The file to write, which may be `source`. None only reports.
-        this_cpu: Also fuse among convolutions. The result runs only on this class of CPU.
+        this_cpu: Has no effect: convolutions are fused by default, for any CPU.
         progress: Called with the current step's name, how much is done, and the total.
         keywords: everywhere, skip, target, workspace_budget, dims, weights and precision; see
             `Keywords`.
@@ -50,49 +43,21 @@ def optimize(
     options = Options(**keywords)
     if destination is not None:
         files.require_writable(Path(destination))
-    with tempfile.TemporaryDirectory(prefix="glufuse-") as scratch:
-        progress("Loading", 0, 0)
-        loaded = files.load(Path(source))
-        lay_out = partial(layout.lay_out, folder=Path(scratch)) if this_cpu else None
-        model, report = fuse_for_cpu(loaded.model, options, lay_out, progress)
-        if model is not loaded.model:
-            cpu_guard.add_guard(model, layout.block_size())
-        report.nodes_after = count_nodes(model)
-        report.cpu_class = model.metadata_props.get(cpu_guard.METADATA_KEY)
-        if destination is not None:
-            report.warnings += files.save_like(loaded, model, Path(destination), progress)
+    progress("Loading", 0, 0)
+    loaded = files.load(Path(source))
+    report = fuse_loaded(loaded.model, options, progress)
+    report.cpu_class = loaded.model.metadata_props.get(_CPU_CLASS)
+    if destination is not None:
+        report.warnings += files.save_like(loaded, loaded.model, Path(destination), progress)
     return report
 
 
-def fuse_for_cpu(
-    model: ir.Model, options: Options, lay_out: LayOut | None, progress: Progress = silent
-) -> tuple[ir.Model, Report]:
-    """Given ONNX Runtime's layout pass, also fuse after it, where that is needed.
-
-    The result is a new model only if it has been laid out for this CPU.
-    """
+def fuse_loaded(model: ir.Model, options: Options, progress: Progress = silent) -> Report:
     was_fused = any(node.domain == ops.DOMAIN for node in model.graph.all_nodes())
-    report = fuse(model, options, progress, respect_layout=bool(lay_out) or not options.everywhere)
+    report = fuse(model, options, progress)
     if was_fused and options.precision:
         report.warnings.append("nodes that were already fused keep their precision; restore first")
-    if lay_out and any(near.code == Code.BLOCKED_LAYOUT for near in report.left_alone):
-        progress("Laying out", 0, 0)
-        model = lay_out(model) or model
-        second = fuse(model, options, progress, respect_layout=False)
-        report = dataclasses.replace(
-            report,
-            nodes_after=second.nodes_after,
-            sites=report.sites + second.sites,
-            left_alone=second.left_alone,
-            checks=report.checks + second.checks,
-            worst_error=max(report.worst_error, second.worst_error),
-            rounding_error=max(
-                filter(None, [report.rounding_error, second.rounding_error]), default=None
-            ),
-            precision=report.precision or second.precision,
-            warnings=list(dict.fromkeys(report.warnings + second.warnings)),
-        )
-    return model, report
+    return report
 
 
 def restore(source: StrPath, destination: StrPath, *, progress: Progress = silent) -> int:

@@ -86,8 +86,18 @@ class Body(ir.tape.Tape):
         self, attribute: str, equals: int, then: Callable[[Body], ir.Value], otherwise: ir.Value
     ) -> ir.Value:
         """One of two float32 values, by an attribute. ONNX Runtime folds the If as it loads."""
+        return self.choose(attribute, equals, then, lambda op: op.Identity(otherwise))
+
+    def choose(
+        self,
+        attribute: str,
+        equals: int,
+        then: Callable[[Body], ir.Value],
+        otherwise: Callable[[Body], ir.Value],
+    ) -> ir.Value:
+        """Likewise, but it records only one of the two."""
         branches = {}
-        for name, record in (("then", then), ("else", lambda op: op.Identity(otherwise))):
+        for name, record in (("then", then), ("else", otherwise)):
             inner = Body(self.opset)
             result = record(inner)
             result.dtype = ops.FLOAT32

@@ -36,9 +36,7 @@ _Verdicts = list[tuple[Replacement, Verdict]]
 
 
 @reading_a_model()
-def fuse(
-    model: ir.Model, options: Options, progress: Progress = silent, *, respect_layout: bool
-) -> Report:
+def fuse(model: ir.Model, options: Options, progress: Progress = silent) -> Report:
     """Rewrite `model` in place. Packed weights are lazy: they read the originals when used."""
     versions.complete_imports(model)
     count = count_nodes(model)
@@ -59,7 +57,7 @@ def fuse(
         for _ in range(_MOST_TURNS):
             progress("Matching", 0, 0)
             store = Store(opset, options.weights)
-            facts, matches = _match(model, options, store, spelling, respect_layout, lessons)
+            facts, matches = _match(model, options, store, spelling, lessons)
             if not has_changed:
                 report.left_alone = [
                     LeftAlone(
@@ -95,16 +93,15 @@ def _match(
     options: Options,
     store: Store,
     spelling: Spelling,
-    respect_layout: bool,
     lessons: Lessons,
 ) -> tuple[Facts, Matches]:
     survey = None
     if functions.local_functions(model):
-        needed, survey = functions.survey(model, options, respect_layout=respect_layout)
+        needed, survey = functions.survey(model, options)
         inline(model, needed)
     spelling.spell_out()
     facts = Facts(model)
-    matches = find_sites(facts, options, store, respect_layout=respect_layout, lessons=lessons)
+    matches = find_sites(facts, options, store, lessons=lessons)
     return facts, Matches(matches.sites, (survey or matches).refusals)
 
 
@@ -138,6 +135,8 @@ def _imprecise_weights(verdicts: _Verdicts) -> dict[ir.Value, str]:
 def _passed(verdicts: _Verdicts, report: Report, lessons: Lessons) -> list[Replacement]:
     """Also enters each verdict in the report."""
     passed = []
+    # Regions of images pay only as a whole, so the next turn takes those that had no fault.
+    waiting = {r.site.kind for r, verdict in verdicts if verdict.fault and r.site.OUTPUT_AXES}
     for replacement, verdict in verdicts:
         site = replacement.site
         name = site.output.name or ""
@@ -147,6 +146,8 @@ def _passed(verdicts: _Verdicts, report: Report, lessons: Lessons) -> list[Repla
                 LeftAlone(site.kind, name, "it did not pass the check", Code.CHECK.value)
             )
             report.warnings.append(f"the {site.kind} at '{name}' is left alone: {verdict.fault}")
+            continue
+        if site.kind in waiting:
             continue
         passed.append(replacement)
         report.sites.append(_describe(replacement))
@@ -192,7 +193,7 @@ class FusePass(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> FuseResult:
         existing, function_count = set(model.graph.initializers), len(model.functions)
-        report = fuse(model, self._options, respect_layout=not self._options.everywhere)
+        report = fuse(model, self._options)
         # The caller may overwrite the file that lazy weights would read.
         for name, value in model.graph.initializers.items():
             if name not in existing and value.const_value is not None:

@@ -30,6 +30,7 @@ KINDS = (
     "CumSum",
     "ReduceXorSum",
     "Attention",
+    "Conv",
 )
 
 FLOAT32 = ir.DataType.FLOAT

@@ -15,18 +15,15 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from glufuse import files, ops
-from glufuse.api import fuse_for_cpu
+from glufuse.api import fuse_loaded
 from glufuse.errors import GlufuseError
 from glufuse.options import Options
 from glufuse.report import Report
 from glufuse.rewrite.float16 import library_hazard
-from glufuse.runtime import layout
 from glufuse.runtime.caller_options import CallerOptions
 from glufuse.runtime.library import library_path
 
 _ORT_FORMAT_MARK = b"ORTM"
-# Under this key a model can carry options of its own, which may replace the caller's.
-_OPTIONS_IN_MODEL = "ort_config"
 _REGISTERED = "glufuse.registered"  # by the library, in the options
 
 Source = str | bytes | os.PathLike[str]
@@ -64,16 +61,14 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             )
             if caller.runs_on_cpu(providers, provider_options):
                 try:
-                    path_or_bytes = self._optimize(path_or_bytes, caller, kwargs) or path_or_bytes
+                    path_or_bytes = self._optimize(path_or_bytes, caller) or path_or_bytes
                 except (GlufuseError, OSError) as error:
                     obstacle = str(error)
             super().__init__(path_or_bytes, caller.options, providers, provider_options, **kwargs)
         if obstacle:
             warnings.warn(f"glufuse left the model as it is: {obstacle}", stacklevel=2)
 
-    def _optimize(
-        self, source: Source, caller: CallerOptions, kwargs: dict[str, Any]
-    ) -> str | None:
+    def _optimize(self, source: Source, caller: CallerOptions) -> str | None:
         try:
             loaded = _load(source, caller)
         except GlufuseError:
@@ -90,38 +85,24 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         remove = weakref.finalize(self, _remove, folder, os.getpid())
         path = None
         try:
-            path = self._fuse(loaded, folder, caller, kwargs)
+            path = self._fuse(loaded, folder, caller)
         finally:
             if path is None:
                 remove()
         return path
 
-    def _fuse(
-        self, loaded: files.Loaded, folder: Path, caller: CallerOptions, kwargs: dict[str, Any]
-    ) -> str | None:
+    def _fuse(self, loaded: files.Loaded, folder: Path, caller: CallerOptions) -> str | None:
         caller.require_model_as_read(loaded, folder)
-
-        def save(model: ir.Model, path: Path) -> None:
+        report, path = fuse_loaded(loaded.model, self._fusing), folder / "model.onnx"
+        if report.sites:
             # Our data file would be looked for where the options say that the model's is.
             external = bool(loaded.data_files) and caller.data_folder is None
-            if caller.data_folder and not files.fits_inline(model):
+            if caller.data_folder and not files.fits_inline(loaded.model):
                 raise GlufuseError("its weights come from the options' folder, and exceed 2 GB")
-            files.save(model, path, external=external)
-            if ops.DOMAIN in model.opset_imports:
-                _register(caller)
-
-        def lay_out(model: ir.Model) -> ir.Model | None:
-            save(model, folder / "plain.onnx")
-            with caller.quietly(optimized_model_filepath=str(folder / "blocked.onnx")) as options:
-                disabled = kwargs.get("disabled_optimizers")
-                return layout.read_layout(model, folder / "plain.onnx", options, disabled)
-
-        lays_out = caller.lays_out and _OPTIONS_IN_MODEL not in loaded.model.metadata_props
-        model, report = fuse_for_cpu(loaded.model, self._fusing, lay_out if lays_out else None)
-        if report.sites:
-            save(model, folder / "model.onnx")
+            files.save(loaded.model, path, external=external)
+            _register(caller)
         self.report = report
-        return str(folder / "model.onnx") if report.sites else None
+        return str(path) if report.sites else None
 
 
 def _register(caller: CallerOptions) -> None:

@@ -23,6 +23,8 @@ constexpr size_t kRowsOfOneRead = 4;
 // Weights of this size stay in a core's cache, so a few rows at a time can take all their steps.
 constexpr size_t kCachedWeightBytes = 256 << 10;
 constexpr size_t kMostTaskTiles = 4;
+// Up to this depth a tile is over too soon to pay for an epilogue of its own.
+constexpr size_t kShallowDepth = 64, kFewTaskRows = kMostTaskTiles * kMostTileRows;
 
 }  // namespace
 
@@ -47,15 +49,13 @@ Rows Block::Read(const Source& source, size_t columns) {
     return *own;
   const Rows rows = TakeRows(source.depth);
   const size_t cost = method_.rows == RowLayout::kFloat ? CeilDiv(source.depth, 2) : source.depth;
-  ForEachRange(context_, rows_, workers_ ? Grain(rows_, cost, 1) : rows_,
-               [&](size_t begin, size_t end) { rows.Load(source, first_row_, begin, end); });
+  ForEachRows(cost, [&](size_t begin, size_t end) { rows.Load(source, first_row_, begin, end); });
   return rows;
 }
 
 void Block::Complete(const Rows& rows, size_t depth) const {
   if (method_.rows != RowLayout::kInt16) return;
-  ForEachRange(context_, rows_, workers_ ? Grain(rows_, depth, 1) : rows_,
-               [&](size_t begin, size_t end) { rows.Round(depth, begin, end); });
+  ForEachRows(depth, [&](size_t begin, size_t end) { rows.Round(depth, begin, end); });
 }
 
 void Block::Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t count) const {
@@ -181,7 +181,12 @@ void Block::MultiplyPanel(const Task& task, const Job& job, size_t matrix, size_
   const bool is_last = job.epilogue && matrix + 1 == job.count && k + depth == task.depth;
   const Destination destination =
       is_last ? job.epilogue->Direct({panel, task.row, task.rows}) : Destination{};
-  if (is_last && !destination.out) {
+  const bool finishes = is_last && !destination.out;
+  const bool finishes_at_once =
+      finishes && task.depth <= kShallowDepth && task.rows <= kFewTaskRows;
+  if (finishes_at_once) {
+    job.epilogue->Claim({panel, task.row, task.rows});
+  } else if (finishes) {
     job.epilogue->Claim({panel, task.row, std::min(task.rows, kMostTileRows)});
     completion.context = &finish;
     completion.call = [](const void* body, size_t row, size_t rows) {
@@ -190,9 +195,11 @@ void Block::MultiplyPanel(const Task& task, const Job& job, size_t matrix, size_
   }
   const size_t begin = job.first_depth + k;
   const Matrix& weights = job.matrices[matrix];
-  weights.multiply({weights.PanelAt(panel), begin, depth, task.input.At(k, task.row), task.rows,
-                    task.input.row_stride(), task.input.chunk_stride(), lone_row_, own, begin > 0,
-                    decoded, next_read, task.streams, destination, completion});
+  weights.multiply({weights.PanelAt(panel), weights.Columns(panel), begin, depth,
+                    task.input.At(k, task.row), task.rows, task.input.row_stride(),
+                    task.input.chunk_stride(), lone_row_, own, begin > 0, decoded, next_read,
+                    task.streams, destination, completion});
+  if (finishes_at_once) finish(0, task.rows);
 }
 
 size_t Driver::ScratchBytes(size_t rows) const {

@@ -43,6 +43,12 @@ class Block {
   float* Take(size_t row_bytes);
   Rows TakeRows(size_t depth) { return {method_, Take(method_.RowBytes(depth)), rows_}; }
 
+  // Calls body(begin, end) on ranges that cover its rows, each of which costs `row_elements`.
+  template <class Body>
+  void ForEachRows(size_t row_elements, Body body) const {
+    ForEachRange(context_, rows_, workers_ ? Grain(rows_, row_elements, 1) : rows_, body);
+  }
+
   // The block's share of a source, for products with this many columns: in place, or else laid out
   // in the block's memory.
   Rows Read(const Source& source, size_t columns);

@@ -51,6 +51,8 @@ std::pair<const Format*, Extent> ReadFormat(const Format& named, const Attribute
 struct Method {
   Method(const Format& named, const Attributes& attributes, size_t matrices,
          const InstructionSet& chosen);
+  // For float weights.
+  explicit Method(const InstructionSet& chosen) : set(chosen), rows(RowLayout::kFloat) {}
 
   // Null unless the rows have 8 bits.
   const Int8Kernels* int8() const {

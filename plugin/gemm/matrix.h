@@ -10,6 +10,21 @@ namespace glufuse {
 constexpr size_t kMostParts = 3;
 
 struct Matrix {
+  // Panels of float32, with no scale or bias.
+  static Matrix OfFloats(const Method& method, const float* panels, size_t depth, size_t width) {
+    Matrix matrix = {};
+    matrix.method = &method;
+    matrix.multiply = method.set.floats->dense.multiply;
+    matrix.depth = depth;
+    matrix.width = width;
+    matrix.type = Type::kFloat32;
+    matrix.parts[0] = panels;
+    matrix.depth_bytes = kPanelColumns * sizeof(float);
+    matrix.part_strides[0] = RoundUp(depth, kDepthStep) * matrix.depth_bytes;
+    matrix.scale = 1;
+    return matrix;
+  }
+
   size_t Panels() const { return CeilDiv(width, kPanelColumns); }
   size_t Columns(size_t panel) const {
     return std::min(kPanelColumns, width - panel * kPanelColumns);

@@ -7,14 +7,10 @@ namespace glufuse {
 
 std::optional<Rows> Rows::InPlace(const Method& method, const Source& source, size_t first,
                                   bool rereads) {
-  // Rows this far apart fall into too few sets of the L1 cache.
-  constexpr size_t kAliasingStride = 2048;
   const bool is_plain = source.type == Type::kFloat32 && !source.normalization.weights;
   if (!is_plain || method.rows != RowLayout::kFloat || source.depth % kDepthStep) return {};
-  const size_t stride = source.depth * sizeof(float);
-  if (stride % kAliasingStride == 0 && rereads) return {};
-  return Rows(method, const_cast<void*>(Offset(source.data, first * stride)), stride,
-              sizeof(FloatChunk));
+  if (Collide(source.depth) && rereads) return {};
+  return Plain(method, static_cast<const float*>(source.data) + first * source.depth, source.depth);
 }
 
 void Rows::Load(const Source& source, size_t skipped, size_t begin, size_t end) const {

@@ -29,6 +29,14 @@ class Rows {
   static std::optional<Rows> InPlace(const Method& method, const Source& source, size_t first,
                                      bool rereads);
 
+  // Float32 rows that are padded to kDepthStep, and lie `stride` floats apart.
+  static Rows Plain(const Method& method, const float* data, size_t stride) {
+    return {method, const_cast<float*>(data), stride * sizeof(float), sizeof(FloatChunk)};
+  }
+
+  // Whether rows this many floats apart fall into too few sets of the L1 cache.
+  static bool Collide(size_t stride) { return stride * sizeof(float) % 2048 == 0; }
+
   size_t row_stride() const { return row_stride_; }
   size_t chunk_stride() const { return chunk_stride_; }
 

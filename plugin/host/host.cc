@@ -25,6 +25,12 @@ std::vector<double> Attributes::Values(const std::string& name, Type type, size_
   return *values;
 }
 
+int64_t Attributes::Choice(const std::string& name, int64_t most) const {
+  const double value = Values(name, Type::kInt64, 1)[0];
+  if (value < 0 || value > double(most)) Fail("attribute '" + name + "' is out of range");
+  return int64_t(value);
+}
+
 size_t ElementCount(const Shape& shape, size_t first_axis, size_t end_axis) {
   size_t count = 1;
   for (size_t axis = first_axis; axis < std::min(end_axis, shape.size()); ++axis) {

@@ -35,6 +35,8 @@ class Attributes {
 
   int64_t Int(const std::string& name, int64_t least, int64_t most) const;
   std::vector<double> Values(const std::string& name, Type type, size_t count) const;
+  // A tensor attribute from 0 to `most`, by which a function can choose.
+  int64_t Choice(const std::string& name, int64_t most) const;
   float Float(const std::string& name) const { return float(Values(name, Type::kFloat32, 1)[0]); }
 };
 

@@ -8,12 +8,14 @@
 namespace glufuse {
 
 struct AttentionKernels;
+struct ConvKernels;
 
 struct InstructionSet {
   const char* name;
   const FloatKernels* floats;
   const IntegerKernels* integers;
   const AttentionKernels* attention;
+  const ConvKernels* conv;
 };
 
 // Those that this processor runs, best last.

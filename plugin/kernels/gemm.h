@@ -143,12 +143,13 @@ __attribute__((noinline)) void MultiplyTile(const Product& product, size_t first
   constexpr size_t kVectors = VectorsFor(Rows);
   Lookahead lookahead = shared_lookahead;
   const size_t stride = product.row_stride;
+  const size_t columns = kVectors < kPanelVectors ? product.columns : kPanelColumns;
   float* const decoded = product.decoded;
   if constexpr (2 * Rows > kTileRows) Claim(product.destination, first_row, Rows);
   for (size_t done = 0; done < product.depth; done += kChunkDepth) {
     const size_t depth = Least(kChunkDepth, product.depth - done);
     const Chunk weights(product.panel, product.begin + done, depth);
-    for (size_t first = 0; first < kPanelColumns; first += kVectors * kLanes) {
+    for (size_t first = 0; first < columns; first += kVectors * kLanes) {
       static_assert(kVectors % 2 == 0);
       Floats sums[Rows * Chains][kVectors] = {};
       RowCursor<Rows> rows(static_cast<const char*>(RowsAt(product, done)) + first_row * stride,
@@ -171,6 +172,9 @@ __attribute__((noinline)) void MultiplyTile(const Product& product, size_t first
               [&](size_t row) GLUFUSE_INLINE_LAMBDA { return rows.At(row); },
               [&](size_t v) GLUFUSE_INLINE_LAMBDA {
                 const size_t column = first + v * kLanes;
+                if constexpr (std::is_same_v<Chunk, PairedChunk> && Rows == kTileRows) {
+                  return weights.template At<true>(k, j, column);
+                }
                 const Floats w = weights.At(k, j, column);
                 if constexpr (Keep) Store(w, decoded + (done + k + j) * kPanelColumns + column);
                 return w;

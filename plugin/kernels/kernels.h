@@ -111,8 +111,9 @@ struct Completion {
 // sums[row][column] (+)= rows[row][0, depth) . panel[begin, begin + depth)[column]
 struct Product {
   Panel panel;
-  size_t begin;  // a multiple of kChunkDepth
-  size_t depth;  // a multiple of kDepthStep
+  size_t columns;  // of the panel that count. The others' sums may be left as they are.
+  size_t begin;    // a multiple of kChunkDepth
+  size_t depth;    // a multiple of kDepthStep
   const void* rows;
   size_t row_count;
   size_t row_stride, chunk_stride;  // in bytes. Int8Chunks are adjacent.

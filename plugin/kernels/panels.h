@@ -33,10 +33,13 @@ class PairedChunk : public DenseChunk<Bfloat16> {
  public:
   using DenseChunk::DenseChunk;
 
+  // A tile that holds both vectors at once may have no register left.
+  template <bool HoldsBoth = false>
   GLUFUSE_INLINE Floats At(size_t k, size_t j, size_t column) const {
     const size_t odd = column / kLanes % 2;
     const Words pairs = Load<Words>(AddressOf(k + j, column - odd * kLanes));
-    return (Floats)(odd ? pairs & 0xffff0000 : pairs << 16);
+    if (!odd) return (Floats)(pairs << 16);
+    return (Floats)(HoldsBoth ? HighHalves(pairs) : pairs & 0xffff0000);
   }
 };
 

@@ -82,6 +82,10 @@ struct Bfloat16 {
   }
 };
 
+#ifndef GLUFUSE_HAS_HIGH_HALVES
+GLUFUSE_INLINE Words HighHalves(Words words) { return words & 0xffff0000; }
+#endif
+
 #ifndef GLUFUSE_HAS_MASKS
 // Less than a whole vector.
 GLUFUSE_INLINE Words LoadBytes(const void* from, size_t bytes) {

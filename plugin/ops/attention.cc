@@ -19,12 +19,6 @@ Shape ReadAxes(const Attributes& attributes, const std::string& name) {
   return axes;
 }
 
-int64_t ReadChoice(const Attributes& attributes, const std::string& name, double most) {
-  const double value = attributes.Values(name, Type::kInt64, 1)[0];
-  if (value < 0 || value > most) Fail("attribute '" + name + "' is out of range");
-  return int64_t(value);
-}
-
 // The last axis of an input holds this many heads, unless that is 0.
 struct Split {
   int64_t heads, depth;
@@ -61,21 +55,21 @@ class Attention : public Kernel {
         output_axes_(ReadAxes(attributes, "output_axes")),
         rank_(output_axes_.size()),
         repeats_(size_t(attributes.Int("repeats", 0, kMaxTile))),
-        causal_(Causal(ReadChoice(attributes, "causal", kAtTheEnd))),
+        causal_(Causal(attributes.Choice("causal", kAtTheEnd))),
         merges_heads_(attributes.Int("merges_heads", 0, 1)),
         split_{ReadSplit(attributes, "query_shape", rank_),
                ReadSplit(attributes, "key_shape", rank_),
                ReadSplit(attributes, "value_shape", rank_)},
-        has_mask_{attributes.Int("has_bias", 0, 1) == 1, ReadChoice(attributes, "has_keep", 1) == 1,
+        has_mask_{attributes.Int("has_bias", 0, 1) == 1, attributes.Choice("has_keep", 1) == 1,
                   attributes.Int("has_mask", 0, 1) == 1} {
     for (const Shape& axes : axes_) {
       if (axes.size() != rank_) Fail("the attributes of the axes differ in length");
     }
     if (rank_ == 2 && repeats_ > 1) Fail("tensors of rank 2 have no heads to repeat");
     settings_.scale = attributes.Float("scale");
-    settings_.softcap = ReadChoice(attributes, "is_capped", 1) ? attributes.Float("softcap") : 0;
+    settings_.softcap = attributes.Choice("is_capped", 1) ? attributes.Float("softcap") : 0;
     settings_.fill = attributes.Float("fill");
-    settings_.guard = Guard(ReadChoice(attributes, "guard", int(Guard::kHiddenRows)));
+    settings_.guard = Guard(attributes.Choice("guard", int(Guard::kHiddenRows)));
   }
 
   void Run(Context& context) const override {

@@ -15,6 +15,8 @@ const std::vector<OpDefinition>& AllOps() {
     AddEmbeddingOps(ops);
     AddAttentionOps(ops);
     AddGroupQueryOps(ops);
+    AddConvolutionOps(ops);
+    AddPoolingOps(ops);
     AddCumSumOps(ops);
     AddXorSumOps(ops);
     return ops;

@@ -52,6 +52,8 @@ void AddMlpAliases(std::vector<OpDefinition>& ops);
 void AddEmbeddingOps(std::vector<OpDefinition>& ops);
 void AddAttentionOps(std::vector<OpDefinition>& ops);
 void AddGroupQueryOps(std::vector<OpDefinition>& ops);
+void AddConvolutionOps(std::vector<OpDefinition>& ops);
+void AddPoolingOps(std::vector<OpDefinition>& ops);
 void AddCumSumOps(std::vector<OpDefinition>& ops);
 void AddXorSumOps(std::vector<OpDefinition>& ops);
 

@@ -184,9 +184,12 @@ def test_whispers_merged_decoder_holds_each_weight_once(exported, tmp_path):
     assert cli.glufuse("verify", path, tmp_path / "fused.onnx").returncode == 0
 
 
-@pytest.mark.parametrize(("name", "count"), [("detector", 57), ("efficientnet-b0", 49)])
+@pytest.mark.parametrize(("name", "count"), [("yolov8n", 66), ("efficientnet-b0", 98)])
 def test_convolutional_models(exported, name, count, tmp_path):
-    report = glufuse.optimize(exported(name), tmp_path / "fused.onnx", this_cpu=True)
-    assert report.counts["Swish"] == count
-    verified = cli.glufuse("verify", exported(name), tmp_path / "fused.onnx")
-    assert verified.returncode == 0, verified.stdout + verified.stderr
+    paths = exported(name), tmp_path / "fused.onnx"
+    assert glufuse.optimize(*paths).counts["Conv"] == count
+    original, fused = map(onnx.load, paths)
+    assert "Resize" not in models.op_types(fused)
+    for shape in [(1, 3, 224, 224), (3, 3, 96, 160)]:
+        images = np.random.default_rng(0).standard_normal(shape, np.float32)
+        models.assert_same_results(original, fused, {"images": images}, 1e-4)

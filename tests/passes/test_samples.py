@@ -12,7 +12,9 @@ SAMPLES = [*samples.listed("models/exports"), *samples.listed("tests/traps")]
 
 
 @pytest.mark.parametrize(
-    "skip", [["MLP", "Linear", "Attention"], ["MLP"], []], ids=lambda skip: "-".join(skip) or "all"
+    "skip",
+    [["MLP", "Linear", "Attention", "Conv"], ["MLP"], []],
+    ids=lambda skip: "-".join(skip) or "all",
 )
 @pytest.mark.parametrize(("path", "entry"), SAMPLES)
 def test_sample(path, entry, skip, tmp_path):

@@ -3,9 +3,6 @@
 import gc
 import json
 import os
-import shutil
-import subprocess
-import sys
 import tempfile
 import weakref
 from pathlib import Path
@@ -13,17 +10,15 @@ from pathlib import Path
 import onnx
 import onnxruntime as ort
 import pytest
-from support import ROOT, models, require
+from support import ROOT, models
 from support.blocks import Block
-from support.driver import IS_X86
 
 import glufuse
 from glufuse import GlufuseError
-from glufuse.runtime import layout, library
+from glufuse.runtime import library
 
 CONVOLUTIONAL = [ROOT / f"models/exports/{name}.dynamo.onnx" for name in ("yolo_c2f", "mbconv_se")]
 BLOCK = Block((32, 64, 32))
-blocked_layout = pytest.mark.skipif(not IS_X86, reason="ONNX Runtime blocks channels on x86-64")
 
 
 def profiled(folder):
@@ -108,93 +103,16 @@ def test_a_model_that_glufuse_refuses_still_runs():
 
 
 @pytest.mark.parametrize("path", CONVOLUTIONAL, ids=lambda path: path.stem)
-def test_convolutions_are_left_alone_by_default(path):
-    report = glufuse.optimize(path, None)
-    assert (report.sites, report.cpu_class) == ([], None)
-    assert "--this-cpu" in models.reasons(report)
+def test_this_cpu_gives_the_portable_result(path, tmp_path):
+    plain, flagged = tmp_path / "plain.onnx", tmp_path / "flagged.onnx"
+    report = glufuse.optimize(path, flagged, this_cpu=True, everywhere=True)
+    assert (report.cpu_class, "Conv" in report.counts) == (None, True)
+    glufuse.optimize(path, plain, everywhere=True)
+    assert flagged.read_bytes() == plain.read_bytes()
 
 
-@blocked_layout
-@pytest.mark.parametrize("path", CONVOLUTIONAL, ids=lambda path: path.stem)
-def test_this_cpu(path, tmp_path):
-    out, again = tmp_path / "out.onnx", tmp_path / "again.onnx"
-    report = glufuse.optimize(path, out, this_cpu=True)
-    assert report.counts == glufuse.optimize(path, None, everywhere=True).counts
-    assert f"blocks of {layout.block_size()}" in report.cpu_class
-    original, feeds = onnx.load(path), models.draw(onnx.load(path), size=9)
-    models.assert_same_results(original, onnx.load(out), feeds)
-
-    def reorders(session):
-        return sum(op.startswith("Reorder") for op in ops_run(session, feeds))
-
-    stock = reorders(ort.InferenceSession(path, profiled(tmp_path)))
-    # The file's guard reorders four zeros. A session needs no guard.
-    assert reorders(glufuse.InferenceSession(out, profiled(tmp_path))) == stock + 1
-    session = glufuse.InferenceSession(path, profiled(tmp_path))
-    assert session.report.counts == report.counts
-    assert reorders(session) == stock
-
-    assert glufuse.optimize(out, again, this_cpu=True).cpu_class == report.cpu_class
-    assert onnx.load(again) == onnx.load(out)
+def test_a_model_for_one_class_of_cpu_still_says_so(tmp_path):
+    path = ROOT / "tests/frozen/this_cpu/blocks_of_8.onnx"
+    assert "blocks of 8" in glufuse.optimize(path, None).cpu_class
     with pytest.raises(GlufuseError, match="cannot be undone"):
-        glufuse.restore(out, again)
-
-
-@blocked_layout
-def test_this_cpu_keeps_blocks_and_their_functions(tmp_path):
-    block = Block((32, 64, 32))
-    block.constants["kernel"] = block.rows(32).reshape(32, 32, 1, 1)
-    body = "c = Conv(image, kernel) g = Sigmoid(c) m = Mul(c, g) x = Transpose<perm=[0,2,3,1]>(m)"
-    original = models.parse(
-        "(T[1,32,5,5] image) => (T[1,5,5,32] y)", body + block.body, block.constants
-    )
-    onnx.save(original, tmp_path / "in.onnx")
-    report = glufuse.optimize(tmp_path / "in.onnx", tmp_path / "out.onnx", this_cpu=True)
-    assert report.counts == {"MLP": 1, "Swish": 1}
-    models.assert_same_results(original, onnx.load(tmp_path / "out.onnx"))
-
-
-def test_this_cpu_ties_no_model_that_gains_nothing():
-    assert (
-        glufuse.optimize(ROOT / "models/exports/llama.dynamo.onnx", None, this_cpu=True).cpu_class
-        is None
-    )
-
-
-RUN = """
-import sys, numpy, onnxruntime
-for library in ([], sys.argv[2:]):
-    options = onnxruntime.SessionOptions()
-    for path in library:
-        options.register_custom_ops_library(path)
-    try:
-        session = onnxruntime.InferenceSession(sys.argv[1], options)
-        session.run(None, {"x": numpy.ones((1, 16, 8, 8), "f")})
-    except Exception as error:
-        print(repr(str(error)))
-"""
-
-
-@blocked_layout
-def test_another_class_of_cpu_gets_an_error_with_or_without_the_plugin(tmp_path, monkeypatch):
-    emulator = []
-    if layout.block_size() == 16:
-        require(shutil.which("qemu-x86_64"), "qemu-user")
-        emulator = ["qemu-x86_64", "-cpu", "Haswell"]
-    else:  # nothing emulates AVX-512, so the file claims it
-        monkeypatch.setattr(layout, "block_size", lambda: 16)
-    glufuse.optimize(CONVOLUTIONAL[0], tmp_path / "out.onnx", this_cpu=True)
-    command = [
-        *emulator,
-        os.path.realpath(sys.executable),
-        "-c",
-        RUN,
-        tmp_path / "out.onnx",
-        glufuse.library_path(),
-    ]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    errors = subprocess.run(
-        command, capture_output=True, text=True, env=environment
-    ).stdout.splitlines()
-    assert len(errors) == 2
-    assert all("this model needs a CPU with channel blocks of 16" in error for error in errors)
+        glufuse.restore(path, tmp_path / "back.onnx")

@@ -9,7 +9,6 @@ import onnxruntime as ort
 import pytest
 from support import ROOT, files, gates, models
 from support.attention import GroupQuery
-from support.driver import IS_X86
 
 import glufuse
 from glufuse.files import writing
@@ -191,24 +190,8 @@ def test_a_transposed_cache_is_left_to_onnx_runtime(layout):
     assert bool(session.report.sites) == (layout == "BNSH")
 
 
-@pytest.mark.skipif(not IS_X86, reason="ONNX Runtime blocks channels on x86-64")
-@pytest.mark.parametrize("disabled", [[], ["NchwcTransformer"]])
-def test_the_layout_pass_takes_the_callers_options(disabled, tmp_path):
-    path = ROOT / "models/exports/yolo_c2f.dynamo.onnx"
-    feeds = models.draw(onnx.load(path), size=8)
-    prefix = str(tmp_path / "profile")
-    session = compare(
-        path,
-        lambda: configured(enable_profiling=True, profile_file_prefix=prefix),
-        feeds=feeds,
-        disabled_optimizers=disabled,
-    )
-    assert session.report.sites
-    assert ("ReorderInput" in (tmp_path / session.end_profiling()).read_text()) == (not disabled)
-
-
 def test_threads_may_share_options():
-    path, options = ROOT / "models/exports/yolo_c2f.dynamo.onnx", ort.SessionOptions()
+    path, options = ROOT / "models/exports/llama.dynamo.onnx", ort.SessionOptions()
     with ThreadPoolExecutor(3) as pool:
         sessions = list(pool.map(lambda _: glufuse.InferenceSession(path, options), range(6)))
     assert all(session.report.sites for session in sessions)

@@ -11,9 +11,11 @@ from onnx import numpy_helper
 from support import ROOT, frozen, gates, models
 from support.attention import GroupQuery, Spelled
 from support.blocks import Block
+from support.convolutions import ConvLayer
 from support.projections import Layer, embedding_model
 from support.reductions import scan_model, xor_model
 
+GATED = ConvLayer((12, 5), 20, (3, 2), gated=True, residual=True)
 ORIGINALS = {
     "swish": lambda: gates.swish_model(shape="3,40"),
     "glu": lambda: gates.glu_model("ClampedSwiGLU", "float16", "3,40"),
@@ -31,6 +33,9 @@ ORIGINALS = {
     "tied": lambda: embedding_model("gemm"),
     "attention": lambda: Spelled(masks=("bias", "keep", "mask"), cached=True).model(),
     "group_query": lambda: GroupQuery(pairs=8).model(),
+    "direct": GATED.model,
+    "winograd": lambda: ConvLayer((12,), 20, (3, 3), pads=(1,) * 4).model(),
+    "depthwise": lambda: ConvLayer((12,), 12, (3, 3), depthwise=True).model(),
     "version_1": None,
 }
 
@@ -47,6 +52,8 @@ def draw(model, size):
         return GroupQuery(pairs=8).feeds(size, [size + 300])
     if "Attention" in models.fused_nodes(model)[0].op_type:
         return Spelled(masks=("bias", "keep", "mask"), cached=True).feeds(size, size + 300)
+    if (op_type := models.fused_nodes(model)[0].op_type).startswith("Convolution"):
+        return GATED.feeds(size + 3, 9) if op_type.endswith("2") else models.draw(model, size + 3)
     return models.draw(model, size=size)
 
 
@@ -98,6 +105,20 @@ def test_absurd_plans(name, attribute, value):
         ("three", {"depth_1": 25, "shape_1": np.int64([25, 70])}, "differ in depth"),
         ("table", {"width_0": 71, "shape_0": np.int64([24, 71])}, "the packed rows have shape"),
         ("tied", {"width_0": 97, "shape_0": np.int64([24, 97])}, "matrix 0 weights have shape"),
+        ("direct", {"strides": [0, 1]}, "'strides' must have 2 integers"),
+        ("direct", {"pads": [0, 0, 1 << 40, 0]}, "'pads' must have 4 integers"),
+        ("direct", {"kernel_shape": [3, 3]}, "do not fit the attributes"),
+        ("direct", {"dilations": [1000, 1]}, "shorter than the window"),
+        ("direct", {"channels_0": np.int64([3, 99])}, "lacks the weights' 17 channels"),
+        ("direct", {"channels_0": np.int64([-1, 12])}, "'channels_0' is out of range"),
+        ("direct", {"upsampling_1": np.int64(2)}, "cannot be joined"),
+        ("direct", {"residual_channels": np.int64([0, 7])}, "the inputs' shapes"),
+        ("direct", {"winograd": 1}, "adjacent 3x3 windows"),
+        ("direct", {"group": 17}, "reads one tensor"),
+        ("direct", {"shared_workspace_bytes": 64}, "do not hold a tile"),
+        ("winograd", {"workspace_min": 0, "workspace_bytes": 999}, "does not hold a tile"),
+        ("winograd", {"activation": np.int64(6)}, "'activation' is out of range"),
+        ("depthwise", {"group": 6}, "do not fit the attributes"),
         ("attention", {"tile": 15}, "'tile' is 15"),
         ("attention", {"workspace_bytes": 20000}, "workspace_bytes is 20000"),
         ("attention", {"shared_workspace_bytes": 8}, "need a shared_workspace_bytes"),

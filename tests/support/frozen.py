@@ -1,6 +1,6 @@
 """Models that a release optimized, with inputs and the expected result. Never regenerate them.
 
-A name is the first fused op's, then what is special about the model. The expected result is that
+A name is a fused op's, then what is special about the model. The expected result is that
 of the graph that the model was made from, or of float64 arithmetic.
 """
 

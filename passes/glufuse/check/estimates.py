@@ -136,10 +136,10 @@ def softmax(x: Estimate) -> Estimate:
     return Estimate.rounded(weights, own + weights * own.sum(-1, keepdims=True))
 
 
-def mean(x: Estimate, axis: int, *, keepdims: bool) -> Estimate:
-    rounding = EPSILON * math.sqrt(x.value.shape[axis]) / 4
-    noise = (x.noise + rounding * np.abs(x.value)).mean(axis, keepdims=keepdims)
-    return Estimate.rounded(x.value.mean(axis, keepdims=keepdims), noise)
+def mean(x: Estimate, *axes: int, keepdims: bool) -> Estimate:
+    rounding = EPSILON * math.sqrt(math.prod(x.value.shape[axis] for axis in axes)) / 4
+    noise = (x.noise + rounding * np.abs(x.value)).mean(axes, keepdims=keepdims)
+    return Estimate.rounded(x.value.mean(axes, keepdims=keepdims), noise)
 
 
 def running_sum(x: Estimate, axis: int) -> Estimate:

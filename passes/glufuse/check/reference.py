@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from glufuse import ops
-from glufuse.check import attention_reference, estimates
+from glufuse.check import attention_reference, conv_reference, estimates
 from glufuse.check.estimates import EPSILON, Estimate, wide
 from glufuse.check.probes import Step
 from glufuse.shapes.known import Array
@@ -36,7 +36,7 @@ def evaluate(
     group = min([_QUANTIZED_GROUP, *filter(None, (a.get("block_size") for a in described))])
     with np.errstate(all="ignore"):
         for step, attributes in zip(steps, described, strict=True):
-            attributes["group"] = group
+            attributes["row_group"] = group
             if not quantize:
                 attributes.pop("accuracy_level", None)
             operands = [None if index is None else values[index] for index in step.inputs]
@@ -182,8 +182,8 @@ def _gather(a: Attributes, x: Any, indices: Array) -> Estimate:
 
 
 def _mean(a: Attributes, x: Any, axes: Array | None = None) -> Estimate:
-    (axis,) = a["axes"] if axes is None else axes.tolist()
-    return estimates.mean(wide(x), axis, keepdims=bool(a.get("keepdims", 1)))
+    chosen = a["axes"] if axes is None else axes.tolist()
+    return estimates.mean(wide(x), *chosen, keepdims=bool(a.get("keepdims", 1)))
 
 
 def _normalization(a: Attributes, x: Any, weights: Array) -> tuple[Estimate, ...]:
@@ -206,7 +206,7 @@ def _cumsum(a: Attributes, x: Any, given_axis: Array) -> Estimate:
 def _product(a: Attributes, x: Any, columns: Callable[[slice], Array], width: int) -> Estimate:
     x = wide(x)
     if a.get("accuracy_level") == ops.INTEGER_ACCURACY_LEVEL:
-        x = estimates.quantized(x, a["group"])
+        x = estimates.quantized(x, a["row_group"])
     return estimates.product(x, columns, width, is_16_bit=a.get("rounded_bits") == 16)
 
 
@@ -302,6 +302,7 @@ def _on_estimates(rule: Rule) -> Rule:
 _RULES: dict[str, Rule] = {
     **{name: _on_estimates(rule) for name, rule in ELEMENTWISE.items()},
     **attention_reference.RULES,
+    **conv_reference.RULES,
     "CumSum": _cumsum,
     "Einsum": _einsum,
     "Gather": _gather,

@@ -17,7 +17,7 @@ from glufuse import ops
 from glufuse.check.probes import Probe
 from glufuse.check.reference import side_by_side
 from glufuse.errors import GlufuseError, first_line
-from glufuse.rewrite.nodes import Replacement
+from glufuse.rewrite.nodes import Replacement, fused_among
 from glufuse.runtime import library
 from glufuse.shapes.known import Array
 
@@ -85,7 +85,7 @@ class Runners:
         inputs = [ir.val(f"v{index}") for index in range(len(arrays))]
         by_role = dict(zip(replacement.form.weights, inputs[len(operands) :], strict=True))
         nodes = replacement.make_nodes(inputs[: len(operands)], by_role)
-        site, dtype = replacement.site, ir.DataType(nodes[-1].attributes.get_int("T", 0))
+        site, dtype = replacement.site, ir.DataType(fused_among(nodes).attributes.get_int("T", 0))
         types = [site.dtype if output in site.unwidened else dtype for output in site.outputs]
         for index, value in enumerate(value for node in nodes for value in node.outputs):
             value.name = f"result{index}"

@@ -51,7 +51,7 @@ Sizes = Annotated[
 ]
 ThisCpu = Annotated[
     bool,
-    typer.Option("--this-cpu", help="Also fuse among convolutions, for this class of CPU only."),
+    typer.Option("--this-cpu", help="Has no effect: convolutions are fused for any CPU."),
 ]
 Weights = Annotated[
     str | None,

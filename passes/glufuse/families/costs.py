@@ -24,8 +24,6 @@ _LONE_COLUMN = 64
 _LONE_MARGIN = 1.2
 # From this many weights on, ONNX Runtime's product leaves the L2 cache and slows to ours.
 _LARGE = 1 << 19
-# In a model with fewer they never leave that cache, and our product takes this many times as long.
-_CACHED = 1.08
 _TINY = 1 << 12  # weights, whose product takes less time than starting a node
 # From this depth on, reading a narrow panel's padding outweighs the rest of an MLP.
 _DEEP = 2048
@@ -75,7 +73,8 @@ def why_slower(
     allowed = _MARGIN * (stock + saved) - _COLUMN * columns
     if ours > allowed:
         return "its matrices are too narrow or too shallow to get faster"
-    if max(weights, model_weights) < _LARGE and ours * _CACHED > allowed:
+    # There our product takes up to a tenth longer, and one node that it takes over is not enough.
+    if max(weights, model_weights) < _LARGE and other_nodes < 2 and first.COST >= 1:
         return "the whole model stays in the cache, where ONNX Runtime's product is as fast"
     if ours + _LONE_COLUMN * columns > _LONE_MARGIN * stock + starts / 2 + _NODE / 2:
         return "its matrices are too shallow to get faster for a few rows"

@@ -52,6 +52,8 @@ class Site(ABC):
     HAS_ROWS: ClassVar[bool] = False
     # Whether it keeps every bit of the original's result.
     IS_EXACT: ClassVar[bool] = False
+    # The `perm` of a Transpose after its node, if that gives its output with the axes reordered.
+    OUTPUT_AXES: ClassVar[tuple[int, ...]] = ()
 
     dtype: ir.DataType  # that it computes in
 

@@ -16,6 +16,7 @@ from glufuse.match import activations, attention, attention_ops, cumsum, profit,
 from glufuse.match.growth import Growth
 from glufuse.match.obstacles import Obstacles, Place
 from glufuse.match.precision import Precision
+from glufuse.match.regions import Regions
 from glufuse.options import Options
 from glufuse.refusals import Code, Refusal, Refused
 
@@ -46,12 +47,14 @@ def find_sites(
     options: Options,
     store: Store,
     *,
-    respect_layout: bool,
     lessons: Lessons,
 ) -> Matches:
-    obstacles = Obstacles(facts, options, respect_layout, lessons.failed)
+    obstacles = Obstacles(facts, options, lessons.failed)
     precision = Precision(facts, options, store, lessons.imprecise)
-    found, claimed = _without_weights(facts, obstacles, options.skip)
+    regions = Regions(facts, options, obstacles)
+    if not options.everywhere:
+        obstacles.blocked = profit.blocked_values(facts, regions.claimed)
+    found, claimed = _without_weights(facts, obstacles, options.skip, regions.claimed)
     pointwise = [site for site in found.sites if isinstance(site, Elementwise)]
     for _ in range(_MOST_GROWTHS):
         growth = Growth(facts, store, precision, obstacles, pointwise, claimed, options.skip)
@@ -60,20 +63,20 @@ def find_sites(
             break
         obstacles.held_twice |= twice
     unused = growth.absorbed | {site for site in pointwise if not site.has_op}
-    sites = [site for site in (*found.sites, *growth.sites) if site not in unused]
+    sites = [site for site in (*regions.sites, *found.sites, *growth.sites) if site not in unused]
     sites.sort(key=lambda site: facts.position(site.place(facts)), reverse=True)
     refusals = [*found.refusals, *_shared_swishes(facts, sites, options.skip), *growth.refusals]
+    refusals += regions.refusals
     return Matches(sites, sorted(refusals, key=lambda refusal: facts.position(refusal.output)))
 
 
 def _without_weights(
-    facts: Facts, obstacles: Obstacles, skip: Collection[str]
+    facts: Facts, obstacles: Obstacles, skip: Collection[str], taken: Collection[ir.Node]
 ) -> tuple[Matches, set[ir.Node]]:
     """Also gives the nodes that these sites claim, whether or not they are fused."""
     sites: list[Site] = []
     refusals: dict[ir.Value, Refusal] = {}
-    claimed: set[ir.Node] = set()
-    replaced: set[ir.Node] = set()
+    claimed, replaced = set(taken), set(taken)
     for node in reversed(facts.nodes):
         if node in claimed or not node.outputs or op_name(node) not in _RULES:
             continue
@@ -81,6 +84,8 @@ def _without_weights(
         if site is None:
             continue
         nodes = facts.freed_by(site)
+        if taken and not set(facts.work_of(site)).isdisjoint(taken):
+            continue
         claimed |= nodes
         # It has grown forward into a later site. The next round finds what is left of it.
         if any(output.producer() in replaced for output in site.outputs):

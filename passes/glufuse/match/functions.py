@@ -21,9 +21,7 @@ def local_functions(model: ir.Model) -> list[ir.OperatorIdentifier]:
     return [name for name in model.functions if name[0] != ops.DOMAIN]
 
 
-def survey(
-    model: ir.Model, options: Options, *, respect_layout: bool
-) -> tuple[set[ir.OperatorIdentifier], Matches]:
+def survey(model: ir.Model, options: Options) -> tuple[set[ir.OperatorIdentifier], Matches]:
     """Match a fully inlined copy. Returns the functions to inline, and what the copy holds."""
     copy, names = model.clone(), local_functions(model)
     for index, name in enumerate(names):
@@ -37,7 +35,6 @@ def survey(
         facts,
         options,
         Store(facts.opsets[""], None),
-        respect_layout=respect_layout,
         lessons=Lessons(),
     )
     nodes: set[ir.Node] = set()

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from glufuse import ops
 from glufuse.facts import Facts, optional
 from glufuse.families.attending import Attending
+from glufuse.families.convolution import Convolution
 from glufuse.families.mlp import Mlp
 from glufuse.families.projecting import Projecting
 from glufuse.families.site import Site
@@ -27,13 +28,11 @@ _HAVE_FLOAT32_KERNELS = {"Clip", "Gelu", "LayerNormalization", "QuickGelu", "Rel
 
 
 class Obstacles:
-    def __init__(
-        self, facts: Facts, options: Options, respect_layout: bool, failed: Collection[Place]
-    ) -> None:
+    def __init__(self, facts: Facts, options: Options, failed: Collection[Place]) -> None:
         self._facts, self._options, self._failed = facts, options, failed
         self.held_twice: set[ir.Value] = set()  # stored tensors, to be left as they are
         self._folded = profit.folded_values(facts)
-        self._blocked = profit.blocked_values(facts) if respect_layout else set()
+        self.blocked: set[ir.Value] = set()  # in ONNX Runtime's own layout of images
         self._quantized = profit.quantized_values(facts)
         self._mapped: set[ir.Graph] = set()
         self._refuses_functions = False
@@ -80,11 +79,11 @@ class Obstacles:
             self._require_profit(site)
             if is_whole and (slower := site.why_unprofitable(self._facts)):
                 raise Refused(Code.NO_GAIN, slower)
-        if profit.is_blocked(site, self._blocked):
+        if profit.is_blocked(site, self.blocked):
             raise Refused(
                 Code.BLOCKED_LAYOUT,
                 "it sits in ONNX Runtime's blocked convolution layout, which a custom node would "
-                "break; --this-cpu fuses it",
+                "break",
             )
 
     def _why_unloadable(self, site: Site) -> str | None:
@@ -108,6 +107,8 @@ class Obstacles:
         least = 0
         if isinstance(site, Attending):
             least = attention.workspace(attention.STEP, *site.depths)
+        elif isinstance(site, Convolution):
+            least = 0 if site.is_depthwise else LEAST_WORKSPACE
         elif isinstance(site, Projecting) and not (isinstance(site, Mlp) and site.is_gated):
             least = LEAST_WORKSPACE
         if budget is not None and budget < least:

@@ -17,7 +17,7 @@ from glufuse.shapes.constants import stored_tensor
 
 
 @dataclass(frozen=True)
-class _Part:
+class Part:
     """The indices that a value takes from one axis of `whole`, whose size is proved."""
 
     whole: ir.Value
@@ -27,7 +27,7 @@ class _Part:
 
 
 def find_halves(facts: Facts, gate: ir.Value, value: ir.Value) -> tuple[ir.Value, Halves] | None:
-    a, b = _part(facts, gate), _part(facts, value)
+    a, b = part_of(facts, gate), part_of(facts, value)
     if a is None or b is None or (a.whole, a.axis) != (b.whole, b.axis) or a.size % 2 or not a.size:
         return None
     size, half = a.size, a.size // 2
@@ -45,7 +45,7 @@ def halves_of_last_axis(facts: Facts, whole: ir.Value) -> Halves:
     return Halves(-1, part.size, slice(0, part.size // 2, 1), slice(part.size // 2, part.size, 1))
 
 
-def _part(facts: Facts, value: ir.Value) -> _Part | None:
+def part_of(facts: Facts, value: ir.Value) -> Part | None:
     value = facts.through_casts(value)
     node = value.producer()
     rule = _RULES.get(op_name(node))
@@ -54,7 +54,7 @@ def _part(facts: Facts, value: ir.Value) -> _Part | None:
 
 def _of_axis(
     facts: Facts, whole: ir.Value, axis: int, choose: Callable[[int], range | None]
-) -> _Part | None:
+) -> Part | None:
     whole = facts.through_casts(whole)
     dims = facts.shape(whole)
     if dims is None:
@@ -65,7 +65,7 @@ def _of_axis(
     else:
         return None
     indices = None if size is None else choose(size)
-    return None if size is None or indices is None else _Part(whole, axis, size, indices)
+    return None if size is None or indices is None else Part(whole, axis, size, indices)
 
 
 def _piece(sizes: list[int], index: int, total: int) -> range | None:
@@ -75,7 +75,7 @@ def _piece(sizes: list[int], index: int, total: int) -> range | None:
     return range(start, start + sizes[index])
 
 
-def _split(facts: Facts, node: ir.Node, value: ir.Value) -> _Part | None:
+def _split(facts: Facts, node: ir.Node, value: ir.Value) -> Part | None:
     given = optional(node, 1)
     sizes = facts.integers(given) if given else list(node.attributes.get_ints("split", ()))
     if sizes is None or len(node.outputs) != 2:
@@ -86,7 +86,7 @@ def _split(facts: Facts, node: ir.Node, value: ir.Value) -> _Part | None:
     )
 
 
-def _sequence_at(facts: Facts, node: ir.Node, value: ir.Value) -> _Part | None:
+def _sequence_at(facts: Facts, node: ir.Node, value: ir.Value) -> Part | None:
     sequence, position = operands(node, 2)
     split = sequence.producer()
     given = optional(split, 1) if split and op_name(split) == "SplitToSequence" else None
@@ -98,7 +98,7 @@ def _sequence_at(facts: Facts, node: ir.Node, value: ir.Value) -> _Part | None:
     return _of_axis(facts, operands(split, 1)[0], axis, lambda n: _piece(pieces, index[0], n))
 
 
-def _slice(facts: Facts, node: ir.Node, value: ir.Value) -> _Part | None:
+def _slice(facts: Facts, node: ir.Node, value: ir.Value) -> Part | None:
     whole, *bounds = operands(node, 3)
     starts, ends = (facts.integers(bound) for bound in bounds)
     if starts is None or ends is None:
@@ -122,7 +122,7 @@ def _slice(facts: Facts, node: ir.Node, value: ir.Value) -> _Part | None:
     return _of_axis(facts, whole, axis, lambda size: range(size)[cut])
 
 
-def _gather(facts: Facts, node: ir.Node, value: ir.Value) -> _Part | None:
+def _gather(facts: Facts, node: ir.Node, value: ir.Value) -> Part | None:
     whole, given = operands(node, 2)
     tensor = stored_tensor(given)
     if tensor is None or len(tensor.shape) != 1 or not tensor.dtype.is_integer():
@@ -138,7 +138,7 @@ def _gather(facts: Facts, node: ir.Node, value: ir.Value) -> _Part | None:
     return _of_axis(facts, whole, node.attributes.get_int("axis", 0), choose)
 
 
-_RULES: dict[str, Callable[[Facts, ir.Node, ir.Value], _Part | None]] = {
+_RULES: dict[str, Callable[[Facts, ir.Node, ir.Value], Part | None]] = {
     "Split": _split,
     "SequenceAt": _sequence_at,
     "Slice": _slice,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import onnx_ir as ir
 
@@ -36,11 +36,11 @@ def is_blocked(site: Site, blocked: set[ir.Value]) -> bool:
     return isinstance(site, Elementwise) and not site.halves and not blocked.isdisjoint(site.inputs)
 
 
-def blocked_values(facts: Facts) -> set[ir.Value]:
+def blocked_values(facts: Facts, fused: Container[ir.Node]) -> set[ir.Value]:
     """The values that ONNX Runtime may hold in its blocked channel layout."""
     blocked: set[ir.Value] = set()
     for node in facts.nodes:
-        name = op_name(node)
+        name = "" if node in fused else op_name(node)
         if name in _STARTS_LAYOUT:
             ranks = (len(hint.dims) for v in node.inputs[:2] if v and (hint := facts.hint(v)))
             if next(ranks, 4) == 4:

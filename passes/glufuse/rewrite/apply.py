@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from glufuse import ops, versions
@@ -13,8 +14,9 @@ from glufuse.facts import Facts
 from glufuse.families.site import Site
 from glufuse.graphs import Names, op_name, remove_unused, substitute, turn_into_copy, values_of
 from glufuse.rewrite.float16 import Edge, keep_float32, open_edges
-from glufuse.rewrite.nodes import Replacement
+from glufuse.rewrite.nodes import Replacement, fused_among
 from glufuse.rewrite.stale import forget_stale_sizes
+from glufuse.rewrite.transposes import cancel_transposes
 from glufuse.shapes.known import MOST_RANK
 
 
@@ -53,6 +55,8 @@ def apply(model: ir.Model, facts: Facts, replacements: Sequence[Replacement]) ->
     edges = [edge for edge in edges if edge.cast.graph is not None]
     bypassed = [value for edge in edges for value in keep_float32(facts, edge, names)]
     remove_unused(model, bypassed)
+    for axes in {replacement.site.OUTPUT_AXES for replacement in replacements} - {()}:
+        cancel_transposes(model, axes)
 
 
 def _unhide_operands(model: ir.Model, replacements: Sequence[Replacement], names: Names) -> None:
@@ -101,12 +105,17 @@ def _replace(
             casts[operand] = _cast(sources[operand], ops.FLOAT32)
             sources[operand] = casts[operand].outputs[0]
     operands = [sources[value] for value in site.operands]
-    *before, fused = replacement.make_nodes(operands, weights)
-    nodes = [*casts.values(), *before, fused]
-    names.assign(nodes[:-1], f"{site.output.name}.input")
+    nodes = [*casts.values(), *replacement.make_nodes(operands, weights)]
+    fused, last = fused_among(nodes), nodes[-1]
+    names.assign(nodes[: nodes.index(fused)], f"{site.output.name}.input")
+    if last is not fused:
+        last.name = fused.outputs[0].name = names.fresh(f"{site.output.name}.moved")
+        sizes = facts.shape(site.output) or [None] * len(site.OUTPUT_AXES)
+        fused.outputs[0].dtype = site.dtype
+        fused.outputs[0].shape = ir.Shape([sizes[axis] for axis in np.argsort(site.OUTPUT_AXES)])
     fused.name, fused.doc_string = root.name, root.doc_string
     fused.metadata_props.update(root.metadata_props)
-    for old, result in zip(site.outputs, fused.outputs, strict=True):
+    for old, result in zip(site.outputs, last.outputs, strict=True):
         new = result
         if replacement.is_widened and old not in site.unwidened:
             result.name = names.fresh(f"{old.name}.float32")

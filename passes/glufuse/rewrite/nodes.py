@@ -29,11 +29,13 @@ class Replacement:
     def make_nodes(
         self, operands: Sequence[ir.Value], weights: Mapping[str, ir.Value]
     ) -> list[ir.Node]:
-        """New nodes that read these values as the site's operands. The fused one is last."""
+        """New nodes that read these values as the site's operands. The last gives its outputs."""
         op = Body(self.opset)
         by_role = {**self.site.connect(op, operands), **weights}
         inputs, count = [by_role[role] for role in self.form.roles], len(self.site.outputs)
         fused = ir.node(self.form.op, inputs, self.attributes, domain=ops.DOMAIN, num_outputs=count)
+        if axes := self.site.OUTPUT_AXES:
+            return [*op.nodes, fused, ir.node("Transpose", fused.outputs, {"perm": axes})]
         return [*op.nodes, fused]
 
     def function(self, model: ir.Model) -> ir.Function:
@@ -54,6 +56,10 @@ class Replacement:
         names = sorted(self.attributes.keys() - {"workspace_max"})
         declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in names]
         return ir.Function(ops.DOMAIN, self.form.op, graph=graph, attributes=declared)
+
+
+def fused_among(nodes: Sequence[ir.Node]) -> ir.Node:
+    return next(node for node in nodes if node.domain == ops.DOMAIN)
 
 
 def prepare(facts: Facts, site: Site, options: Options, store: Store) -> Replacement:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from glufuse import ops, versions
+from glufuse import layouts, ops, versions
 from glufuse.errors import GlufuseError, reading_a_model
 from glufuse.facts import Facts
+from glufuse.families.convolution import ALL
 from glufuse.graphs import remove_unused, subgraphs, substitute
 from glufuse.inlining import inline
 from glufuse.report import Progress
 from glufuse.rewrite.restored_weights import Recipe, RestoredWeights, narrow_codes
+from glufuse.rewrite.transposes import cancel_transposes
 from glufuse.shapes.constants import evaluator, lone_node, stored_tensor
 
 
@@ -45,7 +47,21 @@ def restore_model(model: ir.Model, progress: Progress) -> int:
     _fold(model, new, RestoredWeights(model, set(packed)), progress)
     _drop_no_ops(model, new)
     remove_unused(model, [*packed, *(value for node in new for value in node.outputs)])
+    if any(
+        node.op_type.startswith("Convolution") or node.op_type.endswith("Pooling") for node in fused
+    ):
+        _restore_channels_first(model)
     return len(fused)
+
+
+def _restore_channels_first(model: ir.Model) -> None:
+    transposes = [node for node in model.graph.all_nodes() if node.op_type == "Transpose"]
+    cancel_transposes(model, layouts.TO_LAST)
+    # Those that gave an output of the graph have become copies.
+    copies = [node for node in transposes if node.graph and node.op_type == "Identity"]
+    sources = [value.producer() for node in copies for value in node.inputs if value]
+    _drop_no_ops(model, copies, renamable=filter(None, sources))
+    remove_unused(model, [node.outputs[0] for node in copies])
 
 
 def _take_branch(choice: ir.Node) -> None:
@@ -113,9 +129,9 @@ def _recipe(model: ir.Model, node: ir.Node, inputs: list[Recipe]) -> Recipe:
     return lambda: run([recipe() for recipe in inputs])
 
 
-def _drop_no_ops(model: ir.Model, nodes: list[ir.Node]) -> None:
+def _drop_no_ops(model: ir.Model, nodes: list[ir.Node], renamable: Iterable[ir.Node] = ()) -> None:
     """A body casts, moves, scales and adds whether or not its node needs to."""
-    facts, new = Facts(model), set(nodes)
+    facts, new = Facts(model), {*nodes, *renamable}
     for node in nodes:
         source, output = node.inputs[0] if node.inputs else None, node.outputs[0]
         if source is None or not _changes_nothing(facts, node):
@@ -136,6 +152,8 @@ def _changes_nothing(facts: Facts, node: ir.Node) -> bool:
     if node.op_type == "Cast":
         source = node.inputs[0]
         return source is not None and facts.dtype(source) == node.attributes.get_int("to")
+    if node.op_type == "Slice" and len(node.inputs) == 4:
+        return [value and facts.integers(value) for value in node.inputs[1:3]] == [[0], [ALL]]
     if node.op_type == "Transpose":
         order = node.attributes.get_ints("perm")
         return order is not None and list(order) == sorted(order)

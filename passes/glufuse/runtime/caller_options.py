@@ -64,12 +64,6 @@ class CallerOptions:
         return bool(self.options.optimized_model_filepath) or "1" in map(self.entry, _WRITE_A_MODEL)
 
     @property
-    def lays_out(self) -> bool:
-        """Whether ONNX Runtime runs its layout pass, and can hand us the result."""
-        is_on = self.options.graph_optimization_level == ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-        return bool(is_on) and self.entry("session.save_model_format") != "ORT"
-
-    @property
     def changed_kinds(self) -> list[str]:
         kinds: list[str] = []
         for key, (value, changed) in _CHANGE_KINDS.items():

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from glufuse import ops
 from glufuse.errors import GlufuseError
-from glufuse.tiling import attention, gemm
+from glufuse.tiling import attention, conv, gemm
 
 ALIGNMENT = 32
 LEAST_BUFFER = 256
@@ -39,7 +39,7 @@ class LiveBuffers(NamedTuple):
 def element_size(op: str, dtype: str) -> int:
     if op not in ops.KINDS:
         raise GlufuseError(f"unknown op '{op}': the ops are {', '.join(ops.KINDS)}")
-    sizes = {"int16": 2} if op == "ReduceXorSum" else _FLOAT_SIZES
+    sizes = {"ReduceXorSum": {"int16": 2}, conv.KIND: {"float32": 4}}.get(op, _FLOAT_SIZES)
     if dtype not in sizes:
         raise GlufuseError(f"{op} takes {' or '.join(sizes)}, not {dtype}")
     return sizes[dtype]
@@ -50,7 +50,7 @@ def live_buffers(
 ) -> LiveBuffers:
     """How `workspace_bounds(...).max` grows with the input."""
     size = element_size(op, dtype)
-    if op in (*gemm.KINDS, attention.KIND):
+    if op in (*gemm.KINDS, attention.KIND, conv.KIND):
         raise GlufuseError(f"the workspace of {op} does not grow with its input")
     if op == "ReduceXorSum":
         return LiveBuffers(2 if reuse_source else 3, 0)
@@ -70,6 +70,7 @@ def workspace_bounds(
     *,
     last_axis: bool = True,
     reuse_source: bool = False,
+    winograd: bool = False,
 ) -> Bounds:
     """The bounds of `op` on a tensor, or for ops with products on a shape as `plan` takes it."""
     size = element_size(op, dtype)
@@ -84,6 +85,8 @@ def workspace_bounds(
     if op == attention.KIND:
         tiles, depths = (attention.STEP, attention.MOST_QUERIES), attention.depths_of(sizes)
         return Bounds(*(attention.workspace(queries, *depths) for queries in tiles))
+    if op == conv.KIND:
+        return Bounds(*conv.bounds(conv.depth_of(sizes), winograd=winograd))
     buffers, extra = live_buffers(op, dtype, last_axis=last_axis, reuse_source=reuse_source)
     if op == "CumSum":
         return _scan_bounds(sizes, size, buffers * size, last_axis)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from glufuse.errors import GlufuseError
-from glufuse.tiling import attention, bounds, gemm
+from glufuse.tiling import attention, bounds, conv, gemm
 from glufuse.tiling.bounds import ALIGNMENT, SCAN_ROWS, workspace_bounds
 from glufuse.tiling.targets import CPU, Target, find_target
 
@@ -89,12 +89,14 @@ def plan(
     last_axis: bool = True,
     reuse_source: bool = False,
     integer: bool = False,
+    winograd: bool = False,
 ) -> Plan:
     """Plan one node. None in `shape` is a dynamic size.
 
     CumSum's shape is folded to [outer, inner]. An MLP's is [rows, input, hidden, output] and a
     Linear's [rows, input, output]; `integer` says that they compute with 8-bit activations.
-    Attention's is [queries, key depth, value depth].
+    Attention's is [queries, key depth, value depth]. A Conv's is [pixels, values in a window,
+    output]; `winograd` says that it has 3x3 windows and uses that method.
     """
     request = _Request(
         op, dtype, bounds.element_size(op, dtype), find_target(target), workspace_budget
@@ -107,6 +109,8 @@ def plan(
         return _plan_product(request, shape, integer)
     if op == attention.KIND:
         return _plan_attention(request, shape)
+    if op == conv.KIND:
+        return _plan_convolution(request, shape, winograd)
     if op == "CumSum":
         if not shape:
             raise GlufuseError("CumSum needs a shape of rank 1 or more")
@@ -201,6 +205,24 @@ def _plan_product(request: _Request, shape: Sequence[int | None], integer: bool)
         return Plan(row_block, "rows", rows, *spaces, attributes, note)
     return Plan(
         tile, "hidden units", sizes[1], *spaces, {"row_block": row_block, **attributes}, note
+    )
+
+
+def _plan_convolution(request: _Request, shape: Sequence[int | None], winograd: bool) -> Plan:
+    depth = conv.depth_of(shape)
+    least, most = conv.bounds(depth, winograd=winograd)
+    request.require(least)
+    workspace = max(least, min(most, conv.room(request.target, request.budget)))
+    if winograd:
+        counts = range(conv.LEAST_TILES, conv.MOST_TILES + 1)
+        tiles = max(n for n in counts if conv.winograd_workspace(n, depth) <= workspace)
+        tile, workspace = tiles * conv.TILE_PIXELS, conv.winograd_workspace(tiles, depth)
+        shared = conv.FEW_PIXELS * conv.row_bytes(depth)
+    else:
+        tile = min(conv.MOST_PIXELS, workspace // gemm.LEAST_WORKSPACE)
+        shared = tile * conv.row_bytes(depth)
+    return Plan(
+        tile, "pixels", shape[0], workspace, least, most, {"shared_workspace_bytes": shared}
     )
 
 

@@ -40,6 +40,12 @@ GLUFUSE_INLINE void Store16(Words words, void* to) {
   Store(_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)), to);
 }
 
+// It takes its zeros from the shifted words, and so needs no register for a mask.
+#define GLUFUSE_HAS_HIGH_HALVES
+GLUFUSE_INLINE Words HighHalves(Words words) {
+  return (Words)_mm256_blend_epi16((__m256i)words, (__m256i)(words << 16), 0x55);
+}
+
 GLUFUSE_INLINE Floats LoadFloat16(const void* from) { return _mm256_cvtph_ps(Load<__m128i>(from)); }
 
 GLUFUSE_INLINE void StoreFloat16(Floats values, void* to) {

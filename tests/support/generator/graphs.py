@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from support.generator import attention, disguises, projections, sites
+from support.generator import attention, convolutions, disguises, projections, sites
 from support.generator.scope import Plan, Scope, code
 
 MOST_DEPTH = 2
-STAGES = [*sites.STAGES, *projections.STAGES, *attention.STAGES]
+STAGES = [*sites.STAGES, *projections.STAGES, *attention.STAGES, *convolutions.STAGES]
 BOOL, INT64 = onnx.TensorProto.BOOL, onnx.TensorProto.INT64
 
 

@@ -1,0 +1,179 @@
+"""Growing a Conv into the largest site that it can be.
+
+1. It folds in a BatchNormalization, and constants that scale or shift each channel.
+2. It takes in the activation after those, and then an Add of another image.
+3. It takes in a Mul before it by one factor for each channel, as in squeeze-excite.
+4. It reads its input and its residual where their channels lie.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse import ops
+from glufuse.facts import Facts, operands, optional
+from glufuse.families.convolution import Convolution, Curve, Piece
+from glufuse.families.elementwise import Elementwise
+from glufuse.formats.weights import read_weight
+from glufuse.graphs import op_name
+from glufuse.layouts import RANK
+from glufuse.match.pieces import pieces_of, width_of
+from glufuse.match.projections import next_reader, other_operand
+from glufuse.refusals import Refused
+from glufuse.shapes.known import Array
+
+_MOST_FOLDS = 4
+# Within these, scaled weights neither overflow nor vanish where the scaled sums would not.
+_MOST_SCALE = 2.0**30
+_CURVES = {"HardSwish": Curve.HARD_SWISH, "Relu": Curve.RELU, "Sigmoid": Curve.SIGMOID}
+
+
+class Grower:
+    def __init__(self, facts: Facts, swishes: Mapping[ir.Value, Elementwise]) -> None:
+        """`swishes` are by their inputs."""
+        self._facts, self._swishes = facts, swishes
+        self._swished = {swish.result for swish in swishes.values()}
+        self.claimed: set[ir.Node] = set()
+
+    def grow(self, site: Convolution) -> Convolution:
+        for _ in range(_MOST_FOLDS):
+            if site.result in self._swishes or (folded := self._folded(site)) is None:
+                break
+            site = folded
+        for step in (self._with_activation, self._with_residual, self._with_gate):
+            grown = step(site)
+            site = grown if grown and self._is_exclusive(grown) else site
+        self.claimed.update(self._facts.work_of(site))
+        return self._with_pieces(site)
+
+    def _is_exclusive(self, site: Convolution) -> bool:
+        try:
+            self._facts.require_exclusive(site)
+        except Refused:
+            return False
+        return self.claimed.isdisjoint(self._facts.work_of(site))
+
+    def _folded(self, site: Convolution) -> Convolution | None:
+        node = next_reader(self._facts, site.result)
+        try:
+            affine = None if node is None else self._affine(site, node)
+        except Refused:
+            return None
+        if node is None or affine is None:
+            return None
+        scales, shifts = affine
+        scales_so_far = scales if site.scales is None else scales * site.scales
+        sizes, bias = np.abs(scales_so_far), site.bias * scales + shifts
+        is_tame = (sizes == 0) | ((sizes > 1 / _MOST_SCALE) & (sizes < _MOST_SCALE))
+        if not is_tame.all() or not (np.abs(bias) < ops.FLOAT32_MAX).all():
+            return None
+        return dataclasses.replace(
+            site,
+            scales=None if (scales_so_far == 1).all() else scales_so_far,
+            bias=bias,
+            result=node.outputs[0],
+        )
+
+    def _affine(self, site: Convolution, node: ir.Node) -> tuple[Array, Array] | None:
+        """A factor and a term for each channel."""
+        facts, ones = self._facts, np.ones(site.width)
+        if op_name(node) in ("Add", "Mul"):
+            weight = read_weight(facts, other_operand(facts, node, site.result))
+            shape = (1,) * (RANK - len(weight.shape)) + weight.shape
+            if shape not in ((1, site.width, 1, 1), (1,) * RANK):
+                return None
+            values = ones * weight.read().ravel()
+            return (ones, values) if node.op_type == "Add" else (values, 0 * ones)
+        if op_name(node) != "BatchNormalization" or node.attributes.get_int("training_mode"):
+            return None
+        weights = [read_weight(facts, value) for value in operands(node, 5)[1:]]
+        if any(weight.shape != (site.width,) for weight in weights):
+            return None
+        scale, shift, mean, variance = (ones * weight.read() for weight in weights)
+        with np.errstate(all="ignore"):
+            scale /= np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+            return scale, shift - mean * scale
+
+    def _with_activation(self, site: Convolution) -> Convolution | None:
+        facts = self._facts
+
+        def bent(curve: Curve, result: ir.Value, **parameters: float) -> Convolution:
+            return dataclasses.replace(site, curve=curve, parameters=parameters, result=result)
+
+        if swish := self._swishes.get(site.result):
+            return bent(Curve.SWISH, swish.result, **swish.parameters)
+        if product := self._spelled_hard_swish(site.result):
+            return bent(Curve.HARD_SWISH, product)
+        node = next_reader(facts, site.result)
+        if node is not None and op_name(node) in _CURVES:
+            return bent(_CURVES[node.op_type], node.outputs[0])
+        if node is None or op_name(node) != "Clip":
+            return None
+        limits = {"low": -ops.FLOAT32_MAX, "high": ops.FLOAT32_MAX}
+        for index, name in enumerate(list(limits), 1):
+            if given := optional(node, index):
+                limit = facts.scalar(given)
+                limits[name] = math.nan if limit is None else limit
+        return (
+            bent(Curve.CLIP, node.outputs[0], **limits) if limits["low"] <= limits["high"] else None
+        )
+
+    def _spelled_hard_swish(self, x: ir.Value) -> ir.Value | None:
+        for node in self._facts.readers(x):
+            slope = (
+                np.float32(node.attributes.get_float("alpha", 0.2))
+                if op_name(node) == "HardSigmoid"
+                else 0
+            )
+            if slope != np.float32(1 / 6) or node.attributes.get_float("beta", 0.5) != 0.5:
+                continue
+            product = self._facts.sole_reader(node.outputs[0])
+            if product and op_name(product) == "Mul" and set(product.inputs) == {x, *node.outputs}:
+                return product.outputs[0]
+        return None
+
+    def _with_residual(self, site: Convolution) -> Convolution | None:
+        facts, add = self._facts, next_reader(self._facts, site.result)
+        if add is None or op_name(add) != "Add" or None in add.inputs[:2]:
+            return None
+        other = other_operand(facts, add, site.result)
+        if width_of(facts, other) != site.width or facts.one_broadcasts(site.result, other):
+            return None
+        residual = Piece.whole(other, site.width)
+        return dataclasses.replace(site, residual=residual, result=add.outputs[0])
+
+    def _with_gate(self, site: Convolution) -> Convolution | None:
+        facts, product = self._facts, site.pieces[0].value.producer()
+        if site.is_depthwise or product is None or op_name(product) != "Mul":
+            return None
+        # On an image of one pixel, a Swish looks like a gate too.
+        factors = [] if product.outputs[0] in self._swished else facts.data_inputs(product)
+        for image, gate in (factors, factors[::-1]) if len(factors) == 2 else ():
+            is_gate = (facts.shape(gate) or ())[1:] == (site.channels, 1, 1)
+            if is_gate and image is not gate and width_of(facts, image) == site.channels:
+                pieces = (Piece.whole(image, site.channels),)
+                return dataclasses.replace(site, pieces=pieces, gate=gate)
+        return None
+
+    def _with_pieces(self, site: Convolution) -> Convolution:
+        facts, residual = self._facts, site.residual
+        pieces = pieces_of(facts, site.pieces[0], only_slices=site.is_depthwise)
+        residual = residual and pieces_of(facts, residual, only_slices=True)[0]
+        grown = dataclasses.replace(site, pieces=pieces, residual=residual)
+        # The check cannot both draw a value and compute it from other operands.
+        return site if _derives_an_operand(facts, site, grown) else grown
+
+
+def _derives_an_operand(facts: Facts, site: Convolution, grown: Convolution) -> bool:
+    """Whether `grown` reads one value as an operand, and elsewhere looks past it."""
+    operands = set(grown.operands)
+    own = {piece.value for piece in grown.pieces}
+    passed = facts.between(own, site.pieces[0].value)
+    if site.residual and grown.residual:
+        passed += facts.between([grown.residual.value], site.residual.value)
+    return any(not operands.isdisjoint(node.outputs) for node in passed)

@@ -1,0 +1,73 @@
+#include "conv/window.h"
+
+namespace glufuse {
+namespace {
+
+// No product of these and a size can overflow.
+constexpr int64_t kMostSide = 1024;
+
+Shape ReadSides(const Attributes& attributes, const std::string& name, size_t count,
+                int64_t least) {
+  const Shape sides = attributes.FindInts(name).value_or(Shape{});
+  const auto is_valid = [=](int64_t side) { return side >= least && side <= kMostSide; };
+  if (sides.size() != count || !std::all_of(sides.begin(), sides.end(), is_valid)) {
+    Fail("attribute '" + name + "' must have " + std::to_string(count) + " integers from " +
+         std::to_string(least) + " to " + std::to_string(kMostSide));
+  }
+  return sides;
+}
+
+}  // namespace
+
+void Axis::Fit(size_t size, Padding padding) {
+  // An empty tensor can have any size along another axis.
+  if (size > size_t{1} << 40) Fail("an image's side is too long");
+  const size_t reach = (kernel - 1) * dilation + 1;
+  if (padding != Padding::kStated) {
+    const size_t needed = RoundUp(size, stride) + reach, held = size + stride;
+    const size_t total = needed - std::min(needed, held);
+    before = (total + (padding == Padding::kSameLower)) / 2;
+    after = total - before;
+  }
+  // Rounded toward zero, as ONNX Runtime does.
+  const int64_t steps = (int64_t(size + before + after) - int64_t(reach)) / int64_t(stride);
+  if (steps < 0) Fail("a side of " + std::to_string(size) + " is shorter than the window");
+  input = size;
+  output = size_t(steps) + 1;
+  whole = {CeilDiv(before, stride),
+           size + before < reach ? 0 : (size + before - reach) / stride + 1};
+}
+
+Taps Axis::TapsOf(size_t window) const {
+  if (window >= whole.begin && window < whole.end) return {0, kernel};
+  const auto taps_before = [&](size_t padded_position) {
+    const size_t distance = padded_position - std::min(padded_position, window * stride);
+    return std::min(kernel, CeilDiv(distance, dilation));
+  };
+  return {taps_before(before), taps_before(before + input)};
+}
+
+size_t Axis::EndOfRun(size_t window) const {
+  return window >= whole.begin && window < whole.end ? whole.end : window + 1;
+}
+
+Window Window::Read(const Attributes& attributes) {
+  const Shape kernel = ReadSides(attributes, "kernel_shape", 2, 1);
+  const Shape strides = ReadSides(attributes, "strides", 2, 1);
+  const Shape dilations = ReadSides(attributes, "dilations", 2, 1);
+  const Shape pads = ReadSides(attributes, "pads", 4, 0);
+  const auto axis = [&](size_t i) {
+    return Axis{size_t(kernel[i]), size_t(strides[i]), size_t(dilations[i]), size_t(pads[i]),
+                size_t(pads[i + 2])};
+  };
+  return {axis(0), axis(1), Padding(attributes.Choice("padding", int(Padding::kSameLower)))};
+}
+
+Window Window::On(size_t height, size_t width) const {
+  Window fitted = *this;
+  fitted.y.Fit(height, padding);
+  fitted.x.Fit(width, padding);
+  return fitted;
+}
+
+}  // namespace glufuse

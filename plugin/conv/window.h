@@ -1,0 +1,69 @@
+// Where the windows of a convolution or a pool lie on an image.
+#pragma once
+
+#include <algorithm>
+
+#include "host/host.h"
+
+namespace glufuse {
+
+// The values are those of a node's attribute `padding`.
+enum class Padding { kStated = 0, kSameUpper = 1, kSameLower = 2 };
+
+struct Taps {
+  size_t begin, end;
+  size_t count() const { return end - begin; }
+};
+
+struct Axis {
+  // Works out the padding and the output's size.
+  void Fit(size_t size, Padding padding);
+  // Of a tap. Before the image it wraps around, and so is past the image too.
+  size_t Position(size_t window, size_t tap) const {
+    return window * stride + tap * dilation - before;
+  }
+  // Those inside the image.
+  Taps TapsOf(size_t window) const;
+  // The first window from `window` on that may have other taps than it.
+  size_t EndOfRun(size_t window) const;
+
+  size_t kernel = 1, stride = 1, dilation = 1, before = 0, after = 0;
+  size_t input = 0, output = 0;
+  Taps whole = {};  // the windows that have all their taps
+};
+
+// Adjacent pixels in one row of the output, whose windows have the same taps.
+struct Stretch {
+  size_t pixel, count;  // the first's number among all the output's
+  size_t batch, y, x;
+  Taps rows, columns;
+};
+
+struct Window {
+  static Window Read(const Attributes& attributes);
+
+  Window On(size_t height, size_t width) const;
+  size_t Area() const { return y.kernel * x.kernel; }
+  size_t OutputArea() const { return y.output * x.output; }
+
+  // Calls body on runs that cover the output's pixels [begin, end).
+  template <class Body>
+  void ForEachRun(size_t begin, size_t end, Body body) const {
+    for (size_t pixel = begin; pixel < end;) {
+      const size_t line = pixel / x.output, start = line * x.output;
+      const size_t batch = line / y.output, row = line % y.output;
+      const size_t last = std::min(x.output, end - start);
+      const Taps rows = y.TapsOf(row);
+      for (size_t column = pixel - start, next; column < last; column = next) {
+        next = std::min(last, x.EndOfRun(column));
+        body(Stretch{start + column, next - column, batch, row, column, rows, x.TapsOf(column)});
+      }
+      pixel = start + last;
+    }
+  }
+
+  Axis y, x;
+  Padding padding = Padding::kStated;
+};
+
+}  // namespace glufuse

@@ -1,0 +1,238 @@
+"""Finding regions of convolutions, carrying their layout, and restoring them."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from support import models
+from support.convolutions import CURVES, ConvLayer
+
+from glufuse import tiling
+from glufuse.families import convolution
+from glufuse.match import convolutions, pieces, windows
+
+RANDOM = np.random.default_rng(0)
+SHAPES = {"w": (16, 16, 1, 1), "w3": (16, 16, 3, 3), "wide": (16, 32, 1, 1), "half": (16, 8, 3, 3)}
+SHAPES |= {"each": (16, 1, 1), "u": (16,), "v": (16,), "row": (6,)}
+CONSTANTS = {name: RANDOM.standard_normal(size, "f4") / 4 for name, size in SHAPES.items()}
+CONSTANTS |= {"ones": np.ones(16, "f4"), "two": 2.0, "zero": [0], "eight": [8], "end": [99]}
+CONSTANTS |= {"one": [1], "step": [2], "sides": [2, -1], "none": np.float32([])}
+CONSTANTS |= {"twice": np.float32([1, 1, 2, 2]), "taller": np.float32([1, 1, 3, 1])}
+CONSTANTS |= {"endless": np.full((16, 16, 1, 1), np.inf, "f4")}
+SWISH = "a = Conv(x, w) s = Sigmoid(a) t = Mul(a, s) "
+
+
+def graph(body, outputs="y", dtype="float32", opset=20):
+    constants = {name: x for name, x in CONSTANTS.items() if f" {name}" in body}
+    for name, x in constants.items():
+        is_float = isinstance(x, np.ndarray) and name not in ("twice", "taller", "none")
+        constants[name] = x.astype(dtype) if is_float else x
+    results = ", ".join(f"T[?,?,?,?] {name}" for name in outputs.split())
+    return models.parse(
+        f"(T[N,16,H,W] x) => ({results})", body, constants, opset=opset, dtype=dtype
+    )
+
+
+def others(model):
+    """The standard nodes that are left, but for the two Transposes at the ends."""
+    kept = Counter(node.op_type for node in model.graph.node if node.domain != "glufuse")
+    return dict(kept - Counter(Transpose=2, Constant=99))
+
+
+def assert_faithful(original, fused, folder):
+    feeds = {"x": np.random.default_rng(1).standard_normal((2, 16, 4, 6), "f4")}
+    models.assert_same_results(original, fused, feeds)
+    restored = models.restored(fused, folder)
+    models.assert_close(models.run(restored, feeds), models.run(original, feeds), 1e-5)
+    before, after = (Counter(models.op_types(model)) for model in (original, restored))
+    assert (after["Conv"], after["Transpose"]) == (before["Conv"], before["Transpose"])
+
+
+# What follows SWISH, and the standard nodes that stay.
+REGIONS = {
+    "a residual": ("c = Conv(t, w) y = Add(t, c)", {}),
+    "two sums": ("c = Conv(t, w) d = Conv(t, w) y = Add(c, d)", {}),
+    "a batch norm": (
+        "c = Conv(t, w, u) n = BatchNormalization(c, u, v, u, ones) y = Relu(n)",
+        {},
+    ),
+    "a scale and a shift": ("c = Conv(t, w) d = Mul(c, each) e = Add(d, two) y = Sigmoid(e)", {}),
+    "a shift along a row": ("c = Conv(t, w) y = Add(c, row)", {"Add": 1}),
+    "a spelled HardSwish": (
+        "c = Conv(t, w) h = HardSigmoid<alpha=0.16666667>(c) y = Mul(h, c)",
+        {},
+    ),
+    "another HardSigmoid": (
+        "c = Conv(t, w) h = HardSigmoid(c) m = Mul(h, c) y = Conv(m, w)",
+        {"HardSigmoid": 1, "Mul": 1},
+    ),
+    "halves": (
+        """p, q = Split<axis=1, num_outputs=2>(t) c = Conv<pads=[1,1,1,1]>(q, half)
+        j = Concat<axis=1>(p, q, c) y = Conv(j, wide)""",
+        {},
+    ),
+    "a part of a Concat": (
+        """j = Concat<axis=1>(t, t) k = Slice(j, eight, end, one) l = Slice(k, eight, end, one)
+        y = Conv(l, w)""",
+        {"Concat": 1},
+    ),
+    "every other channel": (
+        "k = Slice(t, zero, end, one, step) y = Conv(k, half)",
+        {"Slice": 1},
+    ),
+    "every other line": ("k = Slice(t, zero, end, step, step) y = Conv(k, w)", {"Slice": 1}),
+    "a Concat of lines": ("j = Concat<axis=-2>(t, t) y = Conv(j, w)", {"Concat": 1}),
+    "a Resize": ("r = Resize(t, none, twice) y = Conv(r, w3)", {}),
+    "a Resize of one side": ("r = Resize(t, none, taller) y = Conv(r, w)", {"Resize": 1}),
+    "a Resize that shifts": (
+        'r = Resize<nearest_mode="floor">(t, none, twice) y = Conv(r, w)',
+        {"Resize": 1},
+    ),
+    "squeeze-excite": (
+        """m = ReduceMean(t, sides) c = Conv(m, w) d = Sigmoid(c) e = Mul(c, d) f = Conv(e, w)
+        g = Sigmoid(f) h = Mul(g, t) y = Conv(h, w)""",
+        {},
+    ),
+    "a Swish after a sum": (
+        "c = Conv(t, w) d = Add(c, t) e = Sigmoid(d) f = Mul(d, e) y = Conv(f, w)",
+        {},
+    ),
+    "a pool of a Concat": (
+        "j = Concat<axis=1>(t, t) p = MaxPool<kernel_shape=[2,2]>(j) y = Conv(p, wide)",
+        {"Concat": 1},
+    ),
+    "a Shape": (
+        "n = Shape<start=-3>(t) c = Conv(t, w) y = Expand(c, n)",
+        {"Shape": 1, "Gather": 1, "Identity": 1, "Expand": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REGIONS)
+def test_a_region_has_transposes_only_at_its_borders(name, tmp_path):
+    body, left = REGIONS[name]
+    original = graph(SWISH + body)
+    fused, report = models.fuse(original)
+    assert (others(fused), report.warnings) == (left, [])
+    assert_faithful(original, fused, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("node", "reason"),
+    [
+        ("Conv<group=2>(t, half)", "its groups are neither"),
+        ("Conv<pads=[40,0,0,0]>(t, w)", "longer than 32"),
+        ("MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(t)", "ceil_mode"),
+    ],
+)
+def test_what_has_no_kernel_ends_the_region(node, reason, tmp_path):
+    original = graph(f"{SWISH} c = {node} d = Conv(c, w) e = Sigmoid(d) y = Mul(d, e)")
+    fused, report = models.fuse(original)
+    assert (report.counts, others(fused)["Transpose"]) == ({"Conv": 2}, 2)
+    assert reason in models.reasons(report)
+    assert_faithful(original, fused, tmp_path)
+
+
+@pytest.mark.parametrize("shown", ["a", "t", "c", "j"])
+def test_an_inner_image_that_the_caller_reads(shown, tmp_path):
+    body = "c = Conv(t, w) d = Add(c, t) j = Concat<axis=1>(d, t) y = Conv(j, wide)"
+    original = graph(SWISH + body, f"y {shown}")
+    fused, report = models.fuse(original)
+    assert report.counts["Conv"] == 3
+    assert_faithful(original, fused, tmp_path)
+
+
+@pytest.mark.parametrize("opset", [11, 13, 18])
+def test_the_fallback_at_each_opset(opset, tmp_path):
+    layer = ConvLayer((9, 4), 8, (3, 2), pads="SAME_LOWER", upsampled=True, sliced=True, gated=True)
+    original, feeds = layer.model(opset), layer.feeds(4, 6)
+    fused, report = models.fuse(original)
+    assert report.counts == {"Conv": 1}
+    models.assert_same_results(original, fused, feeds)
+    restored = models.restored(fused, tmp_path)
+    assert models.error(models.run(restored, feeds)[0], layer.exact(feeds)) < 1e-6
+
+
+@pytest.mark.parametrize("curve", CURVES)
+def test_the_file_keeps_the_weights(curve):
+    layer = ConvLayer((8,), 8, (3, 3), curve=curve)
+    fused = models.fuse(layer.model())[0]
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in fused.graph.initializer}
+    np.testing.assert_array_equal(
+        stored[models.fused_nodes(fused)[0].input[0]], layer.constants["w"]
+    )
+    models.assert_same_results(layer.model(), fused, layer.feeds(5, 6))
+
+
+@pytest.mark.parametrize(
+    ("original", "options", "reason"),
+    [
+        (lambda: graph("a = Conv(x, w3) y = Relu(a)"), {}, ""),
+        (lambda: graph(SWISH + "y = Conv(t, w3)"), {"skip": "Conv"}, ""),
+        (lambda: graph(SWISH + "y = Conv(t, w3)"), {"skip": "Swish"}, ""),
+        (lambda: graph(SWISH + "y = Conv(t, w3)", dtype="float16"), {}, "only float32"),
+        (lambda: graph(SWISH.replace(" w)", " endless)"), "t"), {}, "not finite"),
+        (lambda: graph(SWISH, "t"), {"workspace_budget": 100}, "needs a workspace"),
+        (lambda: graph(SWISH, "t"), {"everywhere": False}, "at its borders"),
+    ],
+)
+def test_left_to_onnx_runtime(original, options, reason):
+    report = models.fuse(original(), **options)[1]
+    assert "Conv" not in report.counts
+    assert reason in models.reasons(report)
+
+
+def test_a_region_that_pays_is_fused_by_default():
+    layer = ConvLayer((64,), 64, (3, 3))
+    assert models.fuse(layer.model(), everywhere=False)[1].counts == {"Conv": 1}
+
+
+def test_winograd_needs_room():
+    layer, least = (
+        ConvLayer((64,), 64, (3, 3)),
+        tiling.plan("Conv", [None, 576, 64], "float32", winograd=True).workspace_min,
+    )
+    for budget, is_winograd in ((least, 1), (least - 1, 0)):
+        (node,) = models.fused_nodes(models.fuse(layer.model(), workspace_budget=budget)[0])
+        assert models.attributes(node)["winograd"] == is_winograd
+
+
+def changed(owner, name, change):
+    def apply(monkeypatch):
+        right = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: change(right(*a, **k)))
+
+    return apply
+
+
+def replaced(**changes):
+    return lambda made: made and type(made)(**{**vars(made), **changes})
+
+
+BREAKS = {
+    "the pads": changed(windows, "_read_window", replaced(pads=(0, 2, 2, 0))),
+    "the curve": changed(
+        convolutions.Grower, "_with_activation", replaced(parameters={"alpha": 1.001})
+    ),
+    "the bias": changed(windows, "read_convolution", replaced(bias=np.zeros(16))),
+    "the order of the pieces": changed(convolutions, "pieces_of", lambda found: found[::-1]),
+    "the rounding of a Resize": lambda patch: patch.setattr(
+        pieces, "_REPEATING", {("half_pixel", "floor")}
+    ),
+    "the fallback": changed(
+        convolution, "references", lambda found: {k: x for k, x in found.items() if k != "pads"}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BREAKS)
+def test_the_check_sees_a_break_and_the_whole_region_stays(name, monkeypatch):
+    body = """r = Resize<nearest_mode="floor">(t, none, twice) k = Conv<pads=[1,1,1,1]>(r, w3, u)
+        l = Relu(k) m = Conv(l, w) j = Concat<axis=1>(m, l) y = Conv(j, wide)"""
+    original = graph(SWISH + body)
+    assert models.fuse(original)[1].counts == {"Conv": 4}
+    BREAKS[name](monkeypatch)
+    report = models.fuse(original)[1]
+    assert "Conv" not in report.counts
+    assert "the Conv at" in report.warnings[0]

@@ -1,0 +1,138 @@
+"""Convolutions and pools against float64, around the edges of their tiles."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from support import convolutions, models
+from support.convolutions import CURVES, ConvLayer, alone, channels_last, windows
+
+SAME = (1, 1, 1, 1)
+LAYERS = {
+    "in place": ConvLayer((40,), 33, residual=True),
+    "a slice in place": ConvLayer((8,), 16, sliced=True, residual=True),
+    "a padded depth": ConvLayer((13,), 1),
+    "colliding pixels": ConvLayer((512,), 17),
+    "large weights": ConvLayer((300, 20), 260, gated=True),
+    "a padded 1x1": ConvLayer((8,), 8, pads=(1, 0, 2, 3)),
+    "a stem": ConvLayer((3,), 16, (3, 3), (2, 2), pads=SAME),
+    "two chunks": ConvLayer((9, 7), 65, (3, 3), (2, 1), pads=SAME, upsampled=True, sliced=True),
+    "dilated": ConvLayer((5,), 31, (2, 3), (1, 3), (3, 2), (4, 0, 1, 5)),
+    "same, upper": ConvLayer((4,), 9, (4, 3), (3, 2), pads="SAME_UPPER"),
+    "same, lower": ConvLayer((4,), 9, (2, 4), (3, 1), pads="SAME_LOWER"),
+    "eight pieces": ConvLayer(tuple(range(1, 9)), 32, (1, 2), gated=True, upsampled=True),
+    "Winograd": ConvLayer((16,), 16, (3, 3), pads=SAME, residual=True, sliced=True),
+    "Winograd, odd": ConvLayer((9, 4), 47, (3, 3), pads=(0, 2, 1, 0), upsampled=True),
+    "Winograd, deep": ConvLayer((130,), 70, (3, 3), pads="SAME_UPPER"),
+    "depthwise": ConvLayer((125,), 125, (3, 3), pads=SAME, depthwise=True, residual=True),
+    "depthwise, wide": ConvLayer((200,), 200, (5, 5), (2, 2), pads=(2,) * 4, depthwise=True),
+    "depthwise, in the padding": ConvLayer(
+        (3,), 3, (2, 2), (1, 1), (2, 3), (4, 5, 0, 1), depthwise=True, sliced=True
+    ),
+}
+SIDES = [(4, 4), (3, 5), (5, 7), (8, 9), (13, 22)]
+
+
+def error(layer, result, feeds):
+    return models.error(result.output, channels_last(layer.exact(feeds)))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_against_float64(kernel, name):
+    layer = LAYERS[name]
+    node = models.fused_nodes(convolutions.fused(layer))[0]
+    assert models.attributes(node)["winograd"] == ("Winograd" in name)
+    for sides in SIDES[: 4 if "large" in name or "deep" in name else None]:
+        feeds = layer.feeds(*sides)
+        assert error(layer, layer.run(kernel, feeds), feeds) < (
+            1e-5 if "Winograd" in name else 1e-6
+        )
+
+
+@pytest.mark.parametrize("curve", CURVES)
+def test_each_curve_passes_on_nan(kernel, curve):
+    layer = ConvLayer((8,), 61, curve=curve, residual=True)
+    feeds = layer.feeds(3, 5)
+    feeds["x0"] *= 4
+    feeds["x0"][0, 0, 0, 0] = np.nan
+    actual, expected = layer.run(kernel, feeds).output, channels_last(layer.exact(feeds))
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_winograd_spreads_infinity_over_its_tiles_and_no_further(kernel):
+    layer = ConvLayer((8,), 8, (3, 3), pads=SAME, curve="none")
+    feeds = layer.feeds(12, 12, batch=1)
+    feeds["x0"][0, 0, 5, 7] = np.inf
+    is_finite = np.isfinite(layer.run(kernel, feeds).output[0])
+    assert not is_finite[4:7, 6:9].any()
+    is_finite[4:8, 4:12] = True
+    assert is_finite.all()
+
+
+@pytest.mark.parametrize("name", ["two chunks", "large weights", "Winograd", "depthwise"])
+def test_the_same_bits_within_any_workspace(kernel, name):
+    layer, results = LAYERS[name], set()
+    feeds = layer.feeds(10, 13) if "large" in name else layer.feeds(18, 21)
+    for threads, budget in ((1, None), (3, 50_000), (2, 90_000 if name == "Winograd" else 256)):
+        result = layer.run(kernel, feeds, threads, workspace_budget=budget)
+        stated = models.attributes(
+            models.fused_nodes(convolutions.fused(layer, workspace_budget=budget))[0]
+        )
+        assert stated["workspace_bytes"] <= (budget or 1 << 21)
+        limit = threads * stated["workspace_bytes"] + stated["shared_workspace_bytes"]
+        assert result.peak_scratch <= limit
+        results.add(result.output.tobytes())
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize("name", ["in place", "a stem", "Winograd", "depthwise"])
+def test_sixteen_threads_have_work(any_kernel, name):
+    assert min(LAYERS[name].run(any_kernel, LAYERS[name].feeds(80, 80, batch=1)).tasks) >= 16
+
+
+@pytest.mark.parametrize("name", ["in place", "Winograd", "depthwise"])
+def test_a_residual_broadcasts_either_way(any_kernel, name):
+    layer = LAYERS[name]
+    small, large = layer.feeds(1, 5, batch=1), layer.feeds(4, 5)
+    for feeds in (large | {"r": small["r"]}, small | {"r": large["r"]}):
+        assert error(layer, layer.run(any_kernel, feeds), feeds) < 1e-5
+
+
+def test_a_gate_broadcasts_along_the_batch_either_way(any_kernel):
+    layer = ConvLayer((8,), 8, gated=True)
+    one, three = layer.feeds(2, 3, batch=1), layer.feeds(2, 3, batch=3)
+    for feeds in (one | {"gate": three["gate"]}, three | {"gate": one["gate"]}):
+        assert error(layer, layer.run(any_kernel, feeds), feeds) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["in place", "Winograd", "depthwise"])
+def test_an_empty_batch(any_kernel, name):
+    layer = dataclasses.replace(LAYERS[name], residual=False)
+    assert layer.run(any_kernel, layer.feeds(4, 5, batch=0)).output.shape == (0, 4, 5, layer.width)
+
+
+POOLS = {
+    "MaxPool<kernel_shape=[5,3], pads=[2,1,2,0], strides=[1,2]>": lambda x: windows(
+        x, (5, 3), (1, 2), pads=(2, 1, 2, 0), fill=-np.inf
+    ).max((4, 5)),
+    "AveragePool<kernel_shape=[3,3], pads=[1,2,0,1]>": lambda x: np.nanmean(
+        windows(x, (3, 3), pads=(1, 2, 0, 1), fill=np.nan), (4, 5)
+    ),
+    "AveragePool<kernel_shape=[2,3], pads=[1,1,1,1], count_include_pad=1>": lambda x: windows(
+        x, (2, 3), pads=SAME
+    ).mean((4, 5)),
+    "GlobalAveragePool": lambda x: x.mean((2, 3), keepdims=True),
+}
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_pools(kernel, pool):
+    body = f"a = Conv(x, w) s = Sigmoid(a) t = Mul(a, s) y = {pool}(t)"
+    original = models.parse(
+        "(T[?,2,?,?] x) => (T[?,2,?,?] y)", body, {"w": np.ones((2, 2, 1, 1), "f4")}
+    )
+    model, random = alone(models.fuse(original)[0], 1), np.random.default_rng(0)
+    for channels, sides in zip((1, 16, 125, 130, 64), SIDES, strict=True):
+        x = random.standard_normal((2, channels, *sides), "f4") - 3
+        expected = channels_last(POOLS[pool](x.astype(np.float64)))
+        assert models.error(kernel(model, channels_last(x)), expected) < 1e-6
