@@ -12,7 +12,7 @@ class Depthwise final : public Convolver {
         weights_(filters.area * tap_floats_) {
     for (size_t channel = 0; channel < filters.width; ++channel) {
       for (size_t tap = 0; tap < filters.area; ++tap) {
-        weights_.data()[tap * tap_floats_ + channel] = filters.data[channel * filters.area + tap];
+        weights_.data()[tap * tap_floats_ + channel] = filters.At(channel, 0, tap);
       }
     }
   }

@@ -42,13 +42,12 @@ class Direct final : public Convolver {
         limits.shared_bytes < shared_bytes) {
       Fail("the workspaces do not hold a tile of " + std::to_string(limits.pixels) + " pixels");
     }
-    const float* from = filters.data;
     for (size_t column = 0; column < filters.width; ++column) {
       float* to = weights_.data() + column / kPanelColumns * kPanelColumns * padded_depth_ +
                   column % kPanelColumns;
       for (size_t channel = 0; channel < filters.channels; ++channel) {
         for (size_t tap = 0; tap < filters.area; ++tap) {
-          to[(tap * filters.channels + channel) * kPanelColumns] = *from++;
+          to[(tap * filters.channels + channel) * kPanelColumns] = filters.At(column, channel, tap);
         }
       }
     }

@@ -55,7 +55,11 @@ struct Convolution {
 
 // A node's weights: [width][channels of a group][kernel's height][kernel's width].
 struct Filters {
-  const float* data;
+  float At(size_t column, size_t channel, size_t tap) const {
+    return data[(column * channels + channel) * area + tap] * scales[column];
+  }
+
+  const float *data, *scales;
   size_t width, channels, area;
 };
 

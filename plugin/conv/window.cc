@@ -29,7 +29,7 @@ void Axis::Fit(size_t size, Padding padding) {
     before = (total + (padding == Padding::kSameLower)) / 2;
     after = total - before;
   }
-  // Rounded toward zero, as ONNX Runtime does.
+  // Rounded toward zero, as in ONNX Runtime's pools. Its Conv refuses all such short sides.
   const int64_t steps = (int64_t(size + before + after) - int64_t(reach)) / int64_t(stride);
   if (steps < 0) Fail("a side of " + std::to_string(size) + " is shorter than the window");
   input = size;

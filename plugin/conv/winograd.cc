@@ -109,7 +109,10 @@ class Winograd final : public Convolver {
     // Channel by channel, so that the stores fill whole cache lines.
     for (size_t channel = 0; channel < filters.channels; ++channel) {
       for (size_t column = 0; column < filters.width; ++column) {
-        const float* filter = filters.data + (column * filters.channels + channel) * filters.area;
+        float filter[kFilterSide * kFilterSide];
+        for (size_t tap = 0; tap < std::size(filter); ++tap) {
+          filter[tap] = filters.At(column, channel, tap);
+        }
         float* to = weights_.data() + column / kPanelColumns * kPatchPoints * MatrixFloats() +
                     channel * kPanelColumns + column % kPanelColumns;
         for (size_t y = 0; y < kPatchSide; ++y) {

@@ -8,7 +8,7 @@
 namespace glufuse {
 namespace {
 
-enum Input : size_t { kWeights, kBias, kGate, kResidual, kFirstPiece };
+enum Input : size_t { kWeights, kScales, kBias, kGate, kResidual, kFirstPiece };
 constexpr int64_t kMostUpsampling = 1024;
 
 // Which channels of an input count, as the bounds of a Slice.
@@ -62,13 +62,15 @@ class ConvolutionKernel : public Kernel {
       sources_.push_back({Cut(attributes, "channels" + end), size_t(upsampling)});
     }
     make_ = Choose(attributes.Int("winograd", 0, 1));
-    const auto weights = attributes.ConstantInput(kWeights), bias = attributes.ConstantInput(kBias);
-    if (weights && bias) prepared_ = Prepare(*weights, *bias);
+    const auto weights = attributes.ConstantInput(kWeights);
+    const auto scales = attributes.ConstantInput(kScales), bias = attributes.ConstantInput(kBias);
+    if (weights && scales && bias) prepared_ = Prepare(*weights, *scales, *bias);
   }
 
   void Run(Context& context) const override {
     std::optional<Prepared> own;
-    if (!prepared_) own = Prepare(context.Input(kWeights), context.Input(kBias));
+    if (!prepared_)
+      own = Prepare(context.Input(kWeights), context.Input(kScales), context.Input(kBias));
     const Prepared& prepared = own ? *own : *prepared_;
     Convolution convolution = ReadImage(context, prepared.channels);
     convolution.width = prepared.width;
@@ -123,15 +125,18 @@ class ConvolutionKernel : public Kernel {
     return MakeWinograd;
   }
 
-  Prepared Prepare(const Tensor& weights, const Tensor& bias) const {
+  Prepared Prepare(const Tensor& weights, const Tensor& scales, const Tensor& bias) const {
     const Shape& shape = weights.shape;
     const bool fits = shape.size() == 4 && ElementCount(shape) > 0 &&
                       size_t(shape[2]) == window_.y.kernel &&
                       size_t(shape[3]) == window_.x.kernel &&
                       (groups_ == 1 || (size_t(shape[0]) == groups_ && shape[1] == 1));
     if (!fits) Fail("weights of the shape " + Describe(shape) + " do not fit the attributes");
+    if (scales.shape != Shape{shape[0], 1, 1, 1})
+      Fail("the scales have the shape " + Describe(scales.shape));
     if (bias.shape != Shape{shape[0]}) Fail("the bias has the shape " + Describe(bias.shape));
-    const Filters filters{static_cast<const float*>(weights.data), size_t(shape[0]),
+    const Filters filters{static_cast<const float*>(weights.data),
+                          static_cast<const float*>(scales.data), size_t(shape[0]),
                           size_t(shape[1]), window_.Area()};
     Prepared prepared{make_(filters, limits_, set_),
                       AlignedFloats(RoundUp(filters.width, kPanelColumns)),

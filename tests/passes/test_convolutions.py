@@ -72,6 +72,15 @@ REGIONS = {
         j = Concat<axis=1>(p, q, c) y = Conv(j, wide)""",
         {},
     ),
+    "quarters": (
+        """p, q, r, k = Split<axis=1, num_outputs=4>(t) j = Concat<axis=1>(k, q)
+        y = Conv(j, half)""",
+        {},
+    ),
+    "a gated residual": (
+        "g = GlobalAveragePool(t) p = Mul(t, g) c = Conv(p, w) y = Add(c, p)",
+        {"Mul": 1},
+    ),
     "a part of a Concat": (
         """j = Concat<axis=1>(t, t) k = Slice(j, eight, end, one) l = Slice(k, eight, end, one)
         y = Conv(l, w)""",
@@ -122,6 +131,7 @@ def test_a_region_has_transposes_only_at_its_borders(name, tmp_path):
     ("node", "reason"),
     [
         ("Conv<group=2>(t, half)", "its groups are neither"),
+        ('Conv<auto_pad="SAME_UPPER", strides=[4,4]>(t, w)', "less than nothing"),
         ("Conv<pads=[40,0,0,0]>(t, w)", "longer than 32"),
         ("MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(t)", "ceil_mode"),
     ],
@@ -141,6 +151,21 @@ def test_an_inner_image_that_the_caller_reads(shown, tmp_path):
     fused, report = models.fuse(original)
     assert report.counts["Conv"] == 3
     assert_faithful(original, fused, tmp_path)
+
+
+def test_a_branch_that_returns_an_image_through_two_transposes(tmp_path):
+    branch = """g () => (float[?,?,?,?] o) {
+        q = Transpose<perm=[0,2,3,1]>(t) o = Transpose<perm=[0,3,1,2]>(q) }"""
+    choice = f"n = Size(x) b = Cast<to=9>(n) y = If<then_branch={branch}, else_branch={branch}>(b)"
+    original = graph(SWISH + choice)
+    feeds, restored = models.draw(original), models.restored(models.fuse(original)[0], tmp_path)
+    models.assert_close(models.run(restored, feeds), models.run(original, feeds), 1e-5)
+
+
+def test_a_batch_norm_leaves_the_weights_as_they_are():
+    fused = models.fuse(graph(SWISH + REGIONS["a batch norm"][0]))[0]
+    stored = [tensor for tensor in fused.graph.initializer if tensor.dims == [16, 16, 1, 1]]
+    assert [tensor.raw_data for tensor in stored] == [CONSTANTS["w"].tobytes()]
 
 
 @pytest.mark.parametrize("opset", [11, 13, 18])

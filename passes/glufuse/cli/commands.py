@@ -141,7 +141,8 @@ def workspace(
     op: Annotated[
         str,
         typer.Argument(
-            help="Swish, SwiGLU, ReGLU, GeGLU, MLP, Linear, Attention, CumSum or ReduceXorSum."
+            help="Swish, SwiGLU, ReGLU, GeGLU, MLP, Linear, Attention, Conv, CumSum or "
+            "ReduceXorSum."
         ),
     ],
     shape: Annotated[
@@ -149,7 +150,8 @@ def workspace(
         typer.Option(
             metavar="A,B,...",
             help="For MLP: rows,input,hidden,output. For Linear: rows,input,output. "
-            "For Attention: queries,key depth,value depth.",
+            "For Attention: queries,key depth,value depth. "
+            "For Conv: pixels,values in a window,output.",
         ),
     ],
     dtype: Annotated[

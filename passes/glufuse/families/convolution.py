@@ -79,7 +79,7 @@ class Convolution(Imaging):
     pieces: tuple[Piece, ...]
     gate: ir.Value | None = None  # a factor for each channel of each batch entry
     weight: Weight
-    scales: Array | None = None  # for each channel of the result
+    scales: Array  # for each channel of the result
     bias: Array
     window: Window
     is_depthwise: bool
@@ -140,12 +140,13 @@ class Convolution(Imaging):
         if self.is_depthwise:
             attributes["shared_workspace_bytes"] = 0
         weights = {
-            "weights": store.filters(self.weight, self.scales),
+            "weights": store.copy(self.weight),
+            "scales": store.vector(self.scales.astype(np.float32).reshape(-1, 1, 1, 1)),
             "bias": store.vector(self.bias.astype(np.float32)),
             **{r: store.vector(_ABSENT) for r in ("gate", "residual") if r not in self._by_role},
         }
         count = len(self.pieces)
-        roles = ["weights", "bias", "gate", "residual", *(f"x_{n}" for n in range(count))]
+        roles = ["weights", "scales", "bias", "gate", "residual", *(f"x_{n}" for n in range(count))]
         description = "float32, by Winograd's method" if self.is_winograd else "float32"
         return Form(
             f"Convolution{count if count > 1 else ''}", attributes, roles, weights, description
@@ -222,7 +223,8 @@ def _record_convolution(op: Body, x: ir.Value, inputs: Inputs, padding: int = 0)
     def convolve(op: Body) -> ir.Value:
         padded = {"auto_pad": Padding(padding).name} if padding else references("pads")
         window = {**references("kernel_shape", "strides", "dilations"), **padded}
-        return op.Conv(x, inputs["weights"], inputs["bias"], group=Reference("group"), **window)
+        weights = op.Mul(inputs["weights"], inputs["scales"])
+        return op.Conv(x, weights, inputs["bias"], group=Reference("group"), **window)
 
     if padding == max(Padding):
         return convolve(op)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from glufuse import ops
@@ -30,7 +31,7 @@ class Store:
         self.narrowest_type = functools.cache(functools.partial(narrowest_type, opset=opset))
         self.matrix = functools.cache(self._pack)
         self.int16 = functools.cache(Int16.of)  # so that each measures its weights once
-        self._filters: dict[object, ir.TensorProtocol] = {}
+        self.copy = functools.cache(self._copy)
         self.table = functools.cache(self._narrow)
 
     def _pack(self, matrix: Matrix) -> Packed:
@@ -51,17 +52,11 @@ class Store:
 
         return ir.LazyTensor(build, dtype, ir.Shape(weight.shape))
 
-    def filters(self, weight: Weight, scales: Array | None) -> ir.TensorProtocol:
-        """A convolution's, each times its scale if there are any."""
-
+    def _copy(self, weight: Weight) -> ir.TensorProtocol:
         def build() -> ir.TensorProtocol:
-            array = weight.read() if scales is None else weight.read() * scales.reshape(-1, 1, 1, 1)
-            return ir.Tensor(array.astype(ops.FLOAT32.numpy(), order="C", copy=False))
+            return ir.Tensor(np.ascontiguousarray(weight.read()), weight.dtype)
 
-        key = weight, None if scales is None else scales.tobytes()
-        return self._filters.setdefault(
-            key, ir.LazyTensor(build, ops.FLOAT32, ir.Shape(weight.shape))
-        )
+        return ir.LazyTensor(build, weight.dtype, ir.Shape(weight.shape))
 
     def vector(self, array: Array) -> ir.TensorProtocol:
         return self._vectors.setdefault((array.shape, array.tobytes()), ir.tensor(array))

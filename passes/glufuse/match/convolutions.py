@@ -67,14 +67,14 @@ class Grower:
         if node is None or affine is None:
             return None
         scales, shifts = affine
-        scales_so_far = scales if site.scales is None else scales * site.scales
+        scales_so_far = scales * site.scales
         sizes, bias = np.abs(scales_so_far), site.bias * scales + shifts
         is_tame = (sizes == 0) | ((sizes > 1 / _MOST_SCALE) & (sizes < _MOST_SCALE))
         if not is_tame.all() or not (np.abs(bias) < ops.FLOAT32_MAX).all():
             return None
         return dataclasses.replace(
             site,
-            scales=None if (scales_so_far == 1).all() else scales_so_far,
+            scales=scales_so_far,
             bias=bias,
             result=node.outputs[0],
         )
@@ -152,7 +152,9 @@ class Grower:
         if site.is_depthwise or product is None or op_name(product) != "Mul":
             return None
         # On an image of one pixel, a Swish looks like a gate too.
-        factors = [] if product.outputs[0] in self._swished else facts.data_inputs(product)
+        if product.outputs[0] in self._swished or not facts.sole_reader(product.outputs[0]):
+            return None
+        factors = facts.data_inputs(product)
         for image, gate in (factors, factors[::-1]) if len(factors) == 2 else ():
             is_gate = (facts.shape(gate) or ())[1:] == (site.channels, 1, 1)
             if is_gate and image is not gate and width_of(facts, image) == site.channels:

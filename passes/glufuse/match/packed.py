@@ -78,11 +78,12 @@ def _piece(sizes: list[int], index: int, total: int) -> range | None:
 def _split(facts: Facts, node: ir.Node, value: ir.Value) -> Part | None:
     given = optional(node, 1)
     sizes = facts.integers(given) if given else list(node.attributes.get_ints("split", ()))
-    if sizes is None or len(node.outputs) != 2:
+    count = len(node.outputs)
+    if sizes is None or len(sizes) not in (0, count):
         return None
     axis, index = node.attributes.get_int("axis", 0), node.outputs.index(value)
     return _of_axis(
-        facts, operands(node, 1)[0], axis, lambda n: _piece(sizes or [n // 2] * 2, index, n)
+        facts, operands(node, 1)[0], axis, lambda n: _piece(sizes or [n // count] * count, index, n)
     )
 
 

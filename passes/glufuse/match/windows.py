@@ -46,6 +46,7 @@ def read_convolution(facts: Facts, node: ir.Node) -> Convolution:
     return Convolution(
         pieces=(Piece.whole(facts.through_casts(x), channels * group),),
         weight=weight,
+        scales=np.ones(width),
         bias=bias.astype(np.float64),
         window=window,
         is_depthwise=group > 1,
@@ -94,6 +95,11 @@ def _read_window(node: ir.Node, kernel: tuple[int, ...]) -> Window:
         raise Refused(Code.MALFORMED, "its auto_pad is unknown, or comes with pads")
     if window.padding and window.dilations != (1, 1):
         raise Refused(Code.VARIANT, "ONNX Runtime takes no dilations with its auto_pad")
+    gaps = [stride - side for stride, side in zip(window.strides, window.kernel_shape, strict=True)]
+    if window.padding and max(gaps) > 1:
+        raise Refused(
+            Code.VARIANT, "with its auto_pad, ONNX Runtime would pad by less than nothing"
+        )
     if max(*window.reaches, *window.strides, *window.dilations, *window.pads) > _MOST_SIDE:
         raise Refused(Code.SHAPE, f"its window, a stride or a pad is longer than {_MOST_SIDE}")
     return window

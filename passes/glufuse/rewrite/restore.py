@@ -140,7 +140,9 @@ def _drop_no_ops(model: ir.Model, nodes: list[ir.Node], renamable: Iterable[ir.N
             if output.shape is not None and source.producer() in new:
                 source.type, source.shape = output.type, output.shape
             output.replace_all_uses_with(source)
-        elif source.producer() in new and not source.is_graph_output():
+        elif (
+            source.producer() in new and not source.is_graph_output() and source.graph is node.graph
+        ):
             name = source.name
             substitute(output, source)
             output.name = name
