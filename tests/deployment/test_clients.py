@@ -170,7 +170,7 @@ def test_models_that_another_optimizer_saw_first(tool, name, tmp_path):
     )
     tool(source, other)
     sites = glufuse.optimize(
-        other, None, everywhere=True, skip=["MLP", "Linear", "Attention"]
+        other, None, everywhere=True, skip=["MLP", "Linear", "Attention", "Conv"]
     ).counts
     assert sites == MANIFEST[source.name]["sites"]
     counts = glufuse.optimize(other, fused, everywhere=True).counts

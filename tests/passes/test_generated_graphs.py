@@ -5,7 +5,6 @@ The reference is ONNX Runtime without optimizations. GLUFUSE_TEST_GRAPHS sets ho
 
 import os
 import re
-from collections import Counter
 
 import numpy as np
 import onnx
@@ -141,13 +140,14 @@ def test_generated_graphs(first, tmp_path):
 
 
 def test_the_graphs_hold_every_kind_in_every_type():
-    found = Counter()
-    for seed in range(200):
-        graph = generate(seed)
+    missing = {*ops.KINDS, *models.FLOATS, "Packed", "Clamped", "Half"}
+    missing |= {"Q", "QZ", "QF", "DQ", "I16", "4-bit", "8-bit"}
+    missing |= {"GatedMLP", "Linear2", "Linear3", "Embedding", "TiedEmbedding"}
+    missing |= {"CachedAttention", "GroupQueryAttention", "Convolution3", "MaxPooling"}
+    for graph in map(generate, range(200)):
         for site in models.fuse(graph.model, precision=graph.plan.precision)[1].sites:
             parts = re.split("(Packed|Clamped|D?Q(?!uery)[ZF]?|I16|Half)", site.op)
-            found.update([site.kind, site.dtype, *parts, (site.weights or "")[:5]])
-    assert found.keys() >= {*ops.KINDS, *models.FLOATS, "Packed", "Clamped", "Half"}
-    assert found.keys() >= {"Q", "QZ", "QF", "DQ", "I16", "4-bit", "8-bit"}
-    assert found.keys() >= {"GatedMLP", "Linear2", "Linear3", "Embedding", "TiedEmbedding"}
-    assert found.keys() >= {"CachedAttention", "GroupQueryAttention"}
+            missing -= {site.kind, site.dtype, *parts, (site.weights or "")[:5]}
+        if not missing:
+            break
+    assert not missing
