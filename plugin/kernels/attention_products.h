@@ -63,10 +63,10 @@ void ScoreMany(const Scores& scores, const float* queries, const FloatRows& keys
   constexpr size_t kMostKeys = Least(8, kSums / Vectors);
   for (size_t first = 0; first < scores.keys;) {
     first += WithHeight<kMostKeys, false>(scores.keys - first, [&](auto count) {
-      for (size_t key = first; key < first + count; ++key) FetchRow(ahead, key);
-      ScoreTile<decltype(count)::value, Vectors>(queries, scores.stride,
-                                                 keys.data + first * keys.stride, keys.stride,
-                                                 keys.depth, out + first * scores.stride);
+      constexpr size_t kKeys = decltype(count)::value;
+      for (size_t key = first; key < first + kKeys; ++key) FetchRow(ahead, key);
+      ScoreTile<kKeys, Vectors>(queries, scores.stride, keys.data + first * keys.stride,
+                                keys.stride, keys.depth, out + first * scores.stride);
     });
   }
 }
