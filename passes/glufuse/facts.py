@@ -236,6 +236,13 @@ class Facts:
                     work.append(node)
         return work
 
+    def is_exclusive(self, site: Region) -> bool:
+        try:
+            self.require_exclusive(site)
+        except Refused:
+            return False
+        return True
+
     def require_exclusive(self, site: Region) -> None:
         """Refuse a site whose work would still be done for another reader, or in another graph."""
         freed, graph = self.freed_by(site), next(iter(site.outputs)).graph

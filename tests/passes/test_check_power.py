@@ -8,6 +8,7 @@ import pytest
 from support import gates, models
 from support.attention import GroupQuery, Spelled
 from support.blocks import Block
+from support.breaks import after, fields, instead
 from support.projections import Layer, embedding_model
 from support.reductions import scan_model, xor_model
 
@@ -52,24 +53,6 @@ def block(*arguments, scale=1, edit=("", ""), **options):
         made.constants[name] = (array * scale).astype(array.dtype) if "weight" in name else array
     made.body = made.body.replace(*edit)
     return made.model()
-
-
-def after(owner, name, change):
-    """A break that passes what a function returns through `change`."""
-
-    def apply(monkeypatch):
-        right = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a, **k: change(right(*a, **k)))
-
-    return apply
-
-
-def instead(owner, name, value):
-    return lambda monkeypatch: monkeypatch.setattr(owner, name, value)
-
-
-def fields(**changes):
-    return lambda made: made and dataclasses.replace(made, **changes)
 
 
 def parameter(name, change):

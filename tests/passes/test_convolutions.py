@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from support import models
+from support.breaks import after, fields
 from support.convolutions import CURVES, ConvLayer
 
 from glufuse import tiling
@@ -223,29 +224,17 @@ def test_winograd_needs_room():
         assert models.attributes(node)["winograd"] == is_winograd
 
 
-def changed(owner, name, change):
-    def apply(monkeypatch):
-        right = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a, **k: change(right(*a, **k)))
-
-    return apply
-
-
-def replaced(**changes):
-    return lambda made: made and type(made)(**{**vars(made), **changes})
-
-
 BREAKS = {
-    "the pads": changed(windows, "_read_window", replaced(pads=(0, 2, 2, 0))),
-    "the curve": changed(
-        convolutions.Grower, "_with_activation", replaced(parameters={"alpha": 1.001})
+    "the pads": after(windows, "_read_window", fields(pads=(0, 2, 2, 0))),
+    "the curve": after(
+        convolutions.Grower, "_with_activation", fields(parameters={"alpha": 1.001})
     ),
-    "the bias": changed(windows, "read_convolution", replaced(bias=np.zeros(16))),
-    "the order of the pieces": changed(convolutions, "pieces_of", lambda found: found[::-1]),
+    "the bias": after(windows, "read_convolution", fields(bias=np.zeros(16))),
+    "the order of the pieces": after(convolutions, "pieces_of", lambda found: found[::-1]),
     "the rounding of a Resize": lambda patch: patch.setattr(
         pieces, "_REPEATING", {("half_pixel", "floor")}
     ),
-    "the fallback": changed(
+    "the fallback": after(
         convolution, "references", lambda found: {k: x for k, x in found.items() if k != "pads"}
     ),
 }

@@ -70,8 +70,7 @@ def why_slower(
     if weights < _TINY and starts <= 0:
         return "it is too small to get faster"
     saved = _PASS * passed_columns + (starts / rows if rows else 0)
-    allowed = _MARGIN * (stock + saved) - _COLUMN * columns
-    if ours > allowed:
+    if ours + _COLUMN * columns > _MARGIN * (stock + saved):
         return "its matrices are too narrow or too shallow to get faster"
     # There our product takes up to a tenth longer, and one node that it takes over is not enough.
     if max(weights, model_weights) < _LARGE and other_nodes < 2 and first.COST >= 1:

@@ -47,16 +47,12 @@ class Grower:
             site = folded
         for step in (self._with_activation, self._with_residual, self._with_gate):
             grown = step(site)
-            site = grown if grown and self._is_exclusive(grown) else site
+            site = grown if grown and self._is_free(grown) else site
         self.claimed.update(self._facts.work_of(site))
         return self._with_pieces(site)
 
-    def _is_exclusive(self, site: Convolution) -> bool:
-        try:
-            self._facts.require_exclusive(site)
-        except Refused:
-            return False
-        return self.claimed.isdisjoint(self._facts.work_of(site))
+    def _is_free(self, site: Convolution) -> bool:
+        return self._facts.is_exclusive(site) and self.claimed.isdisjoint(self._facts.work_of(site))
 
     def _folded(self, site: Convolution) -> Convolution | None:
         node = next_reader(self._facts, site.result)
@@ -125,11 +121,9 @@ class Grower:
 
     def _spelled_hard_swish(self, x: ir.Value) -> ir.Value | None:
         for node in self._facts.readers(x):
-            slope = (
-                np.float32(node.attributes.get_float("alpha", 0.2))
-                if op_name(node) == "HardSigmoid"
-                else 0
-            )
+            if op_name(node) != "HardSigmoid":
+                continue
+            slope = np.float32(node.attributes.get_float("alpha", 0.2))
             if slope != np.float32(1 / 6) or node.attributes.get_float("beta", 0.5) != 0.5:
                 continue
             product = self._facts.sole_reader(node.outputs[0])

@@ -142,7 +142,7 @@ class Growth:
         grown = dataclasses.replace(
             site, projections=ups, results=activation.outputs, activation=activation
         )
-        return grown if ups and self._is_exclusive(grown) else site
+        return grown if ups and self._facts.is_exclusive(grown) else site
 
     def _with_residual(self, site: _Kind) -> _Kind:
         facts = self._facts
@@ -153,7 +153,7 @@ class Growth:
         if self._obstacles.is_stored(residual) or facts.one_broadcasts(site.output, residual):
             return site
         grown = dataclasses.replace(site, results=tuple(add.outputs), residual=residual)
-        return grown if self._is_exclusive(grown) else site
+        return grown if self._facts.is_exclusive(grown) else site
 
     def _with_normalization(self, site: _Kind) -> _Kind:
         found = None
@@ -165,14 +165,7 @@ class Growth:
         if any(node in self._claimed or site.residual in node.outputs for node in nodes):
             return site
         grown = dataclasses.replace(site, normalization=found)
-        return grown if self._is_exclusive(grown) else site
-
-    def _is_exclusive(self, site: Site) -> bool:
-        try:
-            self._facts.require_exclusive(site)
-        except Refused:
-            return False
-        return True
+        return grown if self._facts.is_exclusive(grown) else site
 
     def _is_allowed(self, site: Site, *, is_whole: bool = True) -> bool:
         try:
