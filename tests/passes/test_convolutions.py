@@ -20,6 +20,8 @@ CONSTANTS = {name: RANDOM.standard_normal(size, "f4") / 4 for name, size in SHAP
 CONSTANTS |= {"ones": np.ones(16, "f4"), "two": 2.0, "zero": [0], "eight": [8], "end": [99]}
 CONSTANTS |= {"one": [1], "step": [2], "sides": [2, -1], "none": np.float32([])}
 CONSTANTS |= {"twice": np.float32([1, 1, 2, 2]), "taller": np.float32([1, 1, 3, 1])}
+CONSTANTS |= {"edges": [0, 0, 0, 2, 0, 0, 1, 1], "four": [1, 0, 2, 1], "naught": 0.0}
+CONSTANTS |= {"crop": [0, 0, -1, 0, 0, 0, 0, 1], "spread": [0, 8, 0, 0, 0, 8, 0, 0]}
 CONSTANTS |= {"endless": np.full((16, 16, 1, 1), np.inf, "f4")}
 SWISH = "a = Conv(x, w) s = Sigmoid(a) t = Mul(a, s) "
 
@@ -112,6 +114,12 @@ REGIONS = {
         "j = Concat<axis=1>(t, t) p = MaxPool<kernel_shape=[2,2]>(j) y = Conv(p, wide)",
         {"Concat": 1},
     ),
+    "a Pad": ("p = Pad(t, edges) y = Conv<pads=[1,0,0,1], strides=[2,2]>(p, w3)", {}),
+    "a Pad of some axes": ("p = Pad(t, four, naught, sides) y = Conv(p, w3)", {}),
+    "a Pad of a gated image": (
+        "g = GlobalAveragePool(t) m = Mul(t, g) p = Pad(m, edges) y = Conv(p, w3)",
+        {},
+    ),
     "a Shape": (
         "n = Shape<start=-3>(t) c = Conv(t, w) y = Expand(c, n)",
         {"Shape": 1, "Gather": 1, "Identity": 1, "Expand": 1},
@@ -143,6 +151,38 @@ def test_what_has_no_kernel_ends_the_region(node, reason, tmp_path):
     assert (report.counts, others(fused)["Transpose"]) == ({"Conv": 2}, 2)
     assert reason in models.reasons(report)
     assert_faithful(original, fused, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "p = Pad(t, edges, two) c = Conv(p, w3)",
+        'p = Pad<mode="edge">(t, edges) c = Conv(p, w3)',
+        "p = Pad(t, crop) c = Conv(p, w3)",
+        "p = Pad(t, spread) c = Conv(p, wide)",
+        'p = Pad(t, edges) c = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(p, w3)',
+        "p = Pad(t, edges) k = Conv(p, w) c = Add(k, p)",
+    ],
+)
+def test_a_pad_that_no_window_can_do_stays(nodes, tmp_path):
+    original = graph(f"{SWISH} {nodes} e = Sigmoid(c) y = Mul(c, e)")
+    fused, report = models.fuse(original)
+    assert (others(fused)["Pad"], report.warnings) == (1, [])
+    assert_faithful(original, fused, tmp_path)
+
+
+def test_pads_as_pytorchs_tracer_works_them_out(tmp_path):
+    """From the last axis back, in pairs."""
+    body = """n = Constant<value_ints=[4]>() pairs = Constant<value_ints=[-1, 2]>()
+        back = Constant<value_ints=[-1]>() past = Constant<value_ints=[-99]>()
+        zeros = ConstantOfShape<value=int64[1] {0}>(n) all = Concat<axis=0>( four, zeros)
+        q = Reshape(all, pairs) r = Slice(q, back, past, zero, back) k = Transpose<perm=[1,0]>(r)
+        flat = Reshape(k, back) p = Pad(t, flat) y = Conv(p, w3)"""
+    original = graph(SWISH + body)
+    fused = models.fuse(original)[0]
+    assert others(fused) == {}
+    assert models.attributes(models.fused_nodes(fused)[1])["pads"] == [2, 1, 1, 0]
+    models.assert_same_results(original, fused, models.draw(original))
 
 
 @pytest.mark.parametrize("shown", ["a", "t", "c", "j"])

@@ -96,6 +96,17 @@ def _resize(a: Attributes, x: Any, region: Array | None, scales: Array, *_: Any)
     return image.moved(lambda array: array[np.ix_(*picks)])
 
 
+def _pad(a: Attributes, x: Any, counts: Array, fill: Any = None, axes: Any = None) -> Estimate:
+    image = wide(x)
+    ends = [(0, 0)] * image.value.ndim
+    for index, axis in enumerate(range(len(ends)) if axes is None else axes):
+        ends[axis] = counts[index], counts[index + len(counts) // 2]
+    if a.get("mode", "constant") != "constant":
+        raise ValueError("it holds a Pad that repeats pixels")
+    value = np.pad(image.value, ends, constant_values=0 if fill is None else fill.item())
+    return Estimate(value, np.pad(image.noise, ends))
+
+
 def _hard_sigmoid(a: Attributes, x: Any) -> Estimate:
     line = wide(x) * a.get("alpha", 0.2) + a.get("beta", 0.5)
     return Estimate(np.clip(line.value, 0, 1), line.noise)
@@ -109,5 +120,6 @@ RULES: dict[str, Any] = {
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda a, x: wide(x) * _hard_sigmoid({"alpha": 1 / 6}, x),
     "MaxPool": _max_pool,
+    "Pad": _pad,
     "Resize": _resize,
 }

@@ -2,7 +2,8 @@
 
 1. It folds in a BatchNormalization, and constants that scale or shift each channel.
 2. It takes in the activation after those, and then an Add of another image.
-3. It takes in a Mul before it by one factor for each channel, as in squeeze-excite.
+3. It takes in a Pad of zeros before it, and a Mul by one factor for each channel, as in
+   squeeze-excite.
 4. It reads its input and its residual where their channels lie.
 """
 
@@ -22,6 +23,7 @@ from glufuse.families.elementwise import Elementwise
 from glufuse.formats.weights import read_weight
 from glufuse.graphs import op_name
 from glufuse.layouts import RANK
+from glufuse.match import windows
 from glufuse.match.pieces import pieces_of, width_of
 from glufuse.match.projections import next_reader, other_operand
 from glufuse.refusals import Refused
@@ -45,7 +47,7 @@ class Grower:
             if site.result in self._swishes or (folded := self._folded(site)) is None:
                 break
             site = folded
-        for step in (self._with_activation, self._with_residual, self._with_gate):
+        for step in (self._with_activation, self._with_residual, self._with_pad, self._with_gate):
             grown = step(site)
             site = grown if grown and self._is_free(grown) else site
         self.claimed.update(self._facts.work_of(site))
@@ -140,6 +142,14 @@ class Grower:
             return None
         residual = Piece.whole(other, site.width)
         return dataclasses.replace(site, residual=residual, result=add.outputs[0])
+
+    def _with_pad(self, site: Convolution) -> Convolution | None:
+        pad = site.pieces[0].value.producer()
+        window = None if pad is None else windows.padded(self._facts, pad, site.window)
+        if pad is None or window is None or not self._facts.sole_reader(pad.outputs[0]):
+            return None
+        image = Piece.whole(self._facts.through_casts(operands(pad, 1)[0]), site.channels)
+        return dataclasses.replace(site, pieces=(image,), window=window)
 
     def _with_gate(self, site: Convolution) -> Convolution | None:
         facts, product = self._facts, site.pieces[0].value.producer()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 import onnx_ir as ir
 
@@ -74,6 +76,27 @@ def read_pool(facts: Facts, node: ir.Node) -> Pooling | None:
         raise Refused(Code.MALFORMED, "a pad is as long as its pool's window")
     counts_padding = bool(node.attributes.get_int("count_include_pad"))
     return Pooling(node.op_type, x, result, window, counts_padding)
+
+
+def padded(facts: Facts, node: ir.Node, window: Window) -> Window | None:
+    """The window that does this node's work too, if it is a Pad of zeros around the pixels."""
+    given, fill, named_axes = (optional(node, index) for index in (1, 2, 3))
+    if op_name(node) != "Pad" or given is None or window.padding:
+        return None
+    if node.attributes.get_string("mode", "constant") != "constant":
+        return None
+    counts = facts.integers(given)
+    axes = range(RANK) if named_axes is None else facts.integers(named_axes)
+    if counts is None or axes is None or (fill is not None and facts.scalar(fill) != 0):
+        return None
+    if len(counts) != 2 * len(axes) or not all(-RANK <= axis < RANK for axis in axes):
+        return None
+    ends = np.zeros((2, RANK), np.int64)
+    ends[:, list(axes)] = np.reshape(counts, (2, -1))
+    room = _MOST_SIDE - np.reshape(window.pads, (2, 2))
+    if ends[:, :2].any() or (ends < 0).any() or (ends[:, 2:] > room).any():
+        return None
+    return dataclasses.replace(window, pads=tuple((ends[:, 2:].ravel() + window.pads).tolist()))
 
 
 def _read_window(node: ir.Node, kernel: tuple[int, ...]) -> Window:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from glufuse.shapes.known import MOST_CONSTANT_ELEMENTS, UNPROVED, Array, Known
 
 # These only move the elements of their first input, or for Concat of all: so also unproved ones.
 _SELECTIONS = {"Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
+_SELECTIONS |= {"Transpose"}
 _ARITHMETIC = {"Add", "Cast", "Div", "Floor", "Mul", "Neg", "Reciprocal", "Sqrt", "Sub"}
 # These can turn a small difference in rounding into a large one.
 _MAGNIFYING = {"Add", "Floor", "Sub"}
@@ -81,7 +83,11 @@ def _evaluate(node: ir.Node, given: Sequence[Known], opsets: Mapping[str, int]) 
             return None
         with np.errstate(all="ignore"):
             return array.astype(dtype.numpy())
-    if name not in _SELECTIONS and name not in _ARITHMETIC:
+    if name == "ConstantOfShape" and len(given) == 1:
+        sizes = given[0].constant
+        if sizes is None or abs(math.prod(sizes.ravel().tolist())) > MOST_CONSTANT_ELEMENTS:
+            return None
+    elif name not in _SELECTIONS and name not in _ARITHMETIC:
         return None
     moved = len(given) if name == "Concat" else int(name in _SELECTIONS)
     arrays = []

@@ -17,6 +17,10 @@ def _convolve(scope, x, channels=None):
     groups = 1 if channels else plan.pick(1, 1, 1, width, 2)
     side = plan.pick(1, 3, 3)
     padding = plan.pick({"pads": [side // 2] * 4}, {"auto_pad": "SAME_UPPER"})
+    if side == 3 and plan.chance(0.3):
+        fill = scope.constant(np.array(plan.pick(0, 0, 0, 1), scope.dtype))
+        x = leaky(scope, scope.op("Pad", x, scope.integers(0, 0, 0, 1, 0, 0, 1, 0), fill))
+        padding = {"pads": [1, 0, 0, 1]}
     inputs = [x, _weights(scope, width, (channels or width) // groups, side, side)]
     inputs += [scope.constant(np.full(width, 0.25, scope.dtype))] * plan.chance()
     sums = leaky(scope, scope.op("Conv", *inputs, group=groups, **padding))
