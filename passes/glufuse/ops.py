@@ -47,6 +47,14 @@ def type_name(dtype: ir.DataType) -> str:
     return dtype.numpy().name
 
 
+def convolves(op_type: str) -> bool:
+    return op_type.startswith("Convolution")
+
+
+def pools(op_type: str) -> bool:
+    return op_type.endswith("Pooling")
+
+
 def epsilon(dtype: ir.DataType) -> float:
     return float(ml_dtypes.finfo(dtype.numpy()).eps)
 

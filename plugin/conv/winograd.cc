@@ -15,8 +15,6 @@ constexpr size_t kWantedTasks = 8;
 // Up to this many pixels wait for their weights, of which this method has four times as many.
 // passes/glufuse/tiling/conv.py has the same number.
 constexpr size_t kFewPixels = 25;
-// A step with fewer multiply-adds than this stays on the calling thread.
-constexpr size_t kLeastParallelWork = 1 << 19;
 
 // What tap `tap` of a filter's line gives to a point.
 double Share(size_t point, size_t tap) {

@@ -16,8 +16,6 @@ constexpr size_t kLeastTaskWeights = 1 << 16;
 // Enough to pay for reading the weights. More would only leave the L2 cache less room.
 constexpr size_t kMostGroupRows = 132;
 constexpr size_t kMostTaskPanels = 8;
-// A step with fewer multiply-adds than this stays on the calling thread.
-constexpr size_t kLeastParallelWork = 1 << 19;
 // Fewer rows than this take as long: they wait for the weights.
 constexpr size_t kRowsOfOneRead = 4;
 // Weights of this size stay in a core's cache, so a few rows at a time can take all their steps.

@@ -91,6 +91,8 @@ void ForEachRange(Context& context, size_t count, size_t grain, Body body) {
 constexpr size_t kElementsPerTask = 16384;
 // That is for an activation's elements, each of which costs about this many vector additions.
 constexpr size_t kAdditionsPerElement = 8;
+// A product with fewer multiply-adds than this stays on the calling thread.
+constexpr size_t kLeastParallelWork = 1 << 19;
 // Enough to balance many threads; more would only cost dispatch.
 constexpr size_t kMostTasks = 256;
 

@@ -52,8 +52,7 @@ def find_sites(
     obstacles = Obstacles(facts, options, lessons.failed)
     precision = Precision(facts, options, store, lessons.imprecise)
     regions = Regions(facts, options, obstacles)
-    if not options.everywhere:
-        obstacles.blocked = profit.blocked_values(facts, regions.claimed)
+    obstacles.respect_blocked_layout(regions.claimed)
     found, claimed = _without_weights(facts, obstacles, options.skip, regions.claimed)
     pointwise = [site for site in found.sites if isinstance(site, Elementwise)]
     for _ in range(_MOST_GROWTHS):

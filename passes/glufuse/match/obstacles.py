@@ -32,7 +32,7 @@ class Obstacles:
         self._facts, self._options, self._failed = facts, options, failed
         self.held_twice: set[ir.Value] = set()  # stored tensors, to be left as they are
         self._folded = profit.folded_values(facts)
-        self.blocked: set[ir.Value] = set()  # in ONNX Runtime's own layout of images
+        self._blocked: set[ir.Value] = set()  # in ONNX Runtime's own layout of images
         self._quantized = profit.quantized_values(facts)
         self._mapped: set[ir.Graph] = set()
         self._refuses_functions = False
@@ -42,6 +42,11 @@ class Obstacles:
             self._refuses_functions |= node.graph in self._mapped and _may_expand(facts, node)
         called = (node for function in facts.functions.values() for node in function.all_nodes())
         self._needs_ranks = any(map(_infers_its_rank, (*facts.nodes, *called)))
+
+    def respect_blocked_layout(self, fused: Collection[ir.Node]) -> None:
+        """From now on, around the convolutions that are not among these nodes."""
+        if not self._options.everywhere:
+            self._blocked = profit.blocked_values(self._facts, fused)
 
     def has_failed(self, site: Site) -> bool:
         return any((site.kind, output) in self._failed for output in site.outputs)
@@ -79,7 +84,7 @@ class Obstacles:
             self._require_profit(site)
             if is_whole and (slower := site.why_unprofitable(self._facts)):
                 raise Refused(Code.NO_GAIN, slower)
-        if profit.is_blocked(site, self.blocked):
+        if profit.is_blocked(site, self._blocked):
             raise Refused(
                 Code.BLOCKED_LAYOUT,
                 "it sits in ONNX Runtime's blocked convolution layout, which a custom node would "

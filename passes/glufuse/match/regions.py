@@ -52,15 +52,9 @@ class Regions:
             self._find(nodes)
 
     def _find(self, convolutions: list[ir.Node]) -> None:
-        grower = Grower(self._facts, self._swishes)
-        for node in reversed(convolutions):
-            with self._ending_at(node):
-                bare = windows.read_convolution(self._facts, node)
-                self._obstacles.require_none(bare)
-                site = self._with_method(grower.grow(bare))
-                self._sites[site.result] = site
+        grown = self._grow(convolutions)
         for node in self._facts.nodes:
-            if node.outputs and (node not in grower.claimed or node.outputs[0] in self._sites):
+            if node.outputs and (node not in grown or node.outputs[0] in self._sites):
                 with self._ending_at(node):
                     self._enter(node)
         regions: dict[ir.Value, list[ir.Value]] = defaultdict(list)
@@ -69,11 +63,25 @@ class Regions:
         for images in regions.values():
             if any(map(self._has_swish, images)):
                 self._add(images)
+        self._report_ends()
+
+    def _grow(self, convolutions: list[ir.Node]) -> set[ir.Node]:
+        """Makes a site of each. Returns the nodes that those hold."""
+        grower = Grower(self._facts, self._swishes)
+        for node in reversed(convolutions):
+            with self._ending_at(node):
+                bare = windows.read_convolution(self._facts, node)
+                self._obstacles.require_none(bare)
+                site = self._with_method(grower.grow(bare))
+                self._sites[site.result] = site
+        return grower.claimed
+
+    def _report_ends(self) -> None:
+        """Only those that would have been fused: before a Swish, or after a fused region."""
         fused = {self._root(site.result) for site in self.sites}
         for node, refusal in self._ends.items():
-            if node.outputs[0] in self._swishes or not fused.isdisjoint(
-                map(self._root, filter(None, node.inputs))
-            ):
+            follows_region = any(self._root(value) in fused for value in node.inputs if value)
+            if follows_region or node.outputs[0] in self._swishes:
                 self.refusals.append(refusal)
 
     @contextlib.contextmanager
@@ -89,27 +97,26 @@ class Regions:
         return dataclasses.replace(site, is_winograd=site.suits_winograd and fits)
 
     def _enter(self, node: ir.Node) -> None:
-        facts, site = self._facts, self._sites.get(node.outputs[0])
+        site = self._sites.get(node.outputs[0])
         if isinstance(site, Convolution):
             area = max(self._areas.get(p.value, 1) * p.upsampling**2 for p in site.pieces)
-            return self._join(node, site.operands, area / math.prod(site.window.strides))
-        is_pool = op_name(node) in windows.POOLS
-        images = operands(node, 1) if is_pool else layouts.images_of(facts, node)
-        if not images or not all(x in self._areas and x.graph is node.graph for x in images):
-            return None
-        area = max(map(self._areas.__getitem__, images))
-        if not is_pool:
-            return self._join(
-                node, images, area * math.prod(layouts.nearest_scales(facts, node) or ())
-            )
-        if (pool := windows.read_pool(facts, node)) is None:
-            return None
-        self._obstacles.require_none(pool)
-        self._sites[pool.result] = pool
-        is_global = pool.op_type == GLOBAL
-        return self._join(
-            node, images, _POOLED_AREA if is_global else area / math.prod(pool.window.strides)
-        )
+            self._join(node, site.operands, area / math.prod(site.window.strides))
+        elif op_name(node) in windows.POOLS:
+            self._enter_pool(node)
+        elif self._are_inside(node, images := layouts.images_of(self._facts, node)):
+            growth = math.prod(layouts.nearest_scales(self._facts, node) or ())
+            self._join(node, images, growth * max(self._areas[image] for image in images))
+
+    def _enter_pool(self, node: ir.Node) -> None:
+        images = operands(node, 1)
+        if self._are_inside(node, images) and (pool := windows.read_pool(self._facts, node)):
+            self._obstacles.require_none(pool)
+            self._sites[pool.result] = pool
+            area = self._areas[images[0]] / math.prod(pool.window.strides)
+            self._join(node, images, _POOLED_AREA if pool.op_type == GLOBAL else area)
+
+    def _are_inside(self, node: ir.Node, images: Sequence[ir.Value]) -> bool:
+        return bool(images) and all(x in self._areas and x.graph is node.graph for x in images)
 
     def _join(self, node: ir.Node, images: Sequence[ir.Value], area: float) -> None:
         for value in (*node.outputs, *filter(self._areas.__contains__, images)):

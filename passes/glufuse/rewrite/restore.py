@@ -47,9 +47,7 @@ def restore_model(model: ir.Model, progress: Progress) -> int:
     _fold(model, new, RestoredWeights(model, set(packed)), progress)
     _drop_no_ops(model, new)
     remove_unused(model, [*packed, *(value for node in new for value in node.outputs)])
-    if any(
-        node.op_type.startswith("Convolution") or node.op_type.endswith("Pooling") for node in fused
-    ):
+    if any(ops.convolves(node.op_type) or ops.pools(node.op_type) for node in fused):
         _restore_channels_first(model)
     return len(fused)
 

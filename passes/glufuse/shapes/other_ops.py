@@ -141,9 +141,9 @@ def _fused(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     result = Known(ir.DataType(attributes.get_int("T", 0)) or None)
     if "output_axes" in attributes or "kv_num_heads" in attributes:
         return _fused_attention(node, inputs)
-    if node.op_type.startswith("Convolution"):
+    if ops.convolves(node.op_type):
         return [result.with_dims((None, None, None, (x.dims or (None,))[0]))]
-    if node.op_type.endswith("Pooling"):
+    if ops.pools(node.op_type):
         return [result.with_dims((None, None, None, (x.dims or (None,))[-1]))]
     if "normalizes" in attributes:
         return _projected(node, inputs)
