@@ -8,7 +8,7 @@ class Depthwise final : public Convolver {
  public:
   Depthwise(const Filters& filters, const InstructionSet& set)
       : kernels_(*set.conv),
-        tap_floats_(RoundUp(filters.width, kCacheLine / sizeof(float))),
+        tap_floats_(RoundUp(filters.width, kLineFloats) | kLineFloats),
         weights_(filters.area * tap_floats_) {
     for (size_t channel = 0; channel < filters.width; ++channel) {
       for (size_t tap = 0; tap < filters.area; ++tap) {
@@ -18,11 +18,66 @@ class Depthwise final : public Convolver {
   }
 
   void Run(Context& context, const Convolution& convolution) const override {
+    const Axis& x = convolution.window.x;
+    const Slide slide = x.dilation == 1 ? kernels_.slide_for(x.kernel, x.stride) : nullptr;
+    if (slide && x.input && convolution.window.y.input && x.output >= kLeastSlidingPixels)
+      return ByLines(context, convolution, slide);
+    ByRuns(context, convolution);
+  }
+
+ private:
+  static constexpr size_t kLeastSlidingPixels = 4;
+  // A smaller input is still in the L2 caches, and prefetching only takes lines from another core.
+  static constexpr size_t kCachedFloats = 1 << 18;
+
+  void ByLines(Context& context, const Convolution& convolution, Slide slide) const {
+    const Window& window = convolution.window;
+    const size_t lines = convolution.batches * window.y.output;
+    const size_t cost =
+        window.x.output * convolution.width * (1 + window.Area() / kAdditionsPerElement);
+    ForEachRange(context, lines, Grain(lines, cost, 1), [&](size_t begin, size_t end) {
+      for (size_t line = begin; line < end; ++line) {
+        const WindowLine windows = LineAt(convolution, line);
+        slide(windows);
+        kernels_.finish(
+            convolution.bend,
+            convolution.FinishingAt({windows.out, windows.channels}, line * windows.pixels,
+                                    windows.pixels, 0, windows.channels));
+      }
+    });
+  }
+
+  WindowLine LineAt(const Convolution& convolution, size_t line) const {
+    const Axis &y = convolution.window.y, &x = convolution.window.x;
+    const Piece& image = convolution.pieces[0];
+    const Taps rows = y.TapsOf(line % y.output);
+    const size_t first_tap = rows.count() ? rows.begin : 0;
+    const size_t top = rows.count() ? y.Position(line % y.output, first_tap) : 0;
+    WindowLine windows = {};
+    windows.image = {image.At(line / y.output, top, 0), image.pixel_stride,
+                     y.dilation * image.line_stride};
+    windows.weights = WeightsAt(x.kernel, first_tap * x.kernel, 0);
+    windows.rows = rows.count();
+    windows.before = x.before;
+    windows.width = x.input;
+    windows.channels = convolution.width;
+    windows.pixels = x.output;
+    windows.out = convolution.out + line * x.output * convolution.width;
+    if (convolution.batches * y.input * image.line_stride < kCachedFloats) return windows;
+    windows.next_read = reinterpret_cast<uintptr_t>(windows.image.data) +
+                        windows.rows * windows.image.line_stride * sizeof(float);
+    return windows;
+  }
+
+  Grid<const float> WeightsAt(size_t side, size_t tap, size_t channel) const {
+    return {weights_.data() + tap * tap_floats_ + channel, tap_floats_, side * tap_floats_};
+  }
+
+  void ByRuns(Context& context, const Convolution& convolution) const {
     const size_t side = convolution.window.x.kernel;
     const auto convolve = [&](const Stretch& run, WindowRun windows, size_t channel) {
       const size_t tap = windows.rows ? run.rows.begin * side + run.columns.begin : 0;
-      windows.weights = {weights_.data() + tap * tap_floats_ + channel, tap_floats_,
-                         side * tap_floats_};
+      windows.weights = WeightsAt(side, tap, channel);
       kernels_.depthwise(windows);
       kernels_.finish(convolution.bend,
                       convolution.FinishingAt({windows.out, windows.out_stride}, run.pixel,
@@ -32,9 +87,8 @@ class Depthwise final : public Convolver {
                    convolution.out, convolve);
   }
 
- private:
   const ConvKernels& kernels_;
-  size_t tap_floats_;
+  size_t tap_floats_;  // an odd number of cache lines, so that taps spread over the cache's sets
   AlignedFloats weights_;  // [tap][channel]
 };
 

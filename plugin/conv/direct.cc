@@ -78,8 +78,6 @@ class Direct final : public Convolver {
   }
 
  private:
-  static constexpr size_t kLineFloats = kCacheLine / sizeof(float);
-
   // Whether the input's pixels are the rows.
   bool IsInPlace(const Convolution& convolution) const {
     const Piece& piece = convolution.pieces[0];

@@ -10,6 +10,7 @@
 namespace glufuse {
 
 constexpr size_t kMostPieces = 8;
+constexpr size_t kLineFloats = kCacheLine / sizeof(float);
 
 // Some channels of a tensor, with each pixel repeated `upsampling` times along both sides.
 struct Piece {
@@ -72,7 +73,7 @@ class AlignedFloats {
 
  private:
   struct alignas(kCacheLine) Line {
-    float values[kCacheLine / sizeof(float)];
+    float values[kLineFloats];
   };
   std::vector<Line> lines_;
 };

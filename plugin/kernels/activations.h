@@ -16,30 +16,35 @@ GLUFUSE_INLINE Floats Polynomial(Floats x, const float (&ascending)[Terms]) {
   return sum;
 }
 
-// 2^t, for t from -127 to 128.
+// 2^t, for t from -127 to 128, and perhaps one more.
+template <bool PlusOne = false>
 GLUFUSE_INLINE Floats Exp2InRange(Floats t) {
   // Minimax on [-0.5, 0.5]: relative error 9.2e-8.
   constexpr float kFit[] = {1.0f,          0.693147004f,   0.240222424f,
                             0.0555073358f, 0.00967151672f, 0.00132647366f};
 #ifdef GLUFUSE_HAS_SCALE
   const Floats whole = Round(t);
-  return TimesPowerOfTwo(Polynomial(t - whole, kFit), whole);
+  const Floats power = TimesPowerOfTwo(Polynomial(t - whole, kFit), whole);
+  return PlusOne ? 1 + power : power;
 #else
   const Floats biased = t + (kRounder + 127);
-  return Polynomial(t - (biased - (kRounder + 127)), kFit) * (Floats)((Words)biased << 23);
+  const Floats fraction = Polynomial(t - (biased - (kRounder + 127)), kFit);
+  const Floats whole = (Floats)((Words)biased << 23);
+  return PlusOne ? Fma(fraction, whole, Splat(1)) : fraction * whole;
 #endif
 }
 
 // For any t: far enough out it is exactly zero or infinity.
+template <bool PlusOne = false>
 GLUFUSE_INLINE Floats Exp2(Floats t) {
 #ifndef GLUFUSE_HAS_SCALE
   t = Max(Min(t, Splat(128)), Splat(-127));
 #endif
-  return Exp2InRange(t);
+  return Exp2InRange<PlusOne>(t);
 }
 
 // Dividing by infinity gives the right limit for huge negative gates.
-GLUFUSE_INLINE Floats DivideByOnePlusExp2(Floats x, Floats t) { return x / (1 + Exp2(t)); }
+GLUFUSE_INLINE Floats DivideByOnePlusExp2(Floats x, Floats t) { return x / Exp2<true>(t); }
 
 struct SwishGate {
   explicit SwishGate(const Activation& activation)

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set.
 #include "kernels/conv_pixels.h"
+#include "kernels/conv_sliding.h"
 #include "kernels/conv_windows.h"
 #include "kernels/conv_winograd.h"
 
@@ -9,6 +10,7 @@ extern const ConvKernels GLUFUSE_TABLE = {
     CopyPixels,
     FinishPixels,
     ReduceRun<Reduction::kWeighted>,
+    SlideFor,
     ReduceRun<Reduction::kMaximum>,
     ReduceRun<Reduction::kAverage>,
     ToPoints,

@@ -9,10 +9,18 @@ namespace {
 
 void CopyPixels(const PixelCopy& copy) {
   const auto each = [copy](auto value) GLUFUSE_INLINE_LAMBDA {
+    const auto move = [&](size_t pixel, size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+      Write<Float32>(value(pixel, i, lanes), copy.to + pixel * copy.to_stride + i, lanes);
+    };
+    if (copy.channels < kLanes) {
+      for (size_t pixel = 0; pixel < copy.pixels; ++pixel) move(pixel, 0, copy.channels % kLanes);
+      return;
+    }
+    // The last vector overlaps the one before, which is faster than a part of one.
+    const size_t last = copy.channels - kLanes;
     for (size_t pixel = 0; pixel < copy.pixels; ++pixel) {
-      ForEachVector(copy.channels, [&](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
-        Write<Float32>(value(pixel, i, lanes), copy.to + pixel * copy.to_stride + i, lanes);
-      });
+      for (size_t i = 0; i < last; i += kLanes) move(pixel, i, kLanes);
+      move(pixel, last, kLanes);
     }
   };
   const auto read = [copy](size_t pixel, size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
@@ -43,51 +51,46 @@ GLUFUSE_INLINE void WithCurve(const Bend& bend, Body body) {
   }
 }
 
-struct Pixel {
-  const float *sums, *bias, *residual;
-  float* out;
-};
-
-// A curve is one long chain of steps, so several vectors take each step together.
-template <size_t Vectors, class Function>
-GLUFUSE_INLINE void FinishVectors(Function curve, Pixel pixel, size_t first, size_t lanes) {
-  Floats x[Vectors];
-  GLUFUSE_UNROLL
-  for (size_t v = 0, i = first; v < Vectors; ++v, i += kLanes) {
-    x[v] = curve(Read<Float32>(pixel.sums + i, lanes) + Load<Floats>(pixel.bias + i));
-  }
-  if (pixel.residual) {
+// A strip of channels, down a line's pixels. A curve is one long chain of steps, so any further
+// instruction in this loop keeps the next chain from starting.
+template <size_t Vectors, bool AddsResidual, class Function>
+GLUFUSE_INLINE void FinishStrip(Function curve, const Finishing& f, size_t line, size_t channel,
+                                size_t lanes) {
+  const float* sums = f.sums.data + line * f.sums.line_stride + channel;
+  const float* residual =
+      AddsResidual ? f.residual.data + line * f.residual.line_stride + channel : nullptr;
+  float* out = f.out.data + line * f.out.line_stride + channel;
+  const float* bias = f.bias + channel;
+  const size_t sum_step = f.sums.pixel_stride, added_step = f.residual.pixel_stride;
+  const size_t out_step = f.out.pixel_stride, pixels = f.pixels;
+  for (size_t pixel = 0; pixel < pixels; ++pixel) {
     GLUFUSE_UNROLL
-    for (size_t v = 0; v < Vectors; ++v)
-      x[v] += Read<Float32>(pixel.residual + first + v * kLanes, lanes);
+    for (size_t i = 0; i < Vectors * kLanes; i += kLanes) {
+      Floats x = curve(Read<Float32>(sums + pixel * sum_step + i, lanes) + Load<Floats>(bias + i));
+      if constexpr (AddsResidual) x += Read<Float32>(residual + pixel * added_step + i, lanes);
+      Write<Float32>(x, out + pixel * out_step + i, lanes);
+    }
   }
-  GLUFUSE_UNROLL
-  for (size_t v = 0; v < Vectors; ++v) Write<Float32>(x[v], pixel.out + first + v * kLanes, lanes);
 }
 
-// From channel `first` on, in ever narrower strips.
-template <size_t Vectors = 4, class Function>
-GLUFUSE_INLINE void FinishChannels(Function curve, Pixel pixel, size_t first, size_t channels) {
-  for (; first + Vectors * kLanes <= channels; first += Vectors * kLanes) {
-    FinishVectors<Vectors>(curve, pixel, first, kLanes);
+// From `channel` on, in ever narrower strips.
+template <bool AddsResidual, size_t Vectors = kPanelVectors, class Function>
+GLUFUSE_INLINE void FinishLine(Function curve, const Finishing& f, size_t line, size_t channel) {
+  for (; channel + Vectors * kLanes <= f.channels; channel += Vectors * kLanes) {
+    FinishStrip<Vectors, AddsResidual>(curve, f, line, channel, kLanes);
   }
+  if (channel == f.channels) return;
   if constexpr (Vectors > 1) {
-    if (first < channels) FinishChannels<Vectors / 2>(curve, pixel, first, channels);
-  } else if (first < channels) {
-    FinishVectors<1>(curve, pixel, first, channels % kLanes);
+    FinishLine<AddsResidual, Vectors / 2>(curve, f, line, channel);
+  } else {
+    FinishStrip<1, AddsResidual>(curve, f, line, channel, f.channels % kLanes);
   }
 }
 
-void FinishPixels(const Bend& bend, const Finishing& finishing) {
-  WithCurve(bend, [f = finishing](const auto curve) GLUFUSE_INLINE_LAMBDA {
+void FinishPixels(const Bend& bend, const Finishing& f) {
+  WithCurve(bend, [&f](const auto curve) GLUFUSE_INLINE_LAMBDA {
     for (size_t line = 0; line < f.lines; ++line) {
-      for (size_t pixel = 0; pixel < f.pixels; ++pixel) {
-        const auto at = [=](auto grid) GLUFUSE_INLINE_LAMBDA {
-          return grid.data + line * grid.line_stride + pixel * grid.pixel_stride;
-        };
-        const float* residual = f.residual.data ? at(f.residual) : nullptr;
-        FinishChannels(curve, {at(f.sums), f.bias, residual, at(f.out)}, 0, f.channels);
-      }
+      f.residual.data ? FinishLine<true>(curve, f, line, 0) : FinishLine<false>(curve, f, line, 0);
     }
   });
 }

@@ -53,6 +53,18 @@ struct WindowRun {
   float divisor = 1;  // of an average
 };
 
+// A whole line of a depthwise convolution's output, whose windows have adjacent taps.
+struct WindowLine {
+  Grid<const float> image;    // from the first pixel of the first row that the windows meet
+  Grid<const float> weights;  // from that row of taps
+  size_t rows;                // of taps
+  size_t before, width;       // the padding on the left, and the image's pixels
+  size_t channels, pixels;
+  float* out;
+  uintptr_t next_read;  // the first pixel that only the next line meets, or 0 not to prefetch
+};
+using Slide = void (*)(const WindowLine&);
+
 // Winograd's F(4x4, 3x3) on the points 0, +-kNear, +-kFar and infinity. These two lose less to
 // rounding than 1 and 2, and their powers are exact.
 constexpr size_t kPatchSide = 6, kTileSide = 4, kPatchPoints = kPatchSide * kPatchSide;
@@ -62,6 +74,8 @@ struct ConvKernels {
   void (*copy)(const PixelCopy&);
   void (*finish)(const Bend&, const Finishing&);
   void (*depthwise)(const WindowRun&);
+  // For windows that are this wide and this far apart, or null if `depthwise` has to do.
+  Slide (*slide_for)(size_t side, size_t stride);
   void (*maximum)(const WindowRun&);
   void (*average)(const WindowRun&);
   // From a patch's pixels, row by row, to its points.

@@ -137,21 +137,21 @@ GLUFUSE_INLINE void Claim(const Destination& to, size_t first_row, size_t rows) 
 
 // The microkernel, for the product's rows from `first_row` on. With Keep it also saves the weights
 // that it decodes, for the tiles after it.
-template <class Chunk, size_t Rows, size_t Chains, bool Keep, size_t FetchBytes>
+template <class Chunk, size_t Rows, size_t Chains, bool Keep, size_t FetchBytes,
+          size_t Vectors = VectorsFor(Rows)>
 __attribute__((noinline)) void MultiplyTile(const Product& product, size_t first_row,
                                             Lookahead& shared_lookahead) {
-  constexpr size_t kVectors = VectorsFor(Rows);
   Lookahead lookahead = shared_lookahead;
   const size_t stride = product.row_stride;
-  const size_t columns = kVectors < kPanelVectors ? product.columns : kPanelColumns;
+  const size_t columns = Vectors < kPanelVectors ? product.columns : kPanelColumns;
   float* const decoded = product.decoded;
   if constexpr (2 * Rows > kTileRows) Claim(product.destination, first_row, Rows);
   for (size_t done = 0; done < product.depth; done += kChunkDepth) {
     const size_t depth = Least(kChunkDepth, product.depth - done);
     const Chunk weights(product.panel, product.begin + done, depth);
-    for (size_t first = 0; first < columns; first += kVectors * kLanes) {
-      static_assert(kVectors % 2 == 0);
-      Floats sums[Rows * Chains][kVectors] = {};
+    for (size_t first = 0; first < columns; first += Vectors * kLanes) {
+      static_assert(Vectors % 2 == 0 || !std::is_same_v<Chunk, PairedChunk>);
+      Floats sums[Rows * Chains][Vectors] = {};
       RowCursor<Rows> rows(static_cast<const char*>(RowsAt(product, done)) + first_row * stride,
                            stride);
       for (size_t k = 0; k < depth; k += kDepthStep) {
@@ -160,13 +160,13 @@ __attribute__((noinline)) void MultiplyTile(const Product& product, size_t first
         for (size_t j = 0; j < kDepthStep; ++j) {
           lookahead.StepPart<FetchBytes>(j);
           if constexpr (std::is_same_v<Chunk, Decoded>) {
-            FetchDownThePass<Rows, kVectors>(weights.AddressOf(k + j, first));
+            FetchDownThePass<Rows, Vectors>(weights.AddressOf(k + j, first));
           }
           if (j < rows.kFetchedRows) {
             Prefetch<1>(next_row);
             next_row += stride;
           }
-          AddOuterProduct<Rows, kVectors>(
+          AddOuterProduct<Rows, Vectors>(
               [&](size_t row, size_t v)
                   GLUFUSE_INLINE_LAMBDA -> Floats& { return sums[row * Chains + j % Chains][v]; },
               [&](size_t row) GLUFUSE_INLINE_LAMBDA { return rows.At(row); },
@@ -229,8 +229,13 @@ void MultiplyRows(const Product& product, size_t first_row, Lookahead& lookahead
   constexpr bool kIsCommon = Chunk::kStepBytes > kDepthStep * kPanelColumns;
   ForEachTile<kIsCommon>(product, first_row, [&](auto height, size_t row) {
     constexpr size_t kRows = decltype(height)::value;
-    MultiplyTile<Chunk, kRows, 1, false, FetchBytesFor<Chunk>(kRows, FetchBytes)>(product, row,
-                                                                                  lookahead);
+    constexpr size_t kFetch = FetchBytesFor<Chunk>(kRows, FetchBytes);
+    // Narrower vectors skip a panel's empty half by taking one pass less.
+    if constexpr (std::is_same_v<Chunk, Decoded> && kPanelVectors == 2 && kRows == kTileRows) {
+      if (product.columns <= kLanes)
+        return MultiplyTile<Chunk, kRows, 1, false, kFetch, 1>(product, row, lookahead);
+    }
+    MultiplyTile<Chunk, kRows, 1, false, kFetch>(product, row, lookahead);
   });
 }
 

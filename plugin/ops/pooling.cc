@@ -34,6 +34,12 @@ class Pooling : public Kernel {
                          x.shape[3]};
     float* out = static_cast<float*>(context.Output(shape));
     if (ElementCount(shape) == 0) return;
+    if (pool_ == Pool::kGlobalAverage && BandsOf(image, window) > 1) {
+      for (size_t batch = 0; batch < size_t(x.shape[0]); ++batch) {
+        AverageByBands(context, image, window, batch, out + batch * image.channels);
+      }
+      return;
+    }
     const auto reduce = [&](const Stretch&, WindowRun windows, size_t) {
       windows.divisor = float(counts_padding_ ? window.Area() : windows.rows * windows.columns);
       (pool_ == Pool::kMaximum ? kernels_.maximum : kernels_.average)(windows);
@@ -42,6 +48,30 @@ class Pooling : public Kernel {
   }
 
  private:
+  static constexpr size_t kMostBands = 16, kBandFloats = 8192;
+
+  static size_t BandsOf(const Piece& image, const Window& window) {
+    const size_t tasks = window.Area() * image.channels / kElementsPerTask;
+    return std::min({tasks, kMostBands, window.y.kernel, kBandFloats / image.channels});
+  }
+
+  // Bands of lines are read in order, and mostly by the thread that wrote them.
+  void AverageByBands(Context& context, const Piece& image, const Window& window, size_t batch,
+                      float* out) const {
+    alignas(kCacheLine) float sums[kBandFloats];
+    const size_t bands = BandsOf(image, window), height = window.y.kernel;
+    const auto add_up = [&](Grid<const float> pixels, size_t rows, size_t columns, float* to,
+                            size_t divisor) {
+      kernels_.average({pixels, {}, rows, columns, 0, image.channels, 1, to, 0, float(divisor)});
+    };
+    context.ParallelFor(bands, [&](size_t band) {
+      const size_t top = height * band / bands, bottom = height * (band + 1) / bands;
+      add_up({image.At(batch, top, 0), image.pixel_stride, image.line_stride}, bottom - top,
+             window.x.kernel, sums + band * image.channels, 1);
+    });
+    add_up({sums, image.channels}, 1, bands, out, window.Area());
+  }
+
   const ConvKernels& kernels_;
   Plan plan_;
   Pool pool_;

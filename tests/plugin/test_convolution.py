@@ -49,6 +49,17 @@ def test_against_float64(kernel, name):
         )
 
 
+@pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (5, 3)])
+def test_depthwise_lines_around_a_tile_of_pixels(kernel, side, stride):
+    """The last pads put whole windows outside the image."""
+    for pads in [(0,) * 4, (side // 2,) * 4, (7, 9, 6, 11)]:
+        window = {"kernel": (3, side), "strides": (2, stride), "dilations": (2, 1), "pads": pads}
+        layer = ConvLayer((35,), 35, depthwise=True, sliced=True, residual=True, **window)
+        for pixels in (3, 4, 7, 8, 9, 16, 17):
+            feeds = layer.feeds(6, (pixels - 1) * stride + side)
+            assert error(layer, layer.run(kernel, feeds), feeds) < 1e-6
+
+
 @pytest.mark.parametrize("curve", CURVES)
 def test_each_curve_passes_on_nan(kernel, curve):
     layer = ConvLayer((8,), 61, curve=curve, residual=True)
@@ -132,7 +143,10 @@ def test_pools(kernel, pool):
         "(T[?,2,?,?] x) => (T[?,2,?,?] y)", body, {"w": np.ones((2, 2, 1, 1), "f4")}
     )
     model, random = alone(models.fuse(original)[0], 1), np.random.default_rng(0)
-    for channels, sides in zip((1, 16, 125, 130, 64), SIDES, strict=True):
+    sizes = list(zip((1, 16, 125, 130, 64), SIDES, strict=True))
+    if "Global" in pool:  # in bands of lines
+        sizes += [(3, (101, 173)), (35, (95, 93)), (1200, (9, 15)), (4097, (4, 4)), (8, (2, 9000))]
+    for channels, sides in sizes:
         x = random.standard_normal((2, channels, *sides), "f4") - 3
         expected = channels_last(POOLS[pool](x.astype(np.float64)))
         assert models.error(kernel(model, channels_last(x)), expected) < 1e-6
