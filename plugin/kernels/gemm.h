@@ -11,8 +11,9 @@ using Decoded = DenseChunk<Float32>;
 constexpr size_t kTileSums = kTileRows * kTileVectors;
 
 // Few rows take the panel's whole width in one pass, so its weights are read in order.
+constexpr size_t kWholeWidthRows = kTileSums / kPanelVectors;
 constexpr size_t VectorsFor(size_t rows) {
-  return rows * kPanelVectors <= kTileSums ? kPanelVectors : kTileVectors;
+  return rows <= kWholeWidthRows ? kPanelVectors : kTileVectors;
 }
 
 constexpr size_t PassesFor(size_t rows) {
@@ -212,7 +213,11 @@ GLUFUSE_INLINE void ForEachTile(const Product& product, size_t row, Body body) {
   while (row < product.row_count) {
     // Two middling tiles keep the FMA units busier than a full one and a sliver.
     const size_t rows = product.row_count - row;
-    const size_t count = rows <= kTileRows ? rows : Least(kTileRows, (rows + 1) / 2);
+    size_t count = rows <= kTileRows ? rows : Least(kTileRows, (rows + 1) / 2);
+    // It is better still if the first takes the whole width.
+    if (kWholeWidthRows < count && kTileRows < rows && rows < kWholeWidthRows + kTileRows) {
+      count = kWholeWidthRows;
+    }
     row += WithHeight<kTileRows, EveryHeight>(count, [&](auto height) { body(height, row); });
   }
 }
