@@ -22,6 +22,34 @@ extern const ConvKernels conv_portable16, conv_baseline, conv_avx2, conv_avx512,
 
 namespace {
 
+#if defined(__x86_64__)
+struct Features {
+  bool avx2, avx_vnni, avx512, avx512_vnni;
+};
+
+// Not every target's runtime has __builtin_cpu_supports.
+Features ReadFeatures() {
+  const auto has_all = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  unsigned eax, ebx, ecx, edx;
+  if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx)) return {};
+  if (!has_all(ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return {};
+  // Which registers the operating system saves.
+  constexpr unsigned kYmm = 0x06, kZmmAndMasks = 0xe0;
+  unsigned saved;
+  __asm__ volatile("xgetbv" : "=a"(saved), "=d"(edx) : "c"(0));
+  if (!has_all(saved, kYmm) || !__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx)) return {};
+  Features has = {};
+  has.avx2 = ebx & bit_AVX2;
+  has.avx512 = has_all(saved, kZmmAndMasks) &&
+               has_all(ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+  has.avx512_vnni = ecx & bit_AVX512VNNI;
+#ifdef GLUFUSE_AVXVNNI
+  has.avx_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
+#endif
+  return has;
+}
+#endif
+
 std::vector<InstructionSet> Detect() {
   std::vector<InstructionSet> sets;
 #ifdef GLUFUSE_PORTABLE16
@@ -39,21 +67,17 @@ std::vector<InstructionSet> Detect() {
       {"baseline", &float_baseline, &integer_baseline, &attention_baseline, &conv_baseline});
 #endif
 #if defined(__x86_64__)
-  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  if (!f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  const Features has = ReadFeatures();
+  if (!has.avx2) return sets;
   sets.push_back({"avx2", &float_avx2, &integer_avx2, &attention_avx2, &conv_avx2});
 #ifdef GLUFUSE_AVXVNNI
-  if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI)) {
+  if (has.avx_vnni) {
     sets.push_back({"avx2vnni", &float_avx2, &integer_avx2vnni, &attention_avx2, &conv_avx2});
   }
 #endif
-  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
-      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
-    return sets;
-  }
+  if (!has.avx512) return sets;
   sets.push_back({"avx512", &float_avx512, &integer_avx512, &attention_avx512, &conv_avx512});
-  if (__builtin_cpu_supports("avx512vnni")) {
+  if (has.avx512_vnni) {
     sets.push_back(
         {"avx512vnni", &float_avx512, &integer_avx512vnni, &attention_avx512, &conv_avx512});
   }

@@ -130,7 +130,8 @@ GLUFUSE_INLINE void FetchDownThePass(const void* weights) {
   constexpr size_t kDistance = 16 * kPanelColumns * sizeof(float);
   // A shorter tile has no time for it.
   if constexpr (Vectors < kPanelVectors && Rows > 4) {
-    Prefetch<1>(reinterpret_cast<uintptr_t>(weights) + kDistance);
+    // As an integer, Clang would keep each unrolled step's address in memory.
+    __builtin_prefetch(static_cast<const char*>(weights) + kDistance);
   }
 }
 

@@ -1,8 +1,10 @@
 // The library's entry point, and the C callbacks through which ONNX Runtime reaches each op.
 #include <deque>
 #include <map>
+#include <mutex>
 
 #include "ort/host.h"
+#include "ort/system.h"
 
 namespace glufuse::ort {
 namespace {
@@ -114,8 +116,17 @@ const Registration& RegistrationFor(const Slot* table, const char* version) {
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) Status* RegisterCustomOps(SessionOptions* options,
-                                                                            const ApiBase* base) {
+// Its name, or null if GLUFUSE_ISA asks for one that this processor lacks.
+GLUFUSE_EXPORT const char* GlufuseInstructionSet() noexcept {
+  try {
+    return ChooseInstructionSet().name;
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}
+
+GLUFUSE_EXPORT Status* RegisterCustomOps(SessionOptions* options, const ApiBase* base) {
+  StayLoaded();
   const Slot* table = base->GetApi(kApiVersion);
   if (!table) {
     const auto create_status = reinterpret_cast<decltype(Api::CreateStatus)>(base->GetApi(1)[0]);
