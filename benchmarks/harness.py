@@ -12,12 +12,10 @@ from typing import Any, NamedTuple
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-import numpy as np
 import onnx
-import onnxruntime
 
 import glufuse
-from glufuse.runtime import library, timing
+from glufuse.runtime import bench, library, timing
 from glufuse.shapes.known import Array
 
 THREADS = int(os.environ.get("THREADS", "2"))
@@ -25,8 +23,6 @@ SECONDS = float(os.environ.get("BENCH_SECONDS", "3"))
 ROOT = Path(__file__).resolve().parent.parent
 
 Feeds = Mapping[str, Array]
-# A binding does not keep them alive.
-_bound_buffers: list[Any] = []
 
 
 class Limits(NamedTuple):
@@ -57,21 +53,9 @@ def runner(opened: Any, feeds: Feeds) -> Callable[[], object]:
 
 def bound_runner(opened: Any, feeds: Feeds, total_length: int) -> Callable[[], object]:
     """With each past and present cache tensor in one buffer, as onnxruntime-genai binds them."""
-    binding = opened.io_binding()
-    binding.bind_output("logits")
-    for name, array in feeds.items():
-        if not name.startswith("past_key_values"):
-            binding.bind_cpu_input(name, array)
-            continue
-        room = [(0, 0), (0, 0), (0, total_length - array.shape[2]), (0, 0)]
-        padded = np.pad(array, room)
-        # From ONNX Runtime's allocator, as genai's are: numpy's do not start on a cache line.
-        buffer = onnxruntime.OrtValue.ortvalue_from_shape_and_type(padded.shape, padded.dtype)
-        buffer.update_inplace(padded)
-        binding.bind_ortvalue_input(name, buffer)
-        binding.bind_ortvalue_output(name.replace("past_key_values", "present"), buffer)
-        _bound_buffers.append(buffer)
-    return lambda: opened.run_with_iobinding(binding)
+    caches = (name for name in feeds if name.startswith("past_key_values"))
+    shared = {name: name.replace("past_key_values", "present") for name in caches}
+    return bench.bound_runner(opened, dict(feeds), shared, total_length)
 
 
 def openvino_runner(path: Path, *, in_float32: bool = True) -> Callable[[Feeds], Callable[[], Any]]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import harness
 
 from glufuse import files
-from glufuse.runtime.compare import footprint
+from glufuse.runtime.footprints import footprint
 from glufuse.runtime.inputs import make_inputs
 
 

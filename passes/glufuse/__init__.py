@@ -1,4 +1,4 @@
-"""Fuse projections, MLPs and gated activations in ONNX models, and run them in ONNX Runtime."""
+"""Make ONNX models faster on CPUs, with fused kernels for ONNX Runtime."""
 
 from glufuse import tiling
 from glufuse.api import optimize, restore

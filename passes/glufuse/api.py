@@ -1,4 +1,4 @@
-"""The operations on files."""
+"""The operations on files and folders."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from typing import Unpack
 
 import onnx_ir as ir
 
-from glufuse import files, ops
+from glufuse import files
+from glufuse.clients import advice
+from glufuse.folder_work import FolderWork, naming
 from glufuse.fuse import fuse
+from glufuse.graphs import holds_fused_nodes
 from glufuse.options import Keywords, Options
-from glufuse.report import Progress, Report, silent
+from glufuse.report import Progress, Report, silent, total_of
 from glufuse.rewrite.restore import restore_model
 
 StrPath = str | os.PathLike[str]
@@ -30,8 +33,9 @@ def optimize(
     """Fuse the model at `source`, check the result, and save it atomically.
 
     Args:
-        source: An ONNX file.
-        destination: The file to write, which may be `source`. None only reports.
+        source: An ONNX file, or a folder. All the models in a folder are fused and its other
+            files carried over. One for onnxruntime-genai also gets the library.
+        destination: The file or folder to write, which may be `source`. None only reports.
         this_cpu: Has no effect: convolutions are fused by default, for any CPU.
         progress: Called with the current step's name, how much is done, and the total.
         keywords: everywhere, skip, target, workspace_budget, dims, weights and precision; see
@@ -40,31 +44,80 @@ def optimize(
     Raises:
         GlufuseError: For a bad file or option. No model is lost.
     """
-    options = Options(**keywords)
-    if destination is not None:
-        files.require_writable(Path(destination))
+    options, target = Options(**keywords), None if destination is None else Path(destination)
+    if Path(source).is_dir():
+        return _optimize_folder(FolderWork(Path(source), target, progress), options)
+    if target:
+        files.require_writable(target)
     progress("Loading", 0, 0)
     loaded = files.load(Path(source))
     report = fuse_loaded(loaded.model, options, progress)
-    report.cpu_class = loaded.model.metadata_props.get(_CPU_CLASS)
-    if destination is not None:
-        report.warnings += files.save_like(loaded, loaded.model, Path(destination), progress)
+    if holds_fused_nodes(loaded.model):
+        report.next_step = advice.for_file(Path(source), target)
+    if target:
+        report.warnings += files.save_like(loaded, loaded.model, target, progress)
+    return report
+
+
+def _optimize_folder(work: FolderWork, options: Options) -> Report:
+    reports = {}
+    with work.started():
+        for model in work.tree.models:
+            with naming(model):
+                reports[model.as_posix()] = _optimize_member(work, model, options)
+    return total_of(reports)
+
+
+def _optimize_member(work: FolderWork, model: Path, options: Options) -> Report:
+    loaded, config = work.load(model), work.config_of(model)
+    if config and config.obstacle:
+        report = fuse_loaded(loaded.model, options.skipping_all())
+        report.why_nothing = f"It is left as it is: {config.obstacle}"
+    else:
+        report = fuse_loaded(loaded.model, options, work.progress_of(model))
+        if holds_fused_nodes(loaded.model):
+            report.next_step = (
+                advice.GENAI_IS_READY if config else advice.for_folder(work.tree.root)
+            )
+            # First, so that at no time would genai run the model without it.
+            if config:
+                work.add_library(config)
+    report.warnings += work.save(model, loaded, has_changed=bool(report.sites))
     return report
 
 
 def fuse_loaded(model: ir.Model, options: Options, progress: Progress = silent) -> Report:
-    was_fused = any(node.domain == ops.DOMAIN for node in model.graph.all_nodes())
+    was_fused = holds_fused_nodes(model)
     report = fuse(model, options, progress)
+    report.cpu_class = model.metadata_props.get(_CPU_CLASS)
     if was_fused and options.precision:
         report.warnings.append("nodes that were already fused keep their precision; restore first")
     return report
 
 
 def restore(source: StrPath, destination: StrPath, *, progress: Progress = silent) -> int:
-    """Write a model of standard ops with plain weights. Returns how many nodes were expanded."""
+    """Write a model of standard ops with plain weights. Returns how many nodes were expanded.
+
+    For a folder, that is each of its models; one for onnxruntime-genai also loses the library.
+    """
+    if Path(source).is_dir():
+        return _restore_folder(FolderWork(Path(source), Path(destination), progress))
     files.require_writable(Path(destination))
     progress("Loading", 0, 0)
     loaded = files.load(Path(source))
     count = restore_model(loaded.model, progress)
     files.save_like(loaded, loaded.model, Path(destination), progress)
     return count
+
+
+def _restore_folder(work: FolderWork) -> int:
+    total = 0
+    with work.started():
+        for model in work.tree.models:
+            with naming(model):
+                loaded = work.load(model)
+                count = restore_model(loaded.model, work.progress_of(model))
+                work.save(model, loaded, has_changed=count > 0)
+                total += count
+        work.remove_libraries()
+    return total

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 
 class GlufuseError(ValueError):
@@ -30,6 +31,14 @@ def reading_a_model() -> Iterator[None]:
         while cause.__cause__:  # onnx_ir wraps each level's error in another
             cause = cause.__cause__
         raise GlufuseError(f"the model seems malformed: {first_line(cause)}") from error
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise GlufuseError(f"cannot write '{path}': {error.strerror or error}") from error
 
 
 def first_line(error: BaseException) -> str:

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Unpack
 
 import onnx_ir as ir
 
-from glufuse import ops, versions
+from glufuse import coverage, ops, versions
 from glufuse.check import Checker, Verdict
 from glufuse.errors import reading_a_model
 from glufuse.facts import Facts
 from glufuse.families.site import Site
 from glufuse.formats.store import Store
-from glufuse.graphs import count_nodes
+from glufuse.graphs import count_nodes, holds_fused_nodes
 from glufuse.inlining import inline
 from glufuse.match import functions
 from glufuse.match.finder import Lessons, Matches, find_sites
 from glufuse.options import Keywords, Options
 from glufuse.refusals import Code
-from glufuse.report import FusedSite, LeftAlone, Progress, Report, silent
+from glufuse.report import REGISTER, FusedSite, LeftAlone, Progress, Report, silent
 from glufuse.rewrite.apply import apply
 from glufuse.rewrite.float16 import library_hazard
 from glufuse.rewrite.nodes import Replacement, prepare
@@ -41,9 +42,11 @@ def fuse(model: ir.Model, options: Options, progress: Progress = silent) -> Repo
     versions.complete_imports(model)
     count = count_nodes(model)
     report = Report(options.target.name, count, count)
+    report.weight_bytes_before = report.weight_bytes_after = coverage.weight_bytes(model)
     opset = model.opset_imports.get("", 0)
     if opset < ops.OLDEST_OPSET:
         report.warnings.append(f"nothing is fused below opset {ops.OLDEST_OPSET}; this is {opset}")
+        report.why_nothing = f"Its opset is {opset}; convert it to {ops.OLDEST_OPSET} or newer"
         return report
     unknown = sorted(options.dims.keys() - dimension_names(model))
     report.warnings += [f"the model has no dimension named '{name}'" for name in unknown]
@@ -77,6 +80,9 @@ def fuse(model: ir.Model, options: Options, progress: Progress = silent) -> Repo
             report.checks += checker.count
             apply(model, facts, _passed(verdicts, report, lessons))
             has_changed = True
+        else:
+            facts = Facts(model)
+        work = coverage.measure_work(facts)
 
     fused = {(site.kind, site.output) for site in report.sites}
     report.left_alone = [
@@ -84,8 +90,31 @@ def fuse(model: ir.Model, options: Options, progress: Progress = silent) -> Repo
     ]
     if report.sites:
         report.warnings += filter(None, [*load_warnings(model), library_hazard(model)])
-    report.nodes_after = count_nodes(model)
+    _sum_up(report, model, options, work)
     return report
+
+
+def _sum_up(report: Report, model: ir.Model, options: Options, work: coverage.Work) -> None:
+    report.nodes_after = count_nodes(model)
+    report.weight_bytes_after = coverage.weight_bytes(model)
+    report.multiply_adds = work.total
+    report.coverage = work.fused / work.total if work.total else 0.0
+    if is_fused := holds_fused_nodes(model):
+        report.next_step = REGISTER
+    if report.sites:
+        return
+    if is_fused:
+        report.why_nothing = "The model is optimized already"
+    elif report.left_alone:
+        code = Counter(near.code for near in report.left_alone).most_common(1)[0][0]
+        near = next(near for near in report.left_alone if near.code == code)
+        report.why_nothing = f"Each candidate is left alone, such as a {near.kind}: {near.reason}"
+    elif options.skip:
+        report.why_nothing = "It has no site but of the kinds that were skipped"
+    else:
+        report.why_nothing = (
+            "It has no float or weight-quantized projection, no attention, and no Swish or GLU"
+        )
 
 
 def _match(

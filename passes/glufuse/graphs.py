@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
+from glufuse import ops
+
 
 def op_name(node: ir.Node | None) -> str:
     """A standard op's type, or "domain.Type" for any other."""
@@ -34,6 +36,10 @@ def values_of(graph: ir.Graph) -> Iterator[ir.Value]:
 
 def count_nodes(model: ir.Model) -> int:
     return sum(1 for _ in model.graph.all_nodes())
+
+
+def holds_fused_nodes(model: ir.Model) -> bool:
+    return any(node.domain == ops.DOMAIN for node in model.graph.all_nodes())
 
 
 def substitute(old: ir.Value, new: ir.Value) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import TypedDict, Unpack
 
@@ -49,6 +50,11 @@ class Options:
         self.precision = _precision(given.get("precision"), self.weights)
         # A session's own options can keep ONNX Runtime from rounding such a product's rows.
         self.dequantizes_exactly = False
+
+    def skipping_all(self) -> Options:
+        options = copy.copy(self)
+        options.skip = frozenset(ops.KINDS)
+        return options
 
 
 def _kinds(skip: Iterable[str]) -> frozenset[str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -18,9 +20,10 @@ from glufuse import files, ops
 from glufuse.api import fuse_loaded
 from glufuse.errors import GlufuseError
 from glufuse.options import Options
-from glufuse.report import Report
+from glufuse.report import REGISTER, Report
 from glufuse.rewrite.float16 import library_hazard
-from glufuse.runtime.caller_options import CallerOptions
+from glufuse.runtime.cache import MODEL, Cache, Entry
+from glufuse.runtime.caller_options import CallerOptions, constant_names
 from glufuse.runtime.library import library_path
 
 _ORT_FORMAT_MARK = b"ORTM"
@@ -36,7 +39,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     other than the CPU's is there and chosen, the library is not registered either, so that the
     fused nodes of an optimized model run on that provider, through their functions.
 
-    `precision` is as in `optimize`.
+    `precision` is as in `optimize`. With a `cache_dir`, the fused model is kept there for later
+    sessions and other processes.
 
     Attributes:
         report: What was fused, or None if the model runs as it is without having been searched.
@@ -50,6 +54,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         provider_options: Sequence[dict[Any, Any]] | None = None,
         *,
         precision: str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
         self.report: Report | None = None
@@ -60,49 +65,73 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
                 kwargs.get("disabled_optimizers")
             )
             if caller.runs_on_cpu(providers, provider_options):
+                folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
                 try:
-                    path_or_bytes = self._optimize(path_or_bytes, caller) or path_or_bytes
+                    if fused := self._optimize(path_or_bytes, caller, folder):
+                        path_or_bytes = str(fused)
                 except (GlufuseError, OSError) as error:
                     obstacle = str(error)
             super().__init__(path_or_bytes, caller.options, providers, provider_options, **kwargs)
         if obstacle:
             warnings.warn(f"glufuse left the model as it is: {obstacle}", stacklevel=2)
 
-    def _optimize(self, source: Source, caller: CallerOptions) -> str | None:
-        try:
-            loaded = _load(source, caller)
-        except GlufuseError:
-            _register(caller)  # a model that we cannot read may still hold fused nodes
-            raise
-        if loaded is None:
+    def _optimize(
+        self, source: Source, caller: CallerOptions, cache_dir: Path | None
+    ) -> Path | None:
+        """Gives the fused model, if there is one."""
+        readable = _readable(source, caller)
+        if readable is None:
             _register(caller)
             return None
-        _require_library_harmless(loaded.model, caller)
-        if ops.DOMAIN in loaded.model.opset_imports:
+        cache = self._cache(readable, caller, cache_dir) if cache_dir else None
+        if cache and (entry := cache.find()):
+            caller.require_model_as_read(entry.constant_names, cache.data_files)
+        else:
+            entry = self._fuse(_load(readable, caller), caller, cache)
+        if entry.needs_library:
             _register(caller)
-        # ONNX Runtime reads the files again when its providers change.
+        self.report = entry.report
+        return entry.path
+
+    def _cache(self, source: Path | bytes, caller: CallerOptions, folder: Path) -> Cache | None:
+        if not caller.writes_model:
+            with contextlib.suppress(OSError):  # loading will say what is wrong with the model
+                return Cache(folder, source, caller.data_folder, self._fusing)
+        return None
+
+    def _fuse(self, loaded: files.Loaded, caller: CallerOptions, cache: Cache | None) -> Entry:
+        model, names = loaded.model, constant_names(loaded.model)
+        _require_library_harmless(model, caller)
+        if ops.DOMAIN in model.opset_imports:
+            _register(caller)
+        caller.require_model_as_read(names, loaded.data_files)
+        report = fuse_loaded(model, self._fusing)
+        if report.sites and caller.data_folder and not files.fits_inline(model):
+            raise GlufuseError("its weights come from the options' folder, and exceed 2 GB")
+        if report.next_step == REGISTER:
+            report.next_step = "run the session, which has the library"
+        entry = Entry(report, names, ops.DOMAIN in model.opset_imports, None)
+        try:
+            kept = cache.keep(loaded, entry) if cache else None
+        except (GlufuseError, OSError) as error:
+            kept = None
+            warnings.warn(f"glufuse cannot write to its cache: {error}", stacklevel=4)
+        if kept or not report.sites:
+            return kept or entry
+        # Our data file would be looked for where the options say that the model's is.
+        external = bool(loaded.data_files) and caller.data_folder is None
+        return dataclasses.replace(entry, path=self._save_for_now(model, external))
+
+    def _save_for_now(self, model: ir.Model, external: bool) -> Path:
+        """ONNX Runtime reads the files again when its providers change."""
         folder = Path(tempfile.mkdtemp(prefix="glufuse-"))
         remove = weakref.finalize(self, _remove, folder, os.getpid())
-        path = None
         try:
-            path = self._fuse(loaded, folder, caller)
-        finally:
-            if path is None:
-                remove()
-        return path
-
-    def _fuse(self, loaded: files.Loaded, folder: Path, caller: CallerOptions) -> str | None:
-        caller.require_model_as_read(loaded, folder)
-        report, path = fuse_loaded(loaded.model, self._fusing), folder / "model.onnx"
-        if report.sites:
-            # Our data file would be looked for where the options say that the model's is.
-            external = bool(loaded.data_files) and caller.data_folder is None
-            if caller.data_folder and not files.fits_inline(loaded.model):
-                raise GlufuseError("its weights come from the options' folder, and exceed 2 GB")
-            files.save(loaded.model, path, external=external)
-            _register(caller)
-        self.report = report
-        return str(path) if report.sites else None
+            files.save(model, folder / MODEL, external=external)
+        except BaseException:
+            remove()
+            raise
+        return folder / MODEL
 
 
 def _register(caller: CallerOptions) -> None:
@@ -123,16 +152,25 @@ def _require_library_harmless(model: ir.Model, caller: CallerOptions) -> None:
     raise GlufuseError(harm)
 
 
-def _load(source: Source, caller: CallerOptions) -> files.Loaded | None:
+def _readable(source: Source, caller: CallerOptions) -> Path | bytes | None:
     """None for ONNX Runtime's own format, and for what only it can say what is wrong with."""
     if caller.entry("session.load_model_format") == "ORT":
         return None
     if isinstance(source, bytes):
-        is_onnx = source[4:8] != _ORT_FORMAT_MARK
-        return files.load_bytes(source, caller.data_folder) if is_onnx else None
+        return source if source[4:8] != _ORT_FORMAT_MARK else None
     if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() == ".ort":
         return None
-    return files.load(Path(source), caller.data_folder)
+    return Path(source)
+
+
+def _load(source: Path | bytes, caller: CallerOptions) -> files.Loaded:
+    try:
+        if isinstance(source, bytes):
+            return files.load_bytes(source, caller.data_folder)
+        return files.load(source, caller.data_folder)
+    except GlufuseError:
+        _register(caller)  # a model that we cannot read may still hold fused nodes
+        raise
 
 
 def _remove(folder: Path, owner: int) -> None:

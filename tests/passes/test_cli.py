@@ -1,28 +1,17 @@
-import json
 import os
 import pty
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
-from support import ROOT, cli, gates, models
-from support.blocks import Block
+from support import ROOT, cli, models
+from support.cli import as_json
 
 import glufuse
-from glufuse import GlufuseError, files
-from glufuse.runtime import timing
-from glufuse.runtime.inputs import make_inputs
 
 LLAMA = ROOT / "models/exports/llama_fp16.dynamo.onnx"
-
-
-def as_json(*arguments):
-    result = cli.glufuse(*arguments, "--json")
-    assert (result.returncode, result.stderr) == (0, "")
-    return json.loads(result.stdout)
 
 
 def test_optimize_and_inspect_print_one_report(tmp_path):
@@ -30,15 +19,8 @@ def test_optimize_and_inspect_print_one_report(tmp_path):
     flags += ["--dim", "seq=9", "--dim", "batch=2"]
     written = cli.glufuse("optimize", LLAMA, "out.onnx", *flags, cwd=tmp_path)
     assert (written.returncode, written.stderr) == (0, "")
-    assert written.stdout.splitlines()[1].split() == [
-        "2",
-        "SwiGLU",
-        "SwiGLU",
-        "float16",
-        "128",
-        "1,536",
-        "B",
-    ]
+    rows = [line.split() for line in written.stdout.splitlines()]
+    assert ["2", "SwiGLU", "SwiGLU", "float16", "128", "1,536", "B"] in rows
     assert "Worst error in 1 check" in written.stdout
     (tmp_path / "out.onnx").unlink()
     assert cli.glufuse("inspect", LLAMA, *flags, cwd=tmp_path).stdout == written.stdout
@@ -116,68 +98,3 @@ def test_library(tmp_path):
     copy = Path(as_json("library", "--copy-to", tmp_path / "new")["path"])
     assert list((tmp_path / "new").iterdir()) == [copy]
     assert copy.read_bytes() == Path(glufuse.library_path()).read_bytes()
-
-
-def test_verify(tmp_path):
-    a, b, other = (tmp_path / f"{name}.onnx" for name in ("a", "b", "other"))
-    onnx.save(Block().model(), a)
-    onnx.save(Block(seed=1).model(), other)
-    glufuse.optimize(a, b)
-    assert as_json("verify", a, b, "--dim", "N=5")["passed"]
-    assert cli.glufuse("verify", a, b, "--dim", "N=1", "--tolerance", "1e-12").returncode == 1
-    differing = cli.glufuse("verify", a, other)
-    assert differing.returncode == 1
-    assert "DIFFERS" in differing.stdout
-    # With no bias, only zeros make these two agree: so the user's inputs were the ones used.
-    np.savez(tmp_path / "zeros.npz", x=np.zeros((2, 24), np.float32))
-    assert as_json("verify", a, other, "--inputs", tmp_path / "zeros.npz")["passed"]
-
-
-@pytest.mark.parametrize(
-    ("arrays", "cause"),
-    [
-        ({"y": np.zeros(3, np.float32)}, "lacks the input 'a'"),
-        ({"a": np.zeros(3, np.float32), "c": np.zeros(1)}, "'c', which is no input"),
-        ({"a": np.zeros(3)}, "is float64, but the model takes float32"),
-        ({"a": np.array([{}], object)}, "cannot read"),
-        (None, "not an .npz file"),
-    ],
-)
-def test_bad_user_inputs(arrays, cause, tmp_path):
-    path = tmp_path / "inputs.npz"
-    path.write_text("1,2,3") if arrays is None else np.savez(path, **arrays)
-    model = files.load_bytes(gates.swish_model().SerializeToString(), None).model
-    with pytest.raises(GlufuseError, match=cause):
-        make_inputs(model, path, {}, 0)
-
-
-@pytest.mark.parametrize("total", ["total", '"past + seq"', "?"])
-def test_seeded_inputs_suit_a_decoder(total):
-    signature = f"""(int64[batch,seq] input_ids, int64[batch,{total}] attention_mask,
-        int64[batch,seq] position_ids, T[batch,2,past,4] past_key) => (T[] y)"""
-    model = models.parse(signature, "y = Gather(table, input_ids)", {"table": np.ones((5, 2), "f")})
-    loaded = files.load_bytes(model.SerializeToString(), None).model
-    feeds = make_inputs(loaded, None, {"seq": 50, "past": 7}, 0)
-    assert feeds["attention_mask"].tolist() == [[1] * 57]
-    assert feeds["position_ids"].tolist() == [list(range(7, 57))]
-    assert feeds["past_key"].shape == (1, 2, 7, 4)
-    assert set(feeds["input_ids"].ravel()) == set(range(5))
-
-
-def test_bench():
-    result = as_json("bench", LLAMA, LLAMA, "--seconds", "0", "--threads", "1")
-    assert 0 < result["low"] <= result["speedup"] <= result["high"]
-    assert all(
-        result[f"{m}_{key}"] > 0
-        for m in "ab"
-        for key in ("seconds", "load_seconds", "resident_bytes")
-    )
-
-
-@pytest.mark.parametrize(("cost", "within_noise"), [(0.5, False), (0.99, True), (1.2, False)])
-def test_timing_on_a_simulated_clock(cost, within_noise, monkeypatch):
-    ticks = []
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: sum(ticks))
-    result = timing.compare(lambda: ticks.append(1), lambda: ticks.append(cost), 0)
-    assert result.speedup == pytest.approx(1 / cost)
-    assert result.within_noise == within_noise

@@ -13,7 +13,8 @@ from support.blocks import Block
 from support.projections import Layer, needs_eight_bits, needs_gather_of_bytes, quantized_embedding
 
 import glufuse
-from glufuse.runtime import compare
+from glufuse.report import silent
+from glufuse.runtime import pairs, verify
 
 INT4 = {"dequantized": "signed", "block_size": 32}
 
@@ -156,7 +157,8 @@ def test_onnx_runtimes_own_quantizer(tmp_path):
     onnx.save(quantizer.model.model, tmp_path / "in.onnx")
     report = glufuse.optimize(tmp_path / "in.onnx", tmp_path / "out.onnx")
     assert [site.op for site in report.sites] == ["GatedMLPDQ"]
-    (output,) = compare.verify(tmp_path / "in.onnx", tmp_path / "out.onnx", None, {}, 0, None)
+    (pair,) = pairs.find_pairs(tmp_path / "in.onnx", tmp_path / "out.onnx", None, {}, 0)
+    (output,) = verify.verify(pair, None, None, silent).outputs
     assert output.passed
 
 

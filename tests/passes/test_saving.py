@@ -19,7 +19,7 @@ from support.files import assert_runs, names, save, snapshot
 
 import glufuse
 from glufuse import GlufuseError
-from glufuse.files import folders, references
+from glufuse.files import locks, references
 
 
 @pytest.mark.parametrize(
@@ -118,8 +118,9 @@ def test_a_file_of_unknown_use_is_not_changed(tmp_path):
 
 def test_a_lock_of_another_program_is_not_waited_for_forever(tmp_path, monkeypatch):
     path = save(tmp_path)
-    monkeypatch.setattr(folders, "_MOST_SECONDS", dict.fromkeys(folders._MOST_SECONDS, 0.05))
-    with folders.locked(tmp_path, exclusive=True):
+    for name in ("_MOST_READER_SECONDS", "_MOST_WRITER_SECONDS"):
+        monkeypatch.setattr(locks, name, 0.05)
+    with locks.locked(tmp_path, exclusive=True):
         assert glufuse.optimize(path, None).sites
         with pytest.raises(GlufuseError, match="another program has locked it"):
             glufuse.optimize(path, path)

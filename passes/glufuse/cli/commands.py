@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib.metadata
-import shutil
 from inspect import signature
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,10 +10,13 @@ from typing import Annotated, Any
 import typer
 
 from glufuse import api, tiling
-from glufuse.cli import display
+from glufuse.cli import comparisons, display
 from glufuse.errors import GlufuseError
-from glufuse.runtime import compare
-from glufuse.runtime.library import library_path
+from glufuse.runtime import bench as benching
+from glufuse.runtime import texts
+from glufuse.runtime import verify as verifying
+from glufuse.runtime.library import copy_library, library_path
+from glufuse.runtime.pairs import find_pairs
 from glufuse.tiling.planner import fold_rows
 
 app = typer.Typer(
@@ -25,12 +26,17 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Source = Annotated[Path, typer.Argument(metavar="IN", help="An ONNX model.", readable=False)]
-Destination = Annotated[
-    Path, typer.Argument(metavar="OUT", help="The file to write; may be IN.", readable=False)
+Source = Annotated[
+    Path, typer.Argument(metavar="IN", help="An ONNX model, or a folder.", readable=False)
 ]
-First = Annotated[Path, typer.Argument(metavar="A", help="The original model.", readable=False)]
-Second = Annotated[Path, typer.Argument(metavar="B", help="The model to compare.", readable=False)]
+Destination = Annotated[
+    Path,
+    typer.Argument(metavar="OUT", help="The file or folder to write; may be IN.", readable=False),
+]
+First = Annotated[
+    Path, typer.Argument(metavar="A", help="The original model or folder.", readable=False)
+]
+Second = Annotated[Path, typer.Argument(metavar="B", help="The one to compare.", readable=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Everywhere = Annotated[bool, typer.Option("--everywhere", help="Also fuse where it may not pay.")]
 Skip = Annotated[
@@ -62,7 +68,8 @@ Precision = Annotated[
     typer.Option(metavar="int16", help="Multiply in 16-bit integers: faster, but results change."),
 ]
 Inputs = Annotated[
-    Path | None, typer.Option(metavar="FILE.npz", help="Your own inputs, by name.", readable=False)
+    Path | None,
+    typer.Option(metavar="FILE.npz", help="Some or all of the inputs, by name.", readable=False),
 ]
 
 
@@ -78,7 +85,7 @@ def glufuse(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Fuse projections, MLPs and gated activations in ONNX models, for ONNX Runtime on CPUs."""
+    """Make ONNX models faster on CPUs, with fused kernels for ONNX Runtime."""
 
 
 def _parse_dims(entries: list[str] | None) -> dict[str, int]:
@@ -105,7 +112,7 @@ def optimize(
     precision: Precision = None,
     json: Json = False,
 ) -> None:
-    """Fuse a model, check the result and save it."""
+    """Fuse a model, or all those in a folder, check the result and save it."""
     with display.progress_bar() as progress:
         report = api.optimize(
             source,
@@ -120,7 +127,7 @@ def optimize(
             precision=precision,
             progress=progress,
         )
-    display.show(json, report.to_dict(), display.report_lines(report))
+    display.show(json, report.to_dict(), str(report).splitlines())
 
 
 def inspect(**arguments: Any) -> None:
@@ -194,6 +201,10 @@ def verify(
     b: Second,
     inputs: Inputs = None,
     dim: Sizes = None,
+    text: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Compare language models on this text.", readable=False),
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, help="For the seeded inputs.")] = 0,
     tolerance: Annotated[
         float | None,
@@ -201,14 +212,17 @@ def verify(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Compare two models output by output. Exits with 1 if they differ."""
+    """Compare two models' outputs and predictions. Exits with 1 if they differ."""
+    words = None if text is None else texts.read_text(text)
     with display.progress_bar() as progress:
-        progress("Running both models", 0, 0)
-        outputs = compare.verify(a, b, inputs, _parse_dims(dim), seed, tolerance)
-    passed = all(output.passed for output in outputs)
-    facts = {"passed": passed, "outputs": [dataclasses.asdict(output) for output in outputs]}
-    display.show(json, facts, display.verify_lines(outputs))
-    raise typer.Exit(0 if passed else 1)
+        progress("Loading", 0, 0)
+        pairs = find_pairs(a, b, inputs, _parse_dims(dim), seed)
+        if text and not any(pair.a.language for pair in pairs):
+            raise GlufuseError("--text needs a language model, with input_ids and logits")
+        verdicts = {pair.name: verifying.verify(pair, words, tolerance, progress) for pair in pairs}
+    facts = comparisons.verify_facts(verdicts)
+    display.show(json, facts, comparisons.verify_lines(verdicts))
+    raise typer.Exit(0 if facts["passed"] else 1)
 
 
 @app.command()
@@ -223,13 +237,10 @@ def bench(
 ) -> None:
     """Time two models in turn, and measure their load time and memory."""
     with display.progress_bar() as progress:
-        timing, footprints = compare.bench(
-            [a, b], inputs, _parse_dims(dim), threads, seconds, progress
-        )
-    facts = {**dataclasses.asdict(timing), "within_noise": timing.within_noise}
-    for prefix, footprint in zip("ab", footprints, strict=True):
-        facts |= {f"{prefix}_{key}": value for key, value in dataclasses.asdict(footprint).items()}
-    display.show(json, facts, display.bench_lines([a, b], timing, footprints))
+        progress("Loading", 0, 0)
+        pairs = find_pairs(a, b, inputs, _parse_dims(dim), 0)
+        measured = {pair.name: benching.bench(pair, threads, seconds, progress) for pair in pairs}
+    display.show(json, comparisons.bench_facts(measured), comparisons.bench_lines(pairs, measured))
 
 
 @app.command()
@@ -249,13 +260,5 @@ def library(
     json: Json = False,
 ) -> None:
     """Print the path of the custom-op library."""
-    path = library_path()
-    if copy_to is not None:
-        try:
-            copy_to.mkdir(parents=True, exist_ok=True)
-            # A new file, since a running process may have the old one mapped.
-            staged = Path(shutil.copy(path, copy_to / ".libglufuse.partial"))
-            path = str(staged.replace(copy_to / Path(path).name))
-        except OSError as error:
-            raise GlufuseError(f"cannot copy to '{copy_to}': {error.strerror}") from error
+    path = library_path() if copy_to is None else str(copy_library(copy_to))
     display.show(json, {"path": path}, [path])

@@ -1,47 +1,15 @@
-"""A folder of models: its lock, its symlinks, and which of its files the models need."""
+"""A folder of models: its symlinks, and which of its files the models need."""
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
-from glufuse.errors import GlufuseError
 from glufuse.files import references
 
 _MOST_LINKS = 40
-# Any program may lock a folder, for as long as it likes. A reader then goes on without.
-_MOST_SECONDS = {fcntl.LOCK_SH: 5, fcntl.LOCK_EX: 600}
-_POLL_SECONDS = 0.01
-
-
-@contextlib.contextmanager
-def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
-    """A model and its data are read, or switched, with no other switch in between."""
-    with contextlib.ExitStack() as stack:
-        # Some network file systems lock no folder.
-        with contextlib.suppress(OSError):
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            if _lock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH):
-                # Closing is not enough: a child that was forked meanwhile has the descriptor too.
-                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-            elif exclusive:
-                raise GlufuseError(f"cannot write to '{folder}': another program has locked it")
-        yield
-
-
-def _lock(descriptor: int, mode: int) -> bool:
-    deadline = time.monotonic() + _MOST_SECONDS[mode]
-    while time.monotonic() < deadline:
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-            return True
-        time.sleep(_POLL_SECONDS)
-    return False
 
 
 def entry(path: Path) -> Path:

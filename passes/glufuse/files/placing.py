@@ -15,6 +15,7 @@ import os
 import re
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def require_writable(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
@@ -103,7 +104,7 @@ class Placement:
         files = [_before_interim(file) for file in files]
         is_alone = self._is_in_place and len(files) == 1 and files[0].is_relative_to(self._folder)
         if is_alone and not _DIGEST_NAME.fullmatch(files[0].name):
-            yield str(files[0].relative_to(self._folder))
+            yield files[0].relative_to(self._folder).as_posix()
         suffix = "_data" if any(file.name.endswith("_data") for file in files) else ".data"
         yield self._path.name + suffix
         yield from (f"{self._path.name}.{number}{suffix}" for number in itertools.count(2))
@@ -124,9 +125,10 @@ class Placement:
         if like.exists():
             status = like.stat()
             staged.chmod(stat.S_IMODE(status.st_mode))
-            with contextlib.suppress(OSError):  # only root may give a file away
-                os.chown(staged, -1, status.st_gid)
-                os.chown(staged, status.st_uid, -1)
+            if sys.platform != "win32":
+                with contextlib.suppress(OSError):  # only root may give a file away
+                    os.chown(staged, -1, status.st_gid)
+                    os.chown(staged, status.st_uid, -1)
         else:
             mode = stat.S_IMODE(staged.stat().st_mode)
             for file in filter(Path.exists, self._source_files):

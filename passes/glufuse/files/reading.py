@@ -12,7 +12,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from glufuse.errors import GlufuseError, reading_a_model
-from glufuse.files import folders, protos, structure
+from glufuse.files import folders, locks, protos, structure
 from glufuse.files.tensors import LFS_POINTER, locate, map_tensors
 
 # (offset, bytes): what people mistake for an ONNX file.
@@ -37,7 +37,7 @@ class Loaded:
 def load(path: Path, data_folder: Path | None = None) -> Loaded:
     """The data files are beside the model, unless `data_folder` is given."""
     folder = Path(os.path.realpath(data_folder or path.parent))
-    with folders.locked(folder, exclusive=False):
+    with locks.locked(folder, exclusive=False):
         try:
             is_text = path.suffix.lower() == ".onnxtxt"
             proto = _parse_text(path) if is_text else _parse(path.read_bytes(), f"'{path}'")
@@ -51,7 +51,7 @@ def load_bytes(data: bytes, data_folder: Path | None) -> Loaded:
     return _finish(_parse(data, "the model"), None, (data_folder or Path()).resolve())
 
 
-def _linked_folders(path: Path | None, folder: Path) -> list[Path]:
+def linked_folders(path: Path | None, folder: Path) -> list[Path]:
     """Where a data file's symlink may lead: where the model's own do, and into a hub cache's blobs.
 
     Such a cache has <repository>/snapshots and <repository>/blobs, and may share one more blobs
@@ -100,7 +100,7 @@ def _finish(proto: onnx.ModelProto, path: Path | None, folder: Path) -> Loaded:
     protos.hide_sparse_attributes(proto)
     model = ir.from_proto(proto)
     data_files: set[Path] = set()
-    allowed = _linked_folders(path, folder)
+    allowed = linked_folders(path, folder)
 
     def attach(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if isinstance(tensor, ir.ExternalTensor):

@@ -22,13 +22,18 @@ _FIXED_SIZES = {1: 8, 5: 4}
 
 
 def in_binary(path: Path) -> set[str]:
-    found: set[str] = set()
     with path.open("rb") as file:
-        if file.read(1) == _MODEL_START:
-            file.seek(0)
-            # It is no model after all, or a damaged one that still names some.
-            with contextlib.suppress(DecodeError, RecursionError):
-                _walk(file, os.fstat(file.fileno()).st_size, onnx.ModelProto.DESCRIPTOR, found)
+        return in_stream(file)
+
+
+def in_stream(file: BinaryIO) -> set[str]:
+    found: set[str] = set()
+    if file.read(1) == _MODEL_START:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        # It is no model after all, or a damaged one that still names some.
+        with contextlib.suppress(DecodeError, RecursionError):
+            _walk(file, size, onnx.ModelProto.DESCRIPTOR, found)
     return {name for name in found if "\0" not in name}
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -12,8 +11,8 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import Message
 
-from glufuse.errors import GlufuseError, reading_a_model
-from glufuse.files import folders, protos
+from glufuse.errors import reading_a_model, writing
+from glufuse.files import copying, locks, protos
 from glufuse.files.placing import Placement, sync
 from glufuse.files.reading import Loaded
 from glufuse.files.tensors import map_tensors, moved
@@ -50,21 +49,18 @@ def save(
     """Returns warnings. The long part of the work is done aside, before the folder is locked."""
     model, total = model.clone(), _large_bytes(model)
     external = total > 0 and (external or total > _MOST_INLINE_BYTES)
-    try:
-        with tempfile.TemporaryDirectory(".partial", ".glufuse-", path.parent) as staging:
-            staged = Path(staging, "weights")
-            with staged.open("wb") as file:
-                (_write_data if external else _write_inline)(model, file, total, progress)
-            sync(staged)
-            proto = _to_proto(model) if external else None
-            with folders.locked(path.parent, exclusive=True):
-                placement = Placement(path, source)
-                if proto is None:
-                    placement.put_inline(staged)
-                else:
-                    placement.put_external(staged, partial(_stage_model, proto, Path(staging)))
-    except OSError as error:
-        raise GlufuseError(f"cannot write '{path}': {error.strerror or error}") from error
+    with writing(path), copying.staging(path.parent) as staging:
+        staged = staging / "weights"
+        with staged.open("wb") as file:
+            (_write_data if external else _write_inline)(model, file, total, progress)
+        sync(staged)
+        proto = _to_proto(model) if external else None
+        with locks.locked(path.parent, exclusive=True):
+            placement = Placement(path, source)
+            if proto is None:
+                placement.put_inline(staged)
+            else:
+                placement.put_external(staged, partial(_stage_model, proto, staging))
     return placement.warnings
 
 

@@ -7,6 +7,7 @@ ask ONNX Runtime, by loading tiny models with them.
 from __future__ import annotations
 
 import contextlib
+import tempfile
 import threading
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -19,9 +20,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 from onnx import helper
 
-from glufuse import files
 from glufuse.errors import GlufuseError
-from glufuse.graphs import Names, op_name
+from glufuse.graphs import op_name
 from glufuse.runtime import library
 
 # Azure's provider only adds ops of its own, and is listed by the CPU build.
@@ -113,27 +113,30 @@ class CallerOptions:
                 return False
         return set(session.get_providers()) <= _CPU_PROVIDERS
 
-    def require_model_as_read(self, loaded: files.Loaded, folder: Path) -> None:
-        """Raise unless ONNX Runtime would take the same weights from the model as we have read."""
-        names, fresh = _constant_names(loaded.model), Names(loaded.model).fresh
+    def require_model_as_read(self, names: Sequence[str], data_files: Collection[Path]) -> None:
+        """Raise unless ONNX Runtime would take these constants from the model, as we have."""
         stored = {name: onnx.numpy_helper.from_array(_STAND_IN, name) for name in names}
         nodes, outputs = [], list(names)
-        if loaded.data_files:
+        if data_files:
             # Data files in memory would have to include one that is not the model's.
-            first, unread, shape = map(fresh, ("first", "unread", "shape"))
+            longest = max(names, key=len, default="")
+            first, unread, shape = (f"{longest}.{part}" for part in ("first", "unread", "shape"))
             location = Path("probe.onnx")
             if self.data_folder:
                 # Not every version looks there. The only other name that it surely has is its own,
                 # which will do for a tensor that is never read.
-                location = min(loaded.data_files).relative_to(self.data_folder.resolve())
+                location = min(data_files).relative_to(self.data_folder.resolve())
                 stored[unread] = _external(unread, ".")
                 nodes, outputs = [helper.make_node("Shape", [unread], [shape])], [*outputs, shape]
             stored[first], outputs = _external(first, str(location)), [*outputs, first]
         if not outputs:
             return
-        (path := folder / "probe.onnx").write_bytes(_model(nodes, stored, outputs))
         level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        with self.quietly(graph_optimization_level=level) as options:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            self.quietly(graph_optimization_level=level) as options,
+        ):
+            (path := Path(folder, "probe.onnx")).write_bytes(_model(nodes, stored, outputs))
             try:
                 results = library.open_session(path, options).run(None, {})
             except Exception as error:  # ONNX Runtime's errors share no base class
@@ -143,7 +146,7 @@ class CallerOptions:
                 raise GlufuseError(f"the options replace the weight '{name}'")
 
 
-def _constant_names(model: ir.Model) -> list[str]:
+def constant_names(model: ir.Model) -> list[str]:
     """ONNX Runtime turns a Constant into an initializer, which options can then replace."""
     names = [name for graph in model.graphs() for name in graph.initializers]
     constants = (node for node in model.graph.all_nodes() if op_name(node) == "Constant")

@@ -1,173 +1,168 @@
-"""Inputs for a whole model: the user's own, or seeded ones that a language model accepts."""
+"""Inputs for a whole model: the user's own, and for the rest seeded ones that fit them."""
 
 from __future__ import annotations
 
 import re
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from glufuse import ops
 from glufuse.errors import GlufuseError, first_line
+from glufuse.runtime.slots import Role, Slot, slots_of
 from glufuse.shapes.known import Array
 
-_DEFAULT_SIZE = 16
+Feeds = dict[str, Array]
+
+DEFAULT_SIZE = 16
 _DEFAULT_IMAGE_SIDE = 224
 _SPECIAL_TOKENS = (0, 2, 1)
-_CACHE = re.compile(r"past|cache|mems", re.IGNORECASE)
-_PASSES_INDICES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
-def make_inputs(
-    model: ir.Model, given: Path | None, dims: Mapping[str, int], seed: int
-) -> dict[str, Array]:
-    """Arrays from the .npz file `given`, or else seeded ones."""
-    needed = [value for value in model.graph.inputs if not value.is_initializer()]
-    if given is not None:
-        return _read(given, model, needed)
-    for value in needed:
-        if not isinstance(value.type, ir.TensorType) or value.shape is None:
-            raise GlufuseError(f"input '{value.name}' is no tensor of known rank; pass --inputs")
-    sizes = _Sizes(needed, dims)
-    random = np.random.default_rng(seed)
-    return {
-        value.name or "": _draw(value, sizes.shape(value), sizes.past, random) for value in needed
-    }
+def make_inputs(model: ir.Model, given: Path | None, dims: Mapping[str, int], seed: int) -> Feeds:
+    inputs = Inputs(model, dims, seed)
+    arrays = read_arrays(given)
+    require_taken([inputs], arrays, given)
+    return inputs.make(inputs.among(arrays, given))
 
 
-def with_real_cache(
-    model: ir.Model, feeds: dict[str, Array], run: Callable[[dict[str, Array]], dict[str, Any]]
-) -> dict[str, Array]:
-    """Fill a decoder's cache by running it on earlier tokens, if its names show how.
-
-    On a random cache a language model is chaotic, and turns any rounding into a large difference.
-    """
-    outputs = {value.name for value in model.graph.outputs}
-    caches = [value for value in model.graph.inputs if _is_cache(value) and value.name in feeds]
-    presents = {v.name or "": re.sub("past(_key_values)?", "present", v.name or "") for v in caches}
-    lengths = {value.shape[-2] for value in caches if value.shape}
-    if "input_ids" not in feeds or len(lengths) != 1 or not outputs >= set(presents.values()):
-        return feeds
-    past, tokens = feeds[next(iter(presents))].shape[-2], feeds["input_ids"]
-    if isinstance(lengths.pop(), int) or not past or not tokens.size:
-        return feeds
-    earlier = feeds | {name: feeds[name][..., :0, :] for name in presents}
-    shape = (*tokens.shape[:-1], past)
-    made = {"input_ids": np.resize(tokens[..., ::-1], shape), "position_ids": np.arange(past)}
-    for name, array in {**made, "attention_mask": np.ones(shape)}.items():
-        if name in feeds:
-            earlier[name] = np.array(np.broadcast_to(array, shape), feeds[name].dtype)
-    try:
-        results = run(earlier)
-    except GlufuseError:  # it takes one token at a time, or no empty cache
-        return feeds
-    return feeds | {name: results[present] for name, present in presents.items()}
-
-
-def _read(path: Path, model: ir.Model, needed: list[ir.Value]) -> dict[str, Array]:
+def read_arrays(path: Path | None) -> Feeds:
+    if path is None:
+        return {}
     try:
         with path.open("rb") as file:
             if not zipfile.is_zipfile(file):
                 raise GlufuseError("it is not an .npz file; numpy.savez writes one")
             file.seek(0)
-            arrays = dict(np.load(file))
+            return dict(np.load(file))
     except (OSError, ValueError, zipfile.BadZipFile) as error:
         cause = error.strerror if isinstance(error, OSError) else first_line(error)
         raise GlufuseError(f"cannot read '{path}': {cause}") from error
-    inputs = {value.name: value for value in model.graph.inputs}
-    if missing := [value.name for value in needed if value.name not in arrays]:
-        raise GlufuseError(f"'{path}' lacks the input '{missing[0]}'; it has {sorted(arrays)}")
-    if unknown := sorted(arrays.keys() - inputs.keys()):
-        raise GlufuseError(f"'{path}' holds '{unknown[0]}', which is no input of the model")
-    for name, array in arrays.items():
-        dtype = inputs[name].dtype
-        if dtype == ops.BFLOAT16 and array.dtype.kind == "V":  # as numpy saves it
-            arrays[name] = array.view(dtype.numpy())
-        elif dtype is not None and dtype != ir.DataType.STRING and array.dtype != dtype.numpy():
-            raise GlufuseError(
-                f"'{name}' in '{path}' is {array.dtype}, but the model takes {ops.type_name(dtype)}"
-            )
-    return arrays
+
+
+def require_taken(models: list[Inputs], arrays: Feeds, path: Path | None) -> None:
+    """Each array and each size has to be for one of these models."""
+    names = {name for inputs in models for name in inputs.slots}
+    if unknown := sorted(arrays.keys() - names):
+        needed = [s.name for inputs in models for s in inputs.needed if s.name not in arrays]
+        lacking = f", and lacks the input '{needed[0]}'" if needed else ""
+        raise GlufuseError(
+            f"'{path}' holds '{unknown[0]}', which is no input of the model{lacking}"
+        )
+    symbols = {symbol for inputs in models for slot in inputs.needed for symbol in slot.symbols}
+    if unknown := sorted(models[0].dims.keys() - symbols):
+        raise GlufuseError(f"no input has a dimension '{unknown[0]}'; there are {sorted(symbols)}")
+
+
+class Inputs:
+    """What a model takes. It does not keep the model."""
+
+    def __init__(self, model: ir.Model, dims: Mapping[str, int], seed: int) -> None:
+        self.slots = {slot.name: slot for slot in slots_of(model)}
+        self.needed = [slot for slot in self.slots.values() if not slot.is_optional]
+        self.dims, self.seed = dims, seed
+
+    def with_role(self, role: Role) -> list[Slot]:
+        return [slot for slot in self.needed if slot.role is role]
+
+    def among(self, arrays: Feeds, path: Path | None) -> Feeds:
+        """Those of the arrays from `path` that this model takes."""
+        taken = {name: array for name, array in arrays.items() if name in self.slots}
+        for name, array in taken.items():
+            dtype, dims = self.slots[name].dtype, self.slots[name].dims
+            if dtype == ops.BFLOAT16 and array.dtype.kind == "V":  # as numpy saves it
+                taken[name] = array.view(dtype.numpy())
+            elif dtype and dtype != ir.DataType.STRING and array.dtype != dtype.numpy():
+                wanted = ops.type_name(dtype)
+                raise GlufuseError(
+                    f"'{name}' in '{path}' is {array.dtype}, but the model takes {wanted}"
+                )
+            if dims and array.ndim != len(dims):
+                raise GlufuseError(
+                    f"'{name}' in '{path}' has {array.ndim} axes, but the model takes {len(dims)}"
+                )
+        return taken
+
+    def stated(self, role: Role) -> int | None:
+        """How many tokens the caller's sizes give an input of this role."""
+        slots = self.with_role(role)
+        return self.dims.get(slots[0].length_symbol) if slots else None
+
+    def make(self, given: Feeds, *, length: int | None = None, past: int | None = None) -> Feeds:
+        """With this many new and cached tokens, unless the arrays that are given say otherwise."""
+        missing = [slot for slot in self.needed if slot.name not in given]
+        for slot in missing:
+            if slot.dims is None:
+                raise GlufuseError(f"input '{slot.name}' is no tensor of known rank; pass --inputs")
+        sizes, random = _Sizes(self, given, length, past), np.random.default_rng(self.seed)
+        return given | {s.name: _draw(s, sizes.shape(s), sizes.past, random) for s in missing}
 
 
 class _Sizes:
     """Sizes for symbolic dimensions. A mask spans the cached tokens and the new ones."""
 
-    def __init__(self, inputs: list[ir.Value], dims: Mapping[str, int]) -> None:
-        self._sizes = dict(dims)
-        symbols = {
-            symbol
-            for value in inputs
-            for dim in value.shape or ()
-            if isinstance(dim, ir.SymbolicDim) and dim.value
-            for symbol in (dim.value, *re.findall(r"\w+", dim.value))
-        }
-        if unknown := sorted(dims.keys() - symbols):
-            raise GlufuseError(
-                f"no input has a dimension '{unknown[0]}'; there are {sorted(symbols)}"
-            )
-        caches = [v for v in inputs if _is_cache(v) and "encoder" not in (v.name or "")]
+    def __init__(self, inputs: Inputs, given: Feeds, length: int | None, past: int | None) -> None:
+        self._sizes, self._given = dict(inputs.dims), given
+        tokens, caches, masks = map(inputs.with_role, (Role.TOKENS, Role.CACHE, Role.MASK))
+        for mask in masks if caches and past is not None else ():
+            self._sizes.pop(mask.symbol(-1), None)
+        for slots, size in ((tokens, length), (caches, past)):
+            self._sizes |= {slot.length_symbol: size for slot in slots if size is not None}
+        for slot in inputs.needed:
+            if slot.dims and slot.name in given:
+                shape = given[slot.name].shape
+                self._sizes |= {slot.symbol(axis): size for axis, size in enumerate(shape)}
         for cache in caches:
-            last = cache.shape[-1] if cache.shape else None
-            if isinstance(last, ir.SymbolicDim) and last.value and (size := _head_size(cache)):
-                self._sizes.setdefault(last.value, size)
-        masks = [v for v in inputs if v.name in ("attention_mask", "decoder_attention_mask")]
-        tokens = [v for v in inputs if re.search(r"input_ids|inputs_embeds", v.name or "")]
-        lengths = [self.shape(value)[1] for value in tokens if len(value.shape or ()) >= 2]
-        self.past = self.shape(caches[0])[-2] if caches else 0
-        for mask in masks if caches and lengths else ():
-            last = mask.shape[-1] if mask.shape else None
-            if isinstance(last, ir.SymbolicDim):
-                self._sizes.setdefault(last.value or f"{mask.name}[-1]", self.past + lengths[0])
+            if cache.head_size:
+                self._sizes.setdefault(cache.symbol(-1), cache.head_size)
+        self.past = 0
+        new = self.shape(tokens[0])[1] if tokens else None
+        if caches and new is not None and tokens[0].name in given:
+            # The caller's tokens start a text, unless their mask is longer than they are.
+            spans = [given[mask.name].shape[-1] for mask in masks if mask.name in given]
+            for cache in caches:
+                self._sizes.setdefault(cache.length_symbol, max(max(spans, default=0) - new, 0))
+        if caches:
+            self.past = self.shape(caches[0])[-2]
+        for mask in masks if caches and new is not None else ():
+            self._sizes.setdefault(mask.symbol(-1), self.past + (new or 0))
 
-    def shape(self, value: ir.Value) -> tuple[int, ...]:
-        return tuple(self._size(value, axis) for axis in range(len(value.shape or ())))
+    def shape(self, slot: Slot) -> tuple[int, ...]:
+        if slot.name in self._given:
+            return self._given[slot.name].shape
+        return tuple(self._size(slot, axis) for axis in range(len(slot.dims or ())))
 
-    def _size(self, value: ir.Value, axis: int) -> int:
-        assert value.shape is not None
-        dim, rank = value.shape[axis], len(value.shape)
-        if isinstance(dim, int) and dim >= 0:
+    def _size(self, slot: Slot, axis: int) -> int:
+        assert slot.dims is not None
+        dim, rank, name = slot.dims[axis], len(slot.dims), slot.symbol(axis)
+        if isinstance(dim, int):
             return dim
-        name = (None if isinstance(dim, int) else dim.value) or f"{value.name}[{axis - rank}]"
-        is_image = (
-            rank == 4 and axis > 1 and not _is_cache(value) and "mask" not in (value.name or "")
-        )
-        default = _DEFAULT_IMAGE_SIDE if is_image else _DEFAULT_SIZE
+        is_image = rank == 4 and axis > 1 and slot.role is Role.OTHER and "mask" not in slot.name
+        default = _DEFAULT_IMAGE_SIDE if is_image else DEFAULT_SIZE
         if (axis == 0 and rank > 1) or "batch" in name:
             default = 1
+        # A size without a name is most likely that of a given array like it.
+        for array in self._given.values() if dim is None else ():
+            if array.ndim == rank or (axis == 0 and array.ndim > 1):
+                default = array.shape[axis]
+                break
         if name not in self._sizes and re.fullmatch(r"\w+( *\+ *\w+)+", name):
             terms = re.findall(r"\w+", name)
             return sum(int(t) if t.isdigit() else self._sizes.setdefault(t, default) for t in terms)
         return self._sizes.setdefault(name, default)
 
 
-def _is_cache(value: ir.Value) -> bool:
-    return bool(_CACHE.search(value.name or "")) and len(value.shape or ()) >= 3
-
-
-def _head_size(cache: ir.Value) -> int | None:
-    """onnxruntime-genai leaves it symbolic, but the attention node that reads the cache knows."""
-    for reader in cache.consumers():
-        query, key = (*reader.inputs, None)[:2]
-        heads = reader.attributes.get_int("num_heads", 0)
-        if heads and query and query.shape and isinstance(width := query.shape[-1], int):
-            # Our packed ops have the cache where ONNX Runtime's has no key.
-            if key is None or reader.op_type.startswith("Packed"):
-                heads += 2 * reader.attributes.get_int("kv_num_heads", heads)
-            return width // heads
-    return None
-
-
-def _draw(value: ir.Value, shape: tuple[int, ...], past: int, random: np.random.Generator) -> Array:
-    name, dtype = (value.name or "").lower(), value.dtype
+def _draw(slot: Slot, shape: tuple[int, ...], past: int, random: np.random.Generator) -> Array:
+    name, dtype = slot.name.lower(), slot.dtype
     if dtype is None or dtype == ir.DataType.STRING:
-        raise GlufuseError(f"cannot make up a value for input '{value.name}'; pass --inputs")
+        raise GlufuseError(f"cannot make up a value for input '{slot.name}'; pass --inputs")
     array: Array
-    if dtype == ir.DataType.BOOL or ("mask" in name and (dtype.is_integer() or len(shape) == 2)):
+    if slot.role is Role.CACHE_SWITCH:
+        array = np.full(shape, past > 0)
+    elif dtype == ir.DataType.BOOL or ("mask" in name and (dtype.is_integer() or len(shape) == 2)):
         array = np.ones(shape)
     elif not dtype.is_integer():
         array = random.standard_normal(shape)
@@ -176,21 +171,9 @@ def _draw(value: ir.Value, shape: tuple[int, ...], past: int, random: np.random.
     elif "type" in name or "segment" in name:
         array = np.zeros(shape)
     else:
-        count = min(_table_size(value) or 16, dtype.max + 1)
+        count = min(slot.table_size or 16, dtype.max + 1)
         array = random.integers(0, count, shape)
         # Language models reach their largest values at special tokens, which mostly come first.
         if shape and shape[-1] > len(_SPECIAL_TOKENS):
             array[..., -len(_SPECIAL_TOKENS) :] = np.array(_SPECIAL_TOKENS) % count
     return np.array(array, dtype.numpy())
-
-
-def _table_size(value: ir.Value) -> int | None:
-    """The rows of the smallest embedding table that these integers index."""
-    sizes: list[int | None] = []
-    for reader, index in value.uses():
-        table = reader.inputs[0].shape if reader.inputs[0] else None
-        if reader.op_type.startswith("Gather") and index == 1 and table:
-            sizes.append(table[0] if isinstance(table[0], int) else None)
-        elif reader.op_type in _PASSES_INDICES and index == 0:
-            sizes.append(_table_size(reader.outputs[0]))
-    return min(filter(None, sizes), default=None)

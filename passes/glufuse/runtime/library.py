@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib.resources
+import json
+import platform
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,8 +19,14 @@ import onnxruntime as ort
 
 from glufuse import ops
 from glufuse.errors import GlufuseError
+from glufuse.files import copying
 from glufuse.shapes.known import Array
 
+LIBRARY_NAMES = {
+    "Linux": "libglufuse.so",
+    "Windows": "libglufuse.dll",
+    "Darwin": "libglufuse.dylib",
+}
 FATAL_ONLY = 4
 # Loadable by every ONNX Runtime that we support.
 SAFE_IR_VERSION = 10
@@ -24,10 +34,42 @@ SAFE_IR_VERSION = 10
 
 def library_path() -> str:
     """The custom-op library, for `SessionOptions.register_custom_ops_library`."""
-    library = importlib.resources.files("glufuse") / "libglufuse.so"
+    name = LIBRARY_NAMES.get(platform.system(), LIBRARY_NAMES["Linux"])
+    library = importlib.resources.files("glufuse") / name
     if not library.is_file():
         raise GlufuseError("the native library is missing; install glufuse with pip to build it")
     return str(library)
+
+
+def copy_library(folder: Path) -> Path:
+    library = Path(library_path())
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        copying.copy(library, folder / library.name)
+    except OSError as error:
+        raise GlufuseError(f"cannot copy to '{folder}': {error.strerror}") from error
+    return folder / library.name
+
+
+def instruction_set() -> str:
+    """The one that the library's kernels use in this process."""
+    ask = ctypes.CDLL(library_path()).GlufuseInstructionSet
+    ask.restype = ctypes.c_char_p
+    if not (name := ask()):
+        raise GlufuseError("GLUFUSE_ISA names an instruction set that this processor lacks")
+    return str(name.decode())
+
+
+def default_threads() -> int:
+    """Only a profile tells how many ONNX Runtime takes."""
+    options = session_options(plugin=False)
+    with tempfile.TemporaryDirectory() as folder:
+        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+        session = open_session(_relu(ops.OLDEST_OPSET, SAFE_IR_VERSION), options)
+        session.run(None, {"x": np.zeros(1, np.float32)})
+        events = json.loads(Path(session.end_profiling()).read_bytes())
+    pools = (event["args"].get("thread_scheduling_stats") for event in events)
+    return 1 + max((len(pool["sub_threads"]) for pool in pools if pool), default=0)
 
 
 def session_options(*, plugin: bool, threads: int = 0) -> Any:
@@ -52,26 +94,34 @@ def open_session(model: Path | bytes, options: Any, **keywords: Any) -> Any:
     return ort.InferenceSession(source, options, providers, enable_fallback=0, **keywords)
 
 
+def ort_value(array: Array) -> Any:
+    if array.dtype != ops.BFLOAT16.numpy():
+        return ort.OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"))
+    bits = np.ascontiguousarray(array.view(np.uint16)).reshape(array.shape)
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, int(ops.BFLOAT16))
+
+
 def run(session: Any, feeds: Mapping[str, Array]) -> list[Any]:
     """Like `session.run`, but it also takes bfloat16 inputs."""
 
     def convert(array: Array) -> Any:
-        if array.dtype != ops.BFLOAT16.numpy():
-            return array
-        bits = np.ascontiguousarray(array.view(np.uint16)).reshape(array.shape)
-        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, int(ops.BFLOAT16))
+        return ort_value(array) if array.dtype == ops.BFLOAT16.numpy() else array
 
     return list(session.run(None, {name: convert(array) for name, array in feeds.items()}))
 
 
-@functools.cache
-def loads(opset: int, ir_version: int = SAFE_IR_VERSION) -> bool:
+def _relu(opset: int, ir_version: int) -> bytes:
     model = onnx.parser.parse_model(
         f'<ir_version: {ir_version}, opset_import: ["": {opset}]>'
         "probe (float[1] x) => (float[1] y) { y = Relu(x) }"
     )
+    return model.SerializeToString()
+
+
+@functools.cache
+def loads(opset: int, ir_version: int = SAFE_IR_VERSION) -> bool:
     try:
-        open_session(model.SerializeToString(), session_options(plugin=False, threads=1))
+        open_session(_relu(opset, ir_version), session_options(plugin=False, threads=1))
     except Exception:  # ONNX Runtime's errors share no base class
         return False
     return True

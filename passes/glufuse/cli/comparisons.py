@@ -1,0 +1,157 @@
+"""What `verify` and `bench` print, as JSON and as text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+from glufuse.report_text import table
+from glufuse.runtime.bench import Measurement, Shapes
+from glufuse.runtime.pairs import Pair
+from glufuse.runtime.predictions import Predictions
+from glufuse.runtime.timing import Comparison
+from glufuse.runtime.verify import Verdict
+
+_MOST_PASSING_OUTPUTS = 8
+
+_Result = TypeVar("_Result")
+
+
+def each_model(
+    results: Mapping[str, _Result], lines: Callable[[_Result], Iterator[str]]
+) -> Iterator[str]:
+    for name, result in results.items():
+        yield from [f"{name}:"] * (len(results) > 1)
+        yield from lines(result)
+        yield from [""] * (len(results) > 1)
+
+
+def verify_facts(verdicts: Mapping[str, Verdict]) -> dict[str, Any]:
+    """For several models: all their outputs, and the predictions that diverge most."""
+    models = {name: _verdict_facts(verdict) for name, verdict in verdicts.items()}
+    facts = dict(max(models.values(), key=lambda own: own.get("kl_divergence", -1)))
+    facts["passed"] = all(verdict.passed for verdict in verdicts.values())
+    for key in ("outputs", "warnings"):
+        facts[key] = [item for own in models.values() for item in own[key]]
+    return facts | {"models": models}
+
+
+def _verdict_facts(verdict: Verdict) -> dict[str, Any]:
+    outputs = list(map(asdict, verdict.outputs))
+    facts = {"passed": verdict.passed, "outputs": outputs, "warnings": verdict.warnings}
+    if found := verdict.predictions:
+        facts |= {measure: found.mean(measure) for measure in ("top1_agreement", "kl_divergence")}
+        facts |= dict(zip(("a_perplexity", "b_perplexity"), found.perplexities, strict=False))
+        facts |= {name: asdict(phase) for name, phase in found.phases.items()}
+    return facts
+
+
+def verify_lines(verdicts: Mapping[str, Verdict]) -> Iterator[str]:
+    yield from each_model(verdicts, _verdict_lines)
+    if len(verdicts) > 1:
+        failed = [name for name, verdict in verdicts.items() if not verdict.passed]
+        yield (
+            f"These differ: {', '.join(failed)}" if failed else f"All {len(verdicts)} pairs agree."
+        )
+
+
+def _verdict_lines(verdict: Verdict) -> Iterator[str]:
+    if verdict.predictions:
+        yield from _prediction_lines(verdict.predictions, verdict.predictions_count)
+        yield ""
+    failed = [output for output in verdict.outputs if not output.passed]
+    passed = [output for output in verdict.outputs if output.passed]
+    rows = []
+    for own in failed + passed[:_MOST_PASSING_OUTPUTS]:
+        result = "ok" if own.passed else f"DIFFERS {own.note or ''}"
+        rows.append((own.name, f"{own.error:.1e}", f"{own.tolerance:.1e}", result))
+    if rest := passed[_MOST_PASSING_OUTPUTS:]:
+        rows.append((f"{len(rest)} more", f"{max(output.error for output in rest):.1e}", "", "ok"))
+    yield from table([("Output", "Error", "Tolerance", ""), *rows])
+    yield from (f"Warning: {warning}" for warning in verdict.warnings)
+    if failed:
+        yield f"{len(failed)} of {len(verdict.outputs)} outputs differ."
+    else:
+        yield "The models agree." if verdict.passed else "The models' predictions differ."
+
+
+def _prediction_lines(found: Predictions, count: bool) -> Iterator[str]:
+    rows = [("Predictions", "Tokens", "Top-1 agreement", "KL divergence", "Limit", "")]
+    for name, own in found.phases.items():
+        measures = f"{own.top1_agreement:.1%}", f"{own.kl_divergence:.1e}", f"{own.kl_limit:.1e}"
+        result = "ok" if own.passed else "DIFFERS"
+        rows.append((name, str(own.tokens), *measures, result if count else ""))
+    yield from table(rows)
+    if found.perplexities:
+        yield "Perplexity: {:.3f} for A, {:.3f} for B".format(*found.perplexities)
+
+
+def bench_facts(measured: Mapping[str, Measurement]) -> dict[str, Any]:
+    """For several models, that of a decoder comes first, and then the slowest."""
+    models = {name: _measurement_facts(own) for name, own in measured.items()}
+    lead = max(
+        measured, key=lambda name: (len(measured[name].phases), measured[name].timing.a_seconds)
+    )
+    return models[lead] | {"model": lead, "models": models}
+
+
+def _timing_facts(timing: Comparison) -> dict[str, Any]:
+    return {**asdict(timing), "within_noise": timing.within_noise}
+
+
+def _measurement_facts(measured: Measurement) -> dict[str, Any]:
+    facts = _timing_facts(measured.timing)
+    for prefix, footprint in zip("ab", measured.footprints, strict=True):
+        facts |= {f"{prefix}_{key}": value for key, value in asdict(footprint).items()}
+    for name, phase in measured.phases.items():
+        facts[name] = {key: value for key, value in asdict(phase).items() if key != "timing"}
+        facts[name] |= _timing_facts(phase.timing)
+    keys = ("shapes", "threads", "instruction_set", "warnings")
+    return facts | {key: getattr(measured, key) for key in keys}
+
+
+def bench_lines(pairs: Sequence[Pair], measured: Mapping[str, Measurement]) -> Iterator[str]:
+    both = {pair.name: (pair, measured[pair.name]) for pair in pairs}
+    return each_model(both, lambda own: _measurement_lines(*own))
+
+
+def _measurement_lines(pair: Pair, measured: Measurement) -> Iterator[str]:
+    if measured.phases:
+        yield from _phase_lines(measured)
+        yield ""
+    timing, rows = measured.timing, [("Model", "Run", "Load", "Memory")]
+    sides = (f"A: {pair.a.path}", timing.a_seconds), (f"B: {pair.b.path}", timing.b_seconds)
+    for (label, run), size in zip(sides, measured.footprints, strict=True):
+        memory = f"{size.resident_bytes / 1e6:,.0f} MB"
+        rows.append((label, f"{run * 1e3:.3f} ms", f"{size.load_seconds:.2f} s", memory))
+    yield from table(rows)
+    yield (
+        f"B runs at {timing.speedup:.2f}x the speed of A "
+        f"(middle half of {timing.rounds} rounds: {timing.low:.2f}x to {timing.high:.2f}x)."
+    )
+    if timing.within_noise:
+        yield "The difference is within noise."
+    yield f"Shapes: {_shapes(measured.shapes)}"
+    yield f"Threads: {measured.threads}. Instruction set: {measured.instruction_set}."
+    yield from (f"Warning: {warning}" for warning in measured.warnings)
+
+
+def _phase_lines(measured: Measurement) -> Iterator[str]:
+    rows = [("Tokens per second", "A", "B", "Speed-up")]
+    for name, own in measured.phases.items():
+        work = f"after {own.cached_tokens:,}" if own.cached_tokens else f"of {own.tokens:,}"
+        ratio = f"{own.timing.speedup:.2f}x ({own.timing.low:.2f}x to {own.timing.high:.2f}x)"
+        ratio += ", within noise" * own.timing.within_noise
+        rates = f"{own.a_tokens_per_second:,.1f}", f"{own.b_tokens_per_second:,.1f}"
+        rows.append((f"{name} {work} tokens", *rates, ratio))
+    yield from table(rows)
+    for name, own in measured.phases.items():
+        yield f"Shapes in {name}: {_shapes(own.shapes)}"
+
+
+def _shapes(shapes: Shapes) -> str:
+    """The inputs of all layers are told as one."""
+    layers = (f"{re.sub(r'[.][0-9]+[.]', '.*.', name)} {shape}" for name, shape in shapes.items())
+    return ", ".join(dict.fromkeys(layers)) or "no inputs"

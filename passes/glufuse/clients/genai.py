@@ -1,0 +1,124 @@
+"""onnxruntime-genai's configuration, which has to name the library."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from glufuse.clients import json_text
+from glufuse.clients.json_text import Keys
+from glufuse.errors import GlufuseError, first_line, writing
+from glufuse.files import copying, folders
+from glufuse.runtime.library import LIBRARY_NAMES, copy_library
+
+CONFIG = "genai_config.json"
+_OPTIONS, _LIBRARY = "session_options", "custom_ops_library"
+# A part of the model that has no options of its own takes the decoder's.
+_DECODER = ("model", "decoder")
+
+
+class Config:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._path = folder, folder / CONFIG
+        try:
+            self.text = self._path.read_bytes().decode()
+            sections = self._sections()
+        except OSError as error:
+            raise GlufuseError(f"cannot read '{self._path}': {error.strerror}") from error
+        except (RecursionError, ValueError) as error:
+            raise GlufuseError(f"'{self._path}' is not JSON: {first_line(error)}") from error
+        if _DECODER not in sections:
+            raise GlufuseError(f"'{self._path}' has no model.decoder")
+        if not all(isinstance(part.get(_OPTIONS, {}), dict) for part in sections.values()):
+            raise GlufuseError(f"'{self._path}' has {_OPTIONS} that are not an object")
+
+    def _sections(self) -> dict[Keys, dict[str, Any]]:
+        """The decoder, and each other part that has a file."""
+        objects = _objects(json.loads(self.text.encode()), ())
+        return {keys: part for keys, part in objects if keys == _DECODER or "filename" in part}
+
+    def _options(self) -> dict[Keys, dict[str, Any]]:
+        """By the section that has them."""
+        return {keys: part[_OPTIONS] for keys, part in self._sections().items() if _OPTIONS in part}
+
+    def names(self, model: Path) -> bool:
+        files = (str(part["filename"]) for part in self._sections().values() if "filename" in part)
+        return any(folders.entry(self.folder / file) == folders.entry(model) for file in files)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why genai would run fused nodes without the library, and so more slowly than before."""
+        for options in self._options().values():
+            if options.get(_LIBRARY) and not _is_ours(options[_LIBRARY]):
+                return f"{CONFIG} names another custom-op library, and genai loads only one"
+            for keys, _ in _objects(options.get("provider_options"), ()):
+                if len(keys) == 2 and str(keys[1]).lower() != "cpu":
+                    return f"{CONFIG} runs it on {keys[1]}, not on the CPU"
+        return None
+
+    @property
+    def has_library(self) -> bool:
+        name = self._options().get(_DECODER, {}).get(_LIBRARY)
+        return _is_ours(name) and (self.folder / str(name)).is_file()
+
+    def add_library(self) -> None:
+        """genai looks for a bare name beside the configuration, so the folder can move."""
+        name = copy_library(self.folder).name
+        self.forget_library()
+        options = self._options()
+        for keys, present in options.items():
+            if _LIBRARY in present:  # and is empty
+                self.text = json_text.remove(self.text, (*keys, _OPTIONS), _LIBRARY)
+            self.text = json_text.add(self.text, (*keys, _OPTIONS), _LIBRARY, json.dumps(name))
+        if _DECODER not in options:
+            self.text = json_text.add(self.text, _DECODER, _OPTIONS, _own_options(name))
+        self._save()
+
+    def remove_library(self) -> None:
+        self.forget_library()
+        self._save()
+        with writing(self.folder):
+            for name in LIBRARY_NAMES.values():
+                (self.folder / name).unlink(missing_ok=True)
+
+    def forget_library(self) -> None:
+        """In `text` alone."""
+        for keys, options in self._options().items():
+            if not _is_ours(options.get(_LIBRARY)):
+                continue
+            if json_text.spelling(self.text, (*keys, _OPTIONS)) == _own_options(options[_LIBRARY]):
+                self.text = json_text.remove(self.text, keys, _OPTIONS)
+            else:
+                self.text = json_text.remove(self.text, (*keys, _OPTIONS), _LIBRARY)
+
+    def _save(self) -> None:
+        with writing(self._path):
+            if self._path.read_bytes() != self.text.encode():
+                copying.rewrite(self._path, self.text.encode())
+
+
+def config_of(model: Path) -> Config | None:
+    """The one beside the model, if it can be read."""
+    try:
+        return Config(model.parent)
+    except GlufuseError:
+        return None
+
+
+def _own_options(library: str) -> str:
+    """The spaces tell these from empty options that were there before."""
+    return f'{{ "{_LIBRARY}": {json.dumps(library)} }}'
+
+
+def _is_ours(library: object) -> bool:
+    return PureWindowsPath(str(library)).name in LIBRARY_NAMES.values()
+
+
+def _objects(value: Any, keys: Keys) -> Iterator[tuple[Keys, dict[str, Any]]]:
+    if isinstance(value, dict):
+        yield keys, value
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _objects(inner, (*keys, key))

@@ -1,0 +1,73 @@
+"""A folder's lock."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from glufuse.errors import GlufuseError
+
+# Any program may lock a folder, for as long as it likes. A reader then goes on without.
+_MOST_READER_SECONDS, _MOST_WRITER_SECONDS = 5, 600
+_POLL_SECONDS = 0.01
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _open(folder: Path) -> int:
+        """Windows locks no folder, so a file stands for it, among one user's processes."""
+        name = hashlib.sha256(os.fsencode(os.path.normcase(folder.resolve()))).hexdigest()
+        return os.open(Path(tempfile.gettempdir(), f"glufuse-{name}.lock"), os.O_CREAT | os.O_RDWR)
+
+    def _try_lock(descriptor: int, exclusive: bool) -> None:
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        except PermissionError as error:
+            raise BlockingIOError from error
+
+    def _unlock(descriptor: int) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
+
+else:
+    import fcntl
+
+    def _open(folder: Path) -> int:
+        return os.open(folder, os.O_RDONLY)
+
+    def _try_lock(descriptor: int, exclusive: bool) -> None:
+        fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+
+    def _unlock(descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+@contextlib.contextmanager
+def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
+    """A model and its data are read, or switched, with no other switch in between."""
+    with contextlib.ExitStack() as stack:
+        # Some network file systems lock no folder.
+        with contextlib.suppress(OSError):
+            descriptor = _open(folder)
+            stack.callback(os.close, descriptor)
+            if _lock(descriptor, exclusive):
+                # Closing is not enough: a child that was forked meanwhile has the descriptor too.
+                stack.callback(_unlock, descriptor)
+            elif exclusive:
+                raise GlufuseError(f"cannot write to '{folder}': another program has locked it")
+        yield
+
+
+def _lock(descriptor: int, exclusive: bool) -> bool:
+    deadline = time.monotonic() + (_MOST_WRITER_SECONDS if exclusive else _MOST_READER_SECONDS)
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            _try_lock(descriptor, exclusive)
+            return True
+        time.sleep(_POLL_SECONDS)
+    return False

@@ -1,0 +1,88 @@
+"""A folder and all below it: its models, their data files, and the other files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from glufuse.errors import GlufuseError, writing
+from glufuse.files import copying, folders
+from glufuse.files.reading import linked_folders
+
+# These describe the original's files, and can hold a second copy of them.
+_BOOKKEEPING = (".git", ".cache")
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The paths are relative to `root`, and sorted."""
+
+    root: Path
+    models: list[Path]
+    others: list[Path]  # but for the models' data files
+
+    @classmethod
+    def read(cls, root: Path, without: Path | None = None) -> Tree:
+        try:
+            paths = sorted(_walk(root, without))
+        except OSError as error:
+            raise GlufuseError(f"cannot read '{error.filename}': {error.strerror}") from error
+        # macOS leaves its own ._NAME beside each file on a foreign disk.
+        models = [p for p in paths if p.suffix.lower() == ".onnx" and not p.name.startswith("._")]
+        taken = {folders.entry(model) for model in models}
+        for model in models:
+            taken |= folders.data_of(model)
+        others = [path for path in paths if folders.entry(path) not in taken]
+        return cls(root, *([path.relative_to(root) for path in kind] for kind in (models, others)))
+
+    def require_models(self) -> Tree:
+        if not self.models:
+            raise GlufuseError(f"the folder '{self.root}' holds no .onnx file")
+        return self
+
+    def carry(self, other: Path, destination: Path) -> None:
+        """A hub snapshot's links become files. Any other link that leaves the folder stays a link,
+        so that a folder from a stranger cannot have private files copied."""
+        source, target = self.root / other, destination / other
+        real = Path(os.path.realpath(source))
+        root = self.root.resolve()
+        with writing(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            allowed = linked_folders(None, root)
+            if real.is_file() and any(map(real.is_relative_to, allowed)):
+                copying.copy(real, target)
+                return
+            if real.is_relative_to(root):
+                real = Path(os.path.relpath(real, folders.entry(source).parent))
+            with copying.replacing(target) as staged:
+                staged.symlink_to(real)
+
+
+def _walk(folder: Path, without: Path | None) -> Iterator[Path]:
+    for path in folder.iterdir():
+        if path.name in _BOOKKEEPING or copying.is_staging(path.name):
+            continue
+        if without and folders.entry(path) == without.resolve():
+            continue
+        if path.is_symlink() or path.is_file():
+            yield path
+        elif path.is_dir():
+            yield from _walk(path, without)
+
+
+@contextlib.contextmanager
+def filling(destination: Path) -> Iterator[Path]:
+    """Where to write. A new folder appears only once it is complete."""
+    if destination.is_dir():
+        yield destination
+        return
+    if os.path.lexists(destination):
+        raise GlufuseError(f"cannot write a folder to '{destination}': it is a file")
+    with writing(destination):
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with copying.replacing(destination) as staged:
+            staged.mkdir()
+            yield staged

@@ -1,0 +1,67 @@
+"""Digests of files, remembered so that an unchanged file is not read again."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from glufuse.files import copying
+
+# Two writes within one tick of a file system's clock leave the same times.
+_TICK_SECONDS = 0.02
+_SECOND = 10**9
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def write_sealed(path: Path, text: str, subject: object) -> None:
+    """`read_sealed` gives the text back only if it is whole, and about the same subject."""
+    with copying.replacing(path) as staged:
+        staged.write_bytes(f"{digest_of(subject, text)}\n{text}".encode())
+
+
+def read_sealed(path: Path, subject: object) -> str | None:
+    try:
+        seal, _, text = path.read_bytes().decode().partition("\n")
+    except (OSError, ValueError):
+        return None
+    return text if seal == digest_of(subject, text) else None
+
+
+class Digests:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def of(self, path: Path) -> str:
+        """Any write to a file moves its ctime, which no program can set back."""
+        stamp = _stamp(path)
+        latest = max(stamp[-2:])
+        age = time.time() - latest / _SECOND
+
+        def read() -> str:
+            if 0 <= age < _TICK_SECONDS:
+                time.sleep(_TICK_SECONDS - age)
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+
+        # Some file systems count whole seconds, or two.
+        return self.remembered(stamp, read) if latest % _SECOND or age > 2 else read()
+
+    def remembered(self, subject: object, work_out: Callable[[], str]) -> str:
+        memo = self._folder / digest_of(subject)
+        if (text := read_sealed(memo, subject)) is None:
+            text = work_out()
+            with contextlib.suppress(OSError):  # a cache may be read-only
+                self._folder.mkdir(parents=True, exist_ok=True)
+                write_sealed(memo, text, subject)
+        return text
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,0 +1,232 @@
+"""Optimizing and restoring whole folders."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import onnx
+import pytest
+from support import cli, decoders, models
+from support.decoders import BLOCK, CONFIG, genai_folder
+
+import glufuse
+from glufuse import GlufuseError
+from glufuse.runtime import library
+
+LIBRARY = Path(glufuse.library_path()).name
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def is_fused(path):
+    """It also has to run."""
+    session, x = library.open_session(path, library.session_options(plugin=False)), BLOCK.rows(3)
+    assert models.error(session.run(None, {"x": x})[0], BLOCK.exact(x)) < 1e-5
+    return bool(models.fused_nodes(onnx.load(path, load_external_data=False)))
+
+
+def config_in(folder):
+    return json.loads((folder / "genai_config.json").read_bytes())
+
+
+def with_options(**options):
+    decoder = {"filename": "model.onnx", "session_options": options}
+    return json.dumps({"model": {"decoder": decoder}})
+
+
+@pytest.fixture
+def source(tmp_path):
+    """As sentence-transformers lays one out."""
+    folder = tmp_path / "in"
+    for name in ("onnx", "1_Pooling", ".git"):
+        (folder / name).mkdir(parents=True)
+    for name in ("modules.json", "1_Pooling/config.json", ".git/HEAD", ".gitattributes"):
+        (folder / name).write_text(name)
+    onnx.save(BLOCK.model(), folder / "onnx/inline.onnx")
+    external = {"save_as_external_data": True, "location": "model.onnx_data"}
+    onnx.save(BLOCK.model(), folder / "onnx/model.onnx", **external)
+    onnx.save(models.parse("(T[3] x) => (T[3] y)", "y = Relu(x)"), folder / "plain.onnx")
+    return folder
+
+
+@pytest.mark.parametrize("out", ["in", "out", "new/deep/out", "in/inside"])
+def test_every_model_is_optimized_and_the_rest_carried_over(source, out, tmp_path):
+    before, out = contents(source), tmp_path / out
+    report = glufuse.optimize(source, out)
+    after = contents(out)
+    assert after.keys() == before.keys() - ({".git/HEAD"} if out != source else set())
+    assert all(after[name] == before[name] for name in after if "onnx" not in name)
+    assert is_fused(out / "onnx/model.onnx") and is_fused(out / "onnx/inline.onnx")
+    assert list(report.models) == ["onnx/inline.onnx", "onnx/model.onnx", "plain.onnx"]
+    assert (report.counts, report.coverage) == ({"MLP": 2}, 1)
+    assert "SentenceTransformer" in report.next_step
+    glufuse.optimize(source, out)
+    assert contents(out) == after
+    assert glufuse.restore(out, out) == 2
+    assert not is_fused(out / "onnx/model.onnx")
+
+
+def test_inspect_writes_nothing(tmp_path):
+    before = contents(genai_folder(tmp_path))
+    assert cli.as_json("inspect", tmp_path)["models"]["model.onnx"]["counts"] == {"MLP": 1}
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_a_hub_snapshot_leaves_its_blobs_alone(is_in_place, tmp_path):
+    blobs, snapshot = genai_folder(tmp_path / "repo/blobs"), tmp_path / "repo/snapshots/abc"
+    snapshot.mkdir(parents=True)
+    for blob in blobs.iterdir():
+        (snapshot / blob.name).symlink_to(f"../../blobs/{blob.name}")
+    before, out = contents(blobs), snapshot if is_in_place else tmp_path / "out"
+    glufuse.optimize(snapshot, out)
+    assert contents(blobs) == before
+    assert is_fused(out / "model.onnx")
+    assert (out / "tokenizer.json").is_symlink() == is_in_place
+
+
+def test_other_links_stay_links(source, tmp_path):
+    (tmp_path / "private").write_text("secret")
+    (source / "notes").symlink_to("../private")
+    (source / "latest").symlink_to("onnx")
+    glufuse.optimize(source, tmp_path / "deep/out")
+    assert (tmp_path / "deep/out/notes").readlink() == tmp_path / "private"
+    assert (tmp_path / "deep/out/latest").readlink() == Path("onnx")
+
+
+CONFIGS = {
+    "indented": json.dumps(CONFIG, indent=4),
+    "from Windows": "\ufeff"
+    + json.dumps(CONFIG, indent="\t", ensure_ascii=False).replace("\n", "\r\n"),
+    "compact": json.dumps(CONFIG, separators=(",", ":")),
+    "empty options": with_options(),
+    "no options": '{"model": {"decoder": {"filename": "./model.onnx", "x": "}{\\""}}}',
+}
+
+
+@pytest.mark.parametrize("text", CONFIGS.values(), ids=CONFIGS)
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_genai_gains_the_library_and_restore_takes_it_away(text, is_in_place, tmp_path):
+    source = genai_folder(tmp_path / "in", text)
+    before, expected = contents(source), config_in(source)
+    out, back = (source, source) if is_in_place else (tmp_path / "out", tmp_path / "back")
+    for _ in range(2):
+        assert "onnxruntime-genai as before" in glufuse.optimize(source, out).next_step
+    expected["model"]["decoder"].setdefault("session_options", {})["custom_ops_library"] = LIBRARY
+    assert config_in(out) == expected
+    assert (out / LIBRARY).read_bytes() == Path(glufuse.library_path()).read_bytes()
+    assert cli.as_json("restore", out, back) == {"restored": 1}
+    assert contents(back).keys() == before.keys()
+    assert contents(back)["genai_config.json"] == text.encode()
+
+
+def test_each_part_with_options_of_its_own_gets_the_library(tmp_path):
+    config = json.loads(with_options(custom_ops_library=f"/old/{LIBRARY}"))
+    config["model"]["encoder"] = {"filename": "e.onnx"}
+    config["model"]["decoder"]["pipeline"] = [
+        {"head": {"filename": "h.onnx", "session_options": {}}}
+    ]
+    glufuse.optimize(genai_folder(tmp_path / "sub", json.dumps(config)).parent, tmp_path)
+    parts, ours = config_in(tmp_path / "sub")["model"], {"custom_ops_library": LIBRARY}
+    assert parts["decoder"]["session_options"] == ours
+    assert parts["decoder"]["pipeline"][0]["head"]["session_options"] == ours
+    assert parts["encoder"] == {"filename": "e.onnx"}
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"custom_ops_library": "libother.so"}, "loads only one"),
+        ({"provider_options": [{"cuda": {}}]}, "runs it on cuda"),
+    ],
+)
+def test_a_model_that_genai_would_run_more_slowly_is_left(options, reason, tmp_path):
+    before = contents(genai_folder(tmp_path, with_options(**options)))
+    assert reason in str(glufuse.optimize(tmp_path, tmp_path))
+    assert contents(tmp_path) == before
+
+
+def test_a_single_file_in_a_genai_folder_says_what_is_left_to_do(tmp_path):
+    path = genai_folder(tmp_path) / "model.onnx"
+    printed = cli.glufuse("optimize", path, path).stdout
+    assert f"Next: run `glufuse optimize {tmp_path} {tmp_path}`" in printed
+    assert config_in(tmp_path) == CONFIG
+    glufuse.optimize(tmp_path, tmp_path)
+    assert "as before" in glufuse.optimize(path, path).next_step
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "other.onnx", "onnx/weights.bin", "modules.json"])
+def test_an_output_with_unrelated_files_is_refused(source, name, tmp_path):
+    (tmp_path / "out/onnx").mkdir(parents=True)
+    (tmp_path / "out" / name).write_text("mine")
+    cli.assert_error(cli.glufuse("optimize", source, tmp_path / "out"), f"holds '{name}'")
+    assert contents(tmp_path / "out") == {name: b"mine"}
+
+
+def test_an_earlier_result_follows_its_source(source, tmp_path):
+    glufuse.optimize(source, tmp_path / "out")
+    (source / "modules.json").write_text("changed")
+    glufuse.optimize(source, tmp_path / "out")
+    assert (tmp_path / "out/modules.json").read_text() == "changed"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("z.onnx", "version https://git-lfs", "z.onnx' is a Git LFS pointer"),
+        ("onnx/model.onnx_data", "", "onnx/model.onnx: the data file"),
+        ("genai_config.json", "{", "is not JSON"),
+        ("genai_config.json", "[]", "has no model.decoder"),
+    ],
+)
+@pytest.mark.parametrize("out", ["in", "out"])
+def test_a_bad_file_stops_it_before_anything_is_written(source, name, content, cause, out):
+    (source / name).write_text(content)
+    before = contents(source.parent)
+    cli.assert_error(cli.glufuse("optimize", source, source.parent / out), cause)
+    assert contents(source.parent) == before
+
+
+def test_a_folder_needs_models_and_a_folder_to_go_to(source, tmp_path):
+    with pytest.raises(GlufuseError, match=r"holds no \.onnx file"):
+        glufuse.optimize(source / "1_Pooling", None)
+    with pytest.raises(GlufuseError, match="it is a file"):
+        glufuse.optimize(source, source / "modules.json")
+
+
+@pytest.mark.parametrize("out", ["in", "empty", "new"])
+@pytest.mark.parametrize("operation", [glufuse.optimize, glufuse.restore])
+def test_a_kill_at_any_rename_leaves_usable_models(operation, out, tmp_path, monkeypatch):
+    """Each copy is the disk as a kill would leave it. Running again then finishes the work."""
+    live, copies, replace = tmp_path / "live", [], os.replace
+    genai_folder(live / "in")
+    (live / "empty").mkdir()
+    if operation is glufuse.restore:
+        glufuse.optimize(live / "in", live / "in")
+
+    def copy_and_replace(*paths):
+        copies.append(shutil.copytree(live, tmp_path / str(len(copies))))
+        replace(*paths)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", copy_and_replace)
+        operation(live / "in", live / out)
+    assert len(copies) > 3
+    for copy in copies:
+        for folder in (copy / "in", copy / out):
+            if (folder / "model.onnx").exists():
+                named = "custom_ops_library" in str(config_in(folder))
+                assert is_fused(folder / "model.onnx") <= named <= (folder / LIBRARY).exists()
+        operation(copy / "in", copy / out)
+        assert is_fused(copy / out / "model.onnx") == (operation is glufuse.optimize)
+        assert config_in(copy / out) == config_in(live / out)
+
+
+def test_bench_and_verify_take_a_result_inside_its_source(tmp_path):
+    shutil.copy(decoders.LLAMA, tmp_path)
+    glufuse.optimize(tmp_path, tmp_path / "fast", everywhere=True)
+    assert len(cli.as_json("verify", tmp_path, tmp_path / "fast")["models"]) == 1
