@@ -74,7 +74,7 @@ def measure_scaling(folder: Path) -> None:
 
 
 def write_huge(path: Path, total_bytes: int) -> None:
-    """Float32 blocks of 4096x14336, which no 16-bit type holds."""
+    """Float32 MLPs of 4096x14336, which no 16-bit type holds."""
     width, hidden, random = 4096, 14336, np.random.default_rng(0)
     layers = -(-total_bytes // (12 * width * hidden))
     step = "a{n} = MatMul(x{n}, g{n}) b{n} = MatMul(x{n}, u{n}) s{n} = Sigmoid(a{n})"
@@ -106,7 +106,7 @@ def main() -> None:
         onnx.save(onnx.load(source), folder / "inline.onnx")
         measure("SmolLM2-135M, inline weights", folder / "inline.onnx", folder / "out.onnx")
         write_huge(folder / "huge.onnx", 5 * GB)
-        title = "4096x14336 blocks, address space capped at 2 GB"
+        title = "4096x14336 MLPs, address space capped at 2 GB"
         measure(title, folder / "huge.onnx", folder / "out.onnx", 2 * GB)
         faults = [run(path, folder / "out.onnx") for path in sorted(FAULTS.glob("*.onnxtxt"))]
         seconds, peak = map(max, zip(*faults, strict=True))

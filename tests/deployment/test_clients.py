@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -58,15 +57,6 @@ def drop_functions(path):
     path.write_bytes(model.SerializeToString())
 
 
-def deploy_for_genai(folder):
-    assert cli.glufuse("optimize", folder / "model.onnx", folder / "model.onnx").returncode == 0
-    assert cli.glufuse("library", "--copy-to", folder).returncode == 0
-    config = json.loads((folder / "genai_config.json").read_text())
-    config["model"]["decoder"]["session_options"]["custom_ops_library"] = "libglufuse.so"
-    (folder / "genai_config.json").write_text(json.dumps(config))
-    drop_functions(folder / "model.onnx")
-
-
 def generate_with_genai(folder, *, in_every_way):
     """The first logits, and some texts."""
     genai = module("onnxruntime_genai")
@@ -105,9 +95,10 @@ def test_onnxruntime_genai(exported, name, tmp_path):
     """In float32 also across a rewind, for a batch of unequal prompts, and in a beam search."""
     # In 4 bits, rounding rows to 8 soon tips a close choice the other way.
     folder, is_exact = tmp_path / "model", "int4" not in name
-    shutil.copytree(exported(name).parent, folder)
-    expected, before = generate_with_genai(folder, in_every_way=is_exact)
-    deploy_for_genai(folder)
+    expected, before = generate_with_genai(exported(name).parent, in_every_way=is_exact)
+    glufuse.optimize(exported(name).parent, tmp_path / "elsewhere")
+    (tmp_path / "elsewhere").rename(folder)
+    drop_functions(folder / "model.onnx")
     actual, after = generate_with_genai(folder, in_every_way=is_exact)
     models.assert_close([actual], [expected], 1e-4 if is_exact else 0.1)
     if is_exact:
@@ -139,7 +130,9 @@ def test_optimum(tmp_path):
     )
     before = subprocess.check_output([python, "-c", OPTIMUM, tmp_path], text=True)
     path = tmp_path / "model.onnx"
-    assert glufuse.optimize(path, path).counts == {"MLP": 30, "Linear": 62, "Attention": 30}
+    report = glufuse.optimize(tmp_path, tmp_path)
+    assert report.counts == {"MLP": 30, "Linear": 62, "Attention": 30}
+    assert "Optimum's from_pretrained" in report.next_step
     drop_functions(path)
     after = subprocess.check_output(
         [python, "-c", OPTIMUM, tmp_path, glufuse.library_path()], text=True

@@ -13,6 +13,7 @@ import glufuse
 from glufuse import files
 from glufuse.runtime import library
 from glufuse.runtime.inputs import make_inputs
+from glufuse.runtime.slots import slots_of
 
 PROMPT = "The most important idea in computer science is"
 OPENINGS = ["Once upon a time", "The history of navigation", "To bake bread, first", "In physics,"]
@@ -67,9 +68,37 @@ def test_every_site_fuses_and_verifies(exported, optimized, name, counts, glu):
             glu: counts["MLP"]
         }
     fused, report = optimized(name)
-    assert (report.counts, report.warnings) == (counts, [])
+    assert (report.counts, report.warnings, report.lossless) == (counts, [], True)
+    assert report.coverage > 0.99
     verified = cli.glufuse("verify", path, fused)
     assert verified.returncode == 0, verified.stdout + verified.stderr
+    print(name, *verified.stdout.splitlines()[:3], sep="\n")
+
+
+def test_verify_tells_4_bits_from_8(exported):
+    paths = exported("smollm2-genai-int4"), exported("smollm2-genai-int8")
+    result = cli.as_json("verify", *paths, status=1)
+    print(f"4 bits against 8: {result['top1_agreement']:.1%}, {result['kl_divergence']:.1e}")
+    assert not result["prefill"]["passed"] and not result["decode"]["passed"]
+
+
+@pytest.mark.parametrize("layer", [7, 20])
+def test_verify_finds_one_broken_layer_in_4_bits(exported, optimized, layer, tmp_path):
+    """Its MLP gives nothing."""
+    model = ir.load(optimized("smollm2-genai-int4")[0])
+    node = [node for node in model.graph if "MLP" in node.op_type][layer]
+    node.attributes["scale_2"] = ir.AttrTensor("scale_2", ir.tensor(np.array(0, np.float32)))
+    ir.save(ir.external_data.load_to_model(model), tmp_path / "broken.onnx")
+    result = cli.as_json(
+        "verify", exported("smollm2-genai-int4"), tmp_path / "broken.onnx", status=1
+    )
+    print(f"layer {layer} broken: {result['top1_agreement']:.1%}, {result['kl_divergence']:.1e}")
+    assert not result["prefill"]["passed"]
+
+
+def test_bench_binds_genais_cache_as_one_buffer(exported, optimized):
+    for path in (exported("smollm2-genai-int4"), optimized("smollm2-genai-int4")[0]):
+        assert sum(slot.grows_in_place for slot in slots_of(files.load(path).model)) == 2 * 30
 
 
 @pytest.mark.parametrize(
@@ -181,7 +210,13 @@ def test_whispers_merged_decoder_holds_each_weight_once(exported, tmp_path):
     path = exported("whisper-decoder").with_name("decoder_model_merged.onnx")
     assert glufuse.optimize(path, tmp_path / "fused.onnx").counts["MLP"] == 2 * 4
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 0.55 * path.stat().st_size
-    assert cli.glufuse("verify", path, tmp_path / "fused.onnx").returncode == 0
+    assert cli.as_json("verify", path, tmp_path / "fused.onnx")["warnings"] == []
+    model = ir.load(tmp_path / "fused.onnx")
+    (choice,) = (node for node in model.graph if node.op_type == "If")
+    node = next(node for node in choice.attributes["else_branch"].value if "MLP" in node.op_type)
+    node.attributes["scale_1"] = ir.AttrTensor("scale_1", ir.tensor(np.array(1.1, np.float32)))
+    ir.save(model, tmp_path / "broken.onnx")
+    assert cli.glufuse("verify", path, tmp_path / "broken.onnx").returncode == 1
 
 
 @pytest.mark.parametrize(("name", "count"), [("yolov8n", 66), ("efficientnet-b0", 98)])

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import importlib.resources
 import json
-import platform
+import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,9 +23,9 @@ from glufuse.files import copying
 from glufuse.shapes.known import Array
 
 LIBRARY_NAMES = {
-    "Linux": "libglufuse.so",
-    "Windows": "libglufuse.dll",
-    "Darwin": "libglufuse.dylib",
+    "linux": "libglufuse.so",
+    "win32": "libglufuse.dll",
+    "darwin": "libglufuse.dylib",
 }
 FATAL_ONLY = 4
 # Loadable by every ONNX Runtime that we support.
@@ -34,7 +34,7 @@ SAFE_IR_VERSION = 10
 
 def library_path() -> str:
     """The custom-op library, for `SessionOptions.register_custom_ops_library`."""
-    name = LIBRARY_NAMES.get(platform.system(), LIBRARY_NAMES["Linux"])
+    name = LIBRARY_NAMES.get(sys.platform, LIBRARY_NAMES["linux"])
     library = importlib.resources.files("glufuse") / name
     if not library.is_file():
         raise GlufuseError("the native library is missing; install glufuse with pip to build it")

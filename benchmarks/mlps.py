@@ -113,7 +113,7 @@ def main() -> None:
     limits = harness.measure_limits()
     print("Limits: {:.0f} GB/s, {:.0f} GFLOP/s, {:.0f} GOP/s".format(*(x / 1e9 for x in limits)))
     peer = ["OpenVINO"] if options.openvino else []
-    harness.header("Block", "Rows", "Stock, a block", "Speed-up", "Rate, share of limit", *peer)
+    harness.header("Size", "Rows", "Stock, one MLP", "Speed-up", "Rate, share of limit", *peer)
     for text in options.sizes:
         depth, width = map(int, text.split("x"))
         measure((depth, width), options, limits)
