@@ -94,6 +94,9 @@ def measure(case: Case, root: Path, with_openvino: bool) -> list[dict[str, Any]]
             shares = [
                 f"{size.resident_bytes / before.resident_bytes:.2f}" for size in (after, without)
             ]
+            if "images" in feeds:
+                plain = harness.runner(harness.session(fused, plugin=False), feeds)
+                shares[1] += f"; {harness.compare(baseline, plain).speedup:.2f}x"
             peer = f"{harness.compare(baseline, openvino(feeds)).speedup:.2f}x" if openvino else ""
             resident = f"{shares[0]} of {before.resident_bytes / 1e6:.0f} MB"
             harness.row(case.title, work, *harness.times(result), resident, shares[1], peer)
