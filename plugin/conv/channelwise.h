@@ -6,17 +6,19 @@
 
 namespace glufuse {
 
+// Few pixels are divided by their channels too, in whole cache lines at every vector width.
+constexpr size_t kFewOutputs = 16, kStripChannels = 64;
+
 // Calls body(run, windows, channel) on parts that cover the output. `windows` lacks only weights
 // and a divisor, and starts at `channel`.
 template <class Body>
 void ForEachWindows(Context& context, const Piece& image, size_t batches, const Window& window,
                     float* out, Body body) {
-  // Few pixels are divided by their channels too, in whole cache lines at every vector width.
-  constexpr size_t kFewPixels = 16, kStrip = 64;
   // The results of a part stay in the L1 cache for whatever the body does next.
   constexpr size_t kPartFloats = 2048, kLeastPartPixels = 4;
   const size_t pixels = batches * window.OutputArea();
-  const size_t strip = pixels < kFewPixels ? std::min(kStrip, image.channels) : image.channels;
+  const size_t strip =
+      pixels < kFewOutputs ? std::min(kStripChannels, image.channels) : image.channels;
   const size_t strips = CeilDiv(image.channels, strip), items = strips * pixels;
   const size_t part = RoundUp(CeilDiv(kPartFloats, strip), kLeastPartPixels);
   const size_t cost = strip * (1 + window.Area() / kAdditionsPerElement);

@@ -20,15 +20,22 @@ class Depthwise final : public Convolver {
   void Run(Context& context, const Convolution& convolution) const override {
     const Axis& x = convolution.window.x;
     const Slide slide = x.dilation == 1 ? kernels_.slide_for(x.kernel, x.stride) : nullptr;
-    if (slide && x.input && convolution.window.y.input && x.output >= kLeastSlidingPixels)
-      return ByLines(context, convolution, slide);
+    if (slide && SuitsLines(convolution)) return ByLines(context, convolution, slide);
     ByRuns(context, convolution);
   }
 
  private:
-  static constexpr size_t kLeastSlidingPixels = 4;
+  static constexpr size_t kLeastSlidingPixels = 4, kEnoughLines = 16;
   // A smaller input is still in the L2 caches, and prefetching only takes lines from another core.
   static constexpr size_t kCachedFloats = 1 << 18;
+
+  // A few long lines would leave threads idle.
+  static bool SuitsLines(const Convolution& convolution) {
+    const Axis &y = convolution.window.y, &x = convolution.window.x;
+    const size_t lines = convolution.batches * y.output;
+    const bool divides = lines >= std::min(kEnoughLines, x.output / kEnoughLines);
+    return divides && x.input && y.input && x.output >= kLeastSlidingPixels;
+  }
 
   void ByLines(Context& context, const Convolution& convolution, Slide slide) const {
     const Window& window = convolution.window;

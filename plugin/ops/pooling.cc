@@ -34,7 +34,7 @@ class Pooling : public Kernel {
                          x.shape[3]};
     float* out = static_cast<float*>(context.Output(shape));
     if (ElementCount(shape) == 0) return;
-    if (pool_ == Pool::kGlobalAverage && BandsOf(image, window) > 1) {
+    if (pool_ == Pool::kGlobalAverage && BandsPay(image, window, size_t(x.shape[0]))) {
       for (size_t batch = 0; batch < size_t(x.shape[0]); ++batch) {
         AverageByBands(context, image, window, batch, out + batch * image.channels);
       }
@@ -53,6 +53,12 @@ class Pooling : public Kernel {
   static size_t BandsOf(const Piece& image, const Window& window) {
     const size_t tasks = window.Area() * image.channels / kElementsPerTask;
     return std::min({tasks, kMostBands, window.y.kernel, kBandFloats / image.channels});
+  }
+
+  // Unless the batch and the channels make far more tasks.
+  static bool BandsPay(const Piece& image, const Window& window, size_t batches) {
+    const size_t bands = BandsOf(image, window);
+    return bands > 1 && 2 * bands > batches * CeilDiv(image.channels, kStripChannels);
   }
 
   // Bands of lines are read in order, and mostly by the thread that wrote them.

@@ -101,6 +101,11 @@ def test_sixteen_threads_have_work(any_kernel, name):
     assert min(LAYERS[name].run(any_kernel, LAYERS[name].feeds(80, 80, batch=1)).tasks) >= 16
 
 
+def test_sixteen_threads_have_work_on_one_long_line(any_kernel):
+    layer = LAYERS["depthwise"]
+    assert layer.run(any_kernel, layer.feeds(1, 2000, batch=1)).tasks[0] >= 16
+
+
 @pytest.mark.parametrize("name", ["in place", "Winograd", "depthwise"])
 def test_a_residual_broadcasts_either_way(any_kernel, name):
     layer = LAYERS[name]
@@ -145,8 +150,11 @@ def test_pools(kernel, pool):
     model, random = alone(models.fuse(original)[0], 1), np.random.default_rng(0)
     sizes = list(zip((1, 16, 125, 130, 64), SIDES, strict=True))
     if "Global" in pool:  # in bands of lines
-        sizes += [(3, (101, 173)), (35, (95, 93)), (1200, (9, 15)), (4097, (4, 4)), (8, (2, 9000))]
+        sizes += [(3, (101, 173)), (35, (95, 93)), (300, (19, 15)), (4097, (4, 4)), (8, (2, 9000))]
+        assert len(kernel.run(model, np.zeros((64, 14, 14, 192), "f4")).tasks) == 1
     for channels, sides in sizes:
         x = random.standard_normal((2, channels, *sides), "f4") - 3
         expected = channels_last(POOLS[pool](x.astype(np.float64)))
-        assert models.error(kernel(model, channels_last(x)), expected) < 1e-6
+        # The rounding of a float32 sum grows with the root of its length.
+        limit = max(1e-6, 5e-8 * np.prod(sides) ** 0.5) if "Global" in pool else 1e-6
+        assert models.error(kernel(model, channels_last(x)), expected) < limit

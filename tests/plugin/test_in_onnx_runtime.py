@@ -159,10 +159,11 @@ def test_many_runs_and_sessions_leak_nothing():
 
 
 @pytest.mark.skipif(SANITIZE or sys.platform != "linux", reason="reads the released ELF file")
-def test_library_exports_only_its_entry_point_and_needs_no_python():
+def test_library_exports_only_its_entry_points_and_needs_no_python():
     path = glufuse.library_path()
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", path], text=True)
-    assert [line.split()[-1] for line in symbols.splitlines()] == ["RegisterCustomOps"]
+    names = [line.split()[-1] for line in symbols.splitlines()]
+    assert names == ["GlufuseInstructionSet", "RegisterCustomOps"]
     needed = subprocess.check_output(["readelf", "-d", path], text=True)
     assert "libpython" not in needed
     assert "libonnxruntime" not in needed
