@@ -171,6 +171,11 @@ def test_a_pad_that_no_window_can_do_stays(nodes, tmp_path):
     assert_faithful(original, fused, tmp_path)
 
 
+def test_a_pad_that_names_an_axis_twice_stays():
+    body = "twins = Constant<value_ints=[2,-2]>() p = Pad(t, four, naught, twins) y = Conv(p, w3)"
+    assert others(models.fuse(graph(SWISH + body))[0])["Pad"] == 1
+
+
 def test_pads_as_pytorchs_tracer_works_them_out(tmp_path):
     """From the last axis back, in pairs."""
     body = """n = Constant<value_ints=[4]>() pairs = Constant<value_ints=[-1, 2]>()

@@ -14,7 +14,7 @@ from glufuse.formats.store import Store
 from glufuse.graphs import op_name
 from glufuse.refusals import Refused
 
-_LOOKUPS = {op: matrix_format for matrix_format in FORMATS for op in matrix_format.LOOKUPS}
+_LOOKUPS = {op for matrix_format in FORMATS for op in matrix_format.LOOKUPS}
 _INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 
 
@@ -24,8 +24,9 @@ def find(
     for node in facts.nodes:
         if op_name(node) not in _LOOKUPS or node in claimed or len(node.outputs) != 1:
             continue
+        formats = (each for each in FORMATS if op_name(node) in each.LOOKUPS)
         try:
-            lookup = _LOOKUPS[op_name(node)].read_lookup(facts, node)
+            lookup = next(filter(None, (each.read_lookup(facts, node) for each in formats)), None)
         except Refused:
             continue
         if lookup is None:

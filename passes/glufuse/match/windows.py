@@ -91,6 +91,8 @@ def padded(facts: Facts, node: ir.Node, window: Window) -> Window | None:
         return None
     if len(counts) != 2 * len(axes) or not all(-RANK <= axis < RANK for axis in axes):
         return None
+    if len({axis % RANK for axis in axes}) != len(axes):
+        return None
     ends = np.zeros((2, RANK), np.int64)
     ends[:, list(axes)] = np.reshape(counts, (2, -1))
     room = _MOST_SIDE - np.reshape(window.pads, (2, 2))
