@@ -14,7 +14,7 @@ from glufuse.folder_work import FolderWork, naming
 from glufuse.fuse import fuse
 from glufuse.graphs import holds_fused_nodes
 from glufuse.options import Keywords, Options
-from glufuse.report import Progress, Report, silent, total_of
+from glufuse.report import KEEP_THE_ORIGINAL, Progress, Report, silent, total_of
 from glufuse.rewrite.restore import restore_model
 
 StrPath = str | os.PathLike[str]
@@ -65,7 +65,13 @@ def _optimize_folder(work: FolderWork, options: Options) -> Report:
         for model in work.tree.models:
             with naming(model):
                 reports[model.as_posix()] = _optimize_member(work, model, options)
-    return total_of(reports)
+    total = total_of(reports)
+    total.warnings += work.tree.warnings
+    # genai's own models say best what its folder needs.
+    for model in filter(work.config_of, work.tree.models):
+        if (step := reports[model.as_posix()].next_step) != KEEP_THE_ORIGINAL:
+            total.next_step = step
+    return total
 
 
 def _optimize_member(work: FolderWork, model: Path, options: Options) -> Report:
@@ -73,15 +79,21 @@ def _optimize_member(work: FolderWork, model: Path, options: Options) -> Report:
     if config and config.obstacle:
         report = fuse_loaded(loaded.model, options.skipping_all())
         report.why_nothing = f"It is left as it is: {config.obstacle}"
+        return _saved(work, model, loaded, report)
+    report = fuse_loaded(loaded.model, options, work.progress_of(model))
+    if not holds_fused_nodes(loaded.model):
+        return _saved(work, model, loaded, report)
+    if config is None:
+        report.next_step = advice.for_folder(work.tree.root)
+    elif report.sites or work.is_writing:
+        report.next_step = advice.GENAI_IS_READY
+        work.add_library(config)  # first, so that genai never runs the model without it
     else:
-        report = fuse_loaded(loaded.model, options, work.progress_of(model))
-        if holds_fused_nodes(loaded.model):
-            report.next_step = (
-                advice.GENAI_IS_READY if config else advice.for_folder(work.tree.root)
-            )
-            # First, so that at no time would genai run the model without it.
-            if config:
-                work.add_library(config)
+        report.next_step = advice.for_file(work.tree.root / model, None)
+    return _saved(work, model, loaded, report)
+
+
+def _saved(work: FolderWork, model: Path, loaded: files.Loaded, report: Report) -> Report:
     report.warnings += work.save(model, loaded, has_changed=bool(report.sites))
     return report
 

@@ -65,7 +65,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
                 kwargs.get("disabled_optimizers")
             )
             if caller.runs_on_cpu(providers, provider_options):
-                folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
+                folder = Path(cache_dir).expanduser().absolute() if cache_dir else None
                 try:
                     if fused := self._optimize(path_or_bytes, caller, folder):
                         path_or_bytes = str(fused)

@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 import pytest
 from support import cli, decoders, models
+from support.blocks import Block
 from support.decoders import BLOCK, CONFIG, genai_folder
 
 import glufuse
@@ -93,7 +94,9 @@ def test_other_links_stay_links(source, tmp_path):
     (tmp_path / "private").write_text("secret")
     (source / "notes").symlink_to("../private")
     (source / "latest").symlink_to("onnx")
-    glufuse.optimize(source, tmp_path / "deep/out")
+    (source / "shared").symlink_to(genai_folder(tmp_path / "store"))
+    (warning,) = glufuse.optimize(source, tmp_path / "deep/out").warnings
+    assert "'shared' is a link" in warning
     assert (tmp_path / "deep/out/notes").readlink() == tmp_path / "private"
     assert (tmp_path / "deep/out/latest").readlink() == Path("onnx")
 
@@ -155,7 +158,10 @@ def test_a_single_file_in_a_genai_folder_says_what_is_left_to_do(tmp_path):
     printed = cli.glufuse("optimize", path, path).stdout
     assert f"Next: run `glufuse optimize {tmp_path} {tmp_path}`" in printed
     assert config_in(tmp_path) == CONFIG
-    glufuse.optimize(tmp_path, tmp_path)
+    assert "Next: run" in str(glufuse.optimize(tmp_path, None))
+    assert "genai will not get" in cli.as_json("bench", path, path, "--seconds", "0")["warnings"][0]
+    shutil.copy(decoders.LLAMA, tmp_path / "larger.onnx")
+    assert "as before" in glufuse.optimize(tmp_path, tmp_path, everywhere=True).next_step
     assert "as before" in glufuse.optimize(path, path).next_step
 
 
@@ -172,6 +178,45 @@ def test_an_earlier_result_follows_its_source(source, tmp_path):
     (source / "modules.json").write_text("changed")
     glufuse.optimize(source, tmp_path / "out")
     assert (tmp_path / "out/modules.json").read_text() == "changed"
+
+
+def test_an_edit_to_the_result_is_not_undone(source, tmp_path):
+    glufuse.optimize(source, tmp_path / "out")
+    (tmp_path / "out/.DS_Store").write_text("litter")
+    (tmp_path / "out/modules.json").write_text("tuned")
+    with pytest.raises(GlufuseError, match=r"'modules\.json', which differs"):
+        glufuse.optimize(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "other",
+    [Block((32, 64, 32), seed=1).model(), models.fuse(Block().model())[0]],
+    ids=["weights", "sizes"],
+)
+def test_another_model_of_the_same_name_is_refused(other, source, tmp_path):
+    (tmp_path / "out/onnx").mkdir(parents=True)
+    onnx.save(other, tmp_path / "out/onnx/inline.onnx")
+    with pytest.raises(GlufuseError, match=r"inline\.onnx', which is not from"):
+        glufuse.optimize(source, tmp_path / "out")
+
+
+def test_a_changed_configuration_arrives_with_the_library_in_it(tmp_path):
+    glufuse.optimize(genai_folder(tmp_path / "in"), tmp_path / "out")
+    (tmp_path / "in/genai_config.json").write_text(with_options(log_id="new"))
+
+    def interrupt(step, done, total):
+        if step.startswith("Loading"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        glufuse.optimize(tmp_path / "in", tmp_path / "out", progress=interrupt)
+    options = config_in(tmp_path / "out")["model"]["decoder"]["session_options"]
+    assert options == {"custom_ops_library": LIBRARY, "log_id": "new"}
+
+
+def test_a_sessions_cache_is_no_part_of_the_folder(tmp_path):
+    glufuse.InferenceSession(genai_folder(tmp_path) / "model.onnx", cache_dir=tmp_path / "kept")
+    assert list(glufuse.optimize(tmp_path, None).models) == ["model.onnx"]
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,7 @@ def test_seeded_inputs_suit_a_decoder(total):
     ("given", "past"),
     [
         ({"input_ids": (3, 5)}, 0),
+        ({"attention_mask": (3, 5)}, 0),
         ({"input_ids": (3, 5), "attention_mask": (3, 12)}, 7),
         ({"input_ids": (3, 5), "past_key_values.0.key": (3, 2, 9, 8)}, 9),
     ],
@@ -77,7 +78,7 @@ def test_the_other_inputs_fit_those_that_are_given(given, past, tmp_path):
     }
     np.savez(tmp_path / "some.npz", **arrays)
     feeds = make_inputs(files.load(decoders.LLAMA).model, tmp_path / "some.npz", {}, 0)
-    np.testing.assert_array_equal(feeds["input_ids"], arrays["input_ids"])
+    assert all(np.array_equal(feeds[name], array) for name, array in arrays.items())
     assert feeds["attention_mask"].shape == (3, past + 5)
     assert feeds["position_ids"].tolist() == [list(range(past, past + 5))] * 3
     assert feeds["past_key_values.0.value"].shape == (3, 2, past, 8)
@@ -115,6 +116,26 @@ def test_both_branches_of_a_merged_decoder_run(broken, logits, tmp_path):
     if logits == "logits":
         assert result["decode"]["passed"] == (broken == "else")
         assert result["prefill"]["passed"] == (broken == "then")
+
+
+@pytest.mark.parametrize(
+    ("logit_scale", "cache_scale", "failing"),
+    [(1.01, 1.01, None), (1.2, 1.0, "prefill"), (1.0, 0.8, "present_key")],
+)
+def test_a_quantized_decoder(logit_scale, cache_scale, failing, tmp_path):
+    """Its predictions judge its logits, but not a cache that it never reads."""
+    signature = "(int64[N,S] input_ids) => (T[N,S,24] logits, T[N,S,24] present_key)"
+    body = """rows = Gather(table, input_ids) codes, step, zero = DynamicQuantizeLinear(rows)
+        x = DequantizeLinear(codes, step, zero) logits = Mul(x, a) present_key = Mul(x, b)"""
+    paths = tmp_path / "a.onnx", tmp_path / "b.onnx"
+    for path, (a, b) in zip(paths, [(1.0, 1.0), (logit_scale, cache_scale)], strict=True):
+        onnx.save(models.parse(signature, body, {"table": decoders.TABLE, "a": a, "b": b}), path)
+    result = as_json("verify", *paths, status=int(failing is not None))
+    verdicts = {output["name"]: output["passed"] for output in result["outputs"]}
+    verdicts["prefill"] = result["prefill"]["passed"]
+    assert [name for name, passed in verdicts.items() if not passed] == list(
+        filter(None, [failing])
+    )
 
 
 def test_both_branches_of_any_if_run(tmp_path):

@@ -76,6 +76,11 @@ class Config:
             self.text = json_text.add(self.text, _DECODER, _OPTIONS, _own_options(name))
         self._save()
 
+    def follow(self, other: Config) -> None:
+        """Takes the other's text, and keeps the library."""
+        self.text = other.text
+        self.add_library()
+
     def remove_library(self) -> None:
         self.forget_library()
         self._save()

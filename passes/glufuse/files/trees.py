@@ -14,6 +14,8 @@ from glufuse.files.reading import linked_folders
 
 # These describe the original's files, and can hold a second copy of them.
 _BOOKKEEPING = (".git", ".cache")
+# The usual mark of a cache, which ours has too.
+CACHE_TAG = "CACHEDIR.TAG"
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,18 @@ class Tree:
 
     def require_models(self) -> Tree:
         if not self.models:
-            raise GlufuseError(f"the folder '{self.root}' holds no .onnx file")
+            problem = f"the folder '{self.root}' holds no .onnx file"
+            raise GlufuseError("; ".join([problem, *self.warnings]))
         return self
+
+    @property
+    def warnings(self) -> list[str]:
+        real, found = self.root.resolve(), []
+        for other in self.others:
+            link = self.root / other
+            if link.is_dir() and not link.resolve().is_relative_to(real):
+                found.append(f"'{other}' is a link to another folder, which is not searched")
+        return found
 
     def carry(self, other: Path, destination: Path) -> None:
         """A hub snapshot's links become files. Any other link that leaves the folder stays a link,
@@ -69,7 +81,7 @@ def _walk(folder: Path, without: Path | None) -> Iterator[Path]:
             continue
         if path.is_symlink() or path.is_file():
             yield path
-        elif path.is_dir():
+        elif path.is_dir() and not (path / CACHE_TAG).exists():
             yield from _walk(path, without)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from glufuse.clients import advice, genai
 from glufuse.errors import GlufuseError
 from glufuse.report import Progress
 from glufuse.runtime import library, timing
@@ -53,6 +54,9 @@ def bench(pair: Pair, threads: int, seconds: float, progress: Progress) -> Measu
     seconds /= 1 + len(works)
     a, b = (functools.partial(run, feeds) for run in runs)
     comparison, phases, warnings = timing.compare(a, b, seconds, progress), {}, []
+    config = genai.config_of(pair.b.path)
+    if pair.b.is_fused and config and not config.has_library:
+        warnings.append(f"genai will not get B's speed: {advice.for_file(pair.b.path, None)}")
     for name, (length, past) in works.items():
         assert language is not None
         try:

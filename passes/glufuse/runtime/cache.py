@@ -15,6 +15,7 @@ import onnxruntime as ort
 
 from glufuse import files
 from glufuse.files import copying, folders, locks, references
+from glufuse.files.trees import CACHE_TAG
 from glufuse.options import Options
 from glufuse.report import Report, report_from_dict
 from glufuse.runtime.digests import Digests, digest_of, read_sealed, write_sealed
@@ -93,6 +94,7 @@ class Cache:
     def keep(self, loaded: files.Loaded, entry: Entry) -> Entry | None:
         """Returns it as it is kept, or None if the model changed while it was being read."""
         self._folder.mkdir(parents=True, exist_ok=True)
+        (self._folder / CACHE_TAG).write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
         with copying.staging(self._folder) as staging:
             (staged := staging / "new").mkdir()
             self._write(staged, loaded, entry)

@@ -119,10 +119,13 @@ class _Sizes:
             if cache.head_size:
                 self._sizes.setdefault(cache.symbol(-1), cache.head_size)
         self.past = 0
+        spans = [given[mask.name].shape[-1] for mask in masks if mask.name in given]
+        if caches and tokens and spans:
+            cached = self._sizes.get(caches[0].length_symbol, 0)
+            self._sizes.setdefault(tokens[0].length_symbol, max(spans[0] - cached, 1))
         new = self.shape(tokens[0])[1] if tokens else None
-        if caches and new is not None and tokens[0].name in given:
+        if caches and new is not None and (spans or tokens[0].name in given):
             # The caller's tokens start a text, unless their mask is longer than they are.
-            spans = [given[mask.name].shape[-1] for mask in masks if mask.name in given]
             for cache in caches:
                 self._sizes.setdefault(cache.length_symbol, max(max(spans, default=0) - new, 0))
         if caches:

@@ -12,6 +12,7 @@ from typing import Any
 from glufuse import files
 from glufuse.errors import GlufuseError, first_line, reading_a_model
 from glufuse.files.trees import Tree
+from glufuse.graphs import holds_fused_nodes
 from glufuse.runtime import library
 from glufuse.runtime.arithmetic import arithmetic_of
 from glufuse.runtime.inputs import Feeds, Inputs, read_arrays, require_taken
@@ -26,6 +27,7 @@ class Subject:
         model = files.load(path).model
         self.path, self.inputs = path, Inputs(model, dims, seed)
         self.outputs = [value.name or "" for value in model.graph.outputs]
+        self.is_fused = holds_fused_nodes(model)
         self.arithmetic = arithmetic_of(model)
         self.language = language_of(model, self.inputs)
 

@@ -18,7 +18,8 @@ from glufuse.shapes.known import Array
 _GENERATED_TOKENS, _DECODED_TOKENS, _WINDOW = 128, 32, 256
 # Without a cache, each token takes a run of all those before it.
 _UNCACHED_TOKENS = 48
-_LEAST_AGREEMENT = 0.75
+# A few tokens may all be close choices, so two are not held against a model.
+_LEAST_AGREEMENT, _FORGIVEN_TOKENS = 0.75, 2
 # The divergence may be this share of the first model's own from guessing evenly. That suits a
 # trained model, where the latter is about 8, and one whose logits are all small.
 _MOST_DIVERGENCE = 0.0025
@@ -68,7 +69,8 @@ class Phase:
         agreement, divergence = tally.agreements / tally.tokens, tally.divergence / tally.tokens
         divergence = math.inf if math.isnan(divergence) else max(divergence, 0)
         limit = _MOST_DIVERGENCE * tally.confidence / tally.tokens + 1e-9
-        passed = agreement >= _LEAST_AGREEMENT and divergence <= limit
+        agrees = tally.agreements + _FORGIVEN_TOKENS >= _LEAST_AGREEMENT * tally.tokens
+        passed = agrees and divergence <= limit
         return cls(tally.tokens, agreement, divergence, limit, tally.logit_error, passed)
 
 

@@ -20,7 +20,7 @@ from glufuse.runtime.predictions import Examiner, Predictions
 from glufuse.runtime.slots import Role
 
 # For the logits and the cache of a quantized language model, which its predictions judge instead.
-_GROSS_TOLERANCE = 1.0
+_GROSS_TOLERANCE = 0.4
 _FIRST_TOKEN = 1  # which many vocabularies keep for the start of a text
 
 
@@ -125,7 +125,9 @@ class _Verifier:
         return self._inputs.slots[name].role in (Role.CACHE, Role.MASK) or "position" in name
 
     def _limit_of(self, output: str) -> float:
-        is_judged = self._verdict.predictions and (output == LOGITS or "present" in output)
+        language, predictions = self._pair.a.language, self._verdict.predictions
+        is_read = language and any(output == cache.present for cache in language.caches)
+        is_judged = predictions and (output == LOGITS or is_read)
         is_quantized = self._is_default and self._limit == INTEGER_TOLERANCE
         return _GROSS_TOLERANCE if is_judged and is_quantized else self._limit
 
