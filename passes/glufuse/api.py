@@ -66,7 +66,7 @@ def _optimize_folder(work: FolderWork, options: Options) -> Report:
             with naming(model):
                 reports[model.as_posix()] = _optimize_member(work, model, options)
     total = total_of(reports)
-    total.warnings += work.tree.warnings
+    total.warnings += work.warnings
     # genai's own models say best what its folder needs.
     for model in filter(work.config_of, work.tree.models):
         if (step := reports[model.as_posix()].next_step) != KEEP_THE_ORIGINAL:

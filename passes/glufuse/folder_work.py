@@ -25,8 +25,10 @@ class FolderWork:
         places = [other.parent for other in self.tree.others if other.name == genai.CONFIG]
         self._configs = {place: genai.Config(source / place) for place in places}
         self._root: Path | None = None  # of the result, while it is written
+        self.warnings = self.tree.warnings
         if destination and not self._is_in_place and destination.is_dir():
-            require_related(self.tree, trees.Tree.read(destination))
+            for name in require_related(self.tree, trees.Tree.read(destination)):
+                self.warnings.append(f"'{destination / name}' is replaced by the input's newer one")
         for model in self.tree.models if destination and len(self.tree.models) > 1 else ():
             with naming(model):
                 self.load(model)
@@ -79,7 +81,8 @@ class FolderWork:
 
     def _carry(self, other: Path, root: Path) -> None:
         old = genai.config_of(root / other) if other.name == genai.CONFIG else None
-        if old and old.has_library:  # which the models there need at all times
+        # The models there need the library at all times, unless they are about to be plain.
+        if old and old.has_library and not self._configs[other.parent].obstacle:
             old.follow(self._configs[other.parent])
         else:
             self.tree.carry(other, root)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import filecmp
+import hashlib
 import re
-from collections.abc import Iterator
+from collections import Counter
 from pathlib import Path
+from typing import NoReturn
 
 import onnx_ir as ir
 
@@ -13,24 +15,55 @@ from glufuse import files
 from glufuse.clients import genai
 from glufuse.errors import GlufuseError, writing
 from glufuse.files import folders
+from glufuse.files.tensors import map_tensors
 from glufuse.files.trees import Tree
 from glufuse.graphs import holds_fused_nodes
+from glufuse.report import silent
+from glufuse.rewrite.restore import restore_model
 from glufuse.runtime.library import LIBRARY_NAMES
 
 _DATA_SUFFIX = r"(\.\d+)?[._]data(\.next\d*)?"
-# File managers leave these.
-_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
+# Ours, and what file managers leave.
+_DISPOSABLE = (*LIBRARY_NAMES.values(), ".DS_Store", "Thumbs.db", "desktop.ini")
 
 
-def require_related(source: Tree, existing: Tree) -> None:
-    for stranger, why in _strangers(source, existing):
+def require_related(source: Tree, existing: Tree) -> list[Path]:
+    """Returns the files of an earlier result that differ from the source's, and are older."""
+
+    def refuse(name: Path, why: str) -> NoReturn:
         raise GlufuseError(
-            f"cannot write to '{existing.root}': it holds '{stranger}', which {why} "
+            f"cannot write to '{existing.root}': it holds '{name}', which {why} "
             f"'{source.root}'; choose a new or empty folder"
         )
+
+    is_a_result, changed = False, []
+    for name in existing.models:
+        if name not in source.models:
+            refuse(name, "is not from")
+        if (theirs := _read(existing.root / name)) is None:
+            refuse(name, "is damaged or is not from")
+        ours = files.load(source.root / name).model
+        if not _have_one_interface(ours, theirs):
+            refuse(name, "has other inputs or outputs than the one in")
+        if holds_fused_nodes(theirs):
+            is_a_result = True
+        elif not _is_plain_copy(ours, theirs):
+            changed.append(name)
+    for name in existing.others:
+        if name not in source.others:
+            if not _may_be_left(name, source):
+                refuse(name, "is not from")
+        elif name.name in _DISPOSABLE or not (existing.root / name).is_file():
+            continue
+        elif not is_same_file(source.root / name, existing.root / name):
+            changed.append(name)
+    for name in changed:
+        if not is_a_result or not _is_newer(source.root / name, existing.root / name):
+            refuse(name, "differs from the one in")
     for model in source.models:
         if folders.entry(existing.root / model) in folders.link_chain(source.root / model):
             raise GlufuseError(f"cannot write '{existing.root / model}': the input links to it")
+    return changed
 
 
 def is_same_file(first: Path, second: Path) -> bool:
@@ -48,24 +81,8 @@ def is_same_file(first: Path, second: Path) -> bool:
     return len(texts) == 1
 
 
-def _strangers(source: Tree, existing: Tree) -> Iterator[tuple[Path, str]]:
-    is_a_result = False
-    for name in existing.models:
-        model = _read(existing.root / name) if name in source.models else None
-        if model is None or not _are_versions(files.load(source.root / name).model, model):
-            yield name, "is not from"
-        is_a_result |= model is not None and holds_fused_nodes(model)
-    for name in existing.others:
-        ours, theirs = source.root / name, existing.root / name
-        if name not in source.others:
-            if not _may_be_left(name, source):
-                yield name, "is not from"
-        elif name.name in (*_LITTER, *LIBRARY_NAMES.values()) or not theirs.is_file():
-            continue
-        elif not is_same_file(ours, theirs):
-            is_older = ours.is_file() and theirs.stat().st_mtime_ns <= ours.stat().st_mtime_ns
-            if not (is_a_result and is_older):
-                yield name, "differs from the one in"
+def _is_newer(first: Path, second: Path) -> bool:
+    return first.is_file() and first.stat().st_mtime_ns >= second.stat().st_mtime_ns
 
 
 def _read(path: Path) -> ir.Model | None:
@@ -75,29 +92,47 @@ def _read(path: Path) -> ir.Model | None:
         return None
 
 
-def _are_versions(first: ir.Model, second: ir.Model) -> bool:
-    """Fusing changes the weights' layout, so then only the inputs and outputs can tell."""
-    if _interface(first) != _interface(second):
+def _have_one_interface(first: ir.Model, second: ir.Model) -> bool:
+    """Fusing changes the weights' layout, so only this can tell two optimized models apart."""
+    ours, theirs = _interface(first), _interface(second)
+    if [value.name for value in ours] != [value.name for value in theirs]:
         return False
-    if holds_fused_nodes(first) or holds_fused_nodes(second):
-        return True
-    ours, theirs = first.graph.initializers, second.graph.initializers
-    return ours.keys() == theirs.keys() and all(_bytes(ours[n]) == _bytes(theirs[n]) for n in ours)
+    for one, other in zip(ours, theirs, strict=True):
+        # The pass may state what the original left out.
+        if one.dtype and other.dtype and one.dtype != other.dtype:
+            return False
+        if one.shape and other.shape and str(one.shape) != str(other.shape):
+            return False
+    return True
 
 
-def _interface(model: ir.Model) -> object:
+def _interface(model: ir.Model) -> list[ir.Value]:
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
-    return [(v.name, v.dtype, str(v.shape)) for v in (*inputs, *model.graph.outputs)]
+    return [*inputs, *model.graph.outputs]
 
 
-def _bytes(value: ir.Value) -> bytes | None:
-    tensor = value.const_value
-    return None if tensor is None or tensor.dtype == ir.DataType.STRING else tensor.tobytes()
+def _is_plain_copy(source: ir.Model, plain: ir.Model) -> bool:
+    """Whether `plain` could be made again: it is the source, or what `restore` makes of it."""
+    if holds_fused_nodes(source):
+        restore_model(source, silent)
+    return _contents(source) == _contents(plain)
+
+
+def _contents(model: ir.Model) -> Counter[object]:
+    found = Counter[object](node.op_type for node in model.graph.all_nodes())
+
+    def note(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.dtype != ir.DataType.STRING:
+            found[hashlib.sha256(tensor.tobytes()).digest()] += 1
+        return tensor
+
+    map_tensors(model, note)
+    return found
 
 
 def _may_be_left(name: Path, source: Tree) -> bool:
     """A run that was cut short can leave a data file without its model."""
-    if name.name in (*_LITTER, *LIBRARY_NAMES.values()) or name.name.startswith("._"):
+    if name.name in _DISPOSABLE or name.name.startswith("._"):
         return True
     patterns = (re.escape(str(model)) + _DATA_SUFFIX for model in source.models)
     return any(re.fullmatch(pattern, str(name)) for pattern in patterns)

@@ -138,5 +138,5 @@ def test_processes_share_it(load, path, tmp_path):
     command = [sys.executable, "-Werror", "-c", f"{program}; assert s.report.sites"]
     processes = [subprocess.Popen([*command, path, tmp_path / "cache"]) for _ in range(4)]
     assert [process.wait() for process in processes] == [0] * 4
-    assert len(list((tmp_path / "cache").iterdir())) == 3  # its tag, the digests and one entry
+    assert len(list((tmp_path / "cache").iterdir())) == 2  # the digests, and one entry
     assert load(path)[1]

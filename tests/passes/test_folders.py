@@ -176,8 +176,35 @@ def test_an_output_with_unrelated_files_is_refused(source, name, tmp_path):
 def test_an_earlier_result_follows_its_source(source, tmp_path):
     glufuse.optimize(source, tmp_path / "out")
     (source / "modules.json").write_text("changed")
-    glufuse.optimize(source, tmp_path / "out")
+    (warning,) = glufuse.optimize(source, tmp_path / "out").warnings
+    assert "modules.json' is replaced" in warning
     assert (tmp_path / "out/modules.json").read_text() == "changed"
+
+
+def test_a_result_follows_a_new_export_of_a_model_with_no_site(source, tmp_path):
+    for weight in (1.0, 2.0):
+        body = f"w = Constant<value=float {{{weight}}}>() y = Add(x, w)"
+        onnx.save(models.parse("(T[4] x) => (T[4] y)", body), source / "plain.onnx")
+        report = glufuse.optimize(source, tmp_path / "out")
+    assert "plain.onnx' is replaced" in report.warnings[0]
+
+
+def test_a_result_may_state_types_that_its_source_lacks(tmp_path):
+    model = BLOCK.model()
+    model.graph.output[0].ClearField("type")
+    (tmp_path / "in").mkdir()
+    onnx.save(model, tmp_path / "in/model.onnx")
+    for _ in range(2):
+        assert glufuse.optimize(tmp_path / "in", tmp_path / "out").sites
+
+
+@pytest.mark.parametrize("operation", [glufuse.optimize, glufuse.restore])
+def test_a_result_never_replaces_its_original(operation, source, tmp_path):
+    glufuse.optimize(source, tmp_path / "out", precision="int16", everywhere=True)
+    before = contents(source)
+    with pytest.raises(GlufuseError, match=r"\.onnx', which differs"):
+        operation(tmp_path / "out", source)
+    assert contents(source) == before
 
 
 def test_an_edit_to_the_result_is_not_undone(source, tmp_path):
@@ -196,7 +223,7 @@ def test_an_edit_to_the_result_is_not_undone(source, tmp_path):
 def test_another_model_of_the_same_name_is_refused(other, source, tmp_path):
     (tmp_path / "out/onnx").mkdir(parents=True)
     onnx.save(other, tmp_path / "out/onnx/inline.onnx")
-    with pytest.raises(GlufuseError, match=r"inline\.onnx', which is not from"):
+    with pytest.raises(GlufuseError, match=r"inline\.onnx', which (differs|has other)"):
         glufuse.optimize(source, tmp_path / "out")
 
 
@@ -214,9 +241,19 @@ def test_a_changed_configuration_arrives_with_the_library_in_it(tmp_path):
     assert options == {"custom_ops_library": LIBRARY, "log_id": "new"}
 
 
-def test_a_sessions_cache_is_no_part_of_the_folder(tmp_path):
-    glufuse.InferenceSession(genai_folder(tmp_path) / "model.onnx", cache_dir=tmp_path / "kept")
-    assert list(glufuse.optimize(tmp_path, None).models) == ["model.onnx"]
+def test_a_configuration_that_gains_another_library_keeps_it(tmp_path):
+    glufuse.optimize(genai_folder(tmp_path / "in"), tmp_path / "out")
+    (tmp_path / "in/genai_config.json").write_text(with_options(custom_ops_library="mine.so"))
+    assert not glufuse.optimize(tmp_path / "in", tmp_path / "out").sites
+    assert config_in(tmp_path / "out") == config_in(tmp_path / "in")
+
+
+@pytest.mark.parametrize("cache", ["in/kept", "in/onnx", "in"])
+def test_a_sessions_cache_is_no_part_of_the_folder(cache, source, tmp_path):
+    glufuse.optimize(source, tmp_path / "before")
+    glufuse.InferenceSession(source / "onnx/model.onnx", cache_dir=tmp_path / cache)
+    glufuse.optimize(source, tmp_path / "after")
+    assert contents(tmp_path / "after") == contents(tmp_path / "before")
 
 
 @pytest.mark.parametrize(

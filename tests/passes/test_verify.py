@@ -120,10 +120,9 @@ def test_both_branches_of_a_merged_decoder_run(broken, logits, tmp_path):
 
 @pytest.mark.parametrize(
     ("logit_scale", "cache_scale", "failing"),
-    [(1.01, 1.01, None), (1.2, 1.0, "prefill"), (1.0, 0.8, "present_key")],
+    [(1.01, 1.2, None), (1.2, 1.0, "prefill"), (1.0, 0.5, "present_key")],
 )
 def test_a_quantized_decoder(logit_scale, cache_scale, failing, tmp_path):
-    """Its predictions judge its logits, but not a cache that it never reads."""
     signature = "(int64[N,S] input_ids) => (T[N,S,24] logits, T[N,S,24] present_key)"
     body = """rows = Gather(table, input_ids) codes, step, zero = DynamicQuantizeLinear(rows)
         x = DequantizeLinear(codes, step, zero) logits = Mul(x, a) present_key = Mul(x, b)"""

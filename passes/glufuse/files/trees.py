@@ -14,8 +14,7 @@ from glufuse.files.reading import linked_folders
 
 # These describe the original's files, and can hold a second copy of them.
 _BOOKKEEPING = (".git", ".cache")
-# The usual mark of a cache, which ours has too.
-CACHE_TAG = "CACHEDIR.TAG"
+_CACHE_TAG = "CACHEDIR.TAG"
 
 
 @dataclass(frozen=True)
@@ -73,6 +72,12 @@ class Tree:
                 staged.symlink_to(real)
 
 
+def mark_as_cache(folder: Path) -> None:
+    """In the usual way, so that neither we nor a backup program take its files."""
+    if not (folder / _CACHE_TAG).exists():
+        (folder / _CACHE_TAG).write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
+
+
 def _walk(folder: Path, without: Path | None) -> Iterator[Path]:
     for path in folder.iterdir():
         if path.name in _BOOKKEEPING or copying.is_staging(path.name):
@@ -81,7 +86,7 @@ def _walk(folder: Path, without: Path | None) -> Iterator[Path]:
             continue
         if path.is_symlink() or path.is_file():
             yield path
-        elif path.is_dir() and not (path / CACHE_TAG).exists():
+        elif path.is_dir() and not (path / _CACHE_TAG).exists():
             yield from _walk(path, without)
 
 

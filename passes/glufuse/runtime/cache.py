@@ -15,7 +15,7 @@ import onnxruntime as ort
 
 from glufuse import files
 from glufuse.files import copying, folders, locks, references
-from glufuse.files.trees import CACHE_TAG
+from glufuse.files.trees import mark_as_cache
 from glufuse.options import Options
 from glufuse.report import Report, report_from_dict
 from glufuse.runtime.digests import Digests, digest_of, read_sealed, write_sealed
@@ -94,7 +94,6 @@ class Cache:
     def keep(self, loaded: files.Loaded, entry: Entry) -> Entry | None:
         """Returns it as it is kept, or None if the model changed while it was being read."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        (self._folder / CACHE_TAG).write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
         with copying.staging(self._folder) as staging:
             (staged := staging / "new").mkdir()
             self._write(staged, loaded, entry)
@@ -120,3 +119,4 @@ class Cache:
             "needs_library": entry.needs_library,
         }
         write_sealed(place / _MANIFEST, json.dumps(manifest), self._key)
+        mark_as_cache(place)  # not the whole folder, which may hold the caller's files too

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from glufuse.files import copying
+from glufuse.files.trees import mark_as_cache
 
 # Two writes within one tick of a file system's clock leave the same times.
 _TICK_SECONDS = 0.02
@@ -58,6 +59,7 @@ class Digests:
             text = work_out()
             with contextlib.suppress(OSError):  # a cache may be read-only
                 self._folder.mkdir(parents=True, exist_ok=True)
+                mark_as_cache(self._folder)
                 write_sealed(memo, text, subject)
         return text
 

@@ -121,7 +121,7 @@ class _Sizes:
         self.past = 0
         spans = [given[mask.name].shape[-1] for mask in masks if mask.name in given]
         if caches and tokens and spans:
-            cached = self._sizes.get(caches[0].length_symbol, 0)
+            cached = caches[0].static_length or self._sizes.get(caches[0].length_symbol, 0)
             self._sizes.setdefault(tokens[0].length_symbol, max(spans[0] - cached, 1))
         new = self.shape(tokens[0])[1] if tokens else None
         if caches and new is not None and (spans or tokens[0].name in given):

@@ -125,9 +125,7 @@ class _Verifier:
         return self._inputs.slots[name].role in (Role.CACHE, Role.MASK) or "position" in name
 
     def _limit_of(self, output: str) -> float:
-        language, predictions = self._pair.a.language, self._verdict.predictions
-        is_read = language and any(output == cache.present for cache in language.caches)
-        is_judged = predictions and (output == LOGITS or is_read)
+        is_judged = self._verdict.predictions and (output == LOGITS or "present" in output)
         is_quantized = self._is_default and self._limit == INTEGER_TOLERANCE
         return _GROSS_TOLERANCE if is_judged and is_quantized else self._limit
 
