@@ -86,6 +86,15 @@ def test_the_other_inputs_fit_those_that_are_given(given, past, tmp_path):
     assert result["warnings"] == []
 
 
+def test_a_mask_spans_the_tokens_and_a_cache_of_fixed_length(tmp_path):
+    inputs = "int64[1,S] input_ids, int64[1,L] attention_mask, T[1,2,64,8] past_key"
+    model = models.parse(f"({inputs}) => (T[1,2,64,8] y)", "y = Neg(past_key)")
+    onnx.save(model, tmp_path / "model.onnx")
+    np.savez(tmp_path / "mask.npz", attention_mask=np.ones((1, 80), "i8"))
+    feeds = make_inputs(files.load(tmp_path / "model.onnx").model, tmp_path / "mask.npz", {}, 0)
+    assert feeds["input_ids"].shape == (1, 16)
+
+
 @pytest.mark.parametrize("fill", ["Sqrt(negative)", "Div(negative, zero)"])
 def test_outputs_with_no_finite_value_fail(fill, tmp_path):
     body = f"e = Exp(x) negative = Neg(e) y = {fill}"
