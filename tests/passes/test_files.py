@@ -270,7 +270,7 @@ def test_unsorted_nodes(tmp_path):
     ("source", "destination", "cause"),
     [
         ("none.onnx", "out.onnx", "cannot read .*No such file"),
-        (".", "out.onnx", "cannot read .*Is a directory"),
+        (".", "out.onnx", r"holds no \.onnx file"),
         (SAMPLE, "none/out.onnx", "its folder does not exist"),
         (SAMPLE, ".", "it is a folder"),
         (SAMPLE, os.devnull, "not a regular file"),
