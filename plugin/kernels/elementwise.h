@@ -8,6 +8,11 @@ namespace {
 
 template <class Format>
 GLUFUSE_INLINE void WidenAs(const typename Format::Element* in, float* out, size_t count) {
+  // Several vectors a turn, or the loop's own branch would keep it behind a memcpy.
+  constexpr size_t kTurn = 4 * kLanes;
+  for (; count >= kTurn; count -= kTurn, in += kTurn, out += kTurn) {
+    for (size_t i = 0; i < kTurn; i += kLanes) Store(Format::Read(in + i), out + i);
+  }
   ForEachVector(count, [=](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
     Write<Float32>(Read<Format>(in + i, lanes), out + i, lanes);
   });

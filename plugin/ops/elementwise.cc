@@ -42,17 +42,20 @@ class Glu : public Kernel {
 
   void Run(Context& context) const override {
     const Tensor gate = context.Input(0), value = context.Input(1);
-    Compute(context, Operands::Broadcast(gate.shape, value.shape), gate.data, value.data);
+    // Without a curve or a conversion, three elements are the work of one.
+    const size_t group = activation_.gate == Gate::kRelu && type_ == Type::kFloat32 ? 3 : 1;
+    Compute(context, Operands::Broadcast(gate.shape, value.shape), gate.data, value.data, group);
   }
 
  protected:
-  void Compute(Context& context, const Operands& operands, const void* gates,
-               const void* values) const {
+  void Compute(Context& context, const Operands& operands, const void* gates, const void* values,
+               size_t group = 1) const {
     void* y = context.Output(operands.shape);
     const size_t total = ElementCount(operands.shape), size = SizeOf(type_), tile = plan_.tile;
     const size_t widened = type_ == Type::kFloat32 ? 0 : 2 * std::min(tile, total);
     WorkerScratch workers(context, widened * sizeof(float));
-    ForEachRange(context, total, Grain(total, 1, tile), [&](size_t begin, size_t end) {
+    const size_t grain = RoundUp(group * Grain(CeilDiv(total, group), 1, 1), tile);
+    ForEachRange(context, total, grain, [&](size_t begin, size_t end) {
       workers.With([&](float* scratch) {
         const auto run = [&](const void* gate, const void* value, size_t out, size_t count) {
           kernels_.glu(activation_, {type_, operands.interleaved(), gate, value,

@@ -63,7 +63,7 @@ class Embedding : public Lookup {
 
   void Run(Context& context) const override {
     const void* table = table_.Read(context);
-    ForEachIndex(context, CeilDiv(depth_, 2), [&](size_t entry, float* out) {
+    ForEachIndex(context, CeilDiv(depth_, kAdditionsPerElement), [&](size_t entry, float* out) {
       kernels_.widen(type_, Offset(table, entry * depth_ * SizeOf(type_)), out, depth_);
     });
   }
