@@ -100,25 +100,28 @@ class Winograd final : public Convolver {
     for (size_t i = 0; i < kPatchSide * kFilterSide; ++i) {
       shares[i / kFilterSide][i % kFilterSide] = Share(i / kFilterSide, i % kFilterSide);
     }
-    const auto spread = [&](size_t point, const auto* line, size_t stride) {
-      const double* share = shares[point];
-      return share[0] * line[0] + share[1] * line[stride] + share[2] * line[2 * stride];
+    // A panel's columns at a time, so that the loops are vectors and the stores fill cache lines.
+    using Columns = double[kPanelColumns];
+    const auto spread = [&](size_t point, const Columns* line, size_t stride, auto* to) {
+      const double a = shares[point][0], b = shares[point][1], c = shares[point][2];
+      for (size_t i = 0; i < kPanelColumns; ++i) {
+        to[i] = a * line[0][i] + b * line[stride][i] + c * line[2 * stride][i];
+      }
     };
-    // Channel by channel, so that the stores fill whole cache lines.
-    for (size_t channel = 0; channel < filters.channels; ++channel) {
-      for (size_t column = 0; column < filters.width; ++column) {
-        float filter[kFilterSide * kFilterSide];
-        for (size_t tap = 0; tap < std::size(filter); ++tap) {
-          filter[tap] = filters.At(column, channel, tap);
-        }
-        float* to = weights_.data() + column / kPanelColumns * kPatchPoints * MatrixFloats() +
-                    channel * kPanelColumns + column % kPanelColumns;
-        for (size_t y = 0; y < kPatchSide; ++y) {
-          double line[kFilterSide];
-          for (size_t x = 0; x < kFilterSide; ++x) line[x] = spread(y, filter + x, kFilterSide);
-          for (size_t x = 0; x < kPatchSide; ++x) {
-            to[(y * kPatchSide + x) * MatrixFloats()] = float(spread(x, line, 1));
+    for (size_t panel = 0; panel < panels_; ++panel) {
+      const size_t first = panel * kPanelColumns;
+      Columns taps[kFilterSide * kFilterSide] = {}, line[kFilterSide];
+      for (size_t channel = 0; channel < filters.channels; ++channel) {
+        for (size_t i = 0; i < std::min(kPanelColumns, filters.width - first); ++i) {
+          for (size_t tap = 0; tap < std::size(taps); ++tap) {
+            taps[tap][i] = filters.At(first + i, channel, tap);
           }
+        }
+        float* to =
+            weights_.data() + panel * kPatchPoints * MatrixFloats() + channel * kPanelColumns;
+        for (size_t y = 0; y < kPatchSide; ++y) {
+          for (size_t x = 0; x < kFilterSide; ++x) spread(y, taps + x, kFilterSide, line[x]);
+          for (size_t x = 0; x < kPatchSide; ++x, to += MatrixFloats()) spread(x, line, 1, to);
         }
       }
     }
