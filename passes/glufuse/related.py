@@ -25,6 +25,9 @@ from glufuse.runtime.library import LIBRARY_NAMES
 _DATA_SUFFIX = r"(\.\d+)?[._]data(\.next\d*)?"
 # Ours, and what file managers leave.
 _DISPOSABLE = (*LIBRARY_NAMES.values(), ".DS_Store", "Thumbs.db", "desktop.ini")
+_PLAIN_TYPES = [
+    ir.AttributeType[kind + plural] for kind in ("INT", "FLOAT", "STRING") for plural in ("", "S")
+]
 
 
 def require_related(source: Tree, existing: Tree) -> list[Path]:
@@ -36,7 +39,7 @@ def require_related(source: Tree, existing: Tree) -> list[Path]:
             f"'{source.root}'; choose a new or empty folder"
         )
 
-    is_a_result, changed = False, []
+    is_a_result, is_an_export, changed = False, True, []
     for name in existing.models:
         if name not in source.models:
             refuse(name, "is not from")
@@ -45,6 +48,7 @@ def require_related(source: Tree, existing: Tree) -> list[Path]:
         ours = files.load(source.root / name).model
         if not _have_one_interface(ours, theirs):
             refuse(name, "has other inputs or outputs than the one in")
+        is_an_export &= not holds_fused_nodes(ours)
         if holds_fused_nodes(theirs):
             is_a_result = True
         elif not _is_plain_copy(ours, theirs):
@@ -58,7 +62,8 @@ def require_related(source: Tree, existing: Tree) -> list[Path]:
         elif not is_same_file(source.root / name, existing.root / name):
             changed.append(name)
     for name in changed:
-        if not is_a_result or not _is_newer(source.root / name, existing.root / name):
+        is_newer = _is_newer(source.root / name, existing.root / name)
+        if not (is_a_result and is_an_export and is_newer):
             refuse(name, "differs from the one in")
     for model in source.models:
         if folders.entry(existing.root / model) in folders.link_chain(source.root / model):
@@ -119,15 +124,22 @@ def _is_plain_copy(source: ir.Model, plain: ir.Model) -> bool:
 
 
 def _contents(model: ir.Model) -> Counter[object]:
-    found = Counter[object](node.op_type for node in model.graph.all_nodes())
+    found = Counter[object](map(_wiring, model.graph.all_nodes()))
 
     def note(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if tensor.dtype != ir.DataType.STRING:
-            found[hashlib.sha256(tensor.tobytes()).digest()] += 1
+        is_text = tensor.dtype == ir.DataType.STRING
+        data = repr(tensor.numpy().tolist()).encode() if is_text else tensor.tobytes()
+        found[tensor.name or "", hashlib.sha256(data).digest()] += 1
         return tensor
 
     map_tensors(model, note)
     return found
+
+
+def _wiring(node: ir.Node) -> object:
+    names = [value.name if value else None for value in (*node.inputs, *node.outputs)]
+    plain = [(a.name, repr(a.value)) for a in node.attributes.values() if a.type in _PLAIN_TYPES]
+    return node.op_type, *names, *sorted(plain)
 
 
 def _may_be_left(name: Path, source: Tree) -> bool:

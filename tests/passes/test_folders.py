@@ -189,6 +189,15 @@ def test_a_result_follows_a_new_export_of_a_model_with_no_site(source, tmp_path)
     assert "plain.onnx' is replaced" in report.warnings[0]
 
 
+def test_a_plain_model_that_differs_in_an_attribute_is_refused(tmp_path):
+    for name, alpha in (("in", 0.1), ("out", 0.5)):
+        (tmp_path / name).mkdir()
+        model = models.parse("(T[4] x) => (T[4] y)", f"y = LeakyRelu<alpha={alpha}>(x)")
+        onnx.save(model, tmp_path / name / "model.onnx")
+    with pytest.raises(GlufuseError, match="which differs"):
+        glufuse.optimize(tmp_path / "in", tmp_path / "out")
+
+
 def test_a_result_may_state_types_that_its_source_lacks(tmp_path):
     model = BLOCK.model()
     model.graph.output[0].ClearField("type")
@@ -201,6 +210,8 @@ def test_a_result_may_state_types_that_its_source_lacks(tmp_path):
 @pytest.mark.parametrize("operation", [glufuse.optimize, glufuse.restore])
 def test_a_result_never_replaces_its_original(operation, source, tmp_path):
     glufuse.optimize(source, tmp_path / "out", precision="int16", everywhere=True)
+    for folder in (source, tmp_path / "out"):  # which makes neither a result of the other
+        onnx.save(models.fuse(BLOCK.model())[0], folder / "fused.onnx")
     before = contents(source)
     with pytest.raises(GlufuseError, match=r"\.onnx', which differs"):
         operation(tmp_path / "out", source)
