@@ -94,6 +94,8 @@ def ratio(comparison: timing.Comparison) -> str:
 
 
 def duration(seconds: float) -> str:
+    if seconds >= 10:
+        return f"{seconds:.1f} s"
     return f"{seconds * 1e6:.0f} us" if seconds < 1e-3 else f"{seconds * 1e3:.4g} ms"
 
 
