@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import re
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +14,7 @@ import harness
 from attention_models import Sizes
 
 from glufuse import files
+from glufuse.runtime.footprints import in_fresh_process
 from glufuse.runtime.inputs import make_inputs
 
 # Heads of queries, heads of keys, and depth: SmolLM2-135M's and Llama 3 8B's.
@@ -67,9 +66,8 @@ def long_prompts(root: Path) -> None:
             for length in (800, 8000):
                 results = []
                 for plugin, path in enumerate(paths):
-                    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                        run = pool.submit(run_once, path, bool(plugin), {tokens: length, cached: 0})
-                        results.append(run.result())
+                    dims = {tokens: length, cached: 0}
+                    results.append(in_fresh_process(run_once, path, bool(plugin), dims))
                 times = [harness.duration(seconds) for seconds, _ in results]
                 peaks = [f"{peak / 1e6:,.0f} MB" for _, peak in results]
                 harness.row(name, f"{length:,}", *times, *peaks)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import harness
 import onnxruntime
 
 import glufuse
+from glufuse.runtime.footprints import in_fresh_process
 
 MODELS = ["modernbert", "minilm", "smollm2-genai-int4", "yolov8n"]
 ROUNDS = 5
@@ -33,8 +32,7 @@ def load(path: Path, cache: str | None) -> float:
 
 
 def load_afresh(path: Path, cache: str | None) -> float:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(load, path, cache).result()
+    return in_fresh_process(load, path, cache)
 
 
 def main() -> None:

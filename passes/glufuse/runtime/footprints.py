@@ -7,13 +7,16 @@ import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from glufuse.runtime import library
 from glufuse.shapes.known import Array
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,12 @@ class Footprint:
 def footprint(
     path: Path, feeds: Mapping[str, Array], threads: int, *, plugin: bool = True
 ) -> Footprint:
+    return in_fresh_process(_measure, path, feeds, threads, plugin)
+
+
+def in_fresh_process(function: Callable[..., _Result], *arguments: object) -> _Result:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, path, feeds, threads, plugin).result()
+        return pool.submit(function, *arguments).result()
 
 
 def _measure(path: Path, feeds: Mapping[str, Array], threads: int, plugin: bool) -> Footprint:
