@@ -46,7 +46,8 @@ def optimize(
     """
     options, target = Options(**keywords), None if destination is None else Path(destination)
     if Path(source).is_dir():
-        return _optimize_folder(FolderWork(Path(source), target, progress), options)
+        work = FolderWork(Path(source), target, progress, may_update=True)
+        return _optimize_folder(work, options)
     if target:
         files.require_writable(target)
     progress("Loading", 0, 0)
@@ -113,7 +114,8 @@ def restore(source: StrPath, destination: StrPath, *, progress: Progress = silen
     For a folder, that is each of its models; one for onnxruntime-genai also loses the library.
     """
     if Path(source).is_dir():
-        return _restore_folder(FolderWork(Path(source), Path(destination), progress))
+        work = FolderWork(Path(source), Path(destination), progress, may_update=False)
+        return _restore_folder(work)
     files.require_writable(Path(destination))
     progress("Loading", 0, 0)
     loaded = files.load(Path(source))

@@ -17,7 +17,10 @@ from glufuse.report import Progress
 class FolderWork:
     """Whatever can be wrong with the input is found before anything is written."""
 
-    def __init__(self, source: Path, destination: Path | None, progress: Progress) -> None:
+    def __init__(
+        self, source: Path, destination: Path | None, progress: Progress, *, may_update: bool
+    ) -> None:
+        """`may_update` lets the source's newer files replace a result's, with a warning."""
         self._destination, self._progress = destination, progress
         self._is_in_place = destination is not None and destination.resolve() == source.resolve()
         without = None if self._is_in_place else destination
@@ -27,7 +30,8 @@ class FolderWork:
         self._root: Path | None = None  # of the result, while it is written
         self.warnings = self.tree.warnings
         if destination and not self._is_in_place and destination.is_dir():
-            for name in require_related(self.tree, trees.Tree.read(destination)):
+            existing = trees.Tree.read(destination)
+            for name in require_related(self.tree, existing, may_update=may_update):
                 self.warnings.append(f"'{destination / name}' is replaced by the input's newer one")
         for model in self.tree.models if destination and len(self.tree.models) > 1 else ():
             with naming(model):

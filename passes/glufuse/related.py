@@ -5,17 +5,16 @@ from __future__ import annotations
 import filecmp
 import hashlib
 import re
-from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn
 
 import onnx_ir as ir
 
-from glufuse import files
+from glufuse import files, versions
 from glufuse.clients import genai
 from glufuse.errors import GlufuseError, writing
 from glufuse.files import folders
-from glufuse.files.tensors import map_tensors
 from glufuse.files.trees import Tree
 from glufuse.graphs import holds_fused_nodes
 from glufuse.report import silent
@@ -25,13 +24,10 @@ from glufuse.runtime.library import LIBRARY_NAMES
 _DATA_SUFFIX = r"(\.\d+)?[._]data(\.next\d*)?"
 # Ours, and what file managers leave.
 _DISPOSABLE = (*LIBRARY_NAMES.values(), ".DS_Store", "Thumbs.db", "desktop.ini")
-_PLAIN_TYPES = [
-    ir.AttributeType[kind + plural] for kind in ("INT", "FLOAT", "STRING") for plural in ("", "S")
-]
 
 
-def require_related(source: Tree, existing: Tree) -> list[Path]:
-    """Returns the files of an earlier result that differ from the source's, and are older."""
+def require_related(source: Tree, existing: Tree, *, may_update: bool) -> list[Path]:
+    """Returns the other files of an earlier result that differ from the source's, and are older."""
 
     def refuse(name: Path, why: str) -> NoReturn:
         raise GlufuseError(
@@ -51,8 +47,8 @@ def require_related(source: Tree, existing: Tree) -> list[Path]:
         is_an_export &= not holds_fused_nodes(ours)
         if holds_fused_nodes(theirs):
             is_a_result = True
-        elif not _is_plain_copy(ours, theirs):
-            changed.append(name)
+        elif not _is_plain_copy(ours, theirs):  # it may be someone's only original
+            refuse(name, "differs from the one in")
     for name in existing.others:
         if name not in source.others:
             if not _may_be_left(name, source):
@@ -63,7 +59,7 @@ def require_related(source: Tree, existing: Tree) -> list[Path]:
             changed.append(name)
     for name in changed:
         is_newer = _is_newer(source.root / name, existing.root / name)
-        if not (is_a_result and is_an_export and is_newer):
+        if not (may_update and is_a_result and is_an_export and is_newer):
             refuse(name, "differs from the one in")
     for model in source.models:
         if folders.entry(existing.root / model) in folders.link_chain(source.root / model):
@@ -123,23 +119,47 @@ def _is_plain_copy(source: ir.Model, plain: ir.Model) -> bool:
     return _contents(source) == _contents(plain)
 
 
-def _contents(model: ir.Model) -> Counter[object]:
-    found = Counter[object](map(_wiring, model.graph.all_nodes()))
-
-    def note(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        is_text = tensor.dtype == ir.DataType.STRING
-        data = repr(tensor.numpy().tolist()).encode() if is_text else tensor.tobytes()
-        found[tensor.name or "", hashlib.sha256(data).digest()] += 1
-        return tensor
-
-    map_tensors(model, note)
-    return found
+def _contents(model: ir.Model) -> object:
+    """All that decides its results. The pass may state more types, and import more domains."""
+    versions.complete_imports(model)
+    functions = {name: _structure(function.graph) for name, function in model.functions.items()}
+    defaults = {name: _attributes(function) for name, function in model.functions.items()}
+    return model.opset_imports.get(""), _structure(model.graph), functions, defaults
 
 
-def _wiring(node: ir.Node) -> object:
-    names = [value.name if value else None for value in (*node.inputs, *node.outputs)]
-    plain = [(a.name, repr(a.value)) for a in node.attributes.values() if a.type in _PLAIN_TYPES]
-    return node.op_type, *names, *sorted(plain)
+def _structure(graph: ir.Graph) -> object:
+    nodes = frozenset(
+        (node.op_identifier(), _names(node.inputs), _names(node.outputs), _attributes(node))
+        for node in graph
+    )
+    stored = frozenset((name, _digest(x.const_value)) for name, x in graph.initializers.items())
+    return _names(graph.inputs), _names(graph.outputs), nodes, stored
+
+
+def _names(values: Iterable[ir.Value | None]) -> object:
+    return tuple(value.name if value else None for value in values)
+
+
+def _attributes(owner: ir.Node | ir.Function) -> object:
+    found: set[object] = set()
+    for name, attribute in owner.attributes.items():
+        if attribute.value is None:  # the caller's
+            found.add((name, attribute.ref_attr_name, None))
+        elif attribute.type == ir.AttributeType.GRAPH:
+            found.add((name, _structure(attribute.value)))
+        elif attribute.type == ir.AttributeType.TENSOR:
+            found.add((name, _digest(attribute.value)))
+        else:
+            found.add(ir.serde.serialize_attribute(attribute).SerializeToString())
+    return frozenset(found)
+
+
+def _digest(tensor: ir.TensorProtocol | None) -> object:
+    if tensor is None:
+        return None
+    is_text = tensor.dtype == ir.DataType.STRING
+    data = repr(tensor.numpy().tolist()).encode() if is_text else tensor.tobytes()
+    return tensor.dtype, tensor.shape.numpy(), hashlib.sha256(data).digest()
 
 
 def _may_be_left(name: Path, source: Tree) -> bool:

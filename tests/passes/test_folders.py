@@ -181,21 +181,47 @@ def test_an_earlier_result_follows_its_source(source, tmp_path):
     assert (tmp_path / "out/modules.json").read_text() == "changed"
 
 
-def test_a_result_follows_a_new_export_of_a_model_with_no_site(source, tmp_path):
-    for weight in (1.0, 2.0):
-        body = f"w = Constant<value=float {{{weight}}}>() y = Add(x, w)"
-        onnx.save(models.parse("(T[4] x) => (T[4] y)", body), source / "plain.onnx")
-        report = glufuse.optimize(source, tmp_path / "out")
-    assert "plain.onnx' is replaced" in report.warnings[0]
+def test_restore_updates_nothing_since_it_cannot_warn(source, tmp_path):
+    glufuse.optimize(source, tmp_path / "out")
+    (source / "modules.json").write_text("changed")
+    with pytest.raises(GlufuseError, match=r"'modules\.json', which differs"):
+        glufuse.restore(source, tmp_path / "out")
 
 
-def test_a_plain_model_that_differs_in_an_attribute_is_refused(tmp_path):
-    for name, alpha in (("in", 0.1), ("out", 0.5)):
-        (tmp_path / name).mkdir()
-        model = models.parse("(T[4] x) => (T[4] y)", f"y = LeakyRelu<alpha={alpha}>(x)")
-        onnx.save(model, tmp_path / name / "model.onnx")
-    with pytest.raises(GlufuseError, match="which differs"):
-        glufuse.optimize(tmp_path / "in", tmp_path / "out")
+def plain(body, stored="", opset=17, function="b = Relu(a)", default=1.0):
+    return onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["ai.onnx": {opset}, "local": 1]>
+        main (float[2, 2] x, bool c) => (float[2, 2] y) {stored} {{ {body} }}
+        <domain: "local", opset_import: ["": {opset}]>
+        F <s: float = {default}, t: float = 3.0> (a) => (b) {{ {function} }}""")
+
+
+LEAKY = "b = LeakyRelu<alpha: float = @{}>(a)".format
+AFFINE = """a = Constant<value=float {{{}}}>() b = Constant<value=float {{{}}}>()
+    m = Mul(x, a) y = Add(m, b)""".format
+BRANCHES = """y = If(c) <then_branch = one () => (float[2, 2] r) {{ r = {}(x) }},
+    else_branch = other () => (float[2, 2] r) {{ r = {}(x) }}>""".format
+NEAR_COPIES = {
+    "attribute": [plain(f"y = LeakyRelu<alpha={alpha}>(x)") for alpha in (0.1, 0.5)],
+    "wiring": [plain(f"n = Abs(x) y = Sub({order})") for order in ("x, n", "n, x")],
+    "constants": [plain(AFFINE(2.0, 5.0)), plain(AFFINE(5.0, 2.0))],
+    "shape": [plain("y = Add(x, w)", f"<float[{s}] w = {{1, 5}}>") for s in ("2, 1", "1, 2")],
+    "opset": [plain("y = Softmax(x)", opset=opset) for opset in (11, 13)],
+    "branches": [plain(BRANCHES("Abs", "Neg")), plain(BRANCHES("Neg", "Abs"))],
+    "function": [plain("y = local.F(x)", function=f"b = {op}(a)") for op in ("Relu", "Tanh")],
+    "reference": [plain("y = local.F(x)", function=LEAKY(name)) for name in "st"],
+    "default": [plain("y = local.F(x)", function=LEAKY("s"), default=s) for s in (1.0, 2.0)],
+}
+
+
+@pytest.mark.parametrize("pair", NEAR_COPIES.values(), ids=NEAR_COPIES)
+def test_a_plain_model_is_replaced_only_by_its_copy(pair, source, tmp_path):
+    onnx.save(pair[0], source / "plain.onnx")
+    for _ in range(2):
+        glufuse.optimize(source, tmp_path / "out")
+    onnx.save(pair[1], source / "plain.onnx")
+    with pytest.raises(GlufuseError, match=r"'plain\.onnx', which differs"):
+        glufuse.optimize(source, tmp_path / "out")
 
 
 def test_a_result_may_state_types_that_its_source_lacks(tmp_path):
@@ -207,11 +233,14 @@ def test_a_result_may_state_types_that_its_source_lacks(tmp_path):
         assert glufuse.optimize(tmp_path / "in", tmp_path / "out").sites
 
 
+@pytest.mark.parametrize("is_restored", [False, True])
 @pytest.mark.parametrize("operation", [glufuse.optimize, glufuse.restore])
-def test_a_result_never_replaces_its_original(operation, source, tmp_path):
+def test_a_result_never_replaces_its_original(operation, is_restored, source, tmp_path):
     glufuse.optimize(source, tmp_path / "out", precision="int16", everywhere=True)
     for folder in (source, tmp_path / "out"):  # which makes neither a result of the other
         onnx.save(models.fuse(BLOCK.model())[0], folder / "fused.onnx")
+    if is_restored:
+        glufuse.restore(tmp_path / "out", tmp_path / "out")
     before = contents(source)
     with pytest.raises(GlufuseError, match=r"\.onnx', which differs"):
         operation(tmp_path / "out", source)
