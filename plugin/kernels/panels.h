@@ -129,7 +129,7 @@ template <size_t Rows, size_t Vectors>
 GLUFUSE_INLINE void FetchDownThePass(const void* weights) {
   constexpr size_t kDistance = 16 * kPanelColumns * sizeof(float);
   // A shorter tile has no time for it.
-  if constexpr (Vectors < kPanelVectors && Rows > 4) {
+  if constexpr (Vectors < kPanelVectors && Rows >= 4) {
     // As an integer, Clang would keep each unrolled step's address in memory.
     __builtin_prefetch(static_cast<const char*>(weights) + kDistance);
   }
