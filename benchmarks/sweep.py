@@ -67,7 +67,7 @@ def speedup(
 def sweep(name: str, options: argparse.Namespace) -> list[str]:
     """Prints the family's row, and returns its slow cases."""
     results, refused = {}, 0
-    for shape in shapes(name, options.count, options.seed):
+    for shape in options.shape or shapes(name, options.count, options.seed):
         stock, feeds = sweep_models.FAMILIES[name](*shape)
         precision = "int16" if "int16" in name else None
         fusing = glufuse.FusePass(everywhere=options.everywhere, precision=precision)
@@ -95,6 +95,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a pattern for the names to run")
     parser.add_argument("--count", type=int, default=10, help="drawn shapes for each family")
+    parser.add_argument(
+        "--shape", action="append", nargs=4, type=int, help="rows and three widths, to run instead"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--everywhere", action="store_true", help="also time the refused shapes")
     options = parser.parse_args()
