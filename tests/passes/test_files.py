@@ -233,6 +233,22 @@ def test_broken_files(cause, tmp_path):
     assert not (tmp_path / "out.onnx").exists()
 
 
+@pytest.mark.parametrize("place", ["default", "list"])
+def test_external_data_that_a_save_would_lose_is_refused(place, tmp_path):
+    (tmp_path / "w.bin").write_bytes(bytes(4))
+    tensor = onnx.TensorProto(data_type=onnx.TensorProto.FLOAT, dims=[1])
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value="w.bin")
+    model = onnx.load_from_string(calling(["y = Neg(x)"]))
+    if place == "default":
+        model.functions[0].attribute_proto.append(onnx.helper.make_attribute("t", tensor))
+    else:
+        model.graph.node[0].attribute.append(onnx.helper.make_attribute("t", [tensor]))
+    (tmp_path / "in.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(GlufuseError, match="external data in a function's default or a list"):
+        glufuse.optimize(tmp_path / "in.onnx", tmp_path / "in.onnx")
+
+
 def test_damaged_bytes_give_a_model_or_one_line(tmp_path):
     random, errors = np.random.default_rng(0), 0
     sources = [*ROOT.glob("models/exports/*.legacy.onnx"), *ROOT.glob("tests/frozen/SwiGLU*.onnx")]

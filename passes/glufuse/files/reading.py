@@ -100,10 +100,12 @@ def _finish(proto: onnx.ModelProto, path: Path | None, folder: Path) -> Loaded:
     protos.hide_sparse_attributes(proto)
     model = ir.from_proto(proto)
     data_files: set[Path] = set()
-    allowed = linked_folders(path, folder)
+    allowed, unattached = linked_folders(path, folder), len(protos.locations(proto))
 
     def attach(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        nonlocal unattached
         if isinstance(tensor, ir.ExternalTensor):
+            unattached -= 1
             if tensor.size == 0:  # which needs no file
                 return ir.tensor(
                     np.zeros(tensor.shape.numpy(), tensor.dtype.numpy()), name=tensor.name
@@ -116,5 +118,10 @@ def _finish(proto: onnx.ModelProto, path: Path | None, folder: Path) -> Loaded:
         return tensor
 
     map_tensors(model, attach)
+    if unattached > 0:  # they would point into the new data file with their old offsets
+        raise GlufuseError(
+            "the model has external data in a function's default or a list of tensors, "
+            "which glufuse cannot keep"
+        )
     structure.sort(model)
     return Loaded(model, path, frozenset(data_files))
