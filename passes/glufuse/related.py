@@ -13,9 +13,9 @@ import onnx_ir as ir
 
 from glufuse import files, versions
 from glufuse.clients import genai
-from glufuse.errors import GlufuseError, writing
+from glufuse.errors import GlufuseError, reading_a_model, writing
 from glufuse.files import folders
-from glufuse.files.trees import Tree
+from glufuse.files.trees import Tree, is_cache
 from glufuse.graphs import holds_fused_nodes
 from glufuse.report import silent
 from glufuse.rewrite.restore import restore_model
@@ -61,6 +61,9 @@ def require_related(source: Tree, existing: Tree, *, may_update: bool) -> list[P
         is_newer = _is_newer(source.root / name, existing.root / name)
         if not (may_update and is_a_result and is_an_export and is_newer):
             refuse(name, "differs from the one in")
+    for name in (*source.models, *source.others):
+        if any(is_cache(existing.root / folder) for folder in name.parents[:-1]):
+            refuse(Path(name.parts[0]), "has a cache that is not from")
     for model in source.models:
         if folders.entry(existing.root / model) in folders.link_chain(source.root / model):
             raise GlufuseError(f"cannot write '{existing.root / model}': the input links to it")
@@ -100,9 +103,9 @@ def _have_one_interface(first: ir.Model, second: ir.Model) -> bool:
         return False
     for one, other in zip(ours, theirs, strict=True):
         # The pass may state what the original left out.
-        if one.dtype and other.dtype and one.dtype != other.dtype:
+        if one.dtype and other.dtype and one.type != other.type:
             return False
-        if one.shape and other.shape and str(one.shape) != str(other.shape):
+        if None not in (one.shape, other.shape) and str(one.shape) != str(other.shape):
             return False
     return True
 
@@ -112,6 +115,7 @@ def _interface(model: ir.Model) -> list[ir.Value]:
     return [*inputs, *model.graph.outputs]
 
 
+@reading_a_model()
 def _is_plain_copy(source: ir.Model, plain: ir.Model) -> bool:
     """Whether `plain` could be made again: it is the source, or what `restore` makes of it."""
     if holds_fused_nodes(source):
@@ -120,11 +124,11 @@ def _is_plain_copy(source: ir.Model, plain: ir.Model) -> bool:
 
 
 def _contents(model: ir.Model) -> object:
-    """All that decides its results. The pass may state more types, and import more domains."""
+    """All but its values' types, of which the pass may state more."""
     versions.complete_imports(model)
     functions = {name: _structure(function.graph) for name, function in model.functions.items()}
     defaults = {name: _attributes(function) for name, function in model.functions.items()}
-    return model.opset_imports.get(""), _structure(model.graph), functions, defaults
+    return _structure(model.graph), functions, defaults, model.metadata_props, model.doc_string
 
 
 def _structure(graph: ir.Graph) -> object:
@@ -133,11 +137,13 @@ def _structure(graph: ir.Graph) -> object:
         for node in graph
     )
     stored = frozenset((name, _digest(x.const_value)) for name, x in graph.initializers.items())
-    return _names(graph.inputs), _names(graph.outputs), nodes, stored
+    imports = frozenset(graph.opset_imports.items())
+    return _names(graph.inputs), _names(graph.outputs), nodes, stored, imports
 
 
 def _names(values: Iterable[ir.Value | None]) -> object:
-    return tuple(value.name if value else None for value in values)
+    """With their places, since saving drops the omitted ones at the end."""
+    return tuple((place, x.name) for place, x in enumerate(values) if x and x.name)
 
 
 def _attributes(owner: ir.Node | ir.Function) -> object:

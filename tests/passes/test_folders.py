@@ -188,9 +188,10 @@ def test_restore_updates_nothing_since_it_cannot_warn(source, tmp_path):
         glufuse.restore(source, tmp_path / "out")
 
 
-def plain(body, stored="", opset=17, function="b = Relu(a)", default=1.0):
+def plain(body, stored="", opset=17, function="b = Relu(a)", default=1.0, labels=""):
     return onnx.parser.parse_model(f"""
-        <ir_version: 9, opset_import: ["ai.onnx": {opset}, "local": 1]>
+        <ir_version: 9, opset_import: ["ai.onnx": {opset}, "local": 1],
+         metadata_props: ["labels": "{labels}"]>
         main (float[2, 2] x, bool c) => (float[2, 2] y) {stored} {{ {body} }}
         <domain: "local", opset_import: ["": {opset}]>
         F <s: float = {default}, t: float = 3.0> (a) => (b) {{ {function} }}""")
@@ -207,6 +208,7 @@ NEAR_COPIES = {
     "constants": [plain(AFFINE(2.0, 5.0)), plain(AFFINE(5.0, 2.0))],
     "shape": [plain("y = Add(x, w)", f"<float[{s}] w = {{1, 5}}>") for s in ("2, 1", "1, 2")],
     "opset": [plain("y = Softmax(x)", opset=opset) for opset in (11, 13)],
+    "labels": [plain('y, "" = Dropout(x)', labels=labels) for labels in ("cat", "dog")],
     "branches": [plain(BRANCHES("Abs", "Neg")), plain(BRANCHES("Neg", "Abs"))],
     "function": [plain("y = local.F(x)", function=f"b = {op}(a)") for op in ("Relu", "Tanh")],
     "reference": [plain("y = local.F(x)", function=LEAKY(name)) for name in "st"],
@@ -222,6 +224,34 @@ def test_a_plain_model_is_replaced_only_by_its_copy(pair, source, tmp_path):
     onnx.save(pair[1], source / "plain.onnx")
     with pytest.raises(GlufuseError, match=r"'plain\.onnx', which differs"):
         glufuse.optimize(source, tmp_path / "out")
+
+
+def test_a_folder_that_is_marked_as_a_cache_is_not_written_into(source, tmp_path):
+    (tmp_path / "out/onnx").mkdir(parents=True)
+    for name in ("CACHEDIR.TAG", "inline.onnx"):
+        (tmp_path / "out/onnx" / name).write_text("mine")
+    with pytest.raises(GlufuseError, match="'onnx', which has a cache"):
+        glufuse.optimize(source, tmp_path / "out")
+
+
+def test_a_malformed_model_in_both_folders_is_a_short_error(tmp_path):
+    model = plain("y = local.F(x)")
+    untyped = onnx.TensorProto(data_type=99, dims=[1])
+    model.functions[0].attribute_proto.append(onnx.helper.make_attribute("u", untyped))
+    for name in ("in", "out"):
+        (tmp_path / name).mkdir()
+        onnx.save(model, tmp_path / name / "model.onnx")
+    cli.assert_error(cli.glufuse("optimize", tmp_path / "in", tmp_path / "out"), "malformed")
+
+
+@pytest.mark.parametrize("other", ["float", "seq(float[3])"])
+def test_another_kind_of_input_is_another_interface(other, tmp_path):
+    for name, kind in (("in", "float[3]"), ("out", other)):
+        (tmp_path / name).mkdir()
+        model = models.parse(f"({kind} x) => ({kind} y)", "y = Identity(x)")
+        onnx.save(model, tmp_path / name / "model.onnx")
+    with pytest.raises(GlufuseError, match="has other inputs"):
+        glufuse.optimize(tmp_path / "in", tmp_path / "out")
 
 
 def test_a_result_may_state_types_that_its_source_lacks(tmp_path):

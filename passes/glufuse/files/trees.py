@@ -72,9 +72,13 @@ class Tree:
                 staged.symlink_to(real)
 
 
+def is_cache(folder: Path) -> bool:
+    return (folder / _CACHE_TAG).exists()
+
+
 def mark_as_cache(folder: Path) -> None:
     """In the usual way, so that neither we nor a backup program take its files."""
-    if not (folder / _CACHE_TAG).exists():
+    if not is_cache(folder):
         (folder / _CACHE_TAG).write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
 
 
@@ -86,7 +90,7 @@ def _walk(folder: Path, without: Path | None) -> Iterator[Path]:
             continue
         if path.is_symlink() or path.is_file():
             yield path
-        elif path.is_dir() and not (path / _CACHE_TAG).exists():
+        elif path.is_dir() and not is_cache(path):
             yield from _walk(path, without)
 
 
