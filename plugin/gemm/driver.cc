@@ -10,14 +10,16 @@ constexpr size_t kMostSlabChunks = 6;
 // but for pairs of integers in wide vectors, which were measured to stream a tenth faster so.
 constexpr size_t kStreamDistance = 8192, kWidePairStreamDistance = 3072;
 // A parallel step has at least this many tasks where its rows and panels allow, and aims for twice
-// that.
+// that. It has fewer if each would have under kLeastTaskWork multiply-adds.
 constexpr size_t kLeastTasks = 16, kTasksPerStep = 2 * kLeastTasks;
-constexpr size_t kLeastTaskWeights = 1 << 16;
+constexpr size_t kLeastTaskWork = 1 << 17, kLeastTaskWeights = 1 << 16;
 // Enough to pay for reading the weights. More would only leave the L2 cache less room.
 constexpr size_t kMostGroupRows = 132;
 constexpr size_t kMostTaskPanels = 8;
 // Fewer rows than this take as long: they wait for the weights.
 constexpr size_t kRowsOfOneRead = 4;
+// A task of up to this many tiles needs as many weights as one of a single row.
+constexpr size_t kTilesOfOneRead = 4;
 // Weights of this size stay in a core's cache, so a few rows at a time can take all their steps.
 constexpr size_t kCachedWeightBytes = 256 << 10;
 constexpr size_t kMostTaskTiles = 4;
@@ -26,13 +28,24 @@ constexpr size_t kShallowDepth = 64, kFewTaskRows = kMostTaskTiles * kMostTileRo
 
 }  // namespace
 
-// A group of rows, times a range of one job's panels.
+// How a step is divided into tasks, each a group of rows times a range of panels.
+struct Block::Division {
+  bool is_parallel = false;
+  size_t group_rows = 0, groups = 0;
+  size_t range_panels = 0, ranges = 0;
+  bool streams = false;
+  // Unless it streams: the depth that a task's panels take at a time, and the sums in its scratch.
+  size_t slab = 0, sum_floats = 0;
+  bool decodes = false;  // a slab of float32 weights follows those
+};
+
+// A task's share of one job.
 struct Block::Task {
+  const Division& division;
   const Rows& input;
   size_t depth;
   size_t row, rows;
   size_t first_panel, end_panel;
-  bool streams;
 };
 
 float* Block::Take(size_t row_bytes) {
@@ -56,55 +69,90 @@ void Block::Complete(const Rows& rows, size_t depth) const {
   ForEachRows(depth, [&](size_t begin, size_t end) { rows.Round(depth, begin, end); });
 }
 
-void Block::Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t count) const {
-  size_t panels = 0;
-  for (size_t i = 0; i < count; ++i) panels += jobs[i].panels;
-  const size_t tile_rows = method_.set.floats->tile_rows, matrices = jobs[0].count;
-  const size_t weights = matrices * panels * kPanelColumns * depth;
-  const bool is_parallel =
-      workers_ && weights * std::max(rows_, kRowsOfOneRead) >= kLeastParallelWork;
+Block::Division Block::Divide(size_t matrices, size_t panels, size_t depth) const {
+  const size_t tile_rows = method_.set.floats->tile_rows;
+  const size_t panel_weights = matrices * kPanelColumns * depth;
+  const size_t work = panels * panel_weights * std::max(rows_, kRowsOfOneRead);
+  const bool is_parallel = workers_ && work >= kLeastParallelWork;
+  size_t least_tasks = kLeastTasks;
+  while (least_tasks > 1 && work < least_tasks * kLeastTaskWork) least_tasks /= 2;
 
   // A narrow output has few panels, so its rows are divided further.
   size_t group_rows = CeilDiv(rows_, CeilDiv(rows_, kMostGroupRows));
-  if (is_parallel && CeilDiv(rows_, group_rows) * panels < kLeastTasks) {
-    const size_t least = CeilDiv(kLeastTasks, panels);
+  if (is_parallel && CeilDiv(rows_, group_rows) * panels < least_tasks) {
+    const size_t least = CeilDiv(least_tasks, panels);
     group_rows = CeilDiv(rows_, least);
     if (CeilDiv(rows_, group_rows) < least) --group_rows;
-    group_rows = std::max(group_rows / tile_rows * tile_rows, std::min(tile_rows, rows_));
+    // Whole tiles; but cutting a group shorter than two would nearly double the reads of weights.
+    if (group_rows >= kMostTileRows) group_rows -= group_rows % tile_rows;
+    group_rows = std::max(group_rows, std::min(tile_rows, rows_));
   }
   const size_t groups = CeilDiv(rows_, group_rows);
-  const bool streams = group_rows <= tile_rows;
-  size_t task_panels = is_parallel ? CeilDiv(groups * panels, kMostTasks) : panels;
-  if (streams) {
-    // Each task should outlast its dispatch, as long as enough are left.
-    const size_t worthwhile = CeilDiv(kLeastTaskWeights * panels, weights);
-    task_panels = std::max(task_panels, std::min(worthwhile, groups * panels / kLeastTasks));
-  } else {
-    const size_t panel_bytes = matrices * group_rows * kPanelRowBytes;
-    const size_t fitting = std::min(scratch_bytes_ - std::min(scratch_bytes_, kDecodedChunkBytes),
-                                    kMostTaskPanels * group_rows * kPanelRowBytes) /
-                           panel_bytes;
-    const size_t wanted = is_parallel ? groups * panels / kTasksPerStep : panels;
-    task_panels = std::max<size_t>(std::min(wanted, fitting), 1);
-  }
-  const size_t ranges = CeilDiv(panels, task_panels);
 
-  // Neighbouring tasks share their rows, so that a thread meets those that it wrote.
+  // Each task should outlast its dispatch, as long as enough are left.
+  const size_t reads = CeilDiv(group_rows, kTilesOfOneRead * tile_rows);
+  const size_t worthwhile =
+      std::min(CeilDiv(kLeastTaskWeights, panel_weights * reads), groups * panels / least_tasks);
+  Division division;
+  division.is_parallel = is_parallel;
+  division.group_rows = group_rows;
+  division.groups = groups;
+  division.streams = group_rows <= tile_rows;
+  if (division.streams) {
+    division.range_panels =
+        is_parallel ? std::max(CeilDiv(groups * panels, kMostTasks), worthwhile) : panels;
+  } else {
+    const size_t wanted =
+        is_parallel ? std::max(groups * panels / kTasksPerStep, worthwhile) : panels;
+    FitToScratch(matrices, wanted, depth, division);
+  }
+  division.ranges = CeilDiv(panels, division.range_panels);
+  return division;
+}
+
+// The sums of a task's panels come first. What is left holds a slab of decoded weights.
+void Block::FitToScratch(size_t matrices, size_t wanted_panels, size_t depth,
+                         Division& division) const {
+  const size_t panel_bytes = matrices * division.group_rows * kPanelRowBytes;
+  const size_t most_bytes = std::min(scratch_bytes_ - std::min(scratch_bytes_, kDecodedChunkBytes),
+                                     kMostTaskPanels * division.group_rows * kPanelRowBytes);
+  division.range_panels = std::max<size_t>(std::min(wanted_panels, most_bytes / panel_bytes), 1);
+  const size_t sum_bytes = division.range_panels * panel_bytes;
+  const size_t room = (scratch_bytes_ - sum_bytes) / kDecodedChunkBytes;
+  const size_t chunks = CeilDiv(depth, kChunkDepth);
+  const size_t slabs = CeilDiv(chunks, std::clamp<size_t>(room, 1, kMostSlabChunks));
+  division.slab = CeilDiv(chunks, slabs) * kChunkDepth;
+  division.sum_floats = sum_bytes / sizeof(float);
+  division.decodes = room > 0;
+}
+
+void Block::Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t count) const {
+  size_t panels = 0;
+  for (size_t i = 0; i < count; ++i) panels += jobs[i].panels;
+  const Division division = Divide(jobs[0].count, panels, depth);
+  const size_t padded_depth = RoundUp(depth, method_.DepthStep());
+
+  // Neighbouring tasks share their rows, so that a thread meets those that it wrote. With very few
+  // rows they share their panels instead, which take longer to fetch.
+  const bool shares_panels = rows_ <= kMostTileRows;
   const auto run = [&](size_t index) {
-    const size_t row = index / ranges * group_rows, begin = index % ranges * task_panels;
+    const size_t inner = shares_panels ? division.groups : division.ranges;
+    const size_t slow = index / inner, fast = index % inner;
+    const size_t row = (shares_panels ? fast : slow) * division.group_rows;
+    const size_t begin = (shares_panels ? slow : fast) * division.range_panels;
     for (size_t i = 0, start = 0; i < count; start += jobs[i++].panels) {
       const Job& job = jobs[i];
       const size_t from = std::max(begin, start);
-      const size_t to = std::min(begin + task_panels, start + job.panels);
+      const size_t to = std::min(begin + division.range_panels, start + job.panels);
       if (from >= to) continue;
-      const Task task{rows,
-                      RoundUp(depth, method_.DepthStep()),
+      const Task task{division,
+                      rows,
+                      padded_depth,
                       row,
-                      std::min(group_rows, rows_ - row),
+                      std::min(division.group_rows, rows_ - row),
                       job.first_panel + from - start,
-                      job.first_panel + to - start,
-                      streams};
-      if (streams) {
+                      job.first_panel + to - start};
+      if (division.streams) {
         Stream(task, job);
       } else if (workers_) {
         workers_->With([&](float* scratch) { MultiplyBySlabs(task, job, scratch); });
@@ -113,8 +161,9 @@ void Block::Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t cou
       }
     }
   };
-  if (is_parallel && groups * ranges > 1) return context_.ParallelFor(groups * ranges, run);
-  for (size_t index = 0; index < groups * ranges; ++index) run(index);
+  const size_t tasks = division.groups * division.ranges;
+  if (division.is_parallel && tasks > 1) return context_.ParallelFor(tasks, run);
+  for (size_t index = 0; index < tasks; ++index) run(index);
 }
 
 // One register tile of rows reads each panel from end to end.
@@ -136,12 +185,8 @@ void Block::Stream(const Task& task, const Job& job) const {
 // the cache.
 void Block::MultiplyBySlabs(const Task& task, const Job& job, float* scratch) const {
   const size_t panel_floats = job.count * task.rows * kPanelColumns;
-  const size_t all_floats = (task.end_panel - task.first_panel) * panel_floats;
-  const size_t room = (scratch_bytes_ - all_floats * sizeof(float)) / kDecodedChunkBytes;
-  float* decoded = room ? scratch + all_floats : nullptr;
-  const size_t chunks = CeilDiv(task.depth, kChunkDepth);
-  const size_t slabs = CeilDiv(chunks, std::clamp<size_t>(room, 1, kMostSlabChunks));
-  const size_t slab = CeilDiv(chunks, slabs) * kChunkDepth;
+  float* decoded = task.division.decodes ? scratch + task.division.sum_floats : nullptr;
+  const size_t slab = task.division.slab;
   const auto sums_of = [&](size_t panel) {
     if (job.totals) return job.totals + (panel * rows_ + task.row) * kPanelColumns;
     return scratch + (panel - task.first_panel) * panel_floats;
@@ -175,28 +220,39 @@ void Block::MultiplyPanel(const Task& task, const Job& job, size_t matrix, size_
     job.epilogue->Finish({panel, task.row + row, rows}, sums + skipped,
                          matrix ? own + skipped : nullptr);
   };
-  Completion completion = {};
   const bool is_last = job.epilogue && matrix + 1 == job.count && k + depth == task.depth;
-  const Destination destination =
-      is_last ? job.epilogue->Direct({panel, task.row, task.rows}) : Destination{};
-  const bool finishes = is_last && !destination.out;
+  const Matrix& weights = job.matrices[matrix];
+  // Filled in place: a copy reads back narrower stores, and so waits for the last results' too.
+  Product product;
+  product.panel = weights.PanelAt(panel);
+  product.columns = weights.Columns(panel);
+  product.begin = job.first_depth + k;
+  product.depth = depth;
+  product.rows = task.input.At(k, task.row);
+  product.row_count = task.rows;
+  product.row_stride = task.input.row_stride();
+  product.chunk_stride = task.input.chunk_stride();
+  product.lone_row = lone_row_;
+  product.sums = own;
+  product.accumulate = product.begin > 0;
+  product.decoded = decoded;
+  product.next_read = next_read;
+  product.streams = task.division.streams;
+  product.destination = {};
+  product.completion = {nullptr, &finish};
+  if (is_last) job.epilogue->Direct({panel, task.row, task.rows}, product.destination);
+  const bool finishes = is_last && !product.destination.out;
   const bool finishes_at_once =
       finishes && task.depth <= kShallowDepth && task.rows <= kFewTaskRows;
   if (finishes_at_once) {
     job.epilogue->Claim({panel, task.row, task.rows});
   } else if (finishes) {
     job.epilogue->Claim({panel, task.row, std::min(task.rows, kMostTileRows)});
-    completion.context = &finish;
-    completion.call = [](const void* body, size_t row, size_t rows) {
+    product.completion.call = [](const void* body, size_t row, size_t rows) {
       (*static_cast<decltype(&finish)>(body))(row, rows);
     };
   }
-  const size_t begin = job.first_depth + k;
-  const Matrix& weights = job.matrices[matrix];
-  weights.multiply({weights.PanelAt(panel), weights.Columns(panel), begin, depth,
-                    task.input.At(k, task.row), task.rows, task.input.row_stride(),
-                    task.input.chunk_stride(), lone_row_, own, begin > 0, decoded, next_read,
-                    task.streams, destination, completion});
+  weights.multiply(product);
   if (finishes_at_once) finish(0, task.rows);
 }
 
@@ -214,8 +270,10 @@ size_t Driver::AllowedScratchBytes(size_t rows) const {
 size_t Driver::RowsOfATask() const {
   const size_t tile_rows = method_.set.floats->tile_rows;
   const size_t tiles = demand_.rows / tile_rows / kLeastTasks;
-  if (demand_.weight_bytes > kCachedWeightBytes || tiles == 0) return 0;
-  for (size_t rows = std::clamp<size_t>(tiles / 2, 1, kMostTaskTiles) * tile_rows; rows > 0;
+  // One short tile would not pay for the setup of each panel.
+  const size_t least_tiles = kMostTileRows / tile_rows;
+  if (demand_.weight_bytes > kCachedWeightBytes || tiles < least_tiles) return 0;
+  for (size_t rows = std::clamp(tiles / 2, least_tiles, kMostTaskTiles) * tile_rows; rows > 0;
        rows -= tile_rows) {
     const size_t bytes = RoundUp(rows * demand_.row_bytes, kCacheLine) + ScratchBytes(rows);
     if (rows <= limits_.rows && bytes <= limits_.worker_bytes) return rows;

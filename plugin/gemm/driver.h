@@ -58,9 +58,12 @@ class Block {
 
  private:
   friend class Driver;
+  struct Division;
   struct Task;
 
   Block(Context& context, const Method& method) : context_(context), method_(method) {}
+  Division Divide(size_t matrices, size_t panels, size_t depth) const;
+  void FitToScratch(size_t matrices, size_t wanted_panels, size_t depth, Division& division) const;
   void Stream(const Task& task, const Job& job) const;
   void MultiplyBySlabs(const Task& task, const Job& job, float* scratch) const;
   void MultiplyPanel(const Task& task, const Job& job, size_t matrix, size_t panel, size_t k,

@@ -57,13 +57,12 @@ void ToOutput::Finish(const Patch& patch, float* sums, const float*) const {
                  output.type, output.data, matrix_->width);
 }
 
-Destination ToOutput::Direct(const Patch& patch) const {
+void ToOutput::Direct(const Patch& patch, Destination& to) const {
   const bool is_plain = activation_.gate == Gate::kNone && output_.type == Type::kFloat32;
-  if (!is_plain || matrix_->method->int8() || matrix_->Columns(patch.panel) < kPanelColumns)
-    return {};
+  if (!is_plain || matrix_->method->int8() || matrix_->Columns(patch.panel) < kPanelColumns) return;
   const Output output = At(patch);
-  return {static_cast<float*>(output.data), output.residual, matrix_->width,
-          PanelAffine(*matrix_, patch.panel)};
+  to = {static_cast<float*>(output.data), output.residual, matrix_->width,
+        PanelAffine(*matrix_, patch.panel)};
 }
 
 void ToRows::Claim(const Patch& patch) const {

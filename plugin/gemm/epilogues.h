@@ -19,8 +19,8 @@ class Epilogue {
   // `sums` has kPanelColumns for each row, and may be overwritten. So has `values`,
   // for a job's second matrix.
   virtual void Finish(const Patch& patch, float* sums, const float* values) const = 0;
-  // Finish, in terms that a microkernel can do itself. `out` is null if there are none.
-  virtual Destination Direct(const Patch&) const { return {}; }
+  // Finish, in terms that a microkernel can do itself. Sets nothing if there are none.
+  virtual void Direct(const Patch&, Destination&) const {}
 
  protected:
   ~Epilogue() = default;
@@ -45,7 +45,7 @@ class ToOutput final : public Epilogue {
       : matrix_(&matrix), activation_(activation), output_(output) {}
   void Claim(const Patch& patch) const override;
   void Finish(const Patch& patch, float* sums, const float* values) const override;
-  Destination Direct(const Patch& patch) const override;
+  void Direct(const Patch& patch, Destination& to) const override;
 
  private:
   Output At(const Patch& patch) const {
