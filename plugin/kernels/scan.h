@@ -146,9 +146,7 @@ void ScanColumnsAs(const Scan scan, size_t columns, float* sums) {
         static_cast<const Element*>(scan.in) + offset(adds ? step - scan.exclusive : 0);
     const float* previous = sums;
     if (kOutputHoldsSums && step > 0) previous = static_cast<float*>(scan.out) + offset(step - 1);
-    const bool copies = kOutputHoldsSums && step == 0 && adds;
-    if (copies) __builtin_memcpy(out, in, whole * sizeof(Element));
-    for (size_t i = 0; i < whole && !copies; i += kLanes) {
+    for (size_t i = 0; i < whole; i += kLanes) {
       if (fetches) {
         Prefetch<2>(reinterpret_cast<uintptr_t>(in + i) + ahead);
         Prefetch<2>(reinterpret_cast<uintptr_t>(out + i) + ahead);
