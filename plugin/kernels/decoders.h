@@ -1,7 +1,7 @@
 // Each format of weights, read as float32.
 #pragma once
 
-#include "kernels/gemm.h"
+#include "kernels/by_chunks.h"
 
 namespace glufuse {
 namespace {
@@ -10,6 +10,7 @@ template <class Chunk>
 void MultiplyAs(const Product& product) {
   using Direct =
       std::conditional_t<std::is_same_v<Chunk, DenseChunk<Bfloat16>>, PairedChunk, Chunk>;
+  if (MultiplyByChunks<Direct>(product)) return;
   constexpr size_t kFetch = Chunk::kStepBytes;
   const size_t rows = product.row_count;
   Lookahead lookahead(product, kFetch, PassesFor(rows));

@@ -24,21 +24,24 @@ void Activate(const Activation& activation, const float* gate, Affine gate_affin
   });
 }
 
+// The whole width of a panel, as float32.
+GLUFUSE_INLINE void Deliver(const float* sums, size_t rows, const Destination to) {
+  Floats bias[kPanelVectors];
+  for (size_t v = 0; v < kPanelVectors; ++v) bias[v] = Load<Floats>(to.affine.bias + v * kLanes);
+  for (size_t row = 0, at = 0; row < rows; ++row, at += to.stride, sums += kPanelColumns) {
+    GLUFUSE_UNROLL
+    for (size_t v = 0; v < kPanelVectors; ++v) {
+      Floats result = Fma(Load<Floats>(sums + v * kLanes), Splat(to.affine.scale), bias[v]);
+      if (to.residual) result += Load<Floats>(to.residual + at + v * kLanes);
+      Store(result, to.out + at + v * kLanes);
+    }
+  }
+}
+
 void Finish(const float* sums, Affine affine, size_t rows, size_t columns, const float* residual,
             Type type, void* output, size_t out_stride) {
-  if (type == Type::kFloat32 && columns == kPanelColumns) {
-    Floats bias[kPanelVectors];
-    for (size_t v = 0; v < kPanelVectors; ++v) bias[v] = Load<Floats>(affine.bias + v * kLanes);
-    for (size_t row = 0, at = 0; row < rows; ++row, at += out_stride, sums += kPanelColumns) {
-      GLUFUSE_UNROLL
-      for (size_t v = 0; v < kPanelVectors; ++v) {
-        Floats result = Fma(Load<Floats>(sums + v * kLanes), Splat(affine.scale), bias[v]);
-        if (residual) result += Load<Floats>(residual + at + v * kLanes);
-        Store(result, static_cast<float*>(output) + at + v * kLanes);
-      }
-    }
-    return;
-  }
+  if (type == Type::kFloat32 && columns == kPanelColumns)
+    return Deliver(sums, rows, {static_cast<float*>(output), residual, out_stride, affine});
   WithFormat(type, [=](auto format) {
     using Format = decltype(format);
     for (size_t row = 0; row < rows; ++row) {

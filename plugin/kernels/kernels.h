@@ -102,7 +102,7 @@ struct Destination {
   Affine affine;
 };
 
-// Called as soon as some rows have their sums. What it stores drains while the next rows multiply.
+// Called when some rows have their sums. What it stores drains while the next rows multiply.
 struct Completion {
   void (*call)(const void* context, size_t row, size_t rows);  // or null
   const void* context;

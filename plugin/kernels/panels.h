@@ -24,6 +24,9 @@ class DenseChunk {
     return weights_ + k * kPanelColumns + column;
   }
 
+  // Makes this the origin of At and AddressOf.
+  GLUFUSE_INLINE void Skip(size_t depth, size_t columns) { weights_ = AddressOf(depth, columns); }
+
  protected:
   const Element* weights_;
 };
@@ -150,6 +153,8 @@ class Lookahead {
   // The first of several passes runs through a chunk while only its share is fetched.
   void Lead(size_t chunk_bytes, size_t passes) { address_ += chunk_bytes - chunk_bytes / passes; }
 
+  void MoveTo(uintptr_t address) { address_ = address; }
+
   size_t stride() const { return stride_; }
 
   // Count, in bytes, is at least the stride. It is a constant, because a loop here spills the sums.
@@ -161,13 +166,13 @@ class Lookahead {
   }
 
   // The same in kDepthStep parts, since a burst of prefetches holds up the loads behind it.
-  template <size_t Count>
+  template <size_t Count, int CacheLevel = 2>
   GLUFUSE_INLINE void StepPart(size_t part) {
     static_assert(Count % kCacheLine == 0);
     GLUFUSE_UNROLL
     for (size_t line = 0; line != Count; line += kCacheLine) {
       if (line * kDepthStep >= part * Count && line * kDepthStep < (part + 1) * Count)
-        Prefetch<2>(address_ + line);
+        Prefetch<CacheLevel>(address_ + line);
     }
     if (part + 1 == kDepthStep) address_ += stride_;
   }

@@ -48,6 +48,13 @@ GLUFUSE_INLINE Vector InRegister(Vector x) {
   return x;
 }
 
+// For a sum after its loop. Or GCC gives it a second register there, and spills within the loop.
+GLUFUSE_INLINE void Settle([[maybe_unused]] Floats& sum) {
+#ifdef GLUFUSE_HAS_FMA231
+  __asm__ volatile("" : "+v"(sum));
+#endif
+}
+
 // Keeps an address in one register, or the compiler holds an offset for each unrolled step.
 template <class Address>
 GLUFUSE_INLINE void Pin(Address& address) {
@@ -82,8 +89,9 @@ struct Bfloat16 {
   }
 };
 
-#ifndef GLUFUSE_HAS_HIGH_HALVES
+#ifndef GLUFUSE_HAS_HALVES
 GLUFUSE_INLINE Words HighHalves(Words words) { return words & 0xffff0000; }
+GLUFUSE_INLINE Words LowHalves(Words words) { return words << 16; }
 #endif
 
 #ifndef GLUFUSE_HAS_MASKS

@@ -47,6 +47,19 @@ def test_every_row_count(kernel, name):
         assert worst_error(kernel, LAYERS[name], model, rows) < 2e-6, rows
 
 
+@pytest.mark.parametrize("exact_in", ["float32", "bfloat16"])
+@pytest.mark.parametrize("width", [524, 537])
+def test_a_row_has_the_same_bits_among_any_others(kernel, exact_in, width):
+    """Each number of rows has its own tiles, and they take the depth in their own order."""
+    layer = Layer(552, (width,), residual=True, biased=True, exact_in=(exact_in,))
+    model, operands = fused(layer), layer.operands(70)
+    whole = kernel.run(model, *operands).output
+    assert models.error(whole, *layer.exact(*operands)) < 2e-6
+    for rows in [*range(2, 27), 47, 48, 64, 65]:
+        part = kernel.run(model, *(operand[:rows] for operand in operands)).output
+        assert part.tobytes() == whole[:rows].tobytes(), rows
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_any_workspace_and_thread_count_give_the_same_bits_within_the_scratch(kernel, name):
     plans = [(256, 1), (3000, 4), (20_000, 2), (60_000, 3), (None, 1), (None, 7)]

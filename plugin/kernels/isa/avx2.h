@@ -40,10 +40,16 @@ GLUFUSE_INLINE void Store16(Words words, void* to) {
   Store(_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)), to);
 }
 
+#define GLUFUSE_HAS_HALVES
 // It takes its zeros from the shifted words, and so needs no register for a mask.
-#define GLUFUSE_HAS_HIGH_HALVES
 GLUFUSE_INLINE Words HighHalves(Words words) {
   return (Words)_mm256_blend_epi16((__m256i)words, (__m256i)(words << 16), 0x55);
+}
+
+// words << 16, for a register more. On Intel's processors a shift would take an FMA's place.
+GLUFUSE_INLINE Words LowHalves(Words words) {
+  const Words picks = (Words)(LaneNumbers() % 4 * 0x04040000 + 0x01008080);
+  return (Words)_mm256_shuffle_epi8((__m256i)words, (__m256i)picks);
 }
 
 GLUFUSE_INLINE Floats LoadFloat16(const void* from) { return _mm256_cvtph_ps(Load<__m128i>(from)); }
