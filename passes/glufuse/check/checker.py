@@ -6,6 +6,7 @@ and underflow would hide any. A 16-bit node then also runs as it is.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -22,6 +23,7 @@ from glufuse.check import reference, samples
 from glufuse.check.estimates import MARGIN, Estimate
 from glufuse.check.probes import Probe, make_probe
 from glufuse.check.runners import Runners
+from glufuse.check.strips import in_strips
 from glufuse.errors import GlufuseError, first_line
 from glufuse.facts import CASTS, Facts
 from glufuse.families.elementwise import Elementwise
@@ -42,6 +44,7 @@ class Verdict:
     fault: str | None = None
     error: float = 0.0  # the kernel's largest, as a share of the largest result
     rounding_error: float | None = None  # how far rounding moved the original's results
+    largest: float = 0.0  # of the results
 
 
 class _Failed(Exception):
@@ -70,8 +73,7 @@ class Checker:
             if identity not in self._verdicts:
                 # A fallback only moves a site's weights, so it runs for one site of each form.
                 is_new = not replacement.form.weights or form not in self._proved_forms
-                trial = _Trial(self._runners, replacement, probe, shape)
-                self._verdicts[identity] = trial.run(with_fallback=is_new)
+                self._verdicts[identity] = self._try(replacement, probe, shape, is_new)
                 self._proved_forms.add(form)
         except (GlufuseError, MemoryError, OSError):
             raise
@@ -80,6 +82,32 @@ class Checker:
         except Exception as error:  # ONNX Runtime's errors share no base class
             self._verdicts[identity] = Verdict(f"it cannot be checked: {first_line(error)}")
         return self._verdicts[identity]
+
+    def _try(
+        self, replacement: Replacement, probe: Probe, shape: tuple[int, ...], with_fallback: bool
+    ) -> Verdict:
+        if strips := in_strips(replacement, probe):
+            # A strip can fail where the whole does not, as when all of its results are masked.
+            with contextlib.suppress(_Failed):
+                return self._try_strips(strips, shape, with_fallback)
+        return _Trial(self._runners, replacement, probe, shape).run(with_fallback=with_fallback)
+
+    def _try_strips(
+        self, strips: list[tuple[Replacement, Probe]], shape: tuple[int, ...], with_fallback: bool
+    ) -> Verdict:
+        verdicts = []
+        for index, strip in enumerate(strips):
+            # The first has many panels to put in order, and the last has the ragged edge.
+            runs_fallback = with_fallback and index in (0, len(strips) - 1)
+            verdicts.append(_Trial(self._runners, *strip, shape).run(with_fallback=runs_fallback))
+        largest = max(verdict.largest for verdict in verdicts)
+        errors, moves = [], []
+        for verdict in verdicts:
+            share = verdict.largest / largest if largest else 0.0
+            errors.append(share * verdict.error)
+            if verdict.rounding_error is not None:
+                moves.append(share * verdict.rounding_error)
+        return Verdict(None, max(errors), max(moves, default=None), largest)
 
 
 def _form(replacement: Replacement, probe: Probe, shape: tuple[int, ...]) -> object:
@@ -104,6 +132,12 @@ class _Case:
     unquantized: Estimate
 
 
+@dataclass(frozen=True)
+class _Error:
+    share: float  # the largest error, over the largest result
+    largest_result: float
+
+
 class _Trial:
     """One site's runs. Memory holds either its original weights or its packed ones."""
 
@@ -125,14 +159,15 @@ class _Trial:
             self._try_infinities(constants)
         del constants
 
-        strays, error = self._run_fused(cases, with_fallback)
+        strays, errors = self._run_fused(cases, with_fallback)
         if with_fallback or max(strays.values()) > 1:
             allowed = max(1, _TIMES_THE_ORIGINAL * self._stray_of_original())
             for subject, stray in strays.items():
                 if not stray <= allowed:
                     raise _Failed(_too_far(subject, stray))
+        error = max(each.share for each in errors)
         moved = error if self._site.is_approximate else self._rounding_error(cases[0])
-        return Verdict(None, error, moved)
+        return Verdict(None, error, moved, errors[0].largest_result)
 
     def _read_constants(self, *, rounded: bool) -> list[Array]:
         types = self._replacement.form.rounded if rounded else {}
@@ -175,10 +210,12 @@ class _Trial:
         if actual.shape != is_finite.shape or not np.isfinite(actual[is_finite]).all():
             raise _Failed("at an infinite gate the original is finite, and its kernel is not")
 
-    def _run_fused(self, cases: list[_Case], with_fallback: bool) -> tuple[dict[str, float], float]:
-        """How far the kernel and the fallback stray, and the kernel's error."""
+    def _run_fused(
+        self, cases: list[_Case], with_fallback: bool
+    ) -> tuple[dict[str, float], list[_Error]]:
+        """How far the kernel and the fallback stray, and the error of each run of the kernel."""
         weights = [tensor.numpy() for tensor in self._replacement.form.weights.values()]
-        strays, error = {"its kernel": 0.0, "its fallback": 0.0}, 0.0
+        strays, errors = {"its kernel": 0.0, "its fallback": 0.0}, []
 
         def note(subject: str, actual: Array, exact: Estimate, dtype: ir.DataType) -> None:
             strays[subject] = max(strays[subject], _stray(actual, exact, dtype))
@@ -190,14 +227,14 @@ class _Trial:
             ]
             actual = self._runners.kernel(replacement, operands, weights)
             note("its kernel", actual, case.exact, dtype)
-            error = max(error, _error(actual, case.exact, dtype))
+            errors.append(_error(actual, case.exact, dtype))
             if self._site.HAS_ROWS and operands[0].ndim > 1:
                 actual = self._runners.kernel(replacement, list(map(_first_row, operands)), weights)
                 note("its kernel", actual, case.exact.moved(_first_row), dtype)
             if with_fallback:
                 actual = self._runners.fallback(replacement, operands, weights)
                 note("its fallback", actual, case.unquantized, dtype)
-        return strays, error
+        return strays, errors
 
     def _stray_of_original(self) -> float:
         constants, worst = self._read_constants(rounded=True), 0.0
@@ -216,7 +253,7 @@ class _Trial:
         if not self._replacement.form.rounded:
             return None
         before = self._case(case.inputs, self._read_constants(rounded=False), False).exact
-        return _error(case.exact.value, before, ops.FLOAT32)
+        return _error(case.exact.value, before, ops.FLOAT32).share
 
     def _run_integers(self) -> Verdict:
         """An overflowing sum depends on ONNX Runtime's version, so that is the reference."""
@@ -272,11 +309,10 @@ def _stray(actual: Array, exact: Estimate, dtype: ir.DataType) -> float:
     return float(worst)
 
 
-def _error(actual: Array, exact: Estimate, dtype: ir.DataType) -> float:
-    """The largest error, as a share of the largest result."""
+def _error(actual: Array, exact: Estimate, dtype: ir.DataType) -> _Error:
     if actual.shape != exact.value.shape:
-        return math.inf
+        return _Error(math.inf, 0.0)
     worst = largest = 0.0
     for errors, _, sizes in _differences(actual, exact, dtype):
         worst, largest = errors.max(initial=worst), sizes.max(initial=largest)
-    return float(worst / largest) if largest else 0.0
+    return _Error(float(worst / largest) if largest else 0.0, float(largest))

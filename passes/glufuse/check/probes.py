@@ -38,10 +38,27 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Stored:
+    tensor: ir.TensorProtocol
+    convert: Callable[[Array], Array] = np.asarray  # from any block of it to that of a constant
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape.numpy())
+
+
+@dataclass(frozen=True)
 class Constant:
     source: ir.Value
     identity: object  # equal for equal contents
     read: Callable[[], Array]
+    stored: Stored | None = None
+
+    def then(self, value: ir.Value, step: Callable[[Array], Array]) -> Constant:
+        """After a step that applies to any block as it does to the whole."""
+        stored = self.stored
+        moved = stored and Stored(stored.tensor, lambda block: step(stored.convert(block)))
+        return Constant(self.source, value, lambda: step(self.read()), moved)
 
 
 @dataclass(frozen=True)
@@ -149,7 +166,7 @@ def _constant(facts: Facts, value: ir.Value, site: Site, is_gelu_factor: bool) -
         small = array
         return Constant(value, (small.dtype, small.shape, small.tobytes()), lambda: small)
     if (tensor := stored_tensor(value)) is not None:
-        return Constant(value, value, tensor.numpy)
+        return Constant(value, value, tensor.numpy, Stored(tensor))
     if node is not None and op_name(node) in DEQUANTIZERS:
         parts = [_constant(facts, part, site, False) for part in facts.data_inputs(node)]
         axis, block = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
@@ -164,12 +181,12 @@ def _constant(facts: Facts, value: ir.Value, site: Site, is_gelu_factor: bool) -
         return inner
     if node.op_type == "Transpose":
         order = node.attributes.get_ints("perm")
-        return Constant(inner.source, value, lambda: inner.read().transpose(order))
+        return inner.then(value, lambda array: array.transpose(order))
     if node.op_type == "Reshape":
         sizes = [size or 0 for size in facts.shape(value) or ()]
         return Constant(inner.source, value, lambda: inner.read().reshape(sizes))
     dtype = facts.dtype(value) or ir.DataType.UNDEFINED
-    return Constant(inner.source, value, lambda: inner.read().astype(dtype.numpy()))
+    return inner.then(value, lambda array: array.astype(dtype.numpy()))
 
 
 def _dequantize(

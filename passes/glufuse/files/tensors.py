@@ -45,6 +45,16 @@ class StoredTensor(ir.ExternalTensor):
         with self._open() as file:
             return np.fromfile(file, self.dtype.numpy(), self.size).reshape(self.shape.numpy())
 
+    def read_runs(self, starts: Sequence[int], length: int) -> Array:
+        """For each start, as a row, that many elements from there on."""
+        runs = np.empty((len(starts), length), self.dtype.numpy())
+        with self._open() as file:
+            origin = file.tell()
+            for start, run in zip(starts, runs.view(np.uint8), strict=True):
+                file.seek(origin + start * runs.itemsize)
+                run[:] = np.frombuffer(file.read(run.size), np.uint8)
+        return runs
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         return np.asarray(self.numpy(), dtype)
 

@@ -15,6 +15,7 @@ from glufuse.errors import reading_a_model, writing
 from glufuse.files import copying, locks, protos
 from glufuse.files.placing import Placement, sync
 from glufuse.files.reading import Loaded
+from glufuse.files.strips import Stacked
 from glufuse.files.tensors import map_tensors, moved
 from glufuse.report import Progress, silent
 
@@ -113,7 +114,8 @@ def _write_bytes(tensor: ir.TensorProtocol, file: BinaryIO) -> None:
     if isinstance(tensor, ir.ExternalTensor):
         tensor.tofile(file)  # copies in pieces
     else:
-        file.write(tensor.tobytes())
+        for part in tensor.parts if isinstance(tensor, Stacked) else [tensor]:
+            file.write(part.tobytes())
 
 
 def _to_proto(model: ir.Model) -> onnx.ModelProto:

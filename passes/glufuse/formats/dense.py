@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from glufuse.body import Body
 from glufuse.facts import Facts, operands
+from glufuse.files.strips import stacked
 from glufuse.formats.matrix import Lookup, Matrix, Product, by_column
 from glufuse.formats.products import FLOAT_PRODUCTS, read_float_product
 from glufuse.formats.weights import Weight, read_weight
@@ -56,15 +57,24 @@ class Dense(Matrix):
         if (self.weight.shape, self.weight.dtype) != (other.weight.shape, other.weight.dtype):
             return False
         bits = f"u{self.weight.dtype.itemsize:.0f}"
-        pairs = zip(self.weight.read().view(bits), other.weight.read().view(bits), strict=True)
-        return all(np.array_equal(*pair) for pair in pairs)
+        ours, theirs = self.weight.strips(), other.weight.strips()
+        if len(ours) != len(theirs):
+            ours, theirs = [self.weight], [other.weight]
+        for one, another in zip(ours, theirs, strict=True):
+            pairs = zip(one.read().view(bits), another.read().view(bits), strict=True)
+            if not all(np.array_equal(*pair) for pair in pairs):
+                return False
+        return True
 
     def describe(self, float_types: str) -> str:
         return float_types
 
     def pack(self, dtype: ir.DataType) -> dict[str, ir.TensorProtocol]:
         depth = round_up(self.depth, DEPTH_STEP)
-        return {"weights": self._panels(self.weight.read, dtype, [depth])}
+        is_whole = self.columns == range(self.stored_width)
+        strips = map(_of_weight, self.weight.strips()) if is_whole else [self]
+        parts = [strip._panels(strip.weight.read, dtype, [depth]) for strip in strips]
+        return {"weights": stacked(parts)}
 
     def multiply(self, op: Body, x: ir.Value, parts: Sequence[ir.Value], index: int) -> ir.Value:
         # ONNX Runtime's heap keeps a copy for each step that it folds: so few, and widening last.
@@ -82,6 +92,9 @@ def _read(facts: Facts, value: ir.Value, transposed: bool) -> Dense:
     weight = read_weight(facts, value)
     if len(weight.shape) != 2 or not weight.size:
         raise Refused(Code.SHAPE, f"the weight '{value.name}' is not a matrix")
-    weight = weight.transpose() if transposed else weight
+    return _of_weight(weight.transpose() if transposed else weight)
+
+
+def _of_weight(weight: Weight) -> Dense:
     depth, width = weight.shape
     return Dense(depth, width, range(width), weight)

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glufuse import ops
+from glufuse.files.strips import stacked
 from glufuse.formats.int16 import Int16
 from glufuse.formats.matrix import Matrix
 from glufuse.formats.weights import Weight, narrowest_type, why_not_roundable
@@ -44,19 +45,19 @@ class Store:
             return Packed(matrix.pack(dtype), dtype, why_unrounded=reason)
         return Packed(matrix.pack(self._round_to), self._round_to, is_rounded=True)
 
-    def _narrow(self, weight: Weight) -> ir.TensorProtocol:
-        dtype = self.narrowest_type(weight)
-
-        def build() -> ir.TensorProtocol:
-            return ir.Tensor(weight.read().astype(dtype.numpy(), order="C"), dtype)
-
-        return ir.LazyTensor(build, dtype, ir.Shape(weight.shape))
+    def _narrow(self, table: Weight) -> ir.TensorProtocol:
+        dtype = self.narrowest_type(table.transpose())
+        return stacked([_lazy(strip.transpose(), dtype) for strip in table.transpose().strips()])
 
     def _copy(self, weight: Weight) -> ir.TensorProtocol:
-        def build() -> ir.TensorProtocol:
-            return ir.Tensor(np.ascontiguousarray(weight.read()), weight.dtype)
-
-        return ir.LazyTensor(build, weight.dtype, ir.Shape(weight.shape))
+        return _lazy(weight, weight.dtype)
 
     def vector(self, array: Array) -> ir.TensorProtocol:
         return self._vectors.setdefault((array.shape, array.tobytes()), ir.tensor(array))
+
+
+def _lazy(weight: Weight, dtype: ir.DataType) -> ir.TensorProtocol:
+    def build() -> ir.TensorProtocol:
+        return ir.Tensor(np.ascontiguousarray(weight.read(), dtype.numpy()), dtype)
+
+    return ir.LazyTensor(build, dtype, ir.Shape(weight.shape))

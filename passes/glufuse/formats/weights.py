@@ -12,16 +12,20 @@ import onnx_ir as ir
 
 from glufuse import ops
 from glufuse.facts import CASTS, Facts, operands
+from glufuse.files.strips import has_strips, strip_of
 from glufuse.graphs import op_name
 from glufuse.refusals import Code, Refused
 from glufuse.shapes.constants import stored_tensor
 from glufuse.shapes.known import Array
+from glufuse.tiling.gemm import PANEL, round_up
 
 # What may lie between a stored tensor and its reader.
 WEIGHT_STEPS = (*CASTS, "Reshape", "Transpose")
 _MOST_STEPS = 16
 # Scanning in pieces keeps the temporaries in the cache, and stops at the first inexact piece.
 _PIECE = 1 << 16
+# A strip has about this many weights, and enough columns that a row's are worth a read.
+_STRIP_WEIGHTS, _LEAST_STRIP_COLUMNS = 1 << 21, 4096
 _FIRST_BFLOAT16_OPSET = 13
 
 
@@ -57,10 +61,28 @@ class Weight:
         array = array.reshape(self.stored_shape)
         return array.T if self.transposed else array
 
+    def strips(self) -> list[Weight]:
+        """Its columns from left to right, in whole panels if its file lets them be read apart."""
+        if not has_strips(self.tensor) or self.stored_shape != tuple(self.tensor.shape.numpy()):
+            return [self]
+        depth, width = self.shape
+        step = round_up(max(_STRIP_WEIGHTS // max(depth, 1), _LEAST_STRIP_COLUMNS), PANEL)
+        if width <= step:
+            return [self]
+        strips = []
+        for start in range(0, width, step):
+            tensor = strip_of(self.tensor, 0 if self.transposed else 1, range(width)[start:][:step])
+            strips.append(
+                dataclasses.replace(self, tensor=tensor, stored_shape=tuple(tensor.shape.numpy()))
+            )
+        return strips
+
     def pieces(self) -> Iterator[Array]:
-        flat = self.read().ravel("K")
-        for start in range(0, flat.size, _PIECE):
-            yield flat[start : start + _PIECE]
+        """In any order."""
+        for strip in self.strips():
+            flat = strip.read().ravel("K")
+            for start in range(0, flat.size, _PIECE):
+                yield flat[start : start + _PIECE]
 
 
 def read_weight(facts: Facts, value: ir.Value, role: str = "weight") -> Weight:

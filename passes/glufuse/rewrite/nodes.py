@@ -10,7 +10,7 @@ import onnx_ir as ir
 from glufuse import ops, tiling
 from glufuse.body import Body
 from glufuse.facts import Facts
-from glufuse.families.site import Form, Site
+from glufuse.families.site import Attribute, Form, Site
 from glufuse.formats.store import Store
 from glufuse.options import Options
 
@@ -62,12 +62,16 @@ def fused_among(nodes: Sequence[ir.Node]) -> ir.Node:
     return next(node for node in nodes if node.domain == ops.DOMAIN)
 
 
+def as_stated(attributes: Mapping[str, Attribute]) -> dict[str, _Stated]:
+    return {
+        name: value if isinstance(value, int | float | tuple) else ir.tensor(value)
+        for name, value in attributes.items()
+    }
+
+
 def prepare(facts: Facts, site: Site, options: Options, store: Store) -> Replacement:
     plan, form, is_widened = site.plan(facts, options), site.form(store), site.needs_float32(facts)
-    attributes: dict[str, _Stated] = {
-        name: value if isinstance(value, int | float | tuple) else ir.tensor(value)
-        for name, value in form.attributes.items()
-    }
+    attributes = as_stated(form.attributes)
     gives_float32 = is_widened and site.output not in site.unwidened
     attributes |= {
         "T": int(ops.FLOAT32 if gives_float32 else facts.dtype(site.output) or site.dtype),

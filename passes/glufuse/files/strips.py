@@ -1,0 +1,54 @@
+"""Reading and making a large matrix a strip at a time, so that memory never holds it whole."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse.files.tensors import StoredTensor
+
+
+class Stacked(ir.LazyTensor):
+    """Lazy tensors, joined along their first axis."""
+
+    def __init__(self, parts: Sequence[ir.TensorProtocol]) -> None:
+        sizes = [part.shape.numpy() for part in parts]
+        shape, dtype = [sum(size[0] for size in sizes), *sizes[0][1:]], parts[0].dtype
+
+        def build() -> ir.TensorProtocol:
+            whole, start = np.empty(shape, dtype.numpy()), 0
+            for part, size in zip(parts, sizes, strict=True):
+                whole[start : start + size[0]] = part.numpy()
+                start += size[0]
+            return ir.Tensor(whole, dtype)
+
+        super().__init__(build, dtype, ir.Shape(shape))
+        self.parts = parts
+
+
+def stacked(parts: Sequence[ir.TensorProtocol]) -> ir.TensorProtocol:
+    return parts[0] if len(parts) == 1 else Stacked(parts)
+
+
+def has_strips(tensor: ir.TensorProtocol) -> bool:
+    """Any other is in memory already, or packs several values into a byte."""
+    is_matrix = len(tensor.shape) == 2 and tensor.dtype.is_floating_point()
+    return isinstance(tensor, StoredTensor) and is_matrix and tensor.dtype.bitwidth >= 8
+
+
+def strip_of(tensor: ir.TensorProtocol, axis: int, chosen: range) -> ir.TensorProtocol:
+    """Some adjacent rows or columns of a matrix that `has_strips`, read when they are used."""
+    assert isinstance(tensor, StoredTensor)
+    rows, width = tensor.shape.numpy()
+    shape = (rows, len(chosen)) if axis else (len(chosen), width)
+
+    def build() -> ir.TensorProtocol:
+        if axis:
+            array = tensor.read_runs(range(chosen.start, rows * width, width), len(chosen))
+        else:
+            array = tensor.read_runs([chosen.start * width], len(chosen) * width)
+        return ir.Tensor(array.reshape(shape), tensor.dtype)
+
+    return ir.LazyTensor(build, tensor.dtype, ir.Shape(shape))
