@@ -14,7 +14,7 @@ from support.projections import Layer, embedding_model
 import glufuse
 from glufuse.check.runners import Runners
 from glufuse.families import projecting
-from glufuse.formats import weights
+from glufuse.formats import store, weights
 from glufuse.formats.dense import Dense
 from glufuse.formats.matrix import Matrix
 from glufuse.formats.store import Store
@@ -85,7 +85,15 @@ def test_projections(layer, tmp_path):
 
 
 @pytest.mark.usefixtures("narrow_strips")
-def test_epilogues_pass_strip_by_strip(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "model",
+    [
+        Layer(DEPTH, (WIDTH,), "GeGLU", norm="formula", residual=True, biased=True).model(),
+        embedding_model("alone", WIDTH, DEPTH),
+    ],
+    ids=["epilogues", "embedding"],
+)
+def test_a_site_passes_strip_by_strip(model, tmp_path, monkeypatch):
     widths, right = [], Runners.kernel
 
     def kernel(runners, replacement, *inputs):
@@ -93,8 +101,7 @@ def test_epilogues_pass_strip_by_strip(tmp_path, monkeypatch):
         return right(runners, replacement, *inputs)
 
     monkeypatch.setattr(Runners, "kernel", kernel)
-    layer = Layer(DEPTH, (WIDTH,), "GeGLU", norm="formula", residual=True, biased=True)
-    assert from_a_file(layer.model(), tmp_path)[1].sites
+    assert from_a_file(model, tmp_path)[1].sites
     assert set(widths) == {STRIP, WIDTH % STRIP}
 
 
@@ -113,6 +120,10 @@ def test_a_strip_of_masked_columns_is_no_obstacle(tmp_path):
     as_from_memory(layer.model(), tmp_path)
 
 
+def lengthen_a_bias(vector):
+    return ir.tensor(np.tile(vector.numpy(), 2)) if vector.size == WIDTH else vector
+
+
 def reverse_the_panels(monkeypatch):
     def multiply(matrix, op, x, parts, index, right=Dense.multiply):
         backwards = (op.integers([bound]) for bound in (-1, -WIDTH, 0, -1))
@@ -129,9 +140,10 @@ def reverse_the_panels(monkeypatch):
         after(weights.Weight, "strips", lambda strips: strips[:-1] or strips),
         after(weights.Weight, "strips", lambda strips: [*strips[1::-1], *strips[2:]]),
         after(Store, "vector", lambda vector: ir.tensor(np.roll(vector.numpy(), STRIP))),
+        after(Store, "vector", lengthen_a_bias),
         reverse_the_panels,
     ],
-    ids=["width", "a lost strip", "swapped strips", "bias", "fallback"],
+    ids=["width", "a lost strip", "swapped strips", "bias", "a long bias", "fallback"],
 )
 def test_the_check_finds_what_only_the_whole_gets_wrong(break_it, tmp_path, monkeypatch):
     break_it(monkeypatch)
@@ -146,6 +158,25 @@ def test_the_check_finds_a_tables_swapped_strips(tmp_path, monkeypatch):
     _, report = from_a_file(embedding_model("alone", WIDTH, DEPTH), tmp_path)
     assert not report.sites
     assert "differs from the exact result" in report.warnings[0]
+
+
+@pytest.mark.usefixtures("narrow_strips")
+def test_the_check_finds_a_wrong_strip_that_the_whole_tables_samples_miss(tmp_path, monkeypatch):
+    original = embedding_model("alone", 100 * STRIP, DEPTH)
+    (table,) = map(onnx.numpy_helper.to_array, original.graph.initializer)
+    for lost in (10, 11, 12):
+
+        def lose(made, first=table[lost * STRIP]):
+            array = made.numpy()
+            return ir.tensor(np.zeros_like(array)) if (array[0] == first).all() else made
+
+        folder = tmp_path / str(lost)
+        folder.mkdir()
+        with monkeypatch.context() as patch:
+            after(store, "_lazy", lose)(patch)
+            _, report = from_a_file(original, folder)
+        assert not report.sites
+        assert "differs from the exact result" in report.warnings[0]
 
 
 @pytest.mark.usefixtures("narrow_strips")

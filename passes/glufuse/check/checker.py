@@ -51,6 +51,10 @@ class _Failed(Exception):
     """The message is the verdict's fault."""
 
 
+class _Inconclusive(_Failed):
+    """The original gave nothing to judge by."""
+
+
 class Checker:
     def __init__(self, model: ir.Model, facts: Facts) -> None:
         self._facts, self._runners = facts, Runners(model)
@@ -86,28 +90,36 @@ class Checker:
     def _try(
         self, replacement: Replacement, probe: Probe, shape: tuple[int, ...], with_fallback: bool
     ) -> Verdict:
-        if strips := in_strips(replacement, probe):
-            # A strip can fail where the whole does not, as when all of its results are masked.
-            with contextlib.suppress(_Failed):
-                return self._try_strips(strips, shape, with_fallback)
+        strips = in_strips(replacement, probe)
+        verdicts = self._try_strips(strips, shape, with_fallback)
+        if strips and len(verdicts) == len(strips):
+            return _join(verdicts)
         return _Trial(self._runners, replacement, probe, shape).run(with_fallback=with_fallback)
 
     def _try_strips(
         self, strips: list[tuple[Replacement, Probe]], shape: tuple[int, ...], with_fallback: bool
-    ) -> Verdict:
+    ) -> list[Verdict]:
+        """A strip has no verdict if, for example, all of its results are masked."""
         verdicts = []
         for index, strip in enumerate(strips):
             # The first has many panels to put in order, and the last has the ragged edge.
             runs_fallback = with_fallback and index in (0, len(strips) - 1)
-            verdicts.append(_Trial(self._runners, *strip, shape).run(with_fallback=runs_fallback))
-        largest = max(verdict.largest for verdict in verdicts)
-        errors, moves = [], []
-        for verdict in verdicts:
-            share = verdict.largest / largest if largest else 0.0
-            errors.append(share * verdict.error)
-            if verdict.rounding_error is not None:
-                moves.append(share * verdict.rounding_error)
-        return Verdict(None, max(errors), max(moves, default=None), largest)
+            trial = _Trial(self._runners, *strip, shape)
+            with contextlib.suppress(_Inconclusive):
+                verdicts.append(trial.run(with_fallback=runs_fallback))
+        return verdicts
+
+
+def _join(verdicts: list[Verdict]) -> Verdict:
+    """A site's, from those of its strips."""
+    largest = max(verdict.largest for verdict in verdicts)
+    errors, moves = [], []
+    for verdict in verdicts:
+        share = verdict.largest / largest if largest else 0.0
+        errors.append(share * verdict.error)
+        if verdict.rounding_error is not None:
+            moves.append(share * verdict.rounding_error)
+    return Verdict(None, max(errors), max(moves, default=None), largest)
 
 
 def _form(replacement: Replacement, probe: Probe, shape: tuple[int, ...]) -> object:
@@ -154,7 +166,7 @@ class _Trial:
         constants = self._read_constants(rounded=True)
         cases = [self._case(inputs, constants, with_fallback) for inputs in self._inputs]
         if not any(np.isfinite(case.exact.noise).any() for case in cases):
-            raise _Failed("the original gives no finite result to compare with")
+            raise _Inconclusive("the original gives no finite result to compare with")
         if isinstance(self._site, Elementwise):
             self._try_infinities(constants)
         del constants
@@ -246,7 +258,7 @@ class _Trial:
                 )
                 worst = max(worst, _stray(actual, exact, ops.FLOAT32))
         if not worst <= _MOST_STRAY:
-            raise _Failed(_too_far("the original itself", worst))
+            raise _Inconclusive(_too_far("the original itself", worst))
         return worst
 
     def _rounding_error(self, case: _Case) -> float | None:

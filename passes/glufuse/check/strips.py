@@ -34,6 +34,8 @@ def in_strips(replacement: Replacement, probe: Probe) -> list[tuple[Replacement,
     stated = replacement.form.attributes
     if [stated["depth_0"], stated["width_0"], *np.ravel(stated["shape_0"])] != [depth, width] * 2:
         return []
+    if stated.get("biased_0") and weights["bias_0"].shape.numpy() != (width,):
+        return []
     entry_columns = 1 if len(stack.shape) == 2 else PANEL  # of a table, or of packed panels
     if stack.shape[0] != -(-width // entry_columns):
         return []

@@ -16,6 +16,8 @@ class Stacked(ir.LazyTensor):
     def __init__(self, parts: Sequence[ir.TensorProtocol]) -> None:
         sizes = [part.shape.numpy() for part in parts]
         shape, dtype = [sum(size[0] for size in sizes), *sizes[0][1:]], parts[0].dtype
+        for part, size in zip(parts, sizes, strict=True):
+            assert (part.dtype, size[1:]) == (dtype, sizes[0][1:])
 
         def build() -> ir.TensorProtocol:
             whole, start = np.empty(shape, dtype.numpy()), 0

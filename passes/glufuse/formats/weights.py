@@ -62,7 +62,10 @@ class Weight:
         return array.T if self.transposed else array
 
     def strips(self) -> list[Weight]:
-        """Its columns from left to right, in whole panels if its file lets them be read apart."""
+        """Its columns from left to right, in whole panels if its file lets them be read apart.
+
+        Strips of one width compare equal, so they are no keys.
+        """
         if not has_strips(self.tensor) or self.stored_shape != tuple(self.tensor.shape.numpy()):
             return [self]
         depth, width = self.shape
