@@ -67,13 +67,20 @@ class Builder:
         return f" {y} = com.microsoft.MatMulNBits<{sizes}>({x}, {', '.join(names)}) "
 
     def _dequantized(self, x: str, y: str, depth: int, width: int) -> str:
-        """8 bits, with a scale for each column."""
-        is_transposed = "transposed" in self.storage
+        """8 bits, with a scale for each column or one for all."""
+        is_transposed = "transposed" in self.storage or "Transpose" in self.storage
         codes = self.random.integers(-127, 128, (depth, width), np.int8)
         self.constants[f"{y}_codes"] = codes.T if is_transposed else codes
-        self.constants[f"{y}_scales"] = self.floats(width) / np.float32(64 * math.sqrt(depth))
-        axis, product = (0, "Gemm<transB=1>") if is_transposed else (1, "MatMul")
+        scales = np.abs(self.floats(width)) / np.float32(64 * math.sqrt(depth))
+        self.constants[f"{y}_scales"] = (
+            np.array(scales[0]) if "one scale" in self.storage else scales
+        )
+        axis = 0 if is_transposed else 1
         matrix = f" {y}_weights = DequantizeLinear<axis={axis}>({y}_codes, {y}_scales)"
+        if "Transpose" in self.storage:
+            matrix += f" {y}_turned = Transpose<perm=[1, 0]>({y}_weights)"
+            return f"{matrix} {y} = MatMul({x}, {y}_turned) "
+        product = "Gemm<transB=1>" if is_transposed else "MatMul"
         return f"{matrix} {y} = {product}({x}, {y}_weights) "
 
     def finish(self, body: str, *outputs: str) -> Case:
@@ -200,6 +207,29 @@ def attention(build: Callable[[Sizes], Case], rows: int, *widths: int) -> Case:
     return build(Sizes.of_sweep(rows, *widths))
 
 
+def unmasked_attention(heads: int, queries: int, keys: int, depth: int) -> Case:
+    builder = Builder()
+    for name, length in (("q", queries), ("k", keys), ("v", keys)):
+        builder.feeds[name] = builder.floats(1, heads, length, depth)
+        shape = ["batch", heads, "queries" if name == "q" else "keys", depth]
+        builder.inputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+    builder.constants["scale"] = np.array(depth**-0.5, np.float32)
+    scores = "t = Transpose<perm=[0, 1, 3, 2]>(k) a = MatMul(q, t) s = Mul(a, scale)"
+    return builder.finish(f"{scores} p = Softmax<axis=-1>(s) y = MatMul(p, v)", "y")
+
+
+def few_keys(rows: int, *widths: int) -> Case:
+    """Up to 4,096 queries on 1 to 64 keys, as in cross-attention to a short prompt."""
+    depth = 8 * (1 + widths[1] % 31)
+    return unmasked_attention(1 + widths[2] % 7, 2 * rows, 1 + (widths[0] - 1) % 64, depth)
+
+
+def shallow_heads(rows: int, *widths: int) -> Case:
+    """Heads of depth 2 to 16, on up to 2,048 keys."""
+    depth = 2 + widths[1] % 15
+    return unmasked_attention(2 + widths[2] % 7, min(rows, 512), min(widths[0], 2048), depth)
+
+
 ATTENTIONS: dict[str, Callable[[Sizes], Case]] = {
     "GroupQueryAttention": partial(attention_models.group_query, "float32"),
     "GroupQueryAttention, float16": partial(attention_models.group_query, "float16"),
@@ -213,6 +243,7 @@ CONVOLUTIONS = ["1x1", "3x3", "strided 3x3", "depthwise"]
 STORAGES = ["float32", "16-bit", "4-bit", "8-bit", "int16", "4-bit in float", "8-bit in float"]
 STORAGES += ["8-bit, zero points", "4-bit, blocks of 16", "4-bit, float zero points"]
 STORAGES += ["DequantizeLinear", "DequantizeLinear, transposed"]
+STORAGES += ["DequantizeLinear, one scale", "DequantizeLinear, then a Transpose"]
 FAMILIES: dict[str, Callable[..., Case]] = {
     "Swish": swish,
     **{f"GLU, {name}": partial(glu, name, "float32") for name in ACTIVATIONS},
@@ -232,5 +263,7 @@ FAMILIES: dict[str, Callable[..., Case]] = {
     "Embedding": partial(embedding, False),
     "Embedding, tied to a head": partial(embedding, True),
     **{name: partial(attention, build) for name, build in ATTENTIONS.items()},
+    "Attention, few keys": few_keys,
+    "Attention, shallow heads": shallow_heads,
     **{f"Conv, {form}": partial(convolutions, form) for form in CONVOLUTIONS},
 }

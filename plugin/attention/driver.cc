@@ -44,12 +44,13 @@ void FillAll(Context& context, const AttentionKernels& kernels, const Cache (&ca
 // tile of a unit's rows, on one part of its keys.
 class Division {
  public:
-  Division(const AttentionKernels& kernels, const Problem& problem, size_t tile_rows)
-      : kernels_(kernels), problem_(problem), tile_rows_(tile_rows) {
+  Division(const InstructionSet& set, const Problem& problem, size_t tile_rows)
+      : set_(set), kernels_(*set.attention), problem_(problem), tile_rows_(tile_rows) {
     const Heads& result = problem.result;
     group_ = std::gcd(result.heads / problem.key.heads, result.heads / problem.value.heads);
     units_ = result.batches * result.heads / group_;
     rows_ = group_ * result.positions;
+    layout_ = QueryTile::LayoutFor(kernels_, problem, group_);
     tiles_ = CeilDiv(rows_, tile_rows);
     const Visibility& visibility = problem.visibility;
     seen_ = std::min(visibility.keys,
@@ -88,9 +89,12 @@ class Division {
     return tiles_ == 1;
   }
 
-  void Run(size_t item, const Cache (*caches)[2], float* scratch, float* partials) const {
+  // `last_unit` is one more than the unit that last ran in this scratch, or 0.
+  void Run(size_t item, size_t& last_unit, const Cache (*caches)[2], float* scratch,
+           float* partials) const {
     // Under a causal mask the last tiles take longest, so they start first.
-    const size_t part = item % parts_, tile = tiles_ - 1 - item / parts_ % tiles_;
+    const size_t part = item % parts_, turn = item / parts_ % tiles_;
+    const size_t tile = problem_.visibility.is_causal ? tiles_ - 1 - turn : turn;
     const size_t unit = item / parts_ / tiles_;
     const QueryRows rows =
         RowsOf(unit, {tile * tile_rows_, std::min(rows_, (tile + 1) * tile_rows_)});
@@ -100,14 +104,16 @@ class Division {
       cache.Fill(kernels_, rows.batch, rows.first_head / group_,
                  {keys.begin, part + 1 < parts_ ? keys.end : cache.present.positions});
     }
-    QueryTile queries(kernels_, problem_, rows, rows_ <= kernels_.most_few_rows, scratch);
+    QueryTile queries(set_, problem_, rows, layout_, scratch, last_unit == unit + 1);
+    if (layout_ == Layout::kFewKeys) last_unit = unit + 1;
     queries.Attend(keys);
+    if (queries.is_finished()) return;
+    if (parts_ == 1) {
+      return Finish(rows, queries.Row(0).values, PaddedDepth(problem_.value.depth),
+                    [&](size_t row) { return queries.Row(row); });
+    }
     for (size_t row = rows.rows.begin; row < rows.rows.end; ++row) {
       const Partial partial = queries.Row(row - rows.rows.begin);
-      if (parts_ == 1) {
-        Finish(rows, row, partial);
-        continue;
-      }
       float* saved = partials + ((unit * rows_ + row) * parts_ + part) * PartialFloats();
       saved[0] = partial.maximum;
       saved[1] = partial.sum;
@@ -117,9 +123,9 @@ class Division {
 
   void Merge(float* partials) const {
     for (size_t unit = 0; unit < units_ && parts_ > 1; ++unit) {
-      const QueryRows rows = RowsOf(unit, {0, rows_});
       for (size_t row = 0; row < rows_; ++row) {
-        Finish(rows, row, Merged(partials + (unit * rows_ + row) * parts_ * PartialFloats()));
+        const Partial total = Merged(partials + (unit * rows_ + row) * parts_ * PartialFloats());
+        Finish(RowsOf(unit, {row, row + 1}), total.values, 0, [&](size_t) { return total; });
       }
     }
   }
@@ -160,25 +166,52 @@ class Division {
     return total;
   }
 
-  bool GivesZeros(const Partial& partial) const {
+  // Whether the mask alone hides every key that the query sees, whatever the scores are.
+  bool IsMaskedOut(size_t batch, size_t head, size_t query) const {
+    const Span keys = problem_.visibility.Of(batch, query);
+    const auto highest = [&](const Heads& mask) {
+      MaskRows entries;
+      entries.rows[0] = mask.At(batch, head, query);
+      entries.is_boolean = mask.type == Type::kBool;
+      entries.is_uniform = mask.depth == 1;
+      entries.first_key = keys.begin;
+      return kernels_.range(entries, 1, keys.end - keys.begin).high;
+    };
+    if (keys.begin == keys.end) return true;
+    if (problem_.keep.data && highest(problem_.keep) == 0) return true;
+    return problem_.mask.data && highest(problem_.mask) <= -FLT_MAX;
+  }
+
+  bool GivesZeros(size_t batch, size_t head, size_t query, const Partial& partial) const {
     if (problem_.visibility.keys == 0) return true;
     if (problem_.guard == Guard::kNanRows) return !(partial.sum > 0);
-    return problem_.guard == Guard::kHiddenRows && partial.maximum == -FLT_MAX &&
-           !std::isnan(partial.sum);
+    return problem_.guard == Guard::kHiddenRows && IsMaskedOut(batch, head, query);
   }
 
-  void Finish(const QueryRows& rows, size_t row, const Partial& partial) const {
-    const Heads& result = problem_.result;
-    const bool gives_zeros = GivesZeros(partial);
-    // Weights of zero still pass on a value that is not finite, but a NaN weight is replaced.
-    if (gives_zeros && std::isnan(partial.sum)) std::fill_n(partial.values, result.depth, 0.0f);
-    const float factor = gives_zeros ? 0 : 1 / partial.sum;
-    void* to = result.At(rows.batch, rows.first_head + row % group_, row / group_);
-    kernels_.copy({Type::kFloat32, result.type, partial.values, to, result.depth, false, factor});
+  // partial_of(row) gives a row's result. The rows' values lie `stride` apart from `values` on.
+  template <class PartialOf>
+  void Finish(const QueryRows& rows, const float* values, size_t stride,
+              PartialOf partial_of) const {
+    const Heads result = problem_.result;
+    ResultRows out;
+    out.type = result.type;
+    out.count = rows.rows.end - rows.rows.begin;
+    ForEachRow(rows, [&](size_t row, size_t head, size_t query) {
+      const Partial partial = partial_of(row);
+      out.rows[row] = result.At(rows.batch, head, query);
+      out.factors[row] = 1 / partial.sum;
+      if (partial.is_ordinary() || !GivesZeros(rows.batch, head, query, partial)) return;
+      out.factors[row] = 0;
+      // Weights of zero still pass on a value that is not finite, but a NaN weight is replaced.
+      if (std::isnan(partial.sum)) std::fill_n(partial.values, result.depth, 0.0f);
+    });
+    kernels_.store({values, stride, result.depth}, out);
   }
 
+  const InstructionSet& set_;
   const AttentionKernels& kernels_;
   const Problem& problem_;
+  Layout layout_;
   size_t tile_rows_, group_, units_, rows_, tiles_, parts_;
   size_t seen_;  // the most keys that a unit's queries see
 };
@@ -186,7 +219,7 @@ class Division {
 }  // namespace
 
 AttentionDriver::AttentionDriver(const Attributes& attributes, const InstructionSet& set)
-    : kernels_(*set.attention),
+    : set_(set),
       plan_(attributes),
       shared_bytes_(size_t(attributes.Int("shared_workspace_bytes", 0, int64_t{1} << 46))) {
   attributes.Int("tile", kAttentionStep, kMaxTile);
@@ -196,17 +229,17 @@ void AttentionDriver::Run(Context& context, const Problem& problem,
                           const Cache (*caches)[2]) const {
   const Heads& result = problem.result;
   if (!result.batches || !result.heads || !result.positions || !result.depth) {
-    if (caches) FillAll(context, kernels_, *caches);
+    if (caches) FillAll(context, *set_.attention, *caches);
     return;
   }
   const size_t rows = std::min(plan_.tile / kAttentionStep * kAttentionStep, kMostQueryRows);
-  const Division division(kernels_, problem, rows);
+  const Division division(set_, problem, rows);
   plan_.RequireWorkspace(division.WorkerBytes());
   if (division.SharedBytes() > shared_bytes_) {
     Fail("these heads need a shared_workspace_bytes of " + std::to_string(division.SharedBytes()));
   }
   if (caches && !division.CanFill(*caches)) {
-    FillAll(context, kernels_, *caches);
+    FillAll(context, *set_.attention, *caches);
     caches = nullptr;
   }
   Scratch shared(context, division.SharedBytes());
@@ -214,8 +247,10 @@ void AttentionDriver::Run(Context& context, const Problem& problem,
   WorkerScratch workers(context, division.WorkerBytes());
   const size_t items = division.items();
   ForEachRange(context, items, Grain(items, division.ItemCost(), 1), [&](size_t begin, size_t end) {
-    workers.With([&](float* scratch) {
-      for (size_t item = begin; item < end; ++item) division.Run(item, caches, scratch, partials);
+    workers.WithLabel([&](float* scratch, size_t& last_unit) {
+      for (size_t item = begin; item < end; ++item) {
+        division.Run(item, last_unit, caches, scratch, partials);
+      }
     });
   });
   division.Merge(partials);

@@ -14,7 +14,7 @@ class AttentionDriver {
   void Run(Context& context, const Problem& problem, const Cache (*caches)[2]) const;
 
  private:
-  const AttentionKernels& kernels_;
+  const InstructionSet& set_;
   Plan plan_;
   size_t shared_bytes_;
 };

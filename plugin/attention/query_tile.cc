@@ -12,17 +12,27 @@ constexpr float kHidden = -1000;
 constexpr float kNoWeight = -90;
 constexpr size_t kKeysAhead = 16;
 
-Span TileAt(size_t first, size_t end) { return {first, std::min(first + kKeyTile, end)}; }
+bool IsInPlace(const Heads& heads) { return heads.type == Type::kFloat32; }
 
-// Calls body(row, head, query) on each row, with no division.
-template <class Body>
-void ForEachRow(const QueryRows& rows, Body body) {
-  size_t query = rows.rows.begin / rows.group, head = rows.rows.begin % rows.group;
-  for (size_t row = 0; row < rows.rows.end - rows.rows.begin; ++row) {
-    body(row, rows.first_head + head, query);
-    if (++head == rows.group) head = 0, ++query;
-  }
+// Whether values of this depth fill the register tile that holds queries as rows.
+bool FillsRegisters(const AttentionKernels& kernels, size_t depth) {
+  return depth >= kernels.min_row_major_depth && depth % kernels.lanes == 0;
 }
+
+// Transposed sums waste the lanes that no query fills. Other sums waste those that no value fills,
+// and in a narrow tile they wait for a load with each FMA. Both give the same bits.
+bool PrefersTransposedSums(const AttentionKernels& kernels, size_t rows, size_t depth) {
+  if (depth % kernels.lanes) return true;
+  const size_t empty_lanes = RoundUp(rows, kernels.lanes) - rows;
+  return !FillsRegisters(kernels, depth) && 4 * empty_lanes < rows;
+}
+
+// A cap divides the scores before its tanh.
+float ScoreFactor(const Problem& problem) {
+  return problem.softcap > 0 ? problem.scale / problem.softcap : problem.scale;
+}
+
+Span TileAt(size_t first, size_t end) { return {first, std::min(first + kKeyTile, end)}; }
 
 void Locate(const Heads& mask, const QueryRows& rows, MaskRows& located) {
   if (!mask.data) return;
@@ -40,11 +50,12 @@ const char* SharedHead(const Heads& shared, const Problem& problem, const QueryR
 }
 
 template <bool ToWrite>
-void Fetch(const Heads& heads, size_t batch, size_t head, size_t position) {
-  const char* row = heads.At(batch, head, position);
-  for (size_t byte = 0, end = heads.depth * SizeOf(heads.type); byte < end; byte += kCacheLine) {
-    __builtin_prefetch(row + byte, ToWrite);
-  }
+void Fetch(const Heads& heads, const QueryRows& rows) {
+  const size_t bytes = heads.depth * SizeOf(heads.type);
+  ForEachRow(rows, [&](size_t, size_t head, size_t query) {
+    const char* row = heads.At(rows.batch, head, query);
+    for (size_t byte = 0; byte < bytes; byte += kCacheLine) __builtin_prefetch(row + byte, ToWrite);
+  });
 }
 
 RowsAhead Ahead(const Heads& heads, const char* first, size_t position) {
@@ -60,67 +71,154 @@ size_t QueryTile::ScratchBytes(size_t rows, size_t depth, size_t value_depth) {
          (RoundUp(rows, kAttentionStep) * (kKeyTile + a + b) + kKeyTile * std::max(a, b));
 }
 
-QueryTile::QueryTile(const AttentionKernels& kernels, const Problem& problem, const QueryRows& rows,
-                     bool is_few, float* scratch)
-    : kernels_(kernels),
+Layout QueryTile::LayoutFor(const AttentionKernels& kernels, const Problem& problem, size_t group) {
+  const size_t rows = group * problem.result.positions, keys = problem.visibility.keys;
+  if (rows <= kernels.most_few_rows) return Layout::kFewQueries;
+  const Heads& query = problem.query;
+  const bool are_rows = group == 1 && IsInPlace(query) && !problem.rotary.rotation.pairs &&
+                        query.depth % kDepthStep == 0 && query.depth >= 2 * kPanelColumns &&
+                        !problem.visibility.is_causal;
+  // Transposing a query costs about as much as its products with this many keys.
+  const size_t transposing = kernels.lanes * 3 / 8;
+  const bool pays =
+      keys <= kKeyTile && RoundUp(keys, kernels.lanes) <= keys + transposing && rows >= 2 * keys;
+  // The packed keys take the scratch that other keys and values would be copied to.
+  const bool has_room = IsInPlace(problem.key) && IsInPlace(problem.value) &&
+                        FillsRegisters(kernels, problem.value.depth);
+  return keys && are_rows && pays && has_room ? Layout::kFewKeys : Layout::kManyQueries;
+}
+
+QueryTile::QueryTile(const InstructionSet& set, const Problem& problem, const QueryRows& rows,
+                     Layout layout, float* scratch, bool keeps_keys)
+    : kernels_(*set.attention),
+      multiply_(set.floats->dense.multiply),
       problem_(problem),
+      layout_(layout),
+      first_query_(problem.query.At(rows.batch, rows.first_head, rows.rows.begin / rows.group)),
       keys_(SharedHead(problem.key, problem, rows)),
       values_(SharedHead(problem.value, problem, rows)),
       sum_stride_(PaddedDepth(problem.value.depth)),
       // To prove that a tile is hidden its keys must be read, which is all that a few queries cost.
-      may_skip_(!is_few && (problem.bias.data || problem.keep.data || problem.mask.data)) {
+      may_skip_(layout == Layout::kManyQueries &&
+                (problem.bias.data || problem.keep.data || problem.mask.data)) {
+  const bool is_few = layout == Layout::kFewQueries;
   const size_t count = rows.rows.end - rows.rows.begin, room = RoundUp(count, kAttentionStep);
   const size_t depth = PaddedDepth(problem.query.depth);
-  reads_keys_in_place_ = IsInPlace(problem.key, is_few);
-  reads_values_in_place_ = IsInPlace(problem.value, true);
+  transposes_sums_ = !is_few && PrefersTransposedSums(kernels_, count, problem.value.depth);
   // Long runs of keys, and then of values, are what the processor's own prefetcher follows best.
-  const bool is_in_place = reads_keys_in_place_ && reads_values_in_place_;
+  const bool is_in_place = IsInPlace(problem.key) && IsInPlace(problem.value);
   step_ = is_few && is_in_place ? room / count * kKeyTile : kKeyTile;
+  staged_ = scratch;
+  scratch += kKeyTile * std::max(depth, sum_stride_);
   scores_ = {scratch, count, 0, is_few ? step_ : room, is_few};
   queries_ = {scratch + room * kKeyTile, is_few ? depth : room, problem.query.depth};
   sums_ = scratch + room * (kKeyTile + depth);
-  staged_ = sums_ + room * sum_stride_;
-  ReadQueries(rows);
+  FindSpans(rows);
+  FetchAhead(rows);
+  if (layout != Layout::kFewKeys) ReadQueries(rows);
+  if (layout == Layout::kFewKeys && !keeps_keys) PackKeys();
+  const bool is_one_step = problem.visibility.keys <= kKeyTile;
+  if (is_one_step && !is_few && !transposes_sums_ && rows.group == 1 && IsInPlace(problem.result)) {
+    results_ =
+        reinterpret_cast<float*>(problem.result.At(rows.batch, rows.first_head, rows.rows.begin));
+  }
   Locate(problem.bias, rows, bias_);
   Locate(problem.keep, rows, keep_);
   Locate(problem.mask, rows, mask_);
+  bias_.adds_fill = mask_.adds_fill = false;
+  keep_.adds_fill = problem.guard == Guard::kHiddenRows;
+}
+
+void QueryTile::FindSpans(const QueryRows& rows) {
+  const Visibility& visibility = problem_.visibility;
+  if (!visibility.is_causal) {
+    std::fill_n(spans_, scores_.rows, visibility.Of(rows.batch, 0));
+    return;
+  }
+  ForEachRow(rows, [&](size_t row, size_t head, size_t query) {
+    const bool is_new_query = row == 0 || head == rows.first_head;
+    spans_[row] = is_new_query ? visibility.Of(rows.batch, query) : spans_[row - 1];
+  });
+}
+
+void QueryTile::FetchAhead(const QueryRows& rows) {
+  const Heads &query = problem_.query, &result = problem_.result;
+  if (problem_.visibility.keys > kKeyTile) return Fetch<true>(result, rows);
+  if (rows.group > 1) return;
+  // With few keys, asking for all these lines at once takes as long as waiting for them.
+  ahead_.results = Ahead(result, result.At(rows.batch, rows.first_head, 0), rows.rows.begin);
+  ahead_.next_queries = Ahead(query, first_query_, scores_.rows);
+}
+
+// As panels of [depth][key].
+void QueryTile::PackKeys() {
+  const size_t keys = problem_.visibility.keys, depth = problem_.key.depth;
+  for (size_t first = 0; first < keys; first += kPanelColumns) {
+    ScatteredRows panel{{}, kPanelColumns, depth, ScoreFactor(problem_)};
+    for (size_t i = 0; i < kPanelColumns; ++i) {
+      const char* key = keys_ + std::min(first + i, keys - 1) * problem_.key.position_stride;
+      panel.rows[i] = reinterpret_cast<const float*>(key);
+    }
+    kernels_.transpose(panel, staged_ + first * PaddedDepth(depth), kPanelColumns);
+  }
+}
+
+void QueryTile::ScorePackedKeys() {
+  float* sums = const_cast<float*>(queries_.data);
+  Product product = {};
+  product.panel.type = Type::kFloat32;
+  product.depth = queries_.depth;
+  product.rows = first_query_;
+  product.row_count = scores_.rows;
+  product.row_stride = problem_.query.position_stride;
+  product.chunk_stride = sizeof(FloatChunk);
+  product.sums = sums;
+  ScatteredRows rows;
+  rows.count = scores_.rows;
+  rows.factor = 1;
+  for (size_t row = 0; row < rows.count; ++row) rows.rows[row] = sums + row * kPanelColumns;
+  for (size_t first = 0; first < scores_.keys; first += kPanelColumns) {
+    product.panel.weights = staged_ + first * PaddedDepth(queries_.depth);
+    product.next_read = reinterpret_cast<uintptr_t>(product.panel.weights);
+    product.columns = rows.depth = std::min(kPanelColumns, scores_.keys - first);
+    if (RoundUp(product.columns, kernels_.lanes) < kPanelColumns / 2) {
+      // The matrix product would fill half a panel. This is the usual one, with the roles swapped.
+      const FloatRows panel{static_cast<const float*>(product.panel.weights), kPanelColumns,
+                            queries_.depth};
+      kernels_.score({sums, product.columns, scores_.rows, kPanelColumns, false}, panel,
+                     Read(problem_.query, first_query_, {0, scores_.rows}), {});
+    } else {
+      multiply_(product);
+    }
+    kernels_.transpose(rows, scores_.values + first * scores_.stride, scores_.stride);
+  }
 }
 
 void QueryTile::ReadQueries(const QueryRows& rows) {
-  const Heads& query = problem_.query;
-  const size_t depth = PaddedDepth(query.depth);
+  const Heads query = problem_.query;
   float* arranged = const_cast<float*>(queries_.data);
-  float* to = scores_.is_few ? arranged : staged_;
-  RowCopy copy{query.type, Type::kFloat32, nullptr, nullptr, query.depth, true, problem_.scale};
-  if (problem_.softcap > 0) copy.factor /= problem_.softcap;
-  const bool is_staged =
-      scores_.is_few || query.type != Type::kFloat32 || problem_.rotary.rotation.pairs;
-  // With few keys, asking for the results' lines takes as long as waiting for them.
-  const bool is_long = problem_.visibility.keys > kKeyTile;
   ScatteredRows ready;
   ready.count = scores_.rows;
   ready.depth = query.depth;
-  ready.factor = is_staged ? 1 : copy.factor;
-  // The rows lie far apart. Asked for together, they arrive together.
-  if (is_staged) {
-    ForEachRow(rows, [&](size_t, size_t head, size_t index) {
-      Fetch<false>(query, rows.batch, head, index);
-    });
-  }
+  ready.factor = ScoreFactor(problem_);
   ForEachRow(rows, [&](size_t row, size_t head, size_t index) {
-    if (is_long) Fetch<true>(problem_.result, rows.batch, head, index);
-    copy.from = query.At(rows.batch, head, index);
-    copy.to = to + row * depth;
-    if (row == 0 || head == rows.first_head) {
+    ready.rows[row] = reinterpret_cast<const float*>(query.At(rows.batch, head, index));
+  });
+  if (scores_.is_few || !IsInPlace(query) || problem_.rotary.rotation.pairs) {
+    // The rows lie far apart. Asked for together, they arrive together.
+    Fetch<false>(query, rows);
+    float* to = scores_.is_few ? arranged : staged_;
+    RowCopy copy{query.type, Type::kFloat32, nullptr, nullptr, query.depth, true, ready.factor};
+    ForEachRow(rows, [&](size_t row, size_t, size_t index) {
       const size_t position = size_t(problem_.visibility.Position(rows.batch, index));
       copy.rotation = problem_.rotary.At(position, query.type);
-      spans_[row] = problem_.visibility.Of(rows.batch, index);
-    } else {
-      spans_[row] = spans_[row - 1];
-    }
-    if (is_staged) kernels_.copy(copy);
-    ready.rows[row] = static_cast<const float*>(is_staged ? copy.to : copy.from);
-  });
+      copy.from = ready.rows[row];
+      copy.to = to + row * PaddedDepth(query.depth);
+      kernels_.copy(copy);
+      ready.rows[row] = static_cast<const float*>(copy.to);
+    });
+    ready.factor = 1;
+  }
   if (!scores_.is_few) kernels_.transpose(ready, arranged, queries_.stride);
 }
 
@@ -132,7 +230,12 @@ void QueryTile::Attend(Span part) {
   if (problem_.visibility.adds_lowest && end < part.end && LeastMaximum() < -FLT_MAX / 2) {
     AttendFrom(part);
   }
-  if (!has_sums_) std::fill_n(sums_, scores_.rows * sum_stride_, 0.0f);
+  if (!has_sums_) {
+    std::fill_n(sums_, scores_.rows * sum_stride_, 0.0f);
+  } else if (transposes_sums_) {
+    kernels_.untranspose(scores_, sums_, problem_.value.depth, staged_, sum_stride_);
+    sums_ = staged_;
+  }
 }
 
 // Only the scores of visible keys can prove that the hidden ones before them do not count.
@@ -170,19 +273,38 @@ void QueryTile::Sweep(Span keys) {
 
 void QueryTile::Step(Span tile, const Ranges& ranges) {
   scores_.keys = tile.end - tile.begin;
-  kernels_.score(scores_, queries_, Read(problem_.key, keys_, tile, reads_keys_in_place_),
-                 Ahead(problem_.key, keys_, tile.begin + kKeysAhead));
+  if (layout_ == Layout::kFewKeys) {
+    ScorePackedKeys();
+  } else {
+    kernels_.score(scores_, queries_, Read(problem_.key, keys_, tile),
+                   Ahead(problem_.key, keys_, tile.begin + kKeysAhead));
+  }
   if (problem_.softcap > 0) kernels_.cap(scores_, problem_.softcap);
   if (ranges.bias.low != 0 || ranges.bias.high != 0) kernels_.mask(scores_, bias_, 0);
   if (!(ranges.keep.low > 0)) kernels_.mask(scores_, keep_, problem_.fill);
   if (ranges.mask.low != 0 || ranges.mask.high != 0) kernels_.mask(scores_, mask_, 0);
   if (spans_[scores_.rows - 1].begin > tile.begin || spans_[0].end < tile.end) Confine(tile);
   kernels_.soften(scores_, running_);
-  kernels_.weigh(scores_, Read(problem_.value, values_, tile, reads_values_in_place_),
-                 has_sums_ ? running_.decays : nullptr, sums_, sum_stride_,
-                 Ahead(problem_.value, values_, tile.begin + kKeysAhead),
-                 reads_values_in_place_ ? staged_ : nullptr);
+  Weigh(tile);
   has_sums_ = true;
+}
+
+void QueryTile::Weigh(Span tile) {
+  const FloatRows values = Read(problem_.value, values_, tile);
+  const float* decays = has_sums_ ? running_.decays : nullptr;
+  ahead_.values = Ahead(problem_.value, values_, tile.begin + kKeysAhead);
+  if (transposes_sums_) return kernels_.weigh_transposed(scores_, values, decays, sums_, ahead_);
+  float factors[kMostQueryRows];
+  is_finished_ = results_ != nullptr;
+  for (size_t row = 0; results_ && row < scores_.rows; ++row) {
+    is_finished_ &= Row(row).is_ordinary();
+    factors[row] = 1 / running_.sums[row];
+  }
+  const size_t result_stride = problem_.result.position_stride / sizeof(float);
+  const Totals totals = is_finished_ ? Totals{results_, result_stride, nullptr, factors}
+                                     : Totals{sums_, sum_stride_, decays, nullptr};
+  const bool has_spare = IsInPlace(problem_.value) && layout_ != Layout::kFewKeys;
+  kernels_.weigh(scores_, values, totals, ahead_, has_spare ? staged_ : nullptr);
 }
 
 void QueryTile::Confine(Span tile) {
@@ -194,13 +316,9 @@ void QueryTile::Confine(Span tile) {
   kernels_.confine(scores_, windows);
 }
 
-bool QueryTile::IsInPlace(const Heads& heads, bool needs_padding) const {
-  return heads.type == Type::kFloat32 && (!needs_padding || heads.depth % kernels_.lanes == 0);
-}
-
-FloatRows QueryTile::Read(const Heads& heads, const char* first, Span tile, bool is_in_place) {
+FloatRows QueryTile::Read(const Heads& heads, const char* first, Span tile) {
   first += tile.begin * heads.position_stride;
-  if (is_in_place) {
+  if (IsInPlace(heads)) {
     return {reinterpret_cast<const float*>(first), heads.position_stride / sizeof(float),
             heads.depth};
   }

@@ -48,7 +48,14 @@ class WorkerScratch {
   // Calls body with this thread's block.
   template <class Body>
   void With(Body body) {
-    if (bytes_ == 0) return body(nullptr);
+    WithLabel([&](float* block, size_t&) { body(block); });
+  }
+
+  // Also with a number by which a task tells the next what it left in the block. At first it is 0.
+  template <class Body>
+  void WithLabel(Body body) {
+    size_t none = 0;
+    if (bytes_ == 0) return body(nullptr, none);
     const std::thread::id self = std::this_thread::get_id();
     for (Slot& slot : slots_) {
       std::thread::id owner = slot.owner.load(std::memory_order_relaxed);
@@ -57,9 +64,9 @@ class WorkerScratch {
       }
       if (owner != self) continue;
       if (!slot.block) slot.block = context_.Allocate(bytes_);
-      return body(static_cast<float*>(slot.block));
+      return body(static_cast<float*>(slot.block), slot.label);
     }
-    body(Scratch(context_, bytes_).floats());
+    body(Scratch(context_, bytes_).floats(), none);
   }
 
  private:
@@ -67,6 +74,7 @@ class WorkerScratch {
   struct Slot {
     std::atomic<std::thread::id> owner{std::thread::id()};
     void* block = nullptr;
+    size_t label = 0;
   };
   // Any further threads allocate for each task.
   static constexpr size_t kSlots = 64;

@@ -29,10 +29,11 @@ GLUFUSE_INLINE void WithEntries(const MaskRows& mask, Body body) {
 }
 
 void Mask(const Scores& scores, const MaskRows& mask, float fill) {
-  const bool selects = mask.is_boolean;
+  const bool selects = mask.is_boolean, adds_fill = mask.adds_fill;
   const auto apply = [=](Floats entries, float* at) GLUFUSE_INLINE_LAMBDA {
     const Floats score = Load<Floats>(at);
-    Store(!selects ? score + entries : entries != 0 ? score : Splat(fill), at);
+    const Floats hidden = adds_fill ? score + fill : Splat(fill);
+    Store(!selects ? score + entries : entries != 0 ? score : hidden, at);
   };
   WithEntries(mask, [&](auto read) GLUFUSE_INLINE_LAMBDA {
     for (size_t row = 0; row < scores.rows; row += scores.is_few ? 1 : kLanes) {

@@ -83,6 +83,37 @@ void TransposeRows(const ScatteredRows& in, float* out, size_t stride) {
   }
 }
 
+void UntransposeSums(const Scores& scores, const float* sums, size_t depth, float* out,
+                     size_t stride) {
+  for (size_t top = 0; top < scores.rows; top += kLanes) {
+    for (size_t left = 0; left < depth; left += kLanes) {
+      Floats square[kLanes];
+      GLUFUSE_UNROLL
+      for (size_t i = 0; i < kLanes; ++i) {
+        square[i] = Load<Floats>(sums + Least(left + i, depth - 1) * scores.stride + top);
+      }
+      Transpose(square);
+      GLUFUSE_UNROLL
+      for (size_t i = 0; i < kLanes; ++i) Store(square[i], out + (top + i) * stride + left);
+    }
+  }
+}
+
+void StoreRows(const FloatRows& sums, const ResultRows& out) {
+  const size_t depth = sums.depth, stride = sums.stride, count = out.count;
+  WithAttentionFormat(out.type, [&](auto format) GLUFUSE_INLINE_LAMBDA {
+    using Format = decltype(format);
+    const float* from = sums.data;
+    for (size_t row = 0; row < count; ++row, from += stride) {
+      auto* to = reinterpret_cast<typename Format::Element*>(out.rows[row]);
+      const Floats factor = Splat(out.factors[row]);
+      ForEachVector(depth, [=](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+        Write<Format>(Read<Float32>(from + i, lanes) * factor, to + i, lanes);
+      });
+    }
+  });
+}
+
 float Largest(Type type, const void* data, size_t stride, size_t rows, size_t depth) {
   Ints largest = {};
   WithAttentionFormat(type, [&](auto format) {

@@ -33,10 +33,34 @@ struct ScatteredRows {
   float factor;
 };
 
+// rows[i] = sums[i] * factors[i], in float32 or float16.
+struct ResultRows {
+  Type type;
+  char* rows[kMostQueryRows];
+  float factors[kMostQueryRows];
+  size_t count;
+};
+
 // Rows to prefetch, one for each key. An address, not a pointer: they may lie past the tensor.
 struct RowsAhead {
   uintptr_t address;
   size_t stride, bytes;
+};
+
+// What the product with the values prefetches.
+struct WeighingAhead {
+  RowsAhead values;
+  // With few keys, queries and results are most of the memory traffic. These have a row for each
+  // query, and no bytes if they are not wanted.
+  RowsAhead results, next_queries;
+};
+
+// For each query, totals = (totals * decay + weights . values) * factor.
+struct Totals {
+  float* data;
+  size_t stride;
+  const float* decays;   // or null, and the earlier totals are not read
+  const float* factors;  // or null. Only for many rows.
 };
 
 // A mask's entries for one tile: float32, or bytes that are 0 or 1.
@@ -44,6 +68,7 @@ struct MaskRows {
   const char* rows[kMostQueryRows];  // at key 0; the last is repeated to the end
   bool is_boolean;
   bool is_uniform;  // one entry serves all keys
+  bool adds_fill;   // to a score that a boolean mask hides, so that a NaN stays
   size_t first_key;
 };
 
@@ -87,10 +112,11 @@ struct RowCopy {
 struct AttentionKernels {
   size_t lanes;
   size_t most_few_rows;
+  size_t min_row_major_depth;  // of values that fill the register tile of `weigh`
   void (*copy)(const RowCopy&);
   // To [depth][stride]. There the rows and their depth are padded to whole vectors.
   void (*transpose)(const ScatteredRows&, float* out, size_t stride);
-  // A few queries are rows, and they and the keys are padded. Many are transposed.
+  // A few queries are padded rows. Many are transposed.
   void (*score)(const Scores&, const FloatRows& queries, const FloatRows& keys, RowsAhead);
   void (*cap)(const Scores&, float limit);  // limit * tanh(score)
   // Adds a float mask. Where a boolean one is 0, the score becomes `fill`.
@@ -98,10 +124,16 @@ struct AttentionKernels {
   void (*confine)(const Scores&, const Windows&);
   // Turns the scores into weights.
   void (*soften)(const Scores&, RunningSoftmax&);
-  // sums[row] = sums[row] * decays[row] + weights[row] . values, which are padded. Without
-  // decays, the earlier sums are not read. `spare` is null, or room to copy the values to.
-  void (*weigh)(const Scores&, const FloatRows& values, const float* decays, float* sums,
-                size_t stride, RowsAhead, float* spare);
+  // For many rows the values' depth must be whole vectors, and `spare` is null or room to copy the
+  // values to.
+  void (*weigh)(const Scores&, const FloatRows& values, const Totals&, const WeighingAhead&,
+                float* spare);
+  // The same for many rows and any depth. The totals lie like the weights, as [depth][query].
+  void (*weigh_transposed)(const Scores&, const FloatRows& values, const float* decays, float* sums,
+                           const WeighingAhead&);
+  // From such sums to padded rows.
+  void (*untranspose)(const Scores&, const float* sums, size_t depth, float* out, size_t stride);
+  void (*store)(const FloatRows& sums, const ResultRows&);
   Range (*range)(const MaskRows&, size_t rows, size_t keys);
   // Of the magnitudes. It is not finite if one of them is not.
   float (*largest)(Type, const void* data, size_t stride, size_t rows, size_t depth);

@@ -1,10 +1,13 @@
 """Attention and CachedAttention against float64, on every instruction set."""
 
 import numpy as np
+import onnx
 import pytest
 from support import attention, models
 from support.attention import LOWEST, Spelled
 from support.driver import KernelError
+
+from glufuse import tiling
 
 ALL_MASKS = ("bias", "keep", "mask")
 # Around the limits of a few rows, of vectors and tiles of queries, and of tiles and parts of keys.
@@ -35,6 +38,45 @@ def test_any_depths(kernel, depths):
     description = Spelled(*depths, by_position=True)
     for queries in (1, 5, 50):
         assert_exact(description, kernel, description.feeds(queries, 70, batch=1))
+
+
+@pytest.mark.parametrize("depths", [(2, 2), (4, 7), (8, 8), (9, 12), (13, 16), (16, 24)])
+def test_shallow_heads(kernel, depths):
+    description = Spelled(*depths)
+    for queries, keys in ((1, 5), (1, 600), (3, 17), (6, 70), (10, 30), (50, 70)):
+        assert_exact(description, kernel, description.feeds(queries, keys, batch=1))
+
+
+@pytest.mark.parametrize("masks", [(), ALL_MASKS], ids=["plain", "masked"])
+@pytest.mark.parametrize("depths", [(64, 64), (72, 80), (136, 272)])
+def test_many_queries_on_few_keys(kernel, depths, masks):
+    description = Spelled(*depths, masks=masks, guard=True, by_position=bool(masks))
+    for keys in (1, 6, 8, 13, 16, 32, 39, 64):
+        feeds = description.feeds(2 * keys + 53, keys, batch=1)
+        if masks:
+            feeds["mask"][:, :, 50] = -np.inf
+        first = assert_exact(description, kernel, feeds, 4e-6, threads=3)
+        least = tiling.plan("Attention", [16, *depths], "float32").workspace_bytes
+        second = description.run(kernel, feeds, workspace_budget=least)
+        assert first.output.tobytes() == second.output.tobytes()
+
+
+@pytest.mark.parametrize("kind", [np.float32, bool])
+@pytest.mark.parametrize("queries", [2, 20])
+def test_the_standard_op_judges_a_hidden_row_by_its_mask_alone(kind, queries):
+    feeds = attention.floats(0, q=(1, 2, queries, 8), k=(1, 2, 3, 8), v=(1, 2, 3, 8))
+    feeds["k"][:, 0, 2] = np.nan
+    is_seen = np.ones((queries, 3), bool)
+    is_seen[0], is_seen[1, 2] = False, False
+    feeds["mask"] = is_seen if kind is bool else np.where(is_seen, 0, -np.inf).astype(kind)
+    node = onnx.helper.make_node("Attention", list(feeds), ["y"])
+    fused, report = models.fuse(attention.one_node(node, feeds, [4], opset=23))
+    if not report.sites:
+        pytest.skip("this ONNX Runtime departs from the op's definition")
+    for plugin in (True, False):
+        (y,) = models.run(fused, feeds, plugin=plugin)
+        assert not y[:, :, 0].any()
+        assert np.isnan(y[:, 0, 1:]).all() and np.isfinite(y[:, 1]).all()
 
 
 def test_values_whose_stride_is_a_multiple_of_1024_bytes(kernel):

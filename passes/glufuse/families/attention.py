@@ -195,6 +195,8 @@ class Attention(Attending):
         for role, heads in self.heads.items():
             if not heads.has_rows:
                 return f"its {role} is held transposed, and would have to be copied"
+        if self.heads["query"].sizes[-1] == 1:
+            return "its heads have a depth of 1, so there is no product to gain on"
         return None
 
     # The check

@@ -29,7 +29,7 @@ class Guard(enum.IntEnum):
 
     NONE = 0
     NAN_ROWS = 1
-    HIDDEN_ROWS = 2  # whose scores are all the lowest float, or less
+    HIDDEN_ROWS = 2  # in which the masks add the lowest float, or less, to every score
 
 
 def record(op: Body, inputs: Inputs, *, is_half: bool) -> list[ir.Value]:
@@ -46,7 +46,7 @@ def record(op: Body, inputs: Inputs, *, is_half: bool) -> list[ir.Value]:
     key = _repeat(op, _stretch(op, key, value, POSITION), query)
     turned = op.Transpose(key, perm=Reference("swapped_axes", ir.AttributeType.INTS))
     scores = op.Mul(op.MatMul(query, turned), op.parameter("scale"))
-    weights = _soften(op, _mask(op, scores, inputs, fresh))
+    weights = _soften(op, _mask(op, scores, inputs, fresh), inputs, fresh)
     value = _repeat(op, _stretch(op, value, weights, DEPTH), query)
     result = _ordered(op, op.MatMul(weights, value), "output")
     return [op.Reshape(result, op.parameter("output_shape")), *presents]
@@ -88,14 +88,10 @@ def _mask(op: Body, scores: ir.Value, inputs: Inputs, fresh: ir.Value) -> ir.Val
         return op.Mul(op.Tanh(op.Div(scores, op.parameter("softcap"))), op.parameter("softcap"))
 
     def select(op: Body) -> ir.Value:
-        return op.Where(inputs["keep"], biased, op.parameter("fill"))
-
-    def after_past(op: Body) -> ir.Value:
-        keys = _size(op, masked, DEPTH)
-        past = op.Sub(keys, _size(op, fresh, POSITION))
-        is_lone = op.Equal(_size(op, masked, POSITION), op.integers(1))
-        first = op.Where(op.And(is_lone, op.Greater(past, op.integers(0))), keys, past)
-        return op.Where(_is_later(op, masked, first), op.number(-math.inf), masked)
+        # The standard op adds its boolean mask, so that a hidden score that is NaN stays NaN.
+        fill = op.parameter("fill")
+        hidden = op.when("guard", Guard.HIDDEN_ROWS, lambda op: op.Add(biased, fill), fill)
+        return op.Where(inputs["keep"], biased, hidden)
 
     def at_the_end(op: Body) -> ir.Value:
         first = op.Sub(_size(op, masked, DEPTH), _size(op, masked, POSITION))
@@ -104,8 +100,19 @@ def _mask(op: Body, scores: ir.Value, inputs: Inputs, fresh: ir.Value) -> ir.Val
 
     biased = op.Add(op.when("is_capped", 1, cap, scores), inputs["bias"])
     masked = op.Add(op.when("has_keep", 1, select, biased), inputs["mask"])
-    result = op.when("causal", Causal.AFTER_PAST, after_past, masked)
+    result = _hide_later_keys(op, masked, fresh)
     return op.when("causal", Causal.AT_THE_END, at_the_end, result)
+
+
+def _hide_later_keys(op: Body, scores: ir.Value, fresh: ir.Value) -> ir.Value:
+    def after_past(op: Body) -> ir.Value:
+        keys = _size(op, scores, DEPTH)
+        past = op.Sub(keys, _size(op, fresh, POSITION))
+        is_lone = op.Equal(_size(op, scores, POSITION), op.integers(1))
+        first = op.Where(op.And(is_lone, op.Greater(past, op.integers(0))), keys, past)
+        return op.Where(_is_later(op, scores, first), op.number(-math.inf), scores)
+
+    return op.when("causal", Causal.AFTER_PAST, after_past, scores)
 
 
 def _size(op: Body, x: ir.Value, axis: int) -> ir.Value:
@@ -119,13 +126,16 @@ def _is_later(op: Body, scores: ir.Value, first: ir.Value) -> ir.Value:
     return op.Greater(op.Range(zero, keys, one), op.along("Unsqueeze", positions, [1]))
 
 
-def _soften(op: Body, scores: ir.Value) -> ir.Value:
+def _soften(op: Body, scores: ir.Value, inputs: Inputs, fresh: ir.Value) -> ir.Value:
     def without_nan(op: Body) -> ir.Value:
         return op.Where(op.IsNaN(weights), op.number(0), weights)
 
     def without_hidden(op: Body) -> ir.Value:
         above_lowest = op.number(np.nextafter(np.float32(-ops.FLOAT32_MAX), np.float32(0)))
-        is_hidden = op.Less(op.along("ReduceMax", scores, [-1]), above_lowest)
+        sizes = op.Gather(op.Shape(scores), op.integers([POSITION, DEPTH]))
+        added = op.Where(inputs["keep"], op.Expand(inputs["mask"], sizes), op.parameter("fill"))
+        added = _hide_later_keys(op, added, fresh)
+        is_hidden = op.Less(op.along("ReduceMax", added, [-1]), above_lowest)
         return op.Where(is_hidden, op.number(0), weights)
 
     weights = op.Softmax(scores, axis=-1)
