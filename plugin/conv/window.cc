@@ -19,7 +19,7 @@ Shape ReadSides(const Attributes& attributes, const std::string& name, size_t co
 
 }  // namespace
 
-void Axis::Fit(size_t size, Padding padding) {
+void Axis::Fit(size_t size, Padding padding, Overhang overhang) {
   // An empty tensor can have any size along another axis.
   if (size > size_t{1} << 40) Fail("an image's side is too long");
   const size_t reach = (kernel - 1) * dilation + 1;
@@ -29,11 +29,14 @@ void Axis::Fit(size_t size, Padding padding) {
     before = (total + (padding == Padding::kSameLower)) / 2;
     after = total - before;
   }
-  // Rounded toward zero, as in ONNX Runtime's pools. Its Conv refuses all such short sides.
-  const int64_t steps = (int64_t(size + before + after) - int64_t(reach)) / int64_t(stride);
-  if (steps < 0) Fail("a side of " + std::to_string(size) + " is shorter than the window");
+  const int64_t slack = int64_t(size + before + after) - int64_t(reach);
+  // The division rounds toward zero, as in ONNX Runtime's pools.
+  const int64_t steps = slack / int64_t(stride);
+  if (steps < -1 || (slack < 0 && overhang == Overhang::kFails)) {
+    Fail("a side of " + std::to_string(size) + " is shorter than the window");
+  }
   input = size;
-  output = size_t(steps) + 1;
+  output = slack < 0 && overhang == Overhang::kGivesNothing ? 0 : size_t(steps + 1);
   whole = {CeilDiv(before, stride),
            size + before < reach ? 0 : (size + before - reach) / stride + 1};
 }
@@ -63,10 +66,10 @@ Window Window::Read(const Attributes& attributes) {
   return {axis(0), axis(1), Padding(attributes.Choice("padding", int(Padding::kSameLower)))};
 }
 
-Window Window::On(size_t height, size_t width) const {
+Window Window::On(size_t height, size_t width, Overhang overhang) const {
   Window fitted = *this;
-  fitted.y.Fit(height, padding);
-  fitted.x.Fit(width, padding);
+  fitted.y.Fit(height, padding, overhang);
+  fitted.x.Fit(width, padding, overhang);
   return fitted;
 }
 

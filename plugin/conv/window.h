@@ -10,6 +10,13 @@ namespace glufuse {
 // The values are those of a node's attribute `padding`.
 enum class Padding { kStated = 0, kSameUpper = 1, kSameLower = 2 };
 
+// What becomes of a window that is longer than the padded image. By two strides or more, it fails.
+enum class Overhang {
+  kFails,
+  kGivesNothing,
+  kGivesPartialWindow,  // if it is longer by less than a stride, and otherwise nothing
+};
+
 struct Taps {
   size_t begin, end;
   size_t count() const { return end - begin; }
@@ -17,7 +24,7 @@ struct Taps {
 
 struct Axis {
   // Works out the padding and the output's size.
-  void Fit(size_t size, Padding padding);
+  void Fit(size_t size, Padding padding, Overhang overhang);
   // Of a tap. Before the image it wraps around, and so is past the image too.
   size_t Position(size_t window, size_t tap) const {
     return window * stride + tap * dilation - before;
@@ -42,7 +49,7 @@ struct Stretch {
 struct Window {
   static Window Read(const Attributes& attributes);
 
-  Window On(size_t height, size_t width) const;
+  Window On(size_t height, size_t width, Overhang overhang) const;
   size_t Area() const { return y.kernel * x.kernel; }
   size_t OutputArea() const { return y.output * x.output; }
 

@@ -1,8 +1,12 @@
 // A tile is 4x4 pixels of the output, and its patch the 6x6 of the input that they read. Each
 // patch becomes 36 points, and each point has a matrix product of its own over the channels.
+//
+// The points mix all of a patch's pixels, so a NaN or the rounding error of a huge value would
+// reach results whose windows do not hold it. Such a tile is computed directly instead.
+#include <cmath>
 #include <mutex>
 
-#include "conv/convolvers.h"
+#include "conv/direct.h"
 #include "host/workers.h"
 
 namespace glufuse {
@@ -15,6 +19,26 @@ constexpr size_t kWantedTasks = 8;
 // Up to this many pixels wait for their weights, of which this method has four times as many.
 // passes/glufuse/tiling/conv.py has the same number.
 constexpr size_t kFewPixels = 25;
+constexpr size_t kMaxBlockTiles = 64;
+// A result's error is up to about 1e-6 of what its patch's largest value adds to a sum. So with
+// this ratio between that value and the largest in the result's own window, it stays under 1e-4.
+constexpr float kMaxContrast = 32;
+// No channel's importance is smaller, and no value times its importance is larger. Then neither
+// the points nor their products overflow.
+constexpr float kMinImportance = 0x1p-20f, kMaxMagnitude = 0x1p80f;
+
+// Its first pixel in the output.
+struct Tile {
+  size_t batch, top, left;
+};
+
+// Every window of a tile holds one of the patch's two middle lines. If that is padding, the window
+// also holds the image's nearest line, unless the padding is wide enough for a whole window.
+size_t MiddleLine(const Axis& axis, size_t first, size_t which) {
+  const size_t middle = kFilterSide - 1 + which;
+  if (std::max(axis.before, axis.after) >= kFilterSide || axis.input == 0) return middle;
+  return std::clamp(first + middle, axis.before, axis.before + axis.input - 1) - first;
+}
 
 // What tap `tap` of a filter's line gives to a point.
 double Share(size_t point, size_t tap) {
@@ -36,15 +60,18 @@ class Winograd final : public Convolver {
         panels_(CeilDiv(filters.width, kPanelColumns)),
         most_tiles_(limits.pixels / (kTileSide * kTileSide)),
         weights_(panels_ * kPatchPoints * MatrixFloats()),
-        zeros_(filters.channels) {
+        zeros_(filters.channels),
+        importance_(filters.channels + kLineFloats) {
     if (most_tiles_ == 0 || ScratchBytes(most_tiles_) > limits.worker_bytes) {
       Fail("the workspace does not hold a tile of " + std::to_string(limits.pixels) + " pixels");
     }
+    most_tiles_ = std::min(most_tiles_, kMaxBlockTiles);
     Transform(filters);
+    MeasureImportance(filters);
   }
 
   void Run(Context& context, const Convolution& convolution) const override {
-    if (convolution.Pixels() <= kFewPixels) return Direct().Run(context, convolution);
+    if (convolution.Pixels() <= kFewPixels) return DirectMethod().Run(context, convolution);
     const Window& window = convolution.window;
     const size_t tiles = convolution.batches * CeilDiv(window.y.output, kTileSide) *
                          CeilDiv(window.x.output, kTileSide);
@@ -53,31 +80,59 @@ class Winograd final : public Convolver {
     // Each range of panels transforms the patches again, so there are no more than threads need.
     const size_t range = is_parallel ? CeilDiv(panels_, CeilDiv(kWantedTasks, blocks)) : panels_;
     const size_t ranges = CeilDiv(panels_, range), items = blocks * ranges;
-    WorkerScratch workers(context, ScratchBytes(block));
+    WorkerScratch workers(context, ScratchBytes(std::max(block, DirectLines())));
     const size_t grain = is_parallel ? CeilDiv(items, kMostTasks) : items;
     ForEachRange(context, items, grain, [&](size_t begin, size_t end) {
       workers.With([&](float* scratch) {
         for (size_t item = begin; item < end; ++item) {
-          const size_t first = item / ranges * block, count = std::min(block, tiles - first);
-          const size_t first_panel = item % ranges * range;
-          float* sums = scratch + count * TileFloats();
-          Spread(convolution, first, count, scratch);
-          for (size_t i = first_panel; i < std::min(panels_, first_panel + range); ++i) {
-            Multiply(convolution, i, count, scratch, sums);
-            Collect(convolution, first, count, i, sums);
-          }
+          const size_t first = item / ranges * block, first_panel = item % ranges * range;
+          RunBlock(convolution, first, std::min(block, tiles - first), first_panel,
+                   std::min(panels_, first_panel + range), scratch);
         }
       });
     });
   }
 
  private:
-  // Made on demand, since few models meet such images.
-  const Convolver& Direct() const {
+  void RunBlock(const Convolution& convolution, size_t first, size_t count, size_t first_panel,
+                size_t end_panel, float* scratch) const {
+    Tile even[kMaxBlockTiles], uneven[kMaxBlockTiles];
+    size_t evens = 0, unevens = 0;
+    ForEachTile(convolution.window, first, count, [&](const Tile& tile) {
+      if (Spread(convolution, tile, scratch + evens * TileFloats())) {
+        even[evens++] = tile;
+      } else {
+        uneven[unevens++] = tile;
+      }
+    });
+    float* sums = scratch + evens * TileFloats();
+    for (size_t panel = first_panel; evens && panel < end_panel; ++panel) {
+      Multiply(convolution, panel, evens, scratch, sums);
+      for (size_t i = 0; i < evens; ++i) {
+        Collect(convolution, even[i], panel, sums + i * kPanelColumns, PointFloats(evens));
+      }
+    }
+    const size_t lines = DirectLines(), side = convolution.window.x.output;
+    for (size_t i = 0; i < unevens; ++i) {
+      const Rectangle whole = RectangleOf(convolution.window, uneven[i]);
+      for (size_t line = 0; line < whole.height; line += lines) {
+        const Rectangle part{whole.first_pixel + line * side, std::min(lines, whole.height - line),
+                             whole.width, first_panel, end_panel};
+        DirectMethod().RunRectangle(convolution, part, scratch);
+      }
+    }
+  }
+
+  // Made on demand, since most models never need it.
+  const Direct& DirectMethod() const {
     const std::lock_guard lock(mutex_);
-    if (!direct_) direct_ = MakeDirect(filters_, direct_limits_, set_);
+    if (!direct_) direct_.emplace(filters_, direct_limits_, set_);
     return *direct_;
   }
+
+  // How many of a tile's lines are computed directly at once. A line's four windows and their sums
+  // fit the scratch of one tile.
+  size_t DirectLines() const { return std::min(kTileSide, most_tiles_); }
 
   size_t MatrixFloats() const { return depth_ * kPanelColumns; }
   size_t TileFloats() const { return kPatchPoints * depth_ + kSkew; }
@@ -127,41 +182,76 @@ class Winograd final : public Convolver {
     }
   }
 
-  // Calls body(index, batch, y, x) with each tile's first pixel.
+  // A channel's largest weight, as a share of the largest of all.
+  void MeasureImportance(const Filters& filters) {
+    float* importance = importance_.data();
+    float largest = 0;
+    bool are_finite = true;
+    for (size_t column = 0; column < filters.width; ++column) {
+      for (size_t channel = 0; channel < filters.channels; ++channel) {
+        for (size_t tap = 0; tap < filters.area; ++tap) {
+          const float weight = std::abs(filters.At(column, channel, tap));
+          importance[channel] = std::max(importance[channel], weight);
+          are_finite &= std::isfinite(weight);
+        }
+        largest = std::max(largest, importance[channel]);
+      }
+    }
+    for (size_t channel = 0; channel < filters.channels; ++channel) {
+      importance[channel] = std::max(kMinImportance, importance[channel] / largest);
+    }
+    max_magnitude_ = are_finite ? kMaxMagnitude / std::max(1.0f, largest) : -1;
+  }
+
   template <class Body>
   static void ForEachTile(const Window& window, size_t first, size_t count, Body body) {
     const size_t across = CeilDiv(window.x.output, kTileSide);
     const size_t down = CeilDiv(window.y.output, kTileSide);
     size_t column = first % across, row = first / across % down, batch = first / across / down;
     for (size_t index = 0; index < count; ++index) {
-      body(index, batch, row * kTileSide, column * kTileSide);
+      body(Tile{batch, row * kTileSide, column * kTileSide});
       if (++column == across) column = 0, ++row;
       if (row == down) row = 0, ++batch;
     }
   }
 
-  // The points lie as [tile][point][channel].
-  void Spread(const Convolution& convolution, size_t first, size_t count, float* points) const {
+  Rectangle RectangleOf(const Window& window, const Tile& tile) const {
+    const Axis &y = window.y, &x = window.x;
+    return {(tile.batch * y.output + tile.top) * x.output + tile.left,
+            std::min(kTileSide, y.output - tile.top), std::min(kTileSide, x.output - tile.left), 0,
+            panels_};
+  }
+
+  // Writes a tile's points as [point][channel]. Returns whether its patch is even enough for them.
+  bool Spread(const Convolution& convolution, const Tile& tile, float* points) const {
     const Window& window = convolution.window;
-    ForEachTile(window, first, count, [&](size_t index, size_t batch, size_t top, size_t left) {
-      float* to = points + index * TileFloats();
-      if (convolution.channels < depth_) {
-        set_.conv->copy({nullptr, 0, to + depth_ - kDepthStep, depth_, kDepthStep, kPatchPoints});
-      }
-      for (size_t i = 0; i < convolution.piece_count; ++i) {
-        const Piece piece = convolution.pieces[i];
-        const float* pixels[kPatchPoints];
-        for (size_t row = 0; row < kPatchSide; ++row) {
-          for (size_t column = 0; column < kPatchSide; ++column) {
-            const size_t y = top + row - window.y.before, x = left + column - window.x.before;
-            const bool is_inside = y < window.y.input && x < window.x.input;
-            pixels[row * kPatchSide + column] = is_inside ? piece.At(batch, y, x) : zeros_.data();
-          }
+    if (convolution.channels < depth_) {
+      set_.conv->copy({nullptr, 0, points + depth_ - kDepthStep, depth_, kDepthStep, kPatchPoints});
+    }
+    PatchPixels patch;
+    for (size_t i = 0; i < kMiddlePixels; ++i) {
+      patch.middle[i] = MiddleLine(window.y, tile.top, i / 2) * kPatchSide +
+                        MiddleLine(window.x, tile.left, i % 2);
+    }
+    Magnitudes largest = {};
+    for (size_t i = 0, channel = 0; i < convolution.piece_count; ++i) {
+      const Piece piece = convolution.pieces[i];
+      for (size_t row = 0; row < kPatchSide; ++row) {
+        for (size_t column = 0; column < kPatchSide; ++column) {
+          const size_t y = tile.top + row - window.y.before,
+                       x = tile.left + column - window.x.before;
+          const bool is_inside = y < window.y.input && x < window.x.input;
+          patch.pixels[row * kPatchSide + column] =
+              is_inside ? piece.At(tile.batch, y, x) : zeros_.data();
         }
-        set_.conv->to_points(pixels, piece.channels, to, depth_);
-        to += piece.channels;
       }
-    });
+      patch.channels = piece.channels;
+      patch.importance = importance_.data() + channel;
+      set_.conv->to_points(patch, points + channel, depth_, largest);
+      channel += piece.channels;
+    }
+    const float least = *std::min_element(largest.middle, largest.middle + kMiddlePixels);
+    return largest.patch <= max_magnitude_ && largest.patch <= kMaxContrast * least;
   }
 
   // The sums lie as [point][tile][column].
@@ -184,32 +274,30 @@ class Winograd final : public Convolver {
     }
   }
 
-  void Collect(const Convolution& convolution, size_t first, size_t count, size_t panel,
-               const float* sums) const {
-    const Axis &y = convolution.window.y, &x = convolution.window.x;
+  void Collect(const Convolution& convolution, const Tile& tile, size_t panel, const float* sums,
+               size_t point_stride) const {
     const size_t channel = panel * kPanelColumns;
     const size_t channels = std::min(kPanelColumns, convolution.width - channel);
-    const auto collect = [&](size_t index, size_t batch, size_t top, size_t left) {
-      alignas(kCacheLine) float pixels[kTileSide * kTileSide * kPanelColumns];
-      set_.conv->to_pixels(sums + index * kPanelColumns, PointFloats(count), channels, pixels);
-      Finishing finishing =
-          convolution.FinishingAt({pixels, kPanelColumns, kTileSide * kPanelColumns},
-                                  (batch * y.output + top) * x.output + left,
-                                  std::min(kTileSide, x.output - left), channel, channels);
-      finishing.lines = std::min(kTileSide, y.output - top);
-      set_.conv->finish(convolution.bend, finishing);
-    };
-    ForEachTile(convolution.window, first, count, collect);
+    alignas(kCacheLine) float pixels[kTileSide * kTileSide * kPanelColumns];
+    set_.conv->to_pixels(sums, point_stride, channels, pixels);
+    const Rectangle part = RectangleOf(convolution.window, tile);
+    Finishing finishing =
+        convolution.FinishingAt({pixels, kPanelColumns, kTileSide * kPanelColumns},
+                                part.first_pixel, part.width, channel, channels);
+    finishing.lines = part.height;
+    set_.conv->finish(convolution.bend, finishing);
   }
 
   const InstructionSet& set_;
   Filters filters_;
   ConvLimits direct_limits_;
   mutable std::mutex mutex_;
-  mutable std::unique_ptr<Convolver> direct_;
+  mutable std::optional<Direct> direct_;
   size_t depth_, panels_, most_tiles_;
   AlignedFloats weights_;  // [panel][point][channel][column]
   AlignedFloats zeros_;    // a pixel of the padding
+  AlignedFloats importance_;
+  float max_magnitude_ = 0;
 };
 
 }  // namespace

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <string_view>
 
+#include "host/options.h"
+
 namespace glufuse {
 namespace {
 
 constexpr int64_t kIntegerAccuracyLevel = 4;
+constexpr char kDequantized[] = "DQ";
 constexpr int64_t kColumns = kPanelColumns;
 
 int64_t CodeSteps(const Extent& e) {
@@ -38,7 +41,7 @@ Decoder EightBit(const InstructionSet& set) { return set.floats->eight_bit; }
 Decoder SixteenBit(const InstructionSet& set) { return set.integers->sixteen_bit; }
 
 std::vector<Format> MakeFormats() {
-  const std::vector<int64_t> blocks = {0, 16, 32, 64, 128, 256, 512, 1024}, few = {32, 64, 128};
+  const std::vector<int64_t> blocks = {0, 16, 32, 64, 128, 256, 512, 1024};
   constexpr auto four = &Int8Kernels::four_bit, eight = &Int8Kernels::eight_bit;
   constexpr RowLayout floats = RowLayout::kFloat;
   // clang-format off
@@ -52,9 +55,19 @@ std::vector<Format> MakeFormats() {
       {"DQ",  4,  {kCodes, kScales, kZeros},      FourBit,    floats, four,    blocks, false},
       {"DQ",  8,  {kCodes, kScales, kZeros},      EightBit,   floats, eight,   blocks, false},
       {"I16", 16, {kPairs, kChunkScales},         SixteenBit, RowLayout::kInt16, nullptr, {}, true},
-      // Released, and no longer written.
-      {"Q4",  4,  {kNibbles, kScales},            FourBit,    floats, four,    few, true, true},
-      {"Q4Z", 4,  {kNibbles, kScales, kZeros},    FourBit,    floats, four,    few, true, true},
+  };
+  // clang-format on
+}
+
+std::vector<Format> MakeVersion1Formats() {
+  const std::vector<int64_t> blocks = {32, 64, 128};
+  constexpr auto four = &Int8Kernels::four_bit;
+  constexpr RowLayout floats = RowLayout::kFloat;
+  // clang-format off
+  return {
+      {"",    0, {kFloats},                   Dense,   floats, nullptr, {},     false, true},
+      {"Q4",  4, {kNibbles, kScales},         FourBit, floats, four,    blocks, false, true},
+      {"Q4Z", 4, {kNibbles, kScales, kZeros}, FourBit, floats, four,    blocks, false, true},
   };
   // clang-format on
 }
@@ -74,6 +87,11 @@ size_t ReadBlockSize(const Format& format, const Attributes& attributes, size_t 
 const std::vector<Format>& AllFormats() {
   // Never destroyed: sessions may outlive this library's static destructors.
   static const auto& formats = *new std::vector<Format>(MakeFormats());
+  return formats;
+}
+
+const std::vector<Format>& Version1Formats() {
+  static const auto& formats = *new std::vector<Format>(MakeVersion1Formats());
   return formats;
 }
 
@@ -99,6 +117,11 @@ Method::Method(const Format& named, const Attributes& attributes, size_t matrice
       attributes.Int("accuracy_level", 0, kIntegerAccuracyLevel) != kIntegerAccuracyLevel) {
     return;
   }
+  float_option = FindOption(attributes, Effect::kFloatActivations);
+  if (!float_option && std::string_view(named.suffix) == kDequantized) {
+    float_option = FindOption(attributes, Effect::kFloatBeforeDequantizer);
+  }
+  if (float_option) return;
   rows = RowLayout::kInt8;
   for (size_t number = 0; number < matrices; ++number) {
     if (ReadBlockSize(named, attributes, number) == kFineGroupDepth) rows = RowLayout::kFineInt8;

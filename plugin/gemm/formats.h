@@ -42,6 +42,8 @@ struct Format {
 };
 
 const std::vector<Format>& AllFormats();
+// Those of the MLPs that format version 1 wrote.
+const std::vector<Format>& Version1Formats();
 
 // The format and extent of a node's matrix number `number`. `named` is any with the op's suffix.
 std::pair<const Format*, Extent> ReadFormat(const Format& named, const Attributes& attributes,
@@ -72,6 +74,8 @@ struct Method {
 
   const InstructionSet& set;
   RowLayout rows;
+  // The session option that keeps the rows in float32, although the node was planned for 8 bits.
+  const char* float_option = nullptr;
 };
 
 }  // namespace glufuse

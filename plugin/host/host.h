@@ -32,6 +32,8 @@ class Attributes {
                                                         Type type) const = 0;
   // An input, if no run can change it.
   virtual std::optional<Tensor> ConstantInput(size_t index) const = 0;
+  // A configuration entry of the session, if it is set and the runtime tells.
+  virtual std::optional<std::string> SessionOption(const char* name) const = 0;
 
   int64_t Int(const std::string& name, int64_t least, int64_t most) const;
   std::vector<double> Values(const std::string& name, Type type, size_t count) const;
@@ -40,21 +42,26 @@ class Attributes {
   float Float(const std::string& name) const { return float(Values(name, Type::kFloat32, 1)[0]); }
 };
 
+// Where versions of the runtime's own ops differ. Our kernels do as their host does.
+struct Conventions {
+  bool saturates_int32_sums;  // ReduceSum clamps an int32 sum that overflows, instead of wrapping
+  // GroupQueryAttention sees a query's own key besides those of its local window.
+  bool windows_exclude_the_query;
+  bool pools_keep_partial_windows;  // on an image that is a little shorter than the window
+};
+
 // One run of one node. Allocate and Free may be called from any task.
 class Context {
  public:
   virtual ~Context() = default;
   virtual Tensor Input(size_t index) = 0;
-  // Cheaper, for an input whose shape is known.
-  virtual const void* InputData(size_t index) = 0;
+  // Cheaper, for an input that Attributes::ConstantInput has given.
+  virtual const void* ConstantData(size_t index) = 0;
   virtual void* Output(const Shape& shape, size_t index = 0) = 0;
   virtual void* Allocate(size_t bytes) = 0;
   virtual void Free(void* block) noexcept = 0;
   virtual void ParallelFor(size_t tasks, const std::function<void(size_t)>& task) = 0;
-  // Whether the runtime's own ReduceSum clamps an int32 sum that overflows, or lets it wrap.
-  virtual bool SaturatesInt32Sums() const = 0;
-  // Whether its GroupQueryAttention sees a query's own key besides those of its local window.
-  virtual bool WindowsExcludeTheQuery() const = 0;
+  virtual Conventions conventions() const = 0;
 };
 
 size_t ElementCount(const Shape& shape, size_t first_axis = 0, size_t end_axis = SIZE_MAX);

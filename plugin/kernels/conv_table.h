@@ -70,6 +70,21 @@ using Slide = void (*)(const WindowLine&);
 constexpr size_t kPatchSide = 6, kTileSide = 4, kPatchPoints = kPatchSide * kPatchSide;
 constexpr float kNear = 0.625f, kFar = 1.5f;
 
+constexpr size_t kMiddlePixels = 4;
+
+// Some channels of a patch.
+struct PatchPixels {
+  const float* pixels[kPatchPoints];  // row by row
+  size_t middle[kMiddlePixels];       // indices of pixels, of which every window holds one
+  size_t channels;
+  const float* importance;  // a positive factor for each channel, padded with a vector
+};
+
+// The largest magnitudes times their channels' importance. A NaN counts as the largest.
+struct Magnitudes {
+  float patch, middle[kMiddlePixels];
+};
+
 struct ConvKernels {
   void (*copy)(const PixelCopy&);
   void (*finish)(const Bend&, const Finishing&);
@@ -78,8 +93,8 @@ struct ConvKernels {
   Slide (*slide_for)(size_t side, size_t stride);
   void (*maximum)(const WindowRun&);
   void (*average)(const WindowRun&);
-  // From a patch's pixels, row by row, to its points.
-  void (*to_points)(const float* const* pixels, size_t channels, float* points, size_t stride);
+  // From a patch's pixels to its points. It also raises the magnitudes to those that it meets.
+  void (*to_points)(const PatchPixels&, float* points, size_t stride, Magnitudes&);
   // From a panel's sums at each point to a tile's pixels, each with kPanelColumns.
   void (*to_pixels)(const float* points, size_t stride, size_t channels, float* pixels);
 };

@@ -38,16 +38,32 @@ GLUFUSE_INLINE void CollectLine(Reader read, Writer write) {
   write(3, Fma(near_odd, Splat(kNear2 * kNear), Fma(far_odd, Splat(kFar2 * kFar), read(5))));
 }
 
-void ToPoints(const float* const* pixels, size_t channels, float* points, size_t stride) {
-  ForEachVector(channels, [=](size_t channel, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+GLUFUSE_INLINE void Raise(float& largest, Ints magnitudes) {
+  largest = ((Floats)Reduce(kLarger(magnitudes, (Ints)Splat(largest)), kLarger))[0];
+}
+
+void ToPoints(const PatchPixels& patch, float* points, size_t stride, Magnitudes& largest) {
+  const float* const* pixels = patch.pixels;
+  Ints of_patch = {}, of_middle[kMiddlePixels] = {};
+  ForEachVector(patch.channels, [&](size_t channel, size_t lanes) GLUFUSE_INLINE_LAMBDA {
     Floats half[kPatchSide][kPatchSide];
+    Ints of_channels = {};
     GLUFUSE_UNROLL
     for (size_t x = 0; x < kPatchSide; ++x) {
       SpreadLine(
           [&](size_t y) GLUFUSE_INLINE_LAMBDA {
-            return Read<Float32>(pixels[y * kPatchSide + x] + channel, lanes);
+            const Floats value = Read<Float32>(pixels[y * kPatchSide + x] + channel, lanes);
+            of_channels = InRegister(kLarger(of_channels, (Ints)Abs(value)));
+            return value;
           },
           [&](size_t y, Floats value) GLUFUSE_INLINE_LAMBDA { half[y][x] = value; });
+    }
+    const Floats importance = Load<Floats>(patch.importance + channel);
+    of_patch = kLarger(of_patch, (Ints)Abs((Floats)of_channels * importance));
+    GLUFUSE_UNROLL
+    for (size_t i = 0; i < kMiddlePixels; ++i) {
+      const Floats value = Read<Float32>(pixels[patch.middle[i]] + channel, lanes);
+      of_middle[i] = kLarger(of_middle[i], (Ints)Abs(value * importance));
     }
     float* point = points + channel;
     GLUFUSE_UNROLL
@@ -60,6 +76,9 @@ void ToPoints(const float* const* pixels, size_t channels, float* points, size_t
                  });
     }
   });
+  Raise(largest.patch, of_patch);
+  GLUFUSE_UNROLL
+  for (size_t i = 0; i < kMiddlePixels; ++i) Raise(largest.middle[i], of_middle[i]);
 }
 
 void ToPixels(const float* points, size_t stride, size_t channels, float* pixels) {

@@ -197,7 +197,7 @@ void AddAttentionOps(std::vector<OpDefinition>& ops) {
   constexpr Type kFloat = Type::kFloat32;
   const std::vector<Type> inputs = {kFloat, kFloat, kFloat, kFloat, Type::kBool, kFloat};
   ops.push_back(
-      {"Attention", inputs, {kFloat}, OutputShape::kUnstated, false, Creator<Attention>(false)});
+      {"Attention", inputs, {kFloat}, OutputShape::kUnstated, {}, Creator<Attention>(false)});
   for (const Type cache : {kFloat, Type::kFloat16}) {
     std::vector<Type> with_cache = inputs;
     with_cache.resize(kPastValue + 1, cache);
@@ -205,7 +205,7 @@ void AddAttentionOps(std::vector<OpDefinition>& ops) {
                    with_cache,
                    {kFloat, cache, cache},
                    OutputShape::kUnstated,
-                   false,
+                   {},
                    Creator<Attention>(true)});
   }
 }

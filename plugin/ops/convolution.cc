@@ -167,7 +167,7 @@ class ConvolutionKernel : public Kernel {
       Fail("the input lacks the weights' " + std::to_string(channels) + " channels, or has more");
     }
     convolution.batches = size_t(pixels[0]);
-    convolution.window = window_.On(size_t(pixels[1]), size_t(pixels[2]));
+    convolution.window = window_.On(size_t(pixels[1]), size_t(pixels[2]), Overhang::kFails);
     if (!is_gated_) return convolution;
     const Tensor gate = context.Input(kGate);
     convolution.gate_stride = Piece::Of(gate).batch_stride;
@@ -199,7 +199,7 @@ void AddConvolutionOps(std::vector<OpDefinition>& ops) {
                    std::vector(kFirstPiece + pieces, Type::kFloat32),
                    {Type::kFloat32},
                    OutputShape::kUnstated,
-                   false,
+                   {},
                    Creator<ConvolutionKernel>(pieces)});
   }
 }

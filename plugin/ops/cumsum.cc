@@ -76,7 +76,7 @@ class CumSum : public Kernel {
 
 void AddCumSumOps(std::vector<OpDefinition>& ops) {
   for (const Type type : kFloatTypes) {
-    ops.push_back({"CumSum", {type}, {type}, OutputShape::kSameAsInputs, false, Creator<CumSum>()});
+    ops.push_back({"CumSum", {type}, {type}, OutputShape::kSameAsInputs, {}, Creator<CumSum>()});
   }
 }
 

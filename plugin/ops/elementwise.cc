@@ -105,16 +105,21 @@ class PackedGlu : public Glu {
 
 void AddElementwiseOps(std::vector<OpDefinition>& ops) {
   for (const Type type : kFloatTypes) {
-    ops.push_back({"Swish", {type}, {type}, OutputShape::kSameAsInputs, true, Creator<Swish>()});
+    ops.push_back(
+        {"Swish", {type}, {type}, OutputShape::kSameAsInputs, {{0, 0}}, Creator<Swish>()});
     for (const GateDefinition& gate : kGates) {
       const std::string name = gate.name;
-      ops.push_back(
-          {name, {type, type}, {type}, OutputShape::kSameAsInputs, true, Creator<Glu>(gate, type)});
+      ops.push_back({name,
+                     {type, type},
+                     {type},
+                     OutputShape::kSameAsInputs,
+                     {{0, 0}, {1, 0}},
+                     Creator<Glu>(gate, type)});
       ops.push_back({"Packed" + name,
                      {type},
                      {type},
                      OutputShape::kHalvedAxis,
-                     false,
+                     {},
                      Creator<PackedGlu>(gate, type)});
     }
   }

@@ -104,15 +104,19 @@ void AddEmbeddingOps(std::vector<OpDefinition>& ops) {
   for (const Type index : {Type::kInt64, Type::kInt32}) {
     for (const Storage& storage : AllStorages(1)) {
       if (!storage.format->is_table) continue;
-      ops.push_back({"TiedEmbedding" + storage.Suffix(), storage.Inputs({index}, false), outputs,
-                     OutputShape::kEmbedded, false, Creator<TiedEmbedding>(storage)});
+      ops.push_back({"TiedEmbedding" + storage.Suffix(),
+                     storage.Inputs({index}, false),
+                     outputs,
+                     OutputShape::kEmbedded,
+                     {},
+                     Creator<TiedEmbedding>(storage)});
     }
     for (const Type type : {Type::kBfloat16, Type::kFloat16}) {
       ops.push_back({type == Type::kFloat16 ? "EmbeddingHalf" : "Embedding",
                      {index, type},
                      outputs,
                      OutputShape::kEmbedded,
-                     false,
+                     {},
                      Creator<Embedding>(type)});
     }
   }

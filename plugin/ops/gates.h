@@ -1,6 +1,7 @@
 // The gates. Each row gives a GLU, a packed GLU, and an activation of Linear and the MLPs.
 #pragma once
 
+#include "host/options.h"
 #include "ops/op.h"
 
 namespace glufuse {
@@ -20,6 +21,7 @@ constexpr GateDefinition kGates[] = {
 inline Activation ReadActivation(Gate gate, const Attributes& attributes) {
   Activation activation;
   activation.gate = gate;
+  if (gate == Gate::kGelu) RejectOption(attributes, Effect::kApproximateGelu);
   if (gate == Gate::kSwish || gate == Gate::kClampedSwish) {
     activation.alpha = attributes.Float("alpha");
   }

@@ -2,11 +2,14 @@
 #include <cmath>
 
 #include "attention/driver.h"
+#include "host/options.h"
 
 namespace glufuse {
 namespace {
 
 struct Variant {
+  size_t FirstLaterInput() const { return is_packed ? 1 : 3; }
+
   bool is_packed, is_rotary;
 };
 
@@ -30,7 +33,7 @@ class GroupQueryAttention : public Kernel {
   GroupQueryAttention(Variant variant, const Attributes& attributes, const InstructionSet& set)
       : driver_(attributes, set),
         variant_(variant),
-        later_(variant.is_packed ? 1 : 3),
+        later_(variant.FirstLaterInput()),
         heads_(attributes.Int("num_heads", 1, kMaxTile)),
         shared_heads_(attributes.Int("kv_num_heads", 1, kMaxTile)),
         window_(attributes.Int("local_window_size", -1, INT32_MAX)),
@@ -39,6 +42,7 @@ class GroupQueryAttention : public Kernel {
         softcap_(ReadReal(attributes, "softcap")) {
     if (heads_ % shared_heads_) Fail("num_heads is no multiple of kv_num_heads");
     if (window_ == 0) Fail("attribute 'local_window_size' is 0");
+    RejectOption(attributes, Effect::kTransposedValues);
   }
 
   void Run(Context& context) const override {
@@ -67,7 +71,8 @@ class GroupQueryAttention : public Kernel {
       visibility.keys = std::max(visibility.keys, size_t(length));
     }
     if (is_prompt) visibility.first_position = 0;
-    if (window_ > 0) visibility.window = size_t(window_) + context.WindowsExcludeTheQuery();
+    if (window_ > 0)
+      visibility.window = size_t(window_) + context.conventions().windows_exclude_the_query;
     // Which of its two kernels ONNX Runtime takes shows in the rows that are padding.
     visibility.window_stops_at_length = softcap_ > 0 || query.type != Type::kFloat32;
     if (variant_.is_rotary) {
@@ -174,14 +179,15 @@ void AddGroupQueryOps(std::vector<OpDefinition>& ops) {
       std::string name = variant.is_packed ? "PackedGroupQueryAttention" : "GroupQueryAttention";
       name += variant.is_rotary ? "Rotary" : "";
       name += type == Type::kFloat16 ? "Half" : "";
-      std::vector<Type> inputs(variant.is_packed ? 3 : 5, type);
+      const size_t later = variant.FirstLaterInput();
+      std::vector<Type> inputs(later + kLastKeys, type);
       inputs.insert(inputs.end(), 2, Type::kInt32);
       inputs.insert(inputs.end(), variant.is_rotary ? 2 : 0, type);
       ops.push_back({name,
                      inputs,
                      {type, type, type},
                      OutputShape::kUnstated,
-                     false,
+                     {{later + kPastKey, 1}, {later + kPastValue, 2}},
                      Creator<GroupQueryAttention>(variant)});
     }
   }

@@ -58,8 +58,11 @@ void AddLinearOps(std::vector<OpDefinition>& ops) {
     const std::string family = count == 1 ? "Linear" : "Linear" + std::to_string(count);
     const std::vector<Type> first(count == 1 ? 3 : 2, Type::kFloat32);
     for (const Storage& storage : AllStorages(count)) {
-      ops.push_back({family + storage.Suffix(), storage.Inputs(first),
-                     std::vector(count, Type::kFloat32), OutputShape::kProjected, false,
+      ops.push_back({family + storage.Suffix(),
+                     storage.Inputs(first),
+                     std::vector(count, Type::kFloat32),
+                     OutputShape::kProjected,
+                     {},
                      Creator<Linear>(storage)});
     }
   }

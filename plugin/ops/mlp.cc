@@ -62,7 +62,7 @@ void AddMlpOps(std::vector<OpDefinition>& ops) {
                      storage.Inputs(std::vector(3, Type::kFloat32)),
                      {Type::kFloat32},
                      OutputShape::kProjected,
-                     false,
+                     {},
                      create});
     }
   }

@@ -37,9 +37,8 @@ Projections Describe(Gate gate, const Storage& storage, const Attributes& attrib
 }  // namespace
 
 void AddMlpAliases(std::vector<OpDefinition>& ops) {
-  for (const Storage& storage : AllStorages(2)) {
+  for (const Storage& storage : AllStorages(2, Version1Formats())) {
     const std::string format = storage.format->suffix;
-    if (format != "" && format != "Q4" && format != "Q4Z") continue;
     // Here "Half" stands for either 16-bit type, and a node never has both.
     const int narrow = (storage.types[0] != Type::kFloat32) + (storage.types[1] != Type::kFloat32);
     if (narrow == 2 && storage.types[0] != storage.types[1]) continue;
@@ -52,7 +51,7 @@ void AddMlpAliases(std::vector<OpDefinition>& ops) {
                        storage.Inputs({x}),
                        {x},
                        OutputShape::kLastIsWidth,
-                       false,
+                       {},
                        create});
       }
     }

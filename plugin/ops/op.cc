@@ -24,6 +24,11 @@ const std::vector<OpDefinition>& AllOps() {
   return all;
 }
 
+bool OpDefinition::AllowsInPlace(size_t input, size_t output) const {
+  const auto matches = [=](InPlace pair) { return pair.input == input && pair.output == output; };
+  return std::any_of(in_place.begin(), in_place.end(), matches);
+}
+
 Plan::Plan(const Attributes& attributes) : tile(size_t(attributes.Int("tile", 1, kMaxTile))) {
   const int64_t least = attributes.Int("workspace_min", 0, kMaxWorkspace);
   const int64_t most = attributes.FindInt("workspace_max").value_or(kMaxWorkspace);

@@ -25,13 +25,20 @@ enum class OutputShape {
   kUnstated,     // the pass writes what it has proved into the model
 };
 
+// An input and an output that the kernel can take as one buffer, if they are equally large.
+struct InPlace {
+  size_t input, output;
+};
+
 // One name with one combination of types.
 struct OpDefinition {
+  bool AllowsInPlace(size_t input, size_t output) const;
+
   std::string name;
   std::vector<Type> inputs;
   std::vector<Type> outputs;
   OutputShape output_shape;
-  bool in_place;  // the output may share the first input's memory
+  std::vector<InPlace> in_place;
   std::function<std::unique_ptr<Kernel>(const Attributes&, const InstructionSet&)> create;
 };
 

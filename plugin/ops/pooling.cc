@@ -29,7 +29,9 @@ class Pooling : public Kernel {
     if (!height || !width) Fail("the image " + Describe(x.shape) + " has no pixels");
     Window window = window_;
     if (pool_ == Pool::kGlobalAverage) window.y.kernel = height, window.x.kernel = width;
-    window = window.On(height, width);
+    const bool keeps_partial = context.conventions().pools_keep_partial_windows;
+    window = window.On(height, width,
+                       keeps_partial ? Overhang::kGivesPartialWindow : Overhang::kGivesNothing);
     const Shape shape = {x.shape[0], int64_t(window.y.output), int64_t(window.x.output),
                          x.shape[3]};
     float* out = static_cast<float*>(context.Output(shape));
@@ -96,7 +98,7 @@ void AddPoolingOps(std::vector<OpDefinition>& ops) {
                    {Type::kFloat32},
                    {Type::kFloat32},
                    OutputShape::kUnstated,
-                   false,
+                   {},
                    Creator<Pooling>(pool)});
   }
 }

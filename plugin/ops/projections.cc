@@ -83,7 +83,13 @@ ProjectingKernel::ProjectingKernel(const Projections& projections, const Attribu
 
 void ProjectingKernel::ReadLimits(const Attributes& attributes, size_t rows, size_t row_bytes) {
   plan_.RequireWorkspace(LeastWorkerBytes(rows));
-  attributes.Int("shared_workspace_bytes", int64_t(rows * row_bytes), int64_t{1} << 46);
+  const int64_t least = method_.float_option ? 0 : int64_t(rows * row_bytes);
+  const size_t shared = size_t(attributes.Int("shared_workspace_bytes", least, int64_t{1} << 46));
+  rows = std::min(rows, shared / row_bytes);
+  if (rows == 0) {
+    Fail(std::string("the workspace is too small for the session option ") + method_.float_option +
+         "; drop the option, or open the model with glufuse.InferenceSession");
+  }
   limits_ = {rows, plan_.workspace_bytes};
   row_bytes_ = row_bytes;
 }

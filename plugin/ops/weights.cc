@@ -17,7 +17,7 @@ StoredInput::StoredInput(const Attributes& attributes, size_t index, std::string
 }
 
 const void* StoredInput::Read(Context& context) const {
-  return is_checked_ ? context.InputData(index_) : Checked(context.Input(index_));
+  return is_checked_ ? context.ConstantData(index_) : Checked(context.Input(index_));
 }
 
 const void* StoredInput::Checked(const Tensor& tensor) const {
@@ -103,15 +103,15 @@ std::vector<Type> Storage::Inputs(std::vector<Type> inputs, bool with_biases) co
   return inputs;
 }
 
-std::vector<Storage> AllStorages(size_t matrices) {
+std::vector<Storage> AllStorages(size_t matrices, const std::vector<Format>& formats) {
   std::vector<Storage> all;
   if (matrices == 0) {
-    for (const Format& format : AllFormats()) {
+    for (const Format& format : formats) {
       if (all.empty() || all.back().Suffix() != format.suffix) all.push_back({&format, {}});
     }
     return all;
   }
-  for (const Storage& fewer : AllStorages(matrices - 1)) {
+  for (const Storage& fewer : AllStorages(matrices - 1, formats)) {
     const std::vector<Part>& parts = fewer.format->parts;
     const bool varies = std::any_of(parts.begin(), parts.end(), HasAnyFloatType);
     for (const Type type : kFloatTypes) {

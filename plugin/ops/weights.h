@@ -71,6 +71,7 @@ struct Storage {
   std::vector<Type> types;
 };
 
-std::vector<Storage> AllStorages(size_t matrices);
+std::vector<Storage> AllStorages(size_t matrices,
+                                 const std::vector<Format>& formats = AllFormats());
 
 }  // namespace glufuse

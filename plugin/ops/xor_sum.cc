@@ -37,8 +37,9 @@ class XorSum : public Kernel {
     });
     int64_t sum = exact;
     if (sum_ == Type::kInt32) {
-      sum = context.SaturatesInt32Sums() ? std::clamp<int64_t>(sum, INT32_MIN, INT32_MAX)
-                                         : int32_t(uint32_t(sum));
+      sum = context.conventions().saturates_int32_sums
+                ? std::clamp<int64_t>(sum, INT32_MIN, INT32_MAX)
+                : int32_t(uint32_t(sum));
     }
     void* y = context.Output(Shape(keep_dimensions_ ? operands.shape.size() : 0, 1));
     if (output_ == Type::kInt16) {
@@ -68,7 +69,7 @@ void AddXorSumOps(std::vector<OpDefinition>& ops) {
                    {Type::kInt16, Type::kInt16},
                    {output},
                    OutputShape::kAllReduced,
-                   false,
+                   {},
                    Creator<XorSum>(output)});
   }
 }

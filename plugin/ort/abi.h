@@ -15,6 +15,7 @@ struct Domain;
 struct InferContext;
 struct KernelContext;
 struct KernelInfo;
+struct KeyValuePairs;
 struct MemoryInfo;
 struct SessionOptions;
 struct Status;
@@ -77,11 +78,15 @@ constexpr int kIntAttribute = 1;
   X(272, ReadOpAttr, Status*, (const Attribute*, int, void*, size_t, size_t*))                     \
   X(274, KernelContext_ParallelFor, Status*,                                                       \
     (const KernelContext*, void (*)(void*, size_t), size_t, size_t, void*))
-// clang-format on
 
-// Since 1.24, at this index. It spares each run several allocations.
-using GetShapeInPlace = Status* (*)(const Value*, int* type, const int64_t** sizes, size_t* rank);
-constexpr size_t kGetShapeInPlace = 414;
+// Since ONNX Runtime 1.24.
+#define GLUFUSE_NEWER_ORT_FUNCTIONS(X)                                                             \
+  X(297, GetKeyValue, const char*, (const KeyValuePairs*, const char*))                            \
+  X(300, ReleaseKeyValuePairs, void, (KeyValuePairs*))                                             \
+  X(391, KernelInfo_GetConfigEntries, Status*, (const KernelInfo*, KeyValuePairs**))               \
+  X(414, GetTensorElementTypeAndShapeDataReference, Status*,                                       \
+    (const Value*, int*, const int64_t**, size_t*))
+// clang-format on
 
 using Slot = void (*)();
 
@@ -90,17 +95,22 @@ struct ApiBase {
   const char* (*GetVersionString)();
 };
 
-struct Api {
-  explicit Api(const Slot* table) {
 #define GLUFUSE_BIND(index, name, Result, parameters) \
   name = reinterpret_cast<decltype(name)>(table[index]);
-    GLUFUSE_ORT_FUNCTIONS(GLUFUSE_BIND)
-#undef GLUFUSE_BIND
-  }
 #define GLUFUSE_DECLARE(index, name, Result, parameters) Result(*name) parameters;
-  GLUFUSE_ORT_FUNCTIONS(GLUFUSE_DECLARE)
-#undef GLUFUSE_DECLARE
+
+struct Api {
+  explicit Api(const Slot* table){
+      GLUFUSE_ORT_FUNCTIONS(GLUFUSE_BIND)} GLUFUSE_ORT_FUNCTIONS(GLUFUSE_DECLARE)
 };
+
+struct NewerApi {
+  explicit NewerApi(const Slot* table){
+      GLUFUSE_NEWER_ORT_FUNCTIONS(GLUFUSE_BIND)} GLUFUSE_NEWER_ORT_FUNCTIONS(GLUFUSE_DECLARE)
+};
+
+#undef GLUFUSE_BIND
+#undef GLUFUSE_DECLARE
 
 // The slots that we leave null are unnamed.
 struct CustomOp {

@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include "ops/aliasing.h"
 #include "ort/host.h"
 #include "ort/system.h"
 
@@ -47,7 +48,7 @@ Status* RunNode(void* opaque, KernelContext* kernel_context) {
   const Node& node = *static_cast<const Node*>(opaque);
   return Guard(node.op.runtime, node.op.definition.name, [&] {
     RunContext context(node.op.runtime, kernel_context);
-    node.kernel->Run(context);
+    RunWithoutAliasing(node.op.definition, *node.kernel, context);
   });
 }
 
@@ -87,7 +88,7 @@ RegisteredOp::RegisteredOp(const Runtime& host, const OpDefinition& op)
   KernelComputeV2 = RunNode;
   KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
   InferOutputShapeFn = InferNode;
-  if (op.in_place) {
+  if (op.AllowsInPlace(0, 0)) {
     GetMayInplace = FirstInputIsOutput;
     ReleaseMayInplace = [](int*, int*) {};
   }

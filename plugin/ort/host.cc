@@ -10,11 +10,11 @@ constexpr size_t kMostValues = 8;  // of an attribute
 Runtime::Runtime(const Slot* table, const char* version) : Api(table) {
   int major = 0, minor = 0;
   std::sscanf(version, "%d.%d", &major, &minor);
-  saturates_int32_sums = std::pair(major, minor) >= std::pair(1, 27);
-  windows_exclude_the_query = std::pair(major, minor) < std::pair(1, 24);
-  if (std::pair(major, minor) >= std::pair(1, 24)) {
-    get_shape_in_place = reinterpret_cast<GetShapeInPlace>(table[kGetShapeInPlace]);
-  }
+  const std::pair release(major, minor);
+  conventions.saturates_int32_sums = release >= std::pair(1, 27);
+  conventions.windows_exclude_the_query = release < std::pair(1, 24);
+  conventions.pools_keep_partial_windows = release >= std::pair(1, 21);
+  if (release >= std::pair(1, 24)) newer.emplace(table);
   Check(CreateCpuMemoryInfo(kArenaAllocator, kDefaultMemory, &cpu_memory));
 }
 
@@ -51,11 +51,11 @@ void* Runtime::DataOf(const Value* value) const {
 }
 
 Tensor Runtime::Read(const Value* value) const {
-  if (get_shape_in_place) {
+  if (newer) {  // which spares each run several allocations
     int type = 0;
     const int64_t* sizes = nullptr;
     size_t rank = 0;
-    Check(get_shape_in_place(value, &type, &sizes, &rank));
+    Check(newer->GetTensorElementTypeAndShapeDataReference(value, &type, &sizes, &rank));
     return {Type(type), Shape(sizes, sizes + rank), DataOf(value)};
   }
   TensorInfo* info = nullptr;
@@ -109,6 +109,15 @@ std::optional<Tensor> NodeAttributes::ConstantInput(size_t index) const {
   return is_constant && value ? std::optional(runtime_.Read(value)) : std::nullopt;
 }
 
+std::optional<std::string> NodeAttributes::SessionOption(const char* name) const {
+  if (!runtime_.newer) return {};
+  KeyValuePairs* entries = nullptr;
+  runtime_.Check(runtime_.newer->KernelInfo_GetConfigEntries(info_, &entries));
+  const Owned<KeyValuePairs> owned(entries, runtime_.newer->ReleaseKeyValuePairs);
+  const char* value = runtime_.newer->GetKeyValue(entries, name);
+  return value ? std::optional<std::string>(value) : std::nullopt;
+}
+
 const Value* RunContext::InputValue(size_t index) const {
   const Value* value = nullptr;
   runtime_.Check(runtime_.KernelContext_GetInput(context_, index, &value));
@@ -118,7 +127,7 @@ const Value* RunContext::InputValue(size_t index) const {
 
 Tensor RunContext::Input(size_t index) { return runtime_.Read(InputValue(index)); }
 
-const void* RunContext::InputData(size_t index) { return runtime_.DataOf(InputValue(index)); }
+const void* RunContext::ConstantData(size_t index) { return runtime_.DataOf(InputValue(index)); }
 
 void* RunContext::Output(const Shape& shape, size_t index) {
   Value* value = nullptr;

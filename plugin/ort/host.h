@@ -22,8 +22,8 @@ struct Runtime : Api {
   Tensor Read(const Value* value) const;
 
   MemoryInfo* cpu_memory = nullptr;
-  bool saturates_int32_sums, windows_exclude_the_query;
-  GetShapeInPlace get_shape_in_place = nullptr;
+  Conventions conventions;
+  std::optional<NewerApi> newer;
 };
 
 template <class Object>
@@ -37,6 +37,7 @@ class NodeAttributes : public Attributes {
   std::optional<Shape> FindInts(const std::string& name) const override;
   std::optional<std::vector<double>> FindTensor(const std::string& name, Type type) const override;
   std::optional<Tensor> ConstantInput(size_t index) const override;
+  std::optional<std::string> SessionOption(const char* name) const override;
 
  private:
   const Runtime& runtime_;
@@ -48,13 +49,12 @@ class RunContext : public Context {
   RunContext(const Runtime& runtime, KernelContext* context)
       : runtime_(runtime), context_(context), allocator_(nullptr, runtime.ReleaseAllocator) {}
   Tensor Input(size_t index) override;
-  const void* InputData(size_t index) override;
+  const void* ConstantData(size_t index) override;
   void* Output(const Shape& shape, size_t index) override;
   void* Allocate(size_t bytes) override;
   void Free(void* block) noexcept override;
   void ParallelFor(size_t tasks, const std::function<void(size_t)>& task) override;
-  bool SaturatesInt32Sums() const override { return runtime_.saturates_int32_sums; }
-  bool WindowsExcludeTheQuery() const override { return runtime_.windows_exclude_the_query; }
+  Conventions conventions() const override { return runtime_.conventions; }
 
  private:
   const Value* InputValue(size_t index) const;

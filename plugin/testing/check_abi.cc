@@ -16,16 +16,15 @@ constexpr bool Alike(A (*)(Ours...), B (*)(Theirs...)) {
          ((std::is_pointer_v<Ours> == std::is_pointer_v<Theirs>) && ...);
 }
 
+struct Functions : Api, NewerApi {};
+
 #define CHECK_FUNCTION(index, name, Result, parameters)          \
   static_assert(offsetof(OrtApi, name) == index * sizeof(Slot)); \
-  static_assert(Alike(decltype(Api::name){}, decltype(OrtApi::name){}));
+  static_assert(Alike(decltype(Functions::name){}, decltype(OrtApi::name){}));
 GLUFUSE_ORT_FUNCTIONS(CHECK_FUNCTION)
 
 #if ORT_API_VERSION >= 24
-static_assert(offsetof(OrtApi, GetTensorElementTypeAndShapeDataReference) ==
-              kGetShapeInPlace * sizeof(Slot));
-static_assert(Alike(GetShapeInPlace{},
-                    decltype(OrtApi::GetTensorElementTypeAndShapeDataReference){}));
+GLUFUSE_NEWER_ORT_FUNCTIONS(CHECK_FUNCTION)
 #endif
 
 #define CHECK_MEMBER(Ours, Theirs, name)                         \

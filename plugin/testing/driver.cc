@@ -108,8 +108,9 @@ class Request : public Attributes, public Context {
   }
 
   std::optional<Tensor> ConstantInput(size_t) const override { return {}; }
+  std::optional<std::string> SessionOption(const char*) const override { return {}; }
   Tensor Input(size_t index) override { return inputs_.at(index); }
-  const void* InputData(size_t index) override { return inputs_.at(index).data; }
+  const void* ConstantData(size_t index) override { return inputs_.at(index).data; }
 
   void* Output(const Shape& shape, size_t index) override {
     outputs_.at(index) = {shape,
@@ -146,8 +147,7 @@ class Request : public Attributes, public Context {
     for (std::future<void>& other : others) other.get();
   }
 
-  bool SaturatesInt32Sums() const override { return FindInt("host_saturates") == 1; }
-  bool WindowsExcludeTheQuery() const override { return false; }
+  Conventions conventions() const override { return {FindInt("host_saturates") == 1, false, true}; }
 
  private:
   const OpDefinition& FindOp() const {

@@ -70,14 +70,47 @@ def test_each_curve_passes_on_nan(kernel, curve):
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
 
 
-def test_winograd_spreads_infinity_over_its_tiles_and_no_further(kernel):
-    layer = ConvLayer((8,), 8, (3, 3), pads=SAME, curve="none")
+def assert_outliers_stay_in_their_windows(layer, kernel, feeds, places, value, **options):
+    usual = np.abs(layer.exact(feeds)).mean()
+    feeds = {name: array.copy() for name, array in feeds.items()}
+    feeds["x0"][places] = value
+    actual, expected = layer.run(kernel, feeds, **options).output, channels_last(layer.exact(feeds))
+    marked = feeds | {
+        "x0": np.where(feeds["x0"] == feeds["x0"][places].flat[0], np.nan, feeds["x0"])
+    }
+    is_reached = np.isnan(channels_last(layer.exact(marked)))
+    assert is_reached.any() and not is_reached.all()
+    assert np.abs(actual[~is_reached] - expected[~is_reached]).max() < 1e-4 * usual
+    models.assert_close([actual[is_reached].astype(float)], [expected[is_reached]], 1e-5)
+    return actual
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 20, 45, 70, 300, -1e4, 1e20, 1e37])
+@pytest.mark.parametrize("pads", [SAME, (0, 2, 1, 0), (4, 3, 0, 5)])
+def test_winograd_keeps_an_outlier_in_its_windows(kernel, pads, value):
+    layer = ConvLayer((9, 4), 40, (3, 3), pads=pads, curve="none")
+    feeds = layer.feeds(11, 13, batch=1)
+    pixels = [np.s_[:, 8, y, x] for y, x in ((0, 0), (3, 4), (5, 7), (6, 6), (10, 12))]
+    for places in (*pixels, np.s_[:, :, 4, 5], np.s_[:, :, 2:, 3:], np.s_[:, :, :, 4]):
+        assert_outliers_stay_in_their_windows(layer, kernel, feeds, places, value)
+
+
+def test_a_channel_on_another_scale_hides_no_outlier(kernel):
+    layer = ConvLayer((8,), 9, (3, 3), pads=SAME, curve="none")
+    layer.constants["w"][:, 0] *= 1e-5
     feeds = layer.feeds(12, 12, batch=1)
-    feeds["x0"][0, 0, 5, 7] = np.inf
-    is_finite = np.isfinite(layer.run(kernel, feeds).output[0])
-    assert not is_finite[4:7, 6:9].any()
-    is_finite[4:8, 4:12] = True
-    assert is_finite.all()
+    feeds["x0"][:, 0] *= 1e5
+    assert_outliers_stay_in_their_windows(layer, kernel, feeds, np.s_[:, 1, 5, 5], 1e5)
+
+
+def test_outliers_give_the_same_bits_within_any_workspace(kernel):
+    layer = ConvLayer((16,), 70, (3, 3), pads=SAME, residual=True)
+    feeds = layer.feeds(18, 21)
+    feeds["x0"][:, 3, ::7, ::5] = 1e9
+    plans = ({"threads": 3}, {"workspace_budget": 50_000})
+    first, second = (layer.run(kernel, feeds, **plan) for plan in plans)
+    assert first.output.tobytes() == second.output.tobytes()
+    assert second.peak_scratch <= 50_000
 
 
 @pytest.mark.parametrize("name", ["two chunks", "large weights", "Winograd", "depthwise"])
@@ -158,3 +191,24 @@ def test_pools(kernel, pool):
         # The rounding of a float32 sum grows with the root of its length.
         limit = max(1e-6, 5e-8 * np.prod(sides) ** 0.5) if "Global" in pool else 1e-6
         assert models.error(kernel(model, channels_last(x)), expected) < limit
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3])
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "Conv"])
+def test_a_window_that_passes_the_image_does_what_stock_does(op, stride):
+    last = f"y = {op}<kernel_shape=[6,2], strides=[{stride},1], pads=[0,0,1,0]>"
+    last += "(t, tall)" if op == "Conv" else "(t)"
+    weights = {"w": np.ones((3, 3, 1, 1), "f4"), "tall": np.ones((3, 3, 6, 2), "f4")}
+    body = f"a = Conv(x, w) s = Sigmoid(a) t = Mul(a, s) {last}"
+    original = models.parse("(T[1,3,?,4] x) => (T[1,3,?,?] y)", body, weights)
+    fused, report = models.fuse(original)
+    assert report.counts == {"Conv": 2}
+    for height in range(1, 6):
+        feeds = {"x": np.random.default_rng(0).standard_normal((1, 3, height, 4), "f4")}
+        try:
+            expected = models.run(original, feeds, optimized=False)
+        except Exception:
+            with pytest.raises(Exception, match="shorter than the window"):
+                models.run(fused, feeds, plugin=True)
+        else:
+            models.assert_close(models.run(fused, feeds, plugin=True), expected, 1e-5)
