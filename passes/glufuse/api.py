@@ -8,8 +8,9 @@ from typing import Unpack
 
 import onnx_ir as ir
 
-from glufuse import files
-from glufuse.clients import advice
+from glufuse import files, records, session_options
+from glufuse.clients import advice, genai
+from glufuse.errors import OptionError
 from glufuse.folder_work import FolderWork, naming
 from glufuse.fuse import fuse
 from glufuse.graphs import holds_fused_nodes
@@ -18,15 +19,13 @@ from glufuse.report import KEEP_THE_ORIGINAL, Progress, Report, silent, total_of
 from glufuse.rewrite.restore import restore_model
 
 StrPath = str | os.PathLike[str]
-# The metadata of a model that version 1 tied to one class of CPU.
-_CPU_CLASS = "glufuse.cpu_class"
 
 
 def optimize(
     source: StrPath,
     destination: StrPath | None,
     *,
-    this_cpu: bool = False,
+    force: bool = False,
     progress: Progress = silent,
     **keywords: Unpack[Keywords],
 ) -> Report:
@@ -36,7 +35,7 @@ def optimize(
         source: An ONNX file, or a folder. All the models in a folder are fused and its other
             files carried over. One for onnxruntime-genai also gets the library.
         destination: The file or folder to write, which may be `source`. None only reports.
-        this_cpu: Has no effect: convolutions are fused by default, for any CPU.
+        force: Write into a folder although that replaces other models or files in it.
         progress: Called with the current step's name, how much is done, and the total.
         keywords: everywhere, skip, target, workspace_budget, dims, weights and precision; see
             `Keywords`.
@@ -46,18 +45,26 @@ def optimize(
     """
     options, target = Options(**keywords), None if destination is None else Path(destination)
     if Path(source).is_dir():
-        work = FolderWork(Path(source), target, progress, may_update=True)
+        work = FolderWork(Path(source), target, progress, options, force=force)
         return _optimize_folder(work, options)
     if target:
         files.require_writable(target)
     progress("Loading", 0, 0)
     loaded = files.load(Path(source))
+    for path in filter(None, [target, Path(source)]):
+        if (config := genai.config_of(path)) and config.names(path):
+            options = _for_genai(options, config, path)
+            break
     report = fuse_loaded(loaded.model, options, progress)
     if holds_fused_nodes(loaded.model):
         report.next_step = advice.for_file(Path(source), target)
     if target:
-        report.warnings += files.save_like(loaded, loaded.model, target, progress)
+        report.warnings += files.save_like(loaded, target, progress)
     return report
+
+
+def _for_genai(options: Options, config: genai.Config, model: Path) -> Options:
+    return options.for_session(config.effects(model), config.shared_initializers())
 
 
 def _optimize_folder(work: FolderWork, options: Options) -> Report:
@@ -80,47 +87,59 @@ def _optimize_member(work: FolderWork, model: Path, options: Options) -> Report:
     if config and config.obstacle:
         report = fuse_loaded(loaded.model, options.skipping_all())
         report.why_nothing = f"It is left as it is: {config.obstacle}"
-        return _saved(work, model, loaded, report)
+        report.warnings += work.save(model, loaded, has_changed=False)
+        return report
+    if config:
+        options = _for_genai(options, config, work.tree.root / model)
+    is_redone = bool(session_options.find_conflict(loaded.model, options.effects))
     report = fuse_loaded(loaded.model, options, work.progress_of(model))
-    if not holds_fused_nodes(loaded.model):
-        return _saved(work, model, loaded, report)
-    if config is None:
-        report.next_step = advice.for_folder(work.tree.root)
-    elif report.sites or work.is_writing:
-        report.next_step = advice.GENAI_IS_READY
-        work.add_library(config)  # first, so that genai never runs the model without it
-    else:
-        report.next_step = advice.for_file(work.tree.root / model, None)
-    return _saved(work, model, loaded, report)
-
-
-def _saved(work: FolderWork, model: Path, loaded: files.Loaded, report: Report) -> Report:
-    report.warnings += work.save(model, loaded, has_changed=bool(report.sites))
+    has_changed = bool(report.sites) or is_redone
+    if holds_fused_nodes(loaded.model):
+        if config is None:
+            report.next_step = advice.for_folder(work.tree.root)
+        elif report.sites or work.is_writing:
+            report.next_step = advice.GENAI_IS_READY
+            work.add_library(config)  # first, so that genai never runs the model without it
+        else:
+            report.next_step = advice.for_file(work.tree.root / model, None)
+    report.warnings += work.save(model, loaded, has_changed=has_changed)
     return report
 
 
 def fuse_loaded(model: ir.Model, options: Options, progress: Progress = silent) -> Report:
+    """A model whose fused nodes do not follow its session's options is first restored."""
+    if ignored := options.overridden.intersection(records.absorbed_constants(model)):
+        raise OptionError(
+            f"shared_initializers cannot replace '{min(ignored)}', which this optimized model "
+            "holds in a fused node; optimize the original model instead"
+        )
+    if conflict := session_options.find_conflict(model, options.effects):
+        restore_model(model, progress)
     was_fused = holds_fused_nodes(model)
     report = fuse(model, options, progress)
-    report.cpu_class = model.metadata_props.get(_CPU_CLASS)
+    if conflict:
+        report.warnings.append(f"it was restored and optimized again, for the option {conflict}")
     if was_fused and options.precision:
         report.warnings.append("nodes that were already fused keep their precision; restore first")
     return report
 
 
-def restore(source: StrPath, destination: StrPath, *, progress: Progress = silent) -> int:
+def restore(
+    source: StrPath, destination: StrPath, *, force: bool = False, progress: Progress = silent
+) -> int:
     """Write a model of standard ops with plain weights. Returns how many nodes were expanded.
 
     For a folder, that is each of its models; one for onnxruntime-genai also loses the library.
+    `force` is as in `optimize`.
     """
     if Path(source).is_dir():
-        work = FolderWork(Path(source), Path(destination), progress, may_update=False)
+        work = FolderWork(Path(source), Path(destination), progress, None, force=force)
         return _restore_folder(work)
     files.require_writable(Path(destination))
     progress("Loading", 0, 0)
     loaded = files.load(Path(source))
     count = restore_model(loaded.model, progress)
-    files.save_like(loaded, loaded.model, Path(destination), progress)
+    files.save_like(loaded, Path(destination), progress)
     return count
 
 

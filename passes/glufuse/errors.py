@@ -1,4 +1,4 @@
-"""The one exception that glufuse raises for bad input, and text that is safe to print."""
+"""The exception that glufuse raises for bad input, and text that is safe to print."""
 
 from __future__ import annotations
 
@@ -12,6 +12,10 @@ class GlufuseError(ValueError):
 
     def __init__(self, message: str) -> None:
         super().__init__(plain(message))
+
+
+class OptionError(GlufuseError):
+    """An optimized model would silently ignore an option of its session."""
 
 
 def plain(text: str) -> str:

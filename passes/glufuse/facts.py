@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import Protocol
 
@@ -106,6 +106,15 @@ class Facts:
             if value.is_initializer() or op_name(value.producer()) == "Constant":
                 size += math.prod(side or 0 for side in self.shape(value) or ())
         return size
+
+    @functools.cached_property
+    def _constant_counts(self) -> Counter[Known]:
+        stored = (value for value in self._readers if self.constant(value) is not None)
+        return Counter(self._known[value] for value in stored)
+
+    def has_equal_constant(self, value: ir.Value) -> bool:
+        """Whether some node reads another small constant of the same type, shape and values."""
+        return self._constant_counts[self._known[value]] > 1
 
     @functools.cached_property
     def symbols(self) -> Symbols:

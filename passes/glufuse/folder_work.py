@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from glufuse import files
+from glufuse import files, records
 from glufuse.clients import genai
 from glufuse.errors import GlufuseError, writing
-from glufuse.files import trees
-from glufuse.related import is_same_file, require_related
+from glufuse.files import copying, folders, placing, scratch, trees
+from glufuse.files.readers import Readers
+from glufuse.graphs import holds_fused_nodes
+from glufuse.likeness import origin_of
+from glufuse.options import Options
+from glufuse.overwriting import is_same_file, require_no_other_readers, require_replaceable
 from glufuse.report import Progress
 
 
@@ -18,9 +23,15 @@ class FolderWork:
     """Whatever can be wrong with the input is found before anything is written."""
 
     def __init__(
-        self, source: Path, destination: Path | None, progress: Progress, *, may_update: bool
+        self,
+        source: Path,
+        destination: Path | None,
+        progress: Progress,
+        options: Options | None,
+        *,
+        force: bool,
     ) -> None:
-        """`may_update` lets the source's newer files replace a result's, with a warning."""
+        """`options` are those of `optimize`, or None to restore."""
         self._destination, self._progress = destination, progress
         self._is_in_place = destination is not None and destination.resolve() == source.resolve()
         without = None if self._is_in_place else destination
@@ -28,11 +39,15 @@ class FolderWork:
         places = [other.parent for other in self.tree.others if other.name == genai.CONFIG]
         self._configs = {place: genai.Config(source / place) for place in places}
         self._root: Path | None = None  # of the result, while it is written
+        self._read_from_above: set[Path] = set()
         self.warnings = self.tree.warnings
-        if destination and not self._is_in_place and destination.is_dir():
-            existing = trees.Tree.read(destination)
-            for name in require_related(self.tree, existing, may_update=may_update):
-                self.warnings.append(f"'{destination / name}' is replaced by the input's newer one")
+        if destination and not self._is_in_place:
+            require_no_other_readers(self.tree, destination)
+            if destination.is_dir() and not force:
+                for name in require_replaceable(self.tree, trees.Tree.read(destination), options):
+                    self.warnings.append(
+                        f"'{destination / name}' is replaced by the input's newer one"
+                    )
         for model in self.tree.models if destination and len(self.tree.models) > 1 else ():
             with naming(model):
                 self.load(model)
@@ -43,12 +58,44 @@ class FolderWork:
         if self._destination is None:
             yield
             return
-        with trees.filling(self._destination) as self._root:
-            for done, other in enumerate(() if self._is_in_place else self.tree.others):
-                self._progress("Copying", done, len(self.tree.others))
-                if not is_same_file(self.tree.root / other, self._root / other):
-                    self._carry(other, self._root)
+        with trees.filling(self._destination) as root:
+            self._root = root = root.resolve()
+            for folder in {name.parent for name in (*self.tree.models, *self.tree.others)}:
+                scratch.remove_abandoned(root / folder)
+            if not self._is_in_place:
+                self._note_readers_above(self._destination.resolve(), root)
+                self._carry_others(root)
             yield
+
+    def _note_readers_above(self, destination: Path, root: Path) -> None:
+        """A new folder is filled under another name, where they would not be found."""
+        for file in Readers([destination.parent]).files_of_others(destination):
+            if root != destination and file.is_relative_to(destination):
+                self._read_from_above.add(root / file.relative_to(destination))
+
+    def _carry_others(self, root: Path) -> None:
+        source = self.tree.root
+        changed = [
+            name for name in self.tree.others if not is_same_file(source / name, root / name)
+        ]
+        self._release({folders.entry(root / name) for name in changed}, root)
+        for done, other in enumerate(changed):
+            self._progress("Copying", done, len(changed))
+            self._carry(other, root)
+        # Its reader may have been equal to the source's, and removed only for its data's sake.
+        for other in self.tree.others:
+            if not os.path.lexists(root / other):
+                self._carry(other, root)
+
+    def _release(self, targets: set[Path], root: Path) -> None:
+        """Nothing may read these files while they are replaced, even if the work stops halfway."""
+        for model in self.tree.models:
+            if targets & folders.data_of(root / model):
+                files.save_like(files.load(root / model), root / model, self._progress, targets)
+        for other in self.tree.others:
+            if any(map(Path.exists, targets & trees.read_by(root / other))):
+                with writing(root / other):
+                    (root / other).unlink()
 
     @property
     def is_writing(self) -> bool:
@@ -63,12 +110,40 @@ class FolderWork:
 
     def save(self, model: Path, loaded: files.Loaded, *, has_changed: bool) -> list[str]:
         """Returns warnings."""
-        if self._root is None or (self._is_in_place and not has_changed):
+        if self._root is None:
             return []
         path = self._root / model
+        if self._is_in_place:
+            if not has_changed and not placing.is_unfinished(path):
+                return []
+        elif holds_fused_nodes(loaded.model):
+            records.set_origin(loaded.model, origin_of(loaded))
+        elif not has_changed and self._copy(model, loaded, self._root):
+            return []
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-        return files.save_like(loaded, loaded.model, path, self.progress_of(model))
+        return files.save_like(loaded, path, self.progress_of(model), self._read_from_above)
+
+    def _copy(self, model: Path, loaded: files.Loaded, root: Path) -> bool:
+        """Byte for byte. Returns False if the names of its data files mean something else there."""
+        source = self.tree.root.resolve()
+        if not all(file.is_relative_to(source) for file in loaded.data_files):
+            return False
+        names = [file.relative_to(source) for file in sorted(loaded.data_files)]
+        targets = {folders.entry(root / name) for name in names}
+        missing = [name for name in names if not is_same_file(source / name, root / name)]
+        readers = Readers({(root / name).parent for name in missing})
+        for name in missing:
+            target = folders.entry(root / name)
+            if os.path.lexists(target) or readers.of(target) or target in self._read_from_above:
+                return False
+        if not folders.data_of(root / model) <= targets:
+            return False
+        for name in (*missing, model):
+            with writing(root / name):
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                copying.copy(source / name, root / name)
+        return True
 
     def config_of(self, model: Path) -> genai.Config | None:
         path = self.tree.root / model

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Unpack
 
@@ -24,6 +26,7 @@ from glufuse.report import REGISTER, FusedSite, LeftAlone, Progress, Report, sil
 from glufuse.rewrite.apply import apply
 from glufuse.rewrite.float16 import library_hazard
 from glufuse.rewrite.nodes import Replacement, prepare
+from glufuse.rewrite.traces import Traces
 from glufuse.runtime.library import load_warnings
 from glufuse.shapes.inference import dimension_names
 from glufuse.spelling import Spelling
@@ -48,6 +51,9 @@ def fuse(model: ir.Model, options: Options, progress: Progress = silent) -> Repo
         report.warnings.append(f"nothing is fused below opset {ops.OLDEST_OPSET}; this is {opset}")
         report.why_nothing = f"Its opset is {opset}; convert it to {ops.OLDEST_OPSET} or newer"
         return report
+    if not options.everywhere and not holds_fused_nodes(model) and (harm := library_hazard(model)):
+        report.why_nothing = f"It is left as it is: {harm}"
+        return report
     unknown = sorted(options.dims.keys() - dimension_names(model))
     report.warnings += [f"the model has no dimension named '{name}'" for name in unknown]
     report.warnings += functions.warnings(model)
@@ -55,8 +61,12 @@ def fuse(model: ir.Model, options: Options, progress: Progress = silent) -> Repo
     # One fusion can clear the way for another, and an MLP that fails leaves its parts.
     # Going on until nothing is found also means that a second run changes nothing.
     lessons, has_changed = Lessons(), False
-    spelling = Spelling(model)
-    with spelling.putting_back(), versions.weights_as_constants(model):
+    spelling, traces = Spelling(model), Traces(model)
+    with (
+        spelling.putting_back(),
+        versions.weights_as_constants(model),
+        _overridable(model, options.overridden),
+    ):
         for _ in range(_MOST_TURNS):
             progress("Matching", 0, 0)
             store = Store(opset, options.weights)
@@ -78,11 +88,15 @@ def fuse(model: ir.Model, options: Options, progress: Progress = silent) -> Repo
                 lessons.imprecise |= imprecise
                 continue
             report.checks += checker.count
-            apply(model, facts, _passed(verdicts, report, lessons))
+            passed = _passed(verdicts, report, lessons)
+            traces.note(facts, [replacement.site for replacement in passed])
+            apply(model, facts, passed)
             has_changed = True
         else:
             facts = Facts(model)
         work = coverage.measure_work(facts)
+    if report.sites:
+        traces.finish()
 
     fused = {(site.kind, site.output) for site in report.sites}
     report.left_alone = [
@@ -92,6 +106,19 @@ def fuse(model: ir.Model, options: Options, progress: Progress = silent) -> Repo
         report.warnings += filter(None, [*load_warnings(model), library_hazard(model)])
     _sum_up(report, model, options, work)
     return report
+
+
+@contextlib.contextmanager
+def _overridable(model: ir.Model, names: Collection[str]) -> Iterator[None]:
+    """For a while these weights are inputs too, which no site takes for constants."""
+    weights = [value for name, value in model.graph.initializers.items() if name in names]
+    added = [value for value in weights if not value.is_graph_input()]
+    model.graph.inputs.extend(added)
+    try:
+        yield
+    finally:
+        for value in added:
+            model.graph.inputs.remove(value)
 
 
 def _sum_up(report: Report, model: ir.Model, options: Options, work: coverage.Work) -> None:

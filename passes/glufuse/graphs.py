@@ -42,6 +42,14 @@ def holds_fused_nodes(model: ir.Model) -> bool:
     return any(node.domain == ops.DOMAIN for node in model.graph.all_nodes())
 
 
+def constant_names(model: ir.Model) -> list[str]:
+    """ONNX Runtime turns a Constant into an initializer, which its options can then replace."""
+    names = [name for graph in model.graphs() for name in graph.initializers]
+    constants = (node for node in model.graph.all_nodes() if op_name(node) == "Constant")
+    names += [output.name for node in constants for output in node.outputs if output.name]
+    return list(dict.fromkeys(names))
+
+
 def substitute(old: ir.Value, new: ir.Value) -> None:
     """Make `new` take the place and the name of `old`."""
     new.name, new.doc_string = old.name, old.doc_string

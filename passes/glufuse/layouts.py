@@ -13,16 +13,16 @@ Axes = tuple[int, ...]
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 RANK = 4
 
-_POINTWISE = {"Add", "Clip", "Div", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "Mul"}
-_POINTWISE |= {"Relu", "Sigmoid", "Sub", "Swish", "Tanh"}
-_POINTWISE |= {f"{ops.MICROSOFT}.QuickGelu", f"{ops.DOMAIN}.Swish"}
+POINTWISE = {"Add", "Clip", "Div", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "Mul"}
+POINTWISE |= {"Relu", "Sigmoid", "Sub", "Swish", "Tanh"}
+POINTWISE |= {f"{ops.MICROSOFT}.QuickGelu", f"{ops.DOMAIN}.Swish"}
 RESIZE_SCALES, SLICE_AXES = 2, 3  # among their inputs
 
 
 def images_of(facts: Facts, node: ir.Node) -> list[ir.Value]:
     """The inputs of a node that works as well once these have their axes reordered, or none."""
     name, inputs = op_name(node), [value for value in node.inputs if value]
-    if name in _POINTWISE:
+    if name in POINTWISE:
         return [value for value in inputs if not _is_number(facts, value)]
     if name in ("Concat", "Split"):
         is_valid = -RANK <= node.attributes.get_int("axis", 0) < RANK

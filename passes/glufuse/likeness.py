@@ -3,34 +3,64 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from glufuse import versions
+from glufuse import files, ops, versions
 from glufuse.errors import reading_a_model
-from glufuse.graphs import holds_fused_nodes
+from glufuse.files import folders
+from glufuse.fuse import fuse
+from glufuse.graphs import holds_fused_nodes, values_of
+from glufuse.options import Options
+from glufuse.records import Origin
 from glufuse.report import silent
 from glufuse.rewrite.restore import restore_model
+from glufuse.shapes.constants import stored_tensor
 
 
-def have_one_interface(first: ir.Model, second: ir.Model) -> bool:
-    """Fusing changes the weights' layout, so only this can tell two optimized models apart."""
-    ours, theirs = _interface(first), _interface(second)
-    if [value.name for value in ours] != [value.name for value in theirs]:
+def origin_of(source: files.Loaded) -> Origin:
+    assert source.path is not None
+    content = hashlib.sha256()
+    for path in (source.path, *sorted(source.data_files)):
+        with path.open("rb") as file:
+            content.update(hashlib.file_digest(file, "sha256").digest())
+    place = hashlib.sha256(os.fsencode(folders.entry(source.path)))
+    return Origin(place.hexdigest(), content.hexdigest())
+
+
+@reading_a_model()
+def holds_same_weights(source: ir.Model, optimized: ir.Model, options: Options | None) -> bool:
+    """Whether each weight of `optimized` is the source's, as it is or as these options pack it."""
+    if _interface(source) != _interface(optimized):
         return False
-    for one, other in zip(ours, theirs, strict=True):
-        # The pass may state what the original left out.
-        if one.dtype and other.dtype and one.type != other.type:
-            return False
-        if None not in (one.shape, other.shape) and str(one.shape) != str(other.shape):
-            return False
-    return True
+    unmatched = _weights(optimized) - _weights(source)
+    if unmatched and options:
+        fuse(source, options)
+        unmatched -= _weights(source)
+    return not unmatched
 
 
-def _interface(model: ir.Model) -> list[ir.Value]:
+def _interface(model: ir.Model) -> object:
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
-    return [*inputs, *model.graph.outputs]
+    return [(value.name, value.type, str(value.shape)) for value in inputs], _names(
+        model.graph.outputs
+    )
+
+
+def _weights(model: ir.Model) -> set[object]:
+    """Integers of 64 bits are shapes and axes, of which the pass adds its own."""
+    graphs = list(model.graphs())
+    for (domain, _, _), function in model.functions.items():
+        if domain != ops.DOMAIN:
+            graphs += [function.graph, *function.subgraphs()]
+    tensors = (stored_tensor(value) for graph in graphs for value in values_of(graph))
+    return {
+        _digest(tensor)
+        for tensor in tensors
+        if tensor is not None and tensor.dtype != ir.DataType.INT64
+    }
 
 
 @reading_a_model()

@@ -8,7 +8,7 @@ from typing import TypedDict, Unpack
 
 import onnx_ir as ir
 
-from glufuse import ops
+from glufuse import ops, session_options
 from glufuse.errors import GlufuseError
 from glufuse.tiling.targets import CPU, find_target
 
@@ -48,8 +48,19 @@ class Options:
         self.dims = _bounds(given.get("dims") or {})
         self.weights = _rounded_type(given.get("weights"))
         self.precision = _precision(given.get("precision"), self.weights)
-        # A session's own options can keep ONNX Runtime from rounding such a product's rows.
-        self.dequantizes_exactly = False
+        # What the session that will run the model does to it.
+        self.effects: session_options.Effects = {}
+        self.overridden: frozenset[str] = frozenset()  # the weights that it supplies itself
+
+    def for_session(
+        self, effects: session_options.Effects, overridden: Iterable[str] = ()
+    ) -> Options:
+        options = copy.copy(self)
+        options.effects, options.overridden = effects, frozenset(overridden)
+        options.skip |= {
+            kind for effect, kind in session_options.SKIPPED_KINDS.items() if effect in effects
+        }
+        return options
 
     def skipping_all(self) -> Options:
         options = copy.copy(self)

@@ -56,7 +56,6 @@ class Report:
     checks: int = 0
     worst_error: float = 0.0
     rounding_error: float | None = None
-    cpu_class: str | None = None
     warnings: list[str] = field(default_factory=list)
     precision: str | None = None  # "int16" if some site computes in it, so that results change
     coverage: float = 0.0  # the share of `multiply_adds` that runs in fused nodes
@@ -110,7 +109,6 @@ def total_of(models: dict[str, Report]) -> Report:
         total.worst_error = max(total.worst_error, own.worst_error)
         if own.rounding_error is not None:
             total.rounding_error = max(total.rounding_error or 0.0, own.rounding_error)
-        total.cpu_class = total.cpu_class or own.cpu_class
         total.warnings += [f"{name}: {warning}" for warning in own.warnings]
         total.precision = total.precision or own.precision
         total.multiply_adds += own.multiply_adds

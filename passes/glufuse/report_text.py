@@ -103,8 +103,6 @@ def _plans(report: Report) -> Iterator[str]:
     if report.checks:
         checks = _count(report.checks, "check")
         yield f"Worst error in {checks}: {report.worst_error:.1e} of the largest result"
-    if report.cpu_class:
-        yield f"Runs only on this class of CPU: {report.cpu_class}"
 
 
 def _refusals(report: Report) -> Iterator[str]:

@@ -5,25 +5,24 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import shutil
-import tempfile
 import warnings
-import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 import onnxruntime as ort
 
-from glufuse import files, ops
+from glufuse import files, ops, records, session_options
 from glufuse.api import fuse_loaded
-from glufuse.errors import GlufuseError
+from glufuse.errors import GlufuseError, OptionError
+from glufuse.graphs import constant_names
 from glufuse.options import Options
 from glufuse.report import REGISTER, Report
 from glufuse.rewrite.float16 import library_hazard
 from glufuse.runtime.cache import MODEL, Cache, Entry
-from glufuse.runtime.caller_options import CallerOptions, constant_names
+from glufuse.runtime.caller_options import CallerOptions
+from glufuse.runtime.held import HeldModel, temporary_folder
 from glufuse.runtime.library import library_path
 
 _ORT_FORMAT_MARK = b"ORTM"
@@ -44,6 +43,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
 
     Attributes:
         report: What was fused, or None if the model runs as it is without having been searched.
+
+    Raises:
+        GlufuseError: If the model is optimized already, and would ignore one of the options.
     """
 
     def __init__(
@@ -58,26 +60,45 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         self.report: Report | None = None
+        self._held: HeldModel | None = None
         caller, obstacle = CallerOptions(sess_options or ort.SessionOptions()), None
-        with caller.lock:
-            self._fusing = Options(skip=caller.changed_kinds, precision=precision)
-            self._fusing.dequantizes_exactly = not caller.fuses_dequantizers(
-                kwargs.get("disabled_optimizers")
-            )
+        arguments = caller.options, providers, provider_options
+        with caller.lock, contextlib.ExitStack() as until_loaded:
+            effects = caller.effects(kwargs.get("disabled_optimizers"))
+            self._fusing = Options(precision=precision).for_session(effects)
             if caller.runs_on_cpu(providers, provider_options):
                 folder = Path(cache_dir).expanduser().absolute() if cache_dir else None
                 try:
-                    if fused := self._optimize(path_or_bytes, caller, folder):
-                        path_or_bytes = str(fused)
+                    self._held = self._optimize(path_or_bytes, caller, folder, until_loaded)
+                except OptionError:
+                    raise
                 except (GlufuseError, OSError) as error:
                     obstacle = str(error)
-            super().__init__(path_or_bytes, caller.options, providers, provider_options, **kwargs)
+            held = self._held
+            try:
+                super().__init__(str(held.path) if held else path_or_bytes, *arguments, **kwargs)
+            except Exception:
+                if held is None or held.path.exists():
+                    raise
+                with held.copy() as path:  # another process has just dropped it from the cache
+                    super().__init__(str(path), *arguments, **kwargs)
         if obstacle:
             warnings.warn(f"glufuse left the model as it is: {obstacle}", stacklevel=2)
 
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """ONNX Runtime reads the model's files again for this, and those may have no name now."""
+        with contextlib.ExitStack() as stack:
+            if self._held:
+                self._model_path = str(stack.enter_context(self._held.copy()))
+            super().set_providers(providers, provider_options)
+
     def _optimize(
-        self, source: Source, caller: CallerOptions, cache_dir: Path | None
-    ) -> Path | None:
+        self,
+        source: Source,
+        caller: CallerOptions,
+        cache_dir: Path | None,
+        until_loaded: contextlib.ExitStack,
+    ) -> HeldModel | None:
         """Gives the fused model, if there is one."""
         readable = _readable(source, caller)
         if readable is None:
@@ -85,13 +106,27 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             return None
         cache = self._cache(readable, caller, cache_dir) if cache_dir else None
         if cache and (entry := cache.find()):
-            caller.require_model_as_read(entry.constant_names, cache.data_files)
+            caller.require_none_replaced(entry.absorbed_names)
+            if entry.was_fused:
+                _register(caller)
+            with _following(entry.conflict):
+                caller.require_model_as_read(entry.constant_names, cache.data_files)
         else:
-            entry = self._fuse(_load(readable, caller), caller, cache)
+            loaded = _load(readable, caller)
+            conflict = session_options.find_conflict(loaded.model, self._fusing.effects)
+            with _following(conflict):
+                entry = self._fuse(loaded, caller, conflict)
+                entry = _keep(loaded, entry, cache)
+                if entry.has_changed and not entry.model:
+                    path = until_loaded.enter_context(temporary_folder()) / MODEL
+                    # Our data file would be looked for where the options say that the model's is.
+                    external = bool(loaded.data_files) and caller.data_folder is None
+                    files.save(loaded.model, path, external=external)
+                    entry = dataclasses.replace(entry, model=HeldModel(path))
         if entry.needs_library:
             _register(caller)
         self.report = entry.report
-        return entry.path
+        return entry.model
 
     def _cache(self, source: Path | bytes, caller: CallerOptions, folder: Path) -> Cache | None:
         if not caller.writes_model:
@@ -99,39 +134,42 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
                 return Cache(folder, source, caller.data_folder, self._fusing)
         return None
 
-    def _fuse(self, loaded: files.Loaded, caller: CallerOptions, cache: Cache | None) -> Entry:
-        model, names = loaded.model, constant_names(loaded.model)
+    def _fuse(self, loaded: files.Loaded, caller: CallerOptions, conflict: str | None) -> Entry:
+        model = loaded.model
+        names, absorbed = constant_names(model), records.absorbed_constants(model)
+        caller.require_none_replaced(absorbed)
         _require_library_harmless(model, caller)
-        if ops.DOMAIN in model.opset_imports:
+        if was_fused := ops.DOMAIN in model.opset_imports:
             _register(caller)
         caller.require_model_as_read(names, loaded.data_files)
         report = fuse_loaded(model, self._fusing)
-        if report.sites and caller.data_folder and not files.fits_inline(model):
+        entry = Entry(
+            report, names, was_fused, absorbed, conflict, ops.DOMAIN in model.opset_imports
+        )
+        if entry.has_changed and caller.data_folder and not files.fits_inline(model):
             raise GlufuseError("its weights come from the options' folder, and exceed 2 GB")
         if report.next_step == REGISTER:
             report.next_step = "run the session, which has the library"
-        entry = Entry(report, names, ops.DOMAIN in model.opset_imports, None)
-        try:
-            kept = cache.keep(loaded, entry) if cache else None
-        except (GlufuseError, OSError) as error:
-            kept = None
-            warnings.warn(f"glufuse cannot write to its cache: {error}", stacklevel=4)
-        if kept or not report.sites:
-            return kept or entry
-        # Our data file would be looked for where the options say that the model's is.
-        external = bool(loaded.data_files) and caller.data_folder is None
-        return dataclasses.replace(entry, path=self._save_for_now(model, external))
+        return entry
 
-    def _save_for_now(self, model: ir.Model, external: bool) -> Path:
-        """ONNX Runtime reads the files again when its providers change."""
-        folder = Path(tempfile.mkdtemp(prefix="glufuse-"))
-        remove = weakref.finalize(self, _remove, folder, os.getpid())
-        try:
-            files.save(model, folder / MODEL, external=external)
-        except BaseException:
-            remove()
+
+def _keep(loaded: files.Loaded, entry: Entry, cache: Cache | None) -> Entry:
+    try:
+        return (cache.keep(loaded, entry) if cache else None) or entry
+    except (GlufuseError, OSError) as error:
+        warnings.warn(f"glufuse cannot write to its cache: {error}", stacklevel=4)
+        return entry
+
+
+@contextlib.contextmanager
+def _following(conflict: str | None) -> Iterator[None]:
+    """A model whose fused nodes ignore an option must not run as it is."""
+    try:
+        yield
+    except (GlufuseError, OSError) as error:
+        if conflict is None or isinstance(error, OptionError):
             raise
-        return folder / MODEL
+        raise OptionError(f"the model cannot follow the option {conflict}: {error}") from error
 
 
 def _register(caller: CallerOptions) -> None:
@@ -171,9 +209,3 @@ def _load(source: Path | bytes, caller: CallerOptions) -> files.Loaded:
     except GlufuseError:
         _register(caller)  # a model that we cannot read may still hold fused nodes
         raise
-
-
-def _remove(folder: Path, owner: int) -> None:
-    """A forked child has a copy of the session, but the folder is its parent's."""
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import shutil
 import subprocess
 import sys
 
@@ -90,8 +91,7 @@ def test_another_option_or_version_misses(load, path, monkeypatch):
     assert not load(path, precision="int16")[1]
     options = ort.SessionOptions()
     options.add_session_config_entry("mlas.qnbit.force_fp32", "1")
-    session, hit = load(path, options)
-    assert (hit, "MLP" in session.report.counts) == (False, False)
+    assert not load(path, options)[1]
     assert load(path)[1]
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "99")
     assert not load(path)[1]
@@ -140,3 +140,38 @@ def test_processes_share_it(load, path, tmp_path):
     assert [process.wait() for process in processes] == [0] * 4
     assert len(list((tmp_path / "cache").iterdir())) == 2  # the digests, and one entry
     assert load(path)[1]
+
+
+def entries(tmp_path):
+    return len(list((tmp_path / "cache").glob("*/model.onnx")))
+
+
+def test_a_new_version_of_a_file_replaces_its_entries(load, path, tmp_path):
+    first = load(path)[0]
+    load(path, precision="int16")
+    load(Block((32, 64, 32), seed=9).model().SerializeToString())
+    assert entries(tmp_path) == 3
+    onnx.save(Block((32, 64, 32), seed=1).model(), path)
+    load(path)
+    assert entries(tmp_path) == 2
+    first.set_providers(["CPUExecutionProvider"])
+    assert error(first) < 1e-5
+
+
+def test_the_least_recently_used_entry_makes_room(load, tmp_path, monkeypatch):
+    a, b, c = (Block((32, 64, 32), seed=seed).model().SerializeToString() for seed in range(3))
+    load(a)
+    size = sum(file.stat().st_size for file in (tmp_path / "cache").glob("*/m*"))
+    monkeypatch.setenv("GLUFUSE_CACHE_BYTES", str(size * 5 // 2))
+    assert [load(source)[1] for source in (b, a, c, a, b)] == [False, True, False, True, False]
+    assert entries(tmp_path) == 2
+    monkeypatch.setenv("GLUFUSE_CACHE_BYTES", "100")
+    with pytest.warns(UserWarning, match="larger than GLUFUSE_CACHE_BYTES"):
+        assert load(c)[0].report.sites
+
+
+def test_an_entry_that_is_dropped_while_it_is_opened(load, path, tmp_path, monkeypatch):
+    load(path)
+    monkeypatch.setattr(sessions, "_register", lambda caller: shutil.rmtree(tmp_path / "cache"))
+    session, hit = load(path)
+    assert hit and error(session) < 1e-5

@@ -33,7 +33,7 @@ def test_json_keys():
     assert report["nodes_before"] == len(onnx.load(LLAMA).graph.node) != report["nodes_after"]
     assert report.keys() >= {
         *("target", "sites", "left_alone", "checks", "worst_error"),
-        *("rounding_error", "cpu_class", "warnings"),
+        *("rounding_error", "warnings"),
     }
     assert report["sites"][0].keys() >= {
         *("kind", "op", "output", "dtype", "tile", "workspace_bytes", "workspace_min"),

@@ -122,7 +122,7 @@ REGIONS = {
     ),
     "a Shape": (
         "n = Shape<start=-3>(t) c = Conv(t, w) y = Expand(c, n)",
-        {"Shape": 1, "Gather": 1, "Identity": 1, "Expand": 1},
+        {"Shape": 2, "Gather": 1, "Identity": 1, "Flatten": 1, "Reshape": 1, "Expand": 1},
     ),
 }
 

@@ -143,3 +143,5 @@ def test_a_session_overflows_on_no_version():
     session = glufuse.InferenceSession(original.SerializeToString())
     models.assert_close(session.run(None, X), [X["x"]], 2e-3)
     assert (session.report is None) == library.library_narrows_float16()
+    report = models.fuse(original, everywhere=False)[1]
+    assert bool(report.sites) != library.library_narrows_float16()

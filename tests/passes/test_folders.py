@@ -1,6 +1,5 @@
 """Optimizing and restoring whole folders."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -9,34 +8,18 @@ import onnx
 import pytest
 from support import cli, decoders, models
 from support.blocks import Block
-from support.decoders import BLOCK, CONFIG, genai_folder
+from support.decoders import (
+    BLOCK,
+    LIBRARY,
+    config_in,
+    contents,
+    genai_folder,
+    is_fused,
+    with_options,
+)
 
 import glufuse
 from glufuse import GlufuseError
-from glufuse.runtime import library
-
-LIBRARY = Path(glufuse.library_path()).name
-
-
-def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
-
-
-def is_fused(path):
-    """It also has to run."""
-    session, x = library.open_session(path, library.session_options(plugin=False)), BLOCK.rows(3)
-    assert models.error(session.run(None, {"x": x})[0], BLOCK.exact(x)) < 1e-5
-    return bool(models.fused_nodes(onnx.load(path, load_external_data=False)))
-
-
-def config_in(folder):
-    return json.loads((folder / "genai_config.json").read_bytes())
-
-
-def with_options(**options):
-    decoder = {"filename": "model.onnx", "session_options": options}
-    return json.dumps({"model": {"decoder": decoder}})
 
 
 @pytest.fixture
@@ -99,70 +82,6 @@ def test_other_links_stay_links(source, tmp_path):
     assert "'shared' is a link" in warning
     assert (tmp_path / "deep/out/notes").readlink() == tmp_path / "private"
     assert (tmp_path / "deep/out/latest").readlink() == Path("onnx")
-
-
-CONFIGS = {
-    "indented": json.dumps(CONFIG, indent=4),
-    "from Windows": "\ufeff"
-    + json.dumps(CONFIG, indent="\t", ensure_ascii=False).replace("\n", "\r\n"),
-    "compact": json.dumps(CONFIG, separators=(",", ":")),
-    "empty options": with_options(),
-    "no options": '{"model": {"decoder": {"filename": "./model.onnx", "x": "}{\\""}}}',
-}
-
-
-@pytest.mark.parametrize("text", CONFIGS.values(), ids=CONFIGS)
-@pytest.mark.parametrize("is_in_place", [False, True])
-def test_genai_gains_the_library_and_restore_takes_it_away(text, is_in_place, tmp_path):
-    source = genai_folder(tmp_path / "in", text)
-    before, expected = contents(source), config_in(source)
-    out, back = (source, source) if is_in_place else (tmp_path / "out", tmp_path / "back")
-    for _ in range(2):
-        assert "onnxruntime-genai as before" in glufuse.optimize(source, out).next_step
-    expected["model"]["decoder"].setdefault("session_options", {})["custom_ops_library"] = LIBRARY
-    assert config_in(out) == expected
-    assert (out / LIBRARY).read_bytes() == Path(glufuse.library_path()).read_bytes()
-    assert cli.as_json("restore", out, back) == {"restored": 1}
-    assert contents(back).keys() == before.keys()
-    assert contents(back)["genai_config.json"] == text.encode()
-
-
-def test_each_part_with_options_of_its_own_gets_the_library(tmp_path):
-    config = json.loads(with_options(custom_ops_library=f"/old/{LIBRARY}"))
-    config["model"]["encoder"] = {"filename": "e.onnx"}
-    config["model"]["decoder"]["pipeline"] = [
-        {"head": {"filename": "h.onnx", "session_options": {}}}
-    ]
-    glufuse.optimize(genai_folder(tmp_path / "sub", json.dumps(config)).parent, tmp_path)
-    parts, ours = config_in(tmp_path / "sub")["model"], {"custom_ops_library": LIBRARY}
-    assert parts["decoder"]["session_options"] == ours
-    assert parts["decoder"]["pipeline"][0]["head"]["session_options"] == ours
-    assert parts["encoder"] == {"filename": "e.onnx"}
-
-
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"custom_ops_library": "libother.so"}, "loads only one"),
-        ({"provider_options": [{"cuda": {}}]}, "runs it on cuda"),
-    ],
-)
-def test_a_model_that_genai_would_run_more_slowly_is_left(options, reason, tmp_path):
-    before = contents(genai_folder(tmp_path, with_options(**options)))
-    assert reason in str(glufuse.optimize(tmp_path, tmp_path))
-    assert contents(tmp_path) == before
-
-
-def test_a_single_file_in_a_genai_folder_says_what_is_left_to_do(tmp_path):
-    path = genai_folder(tmp_path) / "model.onnx"
-    printed = cli.glufuse("optimize", path, path).stdout
-    assert f"Next: run `glufuse optimize {tmp_path} {tmp_path}`" in printed
-    assert config_in(tmp_path) == CONFIG
-    assert "Next: run" in str(glufuse.optimize(tmp_path, None))
-    assert "genai will not get" in cli.as_json("bench", path, path, "--seconds", "0")["warnings"][0]
-    shutil.copy(decoders.LLAMA, tmp_path / "larger.onnx")
-    assert "as before" in glufuse.optimize(tmp_path, tmp_path, everywhere=True).next_step
-    assert "as before" in glufuse.optimize(path, path).next_step
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "other.onnx", "onnx/weights.bin", "modules.json"])
@@ -250,7 +169,7 @@ def test_another_kind_of_input_is_another_interface(other, tmp_path):
         (tmp_path / name).mkdir()
         model = models.parse(f"({kind} x) => ({kind} y)", "y = Identity(x)")
         onnx.save(model, tmp_path / name / "model.onnx")
-    with pytest.raises(GlufuseError, match="has other inputs"):
+    with pytest.raises(GlufuseError, match="differs from the one in"):
         glufuse.optimize(tmp_path / "in", tmp_path / "out")
 
 
@@ -293,7 +212,7 @@ def test_an_edit_to_the_result_is_not_undone(source, tmp_path):
 def test_another_model_of_the_same_name_is_refused(other, source, tmp_path):
     (tmp_path / "out/onnx").mkdir(parents=True)
     onnx.save(other, tmp_path / "out/onnx/inline.onnx")
-    with pytest.raises(GlufuseError, match=r"inline\.onnx', which (differs|has other)"):
+    with pytest.raises(GlufuseError, match=r"inline\.onnx', which differs"):
         glufuse.optimize(source, tmp_path / "out")
 
 

@@ -22,6 +22,7 @@ TOLERANCE = {"float64": 2e-5, "float32": 2e-5, "float16": 8e-3, "bfloat16": 4e-2
 # Our kernels and ONNX Runtime's round activations to 8 bits at other places.
 QUANTIZED_TOLERANCE = 0.1
 INT16_TOLERANCE = 2e-3
+OUTLIERS = (np.nan, np.inf, -np.inf, 3e4, -1e20)
 
 
 def tolerance(plan):
@@ -81,6 +82,25 @@ def agrees(actual, expected, allowed):
     return True
 
 
+def check_outliers(graph, fused, feeds, expected, allowed):
+    """An outlier moves no result that it leaves alone in the original. Returns their number."""
+    cases = [graph.spoiled(feeds, value) for value in OUTLIERS]
+    results = results_or_none(graph.model, cases, optimized=False)
+    if any(result is None for result in results):
+        return 0
+    run, count = models.runner(fused, plugin=True, threads=1, optimized=False), 0
+    actual = [run(spoiled) for spoiled in cases]
+    for index, (wanted, limit) in enumerate(zip(expected, allowed, strict=True)):
+        is_untouched = np.all([result[index] == wanted for result in results], axis=0)
+        if wanted.ndim > 1:  # by whole rows or pixels, since one value may only have saturated
+            is_untouched &= is_untouched.all(axis=1, keepdims=True)
+        for value, outputs in zip(OUTLIERS, actual, strict=True) if limit is not None else ():
+            moved = (outputs[index].astype(float) - wanted.astype(float))[is_untouched]
+            assert largest(moved) <= limit, f"output {index}, with {value} in the input"
+            count += moved.size
+    return count
+
+
 def optimize_and_restore(graph, seed, folder):
     source, fused, again, back = (
         folder / f"{name}.onnx" for name in ("in", "fused", "again", "back")
@@ -96,7 +116,7 @@ def optimize_and_restore(graph, seed, folder):
 
 
 def try_graph(seed, folder):
-    """Returns at how many input sizes it was compared."""
+    """Returns at how many input sizes it was compared, and whether also beside outliers."""
     graph = generate(seed)
     cases = [graph.feeds(rows) for rows in ROWS]
     results = results_or_none(
@@ -122,20 +142,26 @@ def try_graph(seed, folder):
                 assert agrees(run(feeds), *wanted), (
                     f"{name}, {optimized=}, {len(feeds['rows'])} rows"
                 )
-    return len(checks[False])
+    # We do not repeat a stale size that ONNX Runtime reports.
+    if checks[True] and not graph.plan.has_stale_sizes:
+        models.assert_shapes_reported(graph.model, fused)
+    untouched = check_outliers(graph, fused, *checks[False][-1]) if checks[False] else 0
+    return len(checks[False]), untouched > 0
 
 
 @pytest.mark.skipif(library.library_narrows_float16(), reason="needs ONNX Runtime 1.23")
 @pytest.mark.parametrize("first", range(0, COUNT, BATCH))
 def test_generated_graphs(first, tmp_path):
-    compared = 0
+    counts = []
     for seed in range(first, first + BATCH):
         try:
-            compared += try_graph(seed, tmp_path)
+            counts.append(try_graph(seed, tmp_path))
         except Exception as error:
             error.add_note(f"in graph {seed}")
             raise
-    print(f"compared {compared} of {BATCH * len(ROWS)}")
+    compared, with_outliers = np.sum(counts, axis=0)
+    print(f"compared {compared} of {BATCH * len(ROWS)}, and {with_outliers} graphs with outliers")
+    assert with_outliers >= 0.3 * BATCH
     assert compared >= 0.7 * BATCH * len(ROWS)
 
 

@@ -264,3 +264,14 @@ def test_a_model_that_stays_in_the_cache_keeps_its_float_products():
     report = models.fuse(Layer(384, (384,), biased=True).model(), everywhere=False)[1]
     assert not report.sites
     assert "stays in the cache" in models.reasons(report)
+
+
+@pytest.mark.parametrize("norm", ["", "op"])
+def test_the_fallback_after_two_casts_that_cancel(norm):
+    layer = Layer(32, (32,), norm=norm, residual=True)
+    casts = "wide = Cast<to=11>(given) x = Cast<to=1>(wide) r = Cast<to=1>(wide) "
+    original = models.parse("(T[N,32] given) => (T[N,32] y)", casts + layer.body, layer.constants)
+    fused, x = models.fuse(original)[0], layer.operands(3)[0]
+    assert (
+        models.error(*models.run(fused, {"given": x}, optimized=False), *layer.exact(x, x)) < 1e-5
+    )

@@ -38,7 +38,13 @@ def test_sample(path, entry, skip, tmp_path):
             if n.op_type.startswith("Linear")
         )
         assert activations >= sum(entry["sites"].values())
-    assert (fused.graph.input, fused.graph.output) == (original.graph.input, original.graph.output)
+    assert fused.graph.input == original.graph.input
+    for ours, theirs in zip(fused.graph.output, original.graph.output, strict=True):
+        assert ours.name == theirs.name
+        # A size may be stated where it was only named.
+        pairs = zip(*(x.type.tensor_type.shape.dim for x in (ours, theirs)), strict=False)
+        for new, old in pairs:
+            assert new == old or not old.HasField("dim_value")
     assert fused.metadata_props == original.metadata_props
     before, after = ({(o.domain, o.version) for o in m.opset_import} for m in (original, fused))
     assert after - {("glufuse", 1)} == before

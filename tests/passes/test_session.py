@@ -1,6 +1,5 @@
-"""glufuse.InferenceSession, and fusing among convolutions."""
+"""glufuse.InferenceSession."""
 
-import gc
 import json
 import os
 import tempfile
@@ -10,14 +9,13 @@ from pathlib import Path
 import onnx
 import onnxruntime as ort
 import pytest
-from support import ROOT, models
+from support import ROOT, files, models
 from support.blocks import Block
 
 import glufuse
 from glufuse import GlufuseError
 from glufuse.runtime import library
 
-CONVOLUTIONAL = [ROOT / f"models/exports/{name}.dynamo.onnx" for name in ("yolo_c2f", "mbconv_se")]
 BLOCK = Block((32, 64, 32))
 
 
@@ -85,13 +83,15 @@ def test_a_forked_child_leaves_the_temporary_files():
     assert session.run(None, {"x": BLOCK.rows(2)})[0].shape == (2, 32)
 
 
-def test_temporary_files_go_with_the_session(tmp_path, monkeypatch):
+def test_a_session_needs_no_files_once_it_has_loaded(tmp_path, monkeypatch):
+    """So none are left if it is killed, or is a pool's worker and never cleans up."""
+    path = files.save(tmp_path / "model")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    session = glufuse.InferenceSession(BLOCK.model().SerializeToString())
-    assert any(tmp_path.iterdir())
-    del session
-    gc.collect()
-    assert not any(tmp_path.iterdir())
+    session, feeds = glufuse.InferenceSession(path), {"x": BLOCK.rows(3)}
+    for _ in range(2):
+        assert files.names(tmp_path) == ["model"]
+        models.assert_close(session.run(None, feeds), models.run(files.original(), feeds), 1e-5)
+        session.set_providers(["CPUExecutionProvider"])
 
 
 def test_a_model_that_glufuse_refuses_still_runs():
@@ -102,17 +102,7 @@ def test_a_model_that_glufuse_refuses_still_runs():
     assert session.run(None, {"x": BLOCK.rows(2)})[0].shape == (2, 32)
 
 
-@pytest.mark.parametrize("path", CONVOLUTIONAL, ids=lambda path: path.stem)
-def test_this_cpu_gives_the_portable_result(path, tmp_path):
-    plain, flagged = tmp_path / "plain.onnx", tmp_path / "flagged.onnx"
-    report = glufuse.optimize(path, flagged, this_cpu=True, everywhere=True)
-    assert (report.cpu_class, "Conv" in report.counts) == (None, True)
-    glufuse.optimize(path, plain, everywhere=True)
-    assert flagged.read_bytes() == plain.read_bytes()
-
-
-def test_a_model_for_one_class_of_cpu_still_says_so(tmp_path):
+def test_a_model_for_one_class_of_cpu_cannot_be_restored(tmp_path):
     path = ROOT / "tests/frozen/this_cpu/blocks_of_8.onnx"
-    assert "blocks of 8" in glufuse.optimize(path, None).cpu_class
     with pytest.raises(GlufuseError, match="cannot be undone"):
         glufuse.restore(path, tmp_path / "back.onnx")

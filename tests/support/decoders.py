@@ -1,15 +1,19 @@
 """Tiny language models, and the folders that hold such."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
 import tokenizers
 
+import glufuse
+from glufuse.runtime import library
 from support import ROOT, models
 from support.blocks import Block
 
 LLAMA, GPT2 = (ROOT / f"models/attention/{name}.optimum.onnx" for name in ("llama", "gpt2"))
+LIBRARY = Path(glufuse.library_path()).name
 VOCABULARY = 24
 TABLE = np.random.default_rng(0).standard_normal((VOCABULARY, VOCABULARY), "f4")
 BLOCK = Block((32, 64, 32))
@@ -55,3 +59,24 @@ def genai_folder(folder, config=None):
     (folder / "genai_config.json").write_bytes(text.encode())
     write_tokenizer(folder)
     return folder
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def is_fused(path):
+    """It also has to run."""
+    session, x = library.open_session(path, library.session_options(plugin=False)), BLOCK.rows(3)
+    assert models.error(session.run(None, {"x": x})[0], BLOCK.exact(x)) < 1e-5
+    return bool(models.fused_nodes(onnx.load(path, load_external_data=False)))
+
+
+def config_in(folder):
+    return json.loads((folder / "genai_config.json").read_bytes())
+
+
+def with_options(**options):
+    decoder = {"filename": "model.onnx", "session_options": options}
+    return json.dumps({"model": {"decoder": decoder}})

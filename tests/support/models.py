@@ -159,5 +159,15 @@ def assert_same_results(original, fused, feeds=None, tolerance=1e-5):
     assert_close(run(fused, feeds), expected, tolerance)
 
 
+def assert_shapes_reported(original, fused):
+    """A session knows each size of an output that it knew before."""
+    before = session(original, plugin=False, threads=1).get_outputs()
+    after = session(fused, plugin=True, threads=1).get_outputs()
+    for wanted, found in zip(before, after, strict=True):
+        sizes = {(axis, size) for axis, size in enumerate(wanted.shape) if isinstance(size, int)}
+        assert sizes <= set(enumerate(found.shape)), (wanted.name, wanted.shape, found.shape)
+        assert len(found.shape) >= len(wanted.shape), (wanted.name, wanted.shape, found.shape)
+
+
 def reasons(report):
     return " | ".join(f"{near.kind}: {near.reason}" for near in report.left_alone)

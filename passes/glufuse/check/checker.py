@@ -192,8 +192,9 @@ class _Trial:
     def _case(self, inputs: list[Array], constants: list[Array], with_fallback: bool) -> _Case:
         probe = self._probe
         evaluate = functools.partial(reference.evaluate, probe.steps, [*inputs, *constants])
-        exact = unquantized = evaluate(probe.results, quantize=True)
-        if with_fallback and any(matrix.row_group for matrix in self._site.matrices):
+        rounds_rows = any(matrix.row_group for matrix in self._site.matrices)
+        exact = unquantized = evaluate(probe.results, quantize=rounds_rows)
+        if with_fallback and rounds_rows:
             unquantized = evaluate(probe.results)
         given = dict(zip(probe.operands, inputs, strict=True))
         if probe.derived is not None:

@@ -55,9 +55,9 @@ Sizes = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=SIZE", help="A size for the seeded inputs. Repeatable."),
 ]
-ThisCpu = Annotated[
+Force = Annotated[
     bool,
-    typer.Option("--this-cpu", help="Has no effect: convolutions are fused for any CPU."),
+    typer.Option("--force", help="Write into a folder although it holds other models or files."),
 ]
 Weights = Annotated[
     str | None,
@@ -107,9 +107,9 @@ def optimize(
     target: Target = "cpu",
     workspace_budget: Budget = None,
     dim: Bounds = None,
-    this_cpu: ThisCpu = False,
     weights: Weights = None,
     precision: Precision = None,
+    force: Force = False,
     json: Json = False,
 ) -> None:
     """Fuse a model, or all those in a folder, check the result and save it."""
@@ -122,7 +122,7 @@ def optimize(
             target=target,
             workspace_budget=workspace_budget,
             dims=_parse_dims(dim),
-            this_cpu=this_cpu,
+            force=force,
             weights=weights,
             precision=precision,
             progress=progress,
@@ -138,7 +138,7 @@ def inspect(**arguments: Any) -> None:
 
 _parameters = signature(optimize, eval_str=True).parameters.values()
 inspect.__signature__ = signature(optimize).replace(  # type: ignore[attr-defined]
-    parameters=[parameter for parameter in _parameters if parameter.name != "destination"]
+    parameters=[p for p in _parameters if p.name not in ("destination", "force")]
 )
 app.command()(inspect)
 
@@ -244,10 +244,12 @@ def bench(
 
 
 @app.command()
-def restore(source: Source, destination: Destination, json: Json = False) -> None:
+def restore(
+    source: Source, destination: Destination, force: Force = False, json: Json = False
+) -> None:
     """Turn an optimized model back into standard ops with plain weights."""
     with display.progress_bar() as progress:
-        count = api.restore(source, destination, progress=progress)
+        count = api.restore(source, destination, force=force, progress=progress)
     display.show(json, {"restored": count}, [f"Fused nodes turned back into standard ops: {count}"])
 
 

@@ -30,6 +30,11 @@ def for_file(source: Path, destination: Path | None) -> str:
     if config.names(result) and config.has_library:
         return GENAI_IS_READY
     folder = shlex.quote(str(config.folder))
+    if config.links_to_library:
+        return (
+            f"run `glufuse optimize {folder} NEW_FOLDER`, or download it with `--local-dir`: "
+            "onnxruntime-genai refuses a library that is a link out of its folder"
+        )
     return (
         f"run `glufuse optimize {folder} {folder}`. Until {genai.CONFIG} names the library as "
         "custom_ops_library, onnxruntime-genai runs an optimized model more slowly than its "

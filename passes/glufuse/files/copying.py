@@ -5,30 +5,17 @@ from __future__ import annotations
 import contextlib
 import shutil
 import stat
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from glufuse.files import scratch
 from glufuse.files.placing import sync
-
-_PREFIX, _SUFFIX = ".glufuse-", ".partial"
-
-
-@contextlib.contextmanager
-def staging(folder: Path) -> Iterator[Path]:
-    """A folder in this one, from which a rename is atomic."""
-    with tempfile.TemporaryDirectory(_SUFFIX, _PREFIX, folder) as made:
-        yield Path(made)
-
-
-def is_staging(name: str) -> bool:
-    return name.startswith(_PREFIX) and name.endswith(_SUFFIX)
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """What is made at the given place takes that of `path`, unless an exception is raised."""
-    with staging(path.parent) as folder:
+    with scratch.folder_in(path.parent) as folder:
         yield folder / "new"
         (folder / "new").replace(path)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable
 from pathlib import Path
 
 from glufuse.files import references
@@ -32,23 +31,3 @@ def data_of(model: Path) -> set[Path]:
         return {entry(model.parent / name) for name in references.in_binary(model)}
     except OSError:
         return set()
-
-
-def data_of_others(model: Path, folders: Iterable[Path]) -> set[Path] | None:
-    """The entries that the other models there need. None if one of them cannot be read."""
-    needed: set[Path] = set()
-    try:
-        others = [other for folder in folders for other in folder.iterdir()]
-    except OSError:
-        return None
-    for other in others:
-        try:
-            if other.is_file() and entry(model) not in link_chain(other):
-                for name in references.in_any_format(other):
-                    needed.update(link_chain(other.parent / name))
-        except FileNotFoundError:  # it was deleted meanwhile
-            continue
-        except OSError:
-            if ".onnx" in other.name:
-                return None
-    return needed

@@ -1,4 +1,4 @@
-"""A folder's lock."""
+"""Locks on folders and files, which end with their process."""
 
 from __future__ import annotations
 
@@ -61,6 +61,23 @@ def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
             elif exclusive:
                 raise GlufuseError(f"cannot write to '{folder}': another program has locked it")
         yield
+
+
+@contextlib.contextmanager
+def claiming(path: Path, *, create: bool) -> Iterator[bool | None]:
+    """Locks a file at once. Gives False if another has it, and None if it cannot be locked."""
+    with contextlib.ExitStack() as stack:
+        is_ours: bool | None = True
+        try:
+            descriptor = os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o600)
+            stack.callback(os.close, descriptor)
+            _try_lock(descriptor, True)
+            stack.callback(_unlock, descriptor)
+        except BlockingIOError:
+            is_ours = False
+        except OSError:
+            is_ours = None
+        yield is_ours
 
 
 def _lock(descriptor: int, exclusive: bool) -> bool:

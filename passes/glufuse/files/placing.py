@@ -1,6 +1,6 @@
 """Putting a finished model and its data file into their folder, whole at every instant.
 
-Only the replaced model's data files are overwritten or deleted, and only if no other model refers
+Only the replaced model's data files are overwritten or deleted, and only if no other file refers
 to them. Tools fetch a data file by its conventional name, so where the replaced model holds that
 name, the switch takes two steps: to the new data under a second name, and from there to a copy
 under the first. A hard link would save the copy, but onnx refuses to load data that has two.
@@ -10,20 +10,23 @@ from __future__ import annotations
 
 import contextlib
 import filecmp
+import glob
 import itertools
 import os
 import re
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from glufuse.errors import GlufuseError
 from glufuse.files import folders
+from glufuse.files.readers import Readers
 from glufuse.files.reading import Loaded
 
-_INTERIM = ".next"
+# No file of a user's has this in its name, so one that nothing reads can be deleted.
+_INTERIM = ".glufuse.next"
 _INTERIM_SUFFIX = re.compile(rf"{re.escape(_INTERIM)}\d*$")
 # Files of format version 1 name their data after its digest, which new data would belie.
 _DIGEST_NAME = re.compile(r".*\.[0-9a-f]{12}\.data")
@@ -51,7 +54,8 @@ def sync(path: Path) -> None:
 class Placement:
     """Made and used under the folder's lock."""
 
-    def __init__(self, path: Path, source: Loaded | None) -> None:
+    def __init__(self, path: Path, source: Loaded | None, reserved: Collection[Path] = ()) -> None:
+        """`reserved` are entries that must not be written, besides those that other files read."""
         self._path, self._folder = folders.entry(path), folders.entry(path).parent
         self._source_data = sorted(source.data_files) if source else []
         chain = folders.link_chain(source.path) if source and source.path else []
@@ -60,18 +64,16 @@ class Placement:
         self.warnings: list[str] = []
 
         inside = {file for file in self._replaced if file.is_relative_to(self._folder)}
-        nearby = {self._folder, *(file.parent for file in inside if file.parent.is_dir())}
-        others = folders.data_of_others(self._path, nearby) if self._path.exists() else set()
+        readers = Readers({self._folder, *(file.parent for file in inside)})
+        others = readers.files_of_others(self._path)
         read = {link for file in self._source_data for link in folders.link_chain(file)}
-        if self._path in read or self._path in (others or ()):
+        if self._path in read or self._path in others:
             raise GlufuseError(f"cannot write '{path}': it holds a model's weights")
-        self._needed = {
-            self._path,
-            *(others or ()),
-            *(() if self._is_in_place else (*read, *chain)),
-        }
+        self._needed = {self._path, *others, *reserved}
+        if not self._is_in_place:
+            self._needed |= {*read, *chain}
         # What we may overwrite or delete.
-        self._released = set() if others is None else inside - self._needed
+        self._released = inside - self._needed if readers.are_all_known else set()
 
     def put_inline(self, model: Path) -> None:
         self._move(model, self._path, self._path)
@@ -114,8 +116,10 @@ class Placement:
         place = self._folder / name
         if place in self._replaced:
             return switching and place in self._released
-        if place in self._needed or not os.path.lexists(place):
-            return place not in self._needed
+        if place in self._needed:
+            return False
+        if not os.path.lexists(place) or _INTERIM in name:
+            return True
         # A save that was cut short leaves the data that the model has just left, or our own.
         was_left = place in map(_before_interim, self._released)
         return was_left or (place.is_file() and filecmp.cmp(place, data, shallow=False))
@@ -142,6 +146,26 @@ class Placement:
         for file in self._released - {kept}:
             if not file.is_dir():
                 file.unlink(missing_ok=True)
+        for leftover in _leftovers(self._replaced | set(filter(None, [kept]))) - self._needed:
+            leftover.unlink(missing_ok=True)
+
+
+def is_unfinished(model: Path) -> bool:
+    """Whether a save of this model was cut short, so that saving it again would tidy up."""
+    data = folders.data_of(model)
+    if any(_before_interim(file) != file for file in data):
+        return True
+    leftovers = _leftovers(data)
+    readers = Readers({leftover.parent for leftover in leftovers})
+    return any(not readers.of(leftover) for leftover in leftovers)
+
+
+def _leftovers(data: Collection[Path]) -> set[Path]:
+    """The interim files beside these data files."""
+    found: set[Path] = set()
+    for final in map(_before_interim, data):
+        found.update(final.parent.glob(f"{glob.escape(final.name)}{_INTERIM}*"))
+    return {file for file in found if file.is_file()}
 
 
 def _before_interim(file: Path) -> Path:

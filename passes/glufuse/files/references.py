@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import mmap
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import onnx
+from google.protobuf import text_encoding
 from google.protobuf.message import DecodeError
 
 # A model opens with its IR version.
 _MODEL_START = b"\x08"
-_TEXT_SUFFIXES = {".json", ".onnxjson", ".onnxtxt", ".pbtxt", ".prototxt", ".textproto", ".txtpb"}
-_LOCATION_IN_TEXT = re.compile(r'"location"[\s,:]*(?:"?value"?\s*:\s*)?"([^"]*)"')
+# A model in JSON, protobuf's text or ONNX's, and genai's configuration, have one of these early on.
+_TEXT_MARK, _TEXT_START_BYTES = re.compile(rb'ir_?[vV]ersion|"graph"|"decoder"'), 1 << 16
+# genai's `shared_initializers` are ranges of a `data_file`.
+_LOCATION_IN_TEXT = re.compile(
+    rb'"(?:location|data_file)"[\s,:]*(?:"?value"?\s*:\s*)?("(?:[^"\\]|\\.)*")'
+)
 _HOLD_TENSORS = {"AttributeProto", "FunctionProto", "GraphProto", "NodeProto"}
 _HOLD_TENSORS |= {"SparseTensorProto", "TensorProto"}
 _VARINT, _DELIMITED = 0, 2
@@ -38,11 +46,23 @@ def in_stream(file: BinaryIO) -> set[str]:
 
 
 def in_any_format(path: Path) -> set[str]:
-    """In text, this may find more than there are."""
-    if path.suffix.lower() not in _TEXT_SUFFIXES:
-        return in_binary(path)
-    found = _LOCATION_IN_TEXT.findall(path.read_text(errors="replace"))
-    return in_binary(path) | {name for name in found if "\0" not in name}
+    """It goes by the content, whatever the file is called. In text it may find too many."""
+    with path.open("rb") as file:
+        start = file.read(_TEXT_START_BYTES)
+        file.seek(0)
+        if start.startswith(_MODEL_START) or not _TEXT_MARK.search(start):
+            return in_stream(file)
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            quoted = set(_LOCATION_IN_TEXT.findall(text))
+    return {name for string in quoted for name in _unquoted(string) if "\0" not in name}
+
+
+def _unquoted(string: bytes) -> Iterator[str]:
+    """As JSON spells it, and as protobuf's text does, with octal escapes."""
+    with contextlib.suppress(ValueError):
+        yield json.loads(string)
+    with contextlib.suppress(ValueError):
+        yield os.fsdecode(text_encoding.CUnescape(os.fsdecode(string[1:-1])))
 
 
 def _walk(file: BinaryIO, end: int, message: Any, found: set[str]) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glufuse.errors import GlufuseError, writing
-from glufuse.files import copying, folders
+from glufuse.files import copying, folders, references, scratch
 from glufuse.files.reading import linked_folders
 
 # These describe the original's files, and can hold a second copy of them.
@@ -23,7 +23,8 @@ class Tree:
 
     root: Path
     models: list[Path]
-    others: list[Path]  # but for the models' data files
+    others: list[Path]  # but for the data files that only the models read
+    data: list[Path]  # those
 
     @classmethod
     def read(cls, root: Path, without: Path | None = None) -> Tree:
@@ -33,11 +34,16 @@ class Tree:
             raise GlufuseError(f"cannot read '{error.filename}': {error.strerror}") from error
         # macOS leaves its own ._NAME beside each file on a foreign disk.
         models = [p for p in paths if p.suffix.lower() == ".onnx" and not p.name.startswith("._")]
-        taken = {folders.entry(model) for model in models}
+        data: set[Path] = set()
         for model in models:
-            taken |= folders.data_of(model)
-        others = [path for path in paths if folders.entry(path) not in taken]
-        return cls(root, *([path.relative_to(root) for path in kind] for kind in (models, others)))
+            data |= folders.data_of(model)
+        rest = [path for path in paths if path not in models]
+        # A model's backup, or genai's configuration, is carried over with the data that it reads.
+        for other in [path for path in rest if folders.entry(path) not in data]:
+            data -= read_by(other)
+        others = [path for path in rest if folders.entry(path) not in data]
+        kinds = models, others, [path for path in rest if folders.entry(path) in data]
+        return cls(root, *([path.relative_to(root) for path in kind] for kind in kinds))
 
     def require_models(self) -> Tree:
         if not self.models:
@@ -72,6 +78,15 @@ class Tree:
                 staged.symlink_to(real)
 
 
+def read_by(file: Path) -> set[Path]:
+    """The entries of the data files that any kind of file names."""
+    try:
+        names = references.in_any_format(file) if file.is_file() else set()
+    except OSError:  # which shows when it is carried over
+        return set()
+    return {folders.entry(file.parent / name) for name in names}
+
+
 def is_cache(folder: Path) -> bool:
     return (folder / _CACHE_TAG).exists()
 
@@ -84,7 +99,7 @@ def mark_as_cache(folder: Path) -> None:
 
 def _walk(folder: Path, without: Path | None) -> Iterator[Path]:
     for path in folder.iterdir():
-        if path.name in _BOOKKEEPING or copying.is_staging(path.name):
+        if path.name in _BOOKKEEPING or scratch.is_scratch(path.name):
             continue
         if without and folders.entry(path) == without.resolve():
             continue
@@ -104,6 +119,7 @@ def filling(destination: Path) -> Iterator[Path]:
         raise GlufuseError(f"cannot write a folder to '{destination}': it is a file")
     with writing(destination):
         destination.parent.mkdir(parents=True, exist_ok=True)
+        scratch.remove_abandoned(destination.parent)
         with copying.replacing(destination) as staged:
             staged.mkdir()
             yield staged

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -12,7 +13,7 @@ import onnx_ir as ir
 from google.protobuf.message import Message
 
 from glufuse.errors import reading_a_model, writing
-from glufuse.files import copying, locks, protos
+from glufuse.files import locks, protos, scratch
 from glufuse.files.placing import Placement, sync
 from glufuse.files.reading import Loaded
 from glufuse.files.strips import Stacked
@@ -29,9 +30,14 @@ _ALIGNMENT = 4096
 _Piece = bytes | ir.TensorProtocol
 
 
-def save_like(source: Loaded, model: ir.Model, path: Path, progress: Progress) -> list[str]:
-    """Save with weights inline or external as the source had them. Returns warnings."""
-    return save(model, path, external=bool(source.data_files), source=source, progress=progress)
+def save_like(
+    source: Loaded, path: Path, progress: Progress, reserved: Collection[Path] = ()
+) -> list[str]:
+    """Save a loaded model with its weights inline or external, as before. Returns warnings."""
+    external = bool(source.data_files)
+    return save(
+        source.model, path, external=external, source=source, progress=progress, reserved=reserved
+    )
 
 
 def fits_inline(model: ir.Model) -> bool:
@@ -46,18 +52,20 @@ def save(
     external: bool,
     source: Loaded | None = None,
     progress: Progress = silent,
+    reserved: Collection[Path] = (),
 ) -> list[str]:
     """Returns warnings. The long part of the work is done aside, before the folder is locked."""
     model, total = model.clone(), _large_bytes(model)
     external = total > 0 and (external or total > _MOST_INLINE_BYTES)
-    with writing(path), copying.staging(path.parent) as staging:
+    scratch.remove_abandoned(path.parent)
+    with writing(path), scratch.folder_in(path.parent) as staging:
         staged = staging / "weights"
         with staged.open("wb") as file:
             (_write_data if external else _write_inline)(model, file, total, progress)
         sync(staged)
         proto = _to_proto(model) if external else None
         with locks.locked(path.parent, exclusive=True):
-            placement = Placement(path, source)
+            placement = Placement(path, source, reserved)
             if proto is None:
                 placement.put_inline(staged)
             else:

@@ -38,12 +38,15 @@ class _Operand(NamedTuple):
     shape: tuple[int | str, ...]  # in the copy
     is_stored: bool = True
     is_shared: bool = False
+    has_twin: bool = False  # another constant of the model is equal to it
 
 
 class _Form(NamedTuple):
     opset: int
     dequantizer: _Node
     tensors: tuple[_Operand, ...]
+    transposes: tuple[tuple[int, ...] | None, ...]  # the `perm` of each after the dequantizer
+    is_transposed: bool  # whether the codes are stored as [width, depth]
     product: _Node
     x: _Operand
     bias: _Operand | None  # of a Gemm
@@ -57,14 +60,19 @@ def level(facts: Facts, dequantizer: ir.Node, product: ir.Node) -> int:
 
 def _form_of(facts: Facts, dequantizer: ir.Node, product: ir.Node) -> _Form | None:
     """None where ONNX Runtime has no such rewrite."""
-    x, read, matrix = optional(product, 0), optional(product, 1), dequantizer.outputs[0]
-    if not x or not read or facts.through_casts(read) is not matrix:
+    x, read = optional(product, 0), optional(product, 1)
+    if not x or not read or op_name(product) not in ("MatMul", "Gemm"):
         return None
-    if op_name(product) not in ("MatMul", "Gemm") or product.attributes.get_int("transB"):
-        return None
+    path = _transposes_between(facts, dequantizer, read)
     block_size = dequantizer.attributes.get_int("block_size", 0)
-    if block_size > _MOST_BLOCK or dequantizer.graph is not product.graph:
+    if path is None or block_size > _MOST_BLOCK:
         return None
+    if any(node.graph is not product.graph for node in (dequantizer, *path)):
+        return None
+    orders = [node.attributes.get_ints("perm") for node in path]
+    swaps = sum(order is None or order[0] == 1 for order in orders)
+    is_transposed = (swaps + bool(product.attributes.get_int("transB"))) % 2 == 1
+    is_read_elsewhere = any(len(facts.readers(n.outputs[0])) > 1 for n in (dequantizer, *path))
     depth, values = _BLOCKS * max(block_size, _LEAST_BLOCK), list(filter(None, dequantizer.inputs))
     tensors = []
     for index, value in enumerate(map(facts.through_casts, values)):
@@ -73,13 +81,14 @@ def _form_of(facts: Facts, dequantizer: ir.Node, product: ir.Node) -> _Form | No
             return None
         shape = tuple(tensor.shape.numpy())
         if index == 0 or block_size:
-            shape = (_BLOCKS if index else depth, _WIDTH)
+            shape = (_BLOCKS if index else depth, _WIDTH)[:: -1 if is_transposed else 1]
         elif tensor.size > 1:
             shape = (_WIDTH,)
-        has_others = len(facts.readers(value)) > 1 or len(facts.readers(matrix)) > 1
-        tensors.append(
-            _Operand(tensor.dtype, shape, True, has_others or tensor.size <= _MOST_MERGED)
-        )
+        is_shared = is_read_elsewhere or len(facts.readers(value)) > 1
+        has_twin = tensor.size <= _MOST_MERGED and facts.has_equal_constant(value)
+        # The copy's larger tensor would not be merged, so there the twin is the tensor itself.
+        is_shared |= has_twin and tensor.size > 1
+        tensors.append(_Operand(tensor.dtype, shape, True, is_shared, has_twin))
 
     def operand(value: ir.Value | None, last: int) -> _Operand | None:
         if value is None:
@@ -99,11 +108,24 @@ def _form_of(facts: Facts, dequantizer: ir.Node, product: ir.Node) -> _Form | No
         library.loadable_opset(facts.opsets[""]),
         _node(dequantizer),
         tuple(tensors),
+        tuple(None if order is None else tuple(order) for order in orders),
+        is_transposed,
         _node(product),
         rows._replace(is_stored=False),
         operand(optional(product, 2), _WIDTH),
         operand(_addend(facts, product.outputs[0]), _WIDTH),
     )
+
+
+def _transposes_between(facts: Facts, dequantizer: ir.Node, read: ir.Value) -> list[ir.Node] | None:
+    """In the graph's order. None if any other node lies between."""
+    path: list[ir.Node] = []
+    while (node := facts.through_casts(read).producer()) is not dequantizer:
+        if node is None or op_name(node) != "Transpose" or not (source := optional(node, 0)):
+            return None
+        path.insert(0, node)
+        read = source
+    return path
 
 
 def _node(node: ir.Node) -> _Node:
@@ -161,26 +183,33 @@ class _Copy:
         return value
 
     def _record(self, tape: ir.tape.Tape) -> list[ir.Value]:
-        """The product, and another that reads its shared tensors."""
+        """The product, and another that reads its shared tensors and their twins."""
         form = self._form
 
         def add(node: _Node, *inputs: ir.Value) -> ir.Value:
             return tape.op(node.op_type, inputs, dict(node.attributes), domain=node.domain)
 
+        def multiply(rows: ir.Value, tensors: list[ir.Value], *bias: ir.Value) -> ir.Value:
+            matrix = add(form.dequantizer, *tensors)
+            for order in form.transposes:
+                matrix = tape.op("Transpose", [matrix], {} if order is None else {"perm": order})
+            return add(form.product, rows, matrix, *bias)
+
         is_small = np.arange(int(form.x.shape[-1])) % _LEAST_BLOCK > 0
         x = self._value(form.x, np.where(is_small, 2.0**-9, 1))
-        numbers: list[Array | int] = [is_small[:, None].astype(np.int8), 1, 0]
-        contents = list(zip(form.tensors, numbers, strict=False))
-        tensors = [self._value(*pair) for pair in contents]
+        codes = (is_small if form.is_transposed else is_small[:, None]).astype(np.int8)
+        numbers: list[Array | int] = [codes, 1, 0]
+        tensors = [self._value(*pair) for pair in zip(form.tensors, numbers, strict=False)]
         bias = [self._value(form.bias, 0)] if form.bias else []
-        results = [add(form.product, x, add(form.dequantizer, *tensors), *bias)]
+        results = [multiply(x, tensors, *bias)]
         if form.addend:
             results[0] = tape.op("Add", [results[0], self._value(form.addend, 0)])
-        if any(tensor.is_shared for tensor in form.tensors):
-            pairs = zip(tensors, contents, strict=True)
-            others = [own if pair[0].is_shared else self._value(*pair) for own, pair in pairs]
-            other_rows = self._value(form.x, 1)
-            results.append(tape.op("MatMul", [other_rows, add(form.dequantizer, *others)]))
+        if any(tensor.is_shared or tensor.has_twin for tensor in form.tensors):
+            others = []
+            for own, tensor, number in zip(tensors, form.tensors, numbers, strict=False):
+                content = number if tensor.has_twin else number + 1
+                others.append(own if tensor.is_shared else self._value(tensor, content))
+            results.append(multiply(self._value(form.x, 1), others))
         return results
 
     def model(self) -> bytes:

@@ -11,11 +11,13 @@ import onnx_ir as ir
 from glufuse.facts import Facts
 from glufuse.families.projecting import Projecting
 from glufuse.formats import Matrix
+from glufuse.formats.codes import Codes
 from glufuse.formats.dense import Dense
 from glufuse.formats.dequantized import Dequantized
 from glufuse.formats.int16 import Int16
 from glufuse.formats.store import Store
 from glufuse.options import Options
+from glufuse.session_options import Effect
 
 _Kind = TypeVar("_Kind", bound=Projecting)
 
@@ -28,13 +30,19 @@ class Precision:
     imprecise: Mapping[ir.Value, str]  # stored tensors that the check keeps in float, and why
 
     def applied_to(self, site: _Kind) -> _Kind:
-        if self.options.dequantizes_exactly and isinstance(site.matrices[0], Dequantized):
+        if self._keeps_float_rows(site.matrices[0]):
             return _with_matrices(site, _at_level_zero)
         if self.options.precision is None or not isinstance(site.matrices[0], Dense):
             return site
         lowered = _with_matrices(site, self.store.int16)
         reason = self._why_float(lowered)
         return dataclasses.replace(site, note=f"stays in float: {reason}") if reason else lowered
+
+    def _keeps_float_rows(self, matrix: Matrix) -> bool:
+        effects = self.options.effects
+        if isinstance(matrix, Dequantized) and Effect.FLOAT_BEFORE_DEQUANTIZER in effects:
+            return True
+        return isinstance(matrix, Codes) and Effect.FLOAT_ACTIVATIONS in effects
 
     def _why_float(self, lowered: Projecting) -> str | None:
         for matrix in lowered.matrices:
@@ -50,5 +58,5 @@ def _with_matrices(site: _Kind, change: Callable[[Matrix], Matrix]) -> _Kind:
 
 
 def _at_level_zero(matrix: Matrix) -> Matrix:
-    assert isinstance(matrix, Dequantized)
+    assert isinstance(matrix, Codes)
     return dataclasses.replace(matrix, accuracy_level=0)

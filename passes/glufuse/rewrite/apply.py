@@ -15,7 +15,6 @@ from glufuse.families.site import Site
 from glufuse.graphs import Names, op_name, remove_unused, substitute, turn_into_copy, values_of
 from glufuse.rewrite.float16 import Edge, keep_float32, open_edges
 from glufuse.rewrite.nodes import Replacement, fused_among
-from glufuse.rewrite.stale import forget_stale_sizes
 from glufuse.rewrite.transposes import cancel_transposes
 from glufuse.shapes.known import MOST_RANK
 
@@ -26,7 +25,6 @@ def apply(model: ir.Model, facts: Facts, replacements: Sequence[Replacement]) ->
         return
     model.opset_imports[ops.DOMAIN] = ops.VERSION
     model.ir_version = max(model.ir_version, versions.FIRST_IR_VERSION_WITH_FUNCTIONS)
-    forget_stale_sizes(model, facts)
     names = Names(model)
     _unhide_operands(model, replacements, names)
     all_open = [open_edges(facts, replacement.site) for replacement in replacements]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -44,9 +44,11 @@ class Replacement:
             return existing
         op, inputs = Body(self.opset), {role: ir.Value(name=role) for role in self.form.roles}
         outputs = self.site.body(op, inputs)
+        activations = [inputs[role] for role in self.form.roles if role not in self.form.weights]
+        nodes = [*_copies_for_branches(activations, op.nodes), *op.nodes]
         domains = sorted({node.domain for node in op.nodes})
         imports = {domain: model.opset_imports[domain] for domain in domains}
-        graph = ir.Graph(list(inputs.values()), outputs, nodes=op.nodes, opset_imports=imports)
+        graph = ir.Graph(list(inputs.values()), outputs, nodes=nodes, opset_imports=imports)
         # Each branch has numbered its own from zero. ONNX Runtime 1.20 needs the nodes named, too.
         for index, node in enumerate(graph.all_nodes()):
             node.name = f"n{index}"
@@ -56,6 +58,20 @@ class Replacement:
         names = sorted(self.attributes.keys() - {"workspace_max"})
         declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in names]
         return ir.Function(ops.DOMAIN, self.form.op, graph=graph, attributes=declared)
+
+
+def _copies_for_branches(inputs: Sequence[ir.Value], body: Collection[ir.Node]) -> list[ir.Node]:
+    """ONNX Runtime drops two Casts that cancel without telling a subgraph that reads their result.
+
+    So the branches of a body's Ifs read copies of the function's inputs.
+    """
+    copies = []
+    for value in inputs:
+        if uses := [use for use in value.uses() if use.node not in body]:
+            copies.append(ir.node("Identity", [value]))
+            for node, index in uses:
+                node.replace_input_with(index, copies[-1].outputs[0])
+    return copies
 
 
 def fused_among(nodes: Sequence[ir.Node]) -> ir.Node:

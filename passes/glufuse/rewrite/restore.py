@@ -8,13 +8,14 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from glufuse import layouts, ops, versions
+from glufuse import layouts, ops, records, versions
 from glufuse.errors import GlufuseError, reading_a_model
 from glufuse.facts import Facts
 from glufuse.families.convolution import ALL
 from glufuse.graphs import remove_unused, subgraphs, substitute
 from glufuse.inlining import inline
 from glufuse.report import Progress
+from glufuse.rewrite.borders import remove_barriers
 from glufuse.rewrite.restored_weights import Recipe, RestoredWeights, narrow_codes
 from glufuse.rewrite.transposes import cancel_transposes
 from glufuse.shapes.constants import evaluator, lone_node, stored_tensor
@@ -49,14 +50,16 @@ def restore_model(model: ir.Model, progress: Progress) -> int:
     remove_unused(model, [*packed, *(value for node in new for value in node.outputs)])
     if any(ops.convolves(node.op_type) or ops.pools(node.op_type) for node in fused):
         _restore_channels_first(model)
+    records.clear(model)
     return len(fused)
 
 
 def _restore_channels_first(model: ir.Model) -> None:
-    transposes = [node for node in model.graph.all_nodes() if node.op_type == "Transpose"]
+    moves = remove_barriers(model)
+    moves += [node for node in model.graph.all_nodes() if node.op_type == "Transpose"]
     cancel_transposes(model, layouts.TO_LAST)
     # Those that gave an output of the graph have become copies.
-    copies = [node for node in transposes if node.graph and node.op_type == "Identity"]
+    copies = [node for node in moves if node.graph and node.op_type == "Identity"]
     sources = [value.producer() for node in copies for value in node.inputs if value]
     _drop_no_ops(model, copies, renamable=filter(None, sources))
     remove_unused(model, [node.outputs[0] for node in copies])

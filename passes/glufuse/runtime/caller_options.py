@@ -16,27 +16,16 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import onnxruntime as ort
 from onnx import helper
 
-from glufuse.errors import GlufuseError
-from glufuse.graphs import op_name
+from glufuse import session_options
+from glufuse.errors import GlufuseError, OptionError
 from glufuse.runtime import library
 
 # Azure's provider only adds ops of its own, and is listed by the CPU build.
 _CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _WRITE_A_MODEL = ("ep.context_enable", "session.compile_only")
-# Under these ONNX Runtime computes a kind of site differently than our kernels do.
-_CHANGE_KINDS = {
-    "optimization.enable_gelu_approximation": ("1", ["GeGLU"]),
-    "mlas.qnbit.force_fp32": ("1", ["MLP", "Linear"]),
-    "session.gqa_value_layout": ("BNHS", ["Attention"]),
-}
-_QDQ_DEFAULTS = {"session.disable_quant_qdq": "0", "session.qdq_matmulnbits_accuracy_level": "4"}
-_QDQ_DEFAULTS |= {"session.qdq_matmulnbits_block_size": "0"}
-_DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 _STAND_IN = np.zeros((7, 0), np.uint8)
 
 _locks: weakref.WeakKeyDictionary[Any, threading.Lock] = weakref.WeakKeyDictionary()
@@ -56,31 +45,22 @@ class CallerOptions:
 
     @property
     def data_folder(self) -> Path | None:
-        folder = self.entry(_DATA_FOLDER)
+        folder = self.entry(session_options.DATA_FOLDER)
         return Path(folder) if folder else None
 
     @property
     def writes_model(self) -> bool:
         return bool(self.options.optimized_model_filepath) or "1" in map(self.entry, _WRITE_A_MODEL)
 
-    @property
-    def changed_kinds(self) -> list[str]:
-        kinds: list[str] = []
-        for key, (value, changed) in _CHANGE_KINDS.items():
-            kinds += changed if self.entry(key) == value else []
-        return kinds
+    def effects(self, disabled_optimizers: Collection[str] | None) -> session_options.Effects:
+        def read(name: str) -> str | None:
+            if name == session_options.OPTIMIZATION_LEVEL:
+                return str(self.options.graph_optimization_level.name)
+            if name == session_options.DISABLED_OPTIMIZERS:
+                return ",".join([*(disabled_optimizers or ()), self.entry(name) or ""])
+            return self.entry(name)
 
-    def fuses_dequantizers(self, disabled_optimizers: Collection[str] | None) -> bool:
-        """Whether ONNX Runtime treats a product with dequantized weights as it does by default."""
-        levels = ort.GraphOptimizationLevel
-        if self.options.graph_optimization_level in (
-            levels.ORT_DISABLE_ALL,
-            levels.ORT_ENABLE_BASIC,
-        ):
-            return False
-        disabled = [*(disabled_optimizers or ()), self.entry(_DISABLED_OPTIMIZERS) or ""]
-        is_default = all(self.entry(key) in (None, usual) for key, usual in _QDQ_DEFAULTS.items())
-        return is_default and not any("QDQ" in names for names in disabled)
+        return session_options.effects_of(read)
 
     @contextlib.contextmanager
     def quietly(self, **settings: Any) -> Iterator[Any]:
@@ -115,6 +95,21 @@ class CallerOptions:
 
     def require_model_as_read(self, names: Sequence[str], data_files: Collection[Path]) -> None:
         """Raise unless ONNX Runtime would take these constants from the model, as we have."""
+        if replaced := self._find_replaced(names, data_files):
+            raise GlufuseError(f"the options replace the weight '{replaced}'")
+
+    def require_none_replaced(self, absorbed: Sequence[str]) -> None:
+        """ONNX Runtime ignores a replacement for a constant that a model no longer has."""
+        replaced = None
+        with contextlib.suppress(GlufuseError):  # it rejects external initializers that it lacks
+            replaced = self._find_replaced(absorbed, ())
+        if replaced:
+            raise OptionError(
+                f"add_initializer cannot replace '{replaced}', which this optimized model holds "
+                "in a fused node; open the original model instead"
+            )
+
+    def _find_replaced(self, names: Sequence[str], data_files: Collection[Path]) -> str | None:
         stored = {name: onnx.numpy_helper.from_array(_STAND_IN, name) for name in names}
         nodes, outputs = [], list(names)
         if data_files:
@@ -130,7 +125,7 @@ class CallerOptions:
                 nodes, outputs = [helper.make_node("Shape", [unread], [shape])], [*outputs, shape]
             stored[first], outputs = _external(first, str(location)), [*outputs, first]
         if not outputs:
-            return
+            return None
         level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
         with (
             tempfile.TemporaryDirectory() as folder,
@@ -143,15 +138,8 @@ class CallerOptions:
                 raise GlufuseError("the options may supply weights from elsewhere") from error
         for name, result in zip(names, results, strict=False):
             if result.shape != _STAND_IN.shape:
-                raise GlufuseError(f"the options replace the weight '{name}'")
-
-
-def constant_names(model: ir.Model) -> list[str]:
-    """ONNX Runtime turns a Constant into an initializer, which options can then replace."""
-    names = [name for graph in model.graphs() for name in graph.initializers]
-    constants = (node for node in model.graph.all_nodes() if op_name(node) == "Constant")
-    names += [output.name for node in constants for output in node.outputs if output.name]
-    return list(dict.fromkeys(names))
+                return name
+        return None
 
 
 def _external(name: str, location: str) -> onnx.TensorProto:

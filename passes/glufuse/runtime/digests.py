@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from glufuse.files import copying
+from glufuse.files import copying, scratch
 from glufuse.files.trees import mark_as_cache
 
 # Two writes within one tick of a file system's clock leave the same times.
 _TICK_SECONDS = 0.02
 _SECOND = 10**9
+_MAX_MEMOS = 1000
+DIGEST = re.compile("[0-9a-f]{64}")
 
 
 def digest_of(*parts: object) -> str:
@@ -62,6 +65,15 @@ class Digests:
                 mark_as_cache(self._folder)
                 write_sealed(memo, text, subject)
         return text
+
+    def forget_oldest(self) -> None:
+        """Each version of each file leaves a memo. One that is still needed is worked out again."""
+        with contextlib.suppress(OSError):
+            scratch.remove_abandoned(self._folder)
+            memos = [path for path in self._folder.iterdir() if DIGEST.fullmatch(path.name)]
+            memos.sort(key=lambda path: path.stat().st_mtime_ns)
+            for memo in memos[:-_MAX_MEMOS]:
+                memo.unlink()
 
 
 def _stamp(path: Path) -> tuple[int, ...]:

@@ -19,6 +19,9 @@ from glufuse.shapes.known import MOST_CONSTANT_ELEMENTS, UNPROVED, Array, Known
 _SELECTIONS = {"Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
 _SELECTIONS |= {"Transpose"}
 _ARITHMETIC = {"Add", "Cast", "Div", "Floor", "Mul", "Neg", "Reciprocal", "Sqrt", "Sub"}
+# ONNX Runtime folds any op. These are the others that exporters compute sizes with.
+_OTHERS = {"Abs", "Ceil", "Equal", "Greater", "Less", "Max", "Min", "Mod", "Not", "Round", "Where"}
+_OTHERS |= {"ReduceProd"}
 # These can turn a small difference in rounding into a large one.
 _MAGNIFYING = {"Add", "Floor", "Sub"}
 
@@ -59,11 +62,15 @@ def evaluator(
     return run
 
 
-def fold(node: ir.Node, inputs: Sequence[Known], opsets: Mapping[str, int]) -> Known | None:
-    """The node's first output, if it is a small constant."""
+def fold(
+    node: ir.Node, inputs: Sequence[Known], opsets: Mapping[str, int], *, proves: bool
+) -> Known | None:
+    """The node's first output, if it is a small constant. Unless it `proves`, it takes more ops."""
     name, given = op_name(node), [k for k, value in zip(inputs, node.inputs, strict=True) if value]
     if name == "Shape" and given:
         return _shape(node, given[0])
+    if proves and name in _OTHERS:
+        return None
     result = _evaluate(node, given, opsets)
     if result is None or result.size > MOST_CONSTANT_ELEMENTS or result.dtype.kind in "OSU":
         return None
@@ -87,7 +94,7 @@ def _evaluate(node: ir.Node, given: Sequence[Known], opsets: Mapping[str, int]) 
         sizes = given[0].constant
         if sizes is None or abs(math.prod(sizes.ravel().tolist())) > MOST_CONSTANT_ELEMENTS:
             return None
-    elif name not in _SELECTIONS and name not in _ARITHMETIC:
+    elif name not in _SELECTIONS and name not in _ARITHMETIC and name not in _OTHERS:
         return None
     moved = len(given) if name == "Concat" else int(name in _SELECTIONS)
     arrays = []

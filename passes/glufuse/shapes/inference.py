@@ -13,7 +13,7 @@ from glufuse import ops
 from glufuse.graphs import op_name, subgraphs, values_of
 from glufuse.inlining import Expansion
 from glufuse.shapes import constants, other_ops, standard_ops
-from glufuse.shapes.known import Known, declared_dims
+from glufuse.shapes.known import Dims, Known, declared_dims
 
 # A loop's body is walked up to three times, so deeper loops are not tried for what they keep.
 _MOST_SETTLED_LOOPS = 3
@@ -21,13 +21,14 @@ _MOST_SETTLED_LOOPS = 3
 Opsets = Mapping[str, int]
 
 
-def infer(model: ir.Model) -> dict[ir.Value, Known]:
+def infer(model: ir.Model, *, proves: bool = True) -> dict[ir.Value, Known]:
+    """Unless it `proves`, it believes what ONNX Runtime does: declared sizes and rounded ones."""
     # ONNX Runtime checks the static sizes of what a caller gives.
     inputs = []
     for value in model.graph.inputs:
         known = Known.of_declared_type(value)
         inputs.append(known if known.is_sequence else known.with_dims(declared_dims(value)))
-    walk = _Walk(model)
+    walk = _Walk(model, proves)
     walk.graph(model.graph, inputs, model.opset_imports)
     for node in reversed(list(model.graph.all_nodes())):
         walk.pass_types_back(node, model.opset_imports)
@@ -40,7 +41,8 @@ def dimension_names(model: ir.Model) -> set[str]:
 
 
 class _Walk:
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, proves: bool) -> None:
+        self._proves = proves
         self.known: dict[ir.Value, Known] = {}
         self._functions = model.functions
         self._results: dict[object, list[Known]] = {}
@@ -77,6 +79,8 @@ class _Walk:
             if known.dtype is None:
                 known = Known.of_declared_type(value).with_dims(known.dims)
             named = declared_dims(value)
+            if not self._proves and named is not None and not known.is_sequence:
+                known = _with_declared_sizes(known, named)
             if known.dims and named and len(named) == len(known.dims):
                 known = standard_ops.with_names(known, named)
             self.known[value] = known
@@ -110,8 +114,12 @@ class _Walk:
         proto = constants.lone_node(node)
         key = (schema.since_version, proto.SerializeToString(), *inputs)
         if key not in self._results:
-            folded = constants.fold(node, inputs, opsets)
-            self._results[key] = [folded] if folded else standard_ops.infer(schema, proto, inputs)
+            folded = constants.fold(node, inputs, opsets, proves=self._proves)
+            self._results[key] = (
+                [folded]
+                if folded
+                else standard_ops.infer(schema, proto, inputs, proves=self._proves)
+            )
         return self._results[key]
 
     def _call(self, node: ir.Node, inputs: list[Known]) -> list[Known]:
@@ -130,24 +138,29 @@ class _Walk:
         name, inputs = op_name(node), [known.with_dims(known.dims) for known in inputs]
         if name == "Loop":
             counters = [Known(ir.DataType.INT64), Known(ir.DataType.BOOL)]
-            return self._loop(bodies[0], counters, inputs[2:], [], opsets)
+            return self._loop(node, counters, inputs[2:], [], opsets)
         if name == "Scan":
             first = len(inputs) - node.attributes.get_int("num_scan_inputs", 0)
             axes = node.attributes.get_ints("scan_input_axes") or [0] * len(inputs)
             slices = list(map(_without_axis, inputs[first:], axes))
-            return self._loop(bodies[0], [], inputs[:first], slices, opsets)
-        results = [self.graph(body, [], opsets) for body in bodies]
-        return list(map(Known.join, results[0], results[-1])) if name == "If" else []
+            return self._loop(node, [], inputs[:first], slices, opsets)
+        if name == "SequenceMap" and not self._proves:
+            elements = [Known(known.dtype, known.dims) for known in inputs]
+            results = self.graph(bodies[0], elements, opsets)
+            return [Known(known.dtype, known.dims, is_sequence=True) for known in results]
+        branches = [self.graph(body, [], opsets) for body in bodies]
+        return list(map(Known.join, branches[0], branches[-1])) if name == "If" else []
 
     def _loop(
         self,
-        body: ir.Graph,
+        node: ir.Node,
         counters: list[Known],
         carried: list[Known],
         slices: list[Known],
         opsets: Opsets,
     ) -> list[Known]:
         """A size of a carried value is proved if it holds at the start, and each turn keeps it."""
+        body = subgraphs(node)[0]
         self._open_loops += 1
         for guesses_left in (2, 1, 0):
             if not guesses_left or self._open_loops > _MOST_SETTLED_LOOPS:
@@ -159,7 +172,29 @@ class _Walk:
                 break
         self._open_loops -= 1
         # The rest are stacked, once for each turn that happens to run.
-        return carried + [known.with_dims(None) for known in results[len(carried) :]]
+        stacked = results[len(carried) :]
+        if self._proves:
+            return carried + [known.with_dims(None) for known in stacked]
+        axes = node.attributes.get_ints("scan_output_axes") or [0] * len(stacked)
+        return carried + list(map(_with_axis, stacked, axes))
+
+
+def _with_declared_sizes(known: Known, declared: Dims) -> Known:
+    if known.dims is None:
+        return known.with_dims(declared)
+    if len(known.dims) != len(declared) or known.data is not None:
+        return known
+    dims = []
+    for dim, given in zip(known.dims, declared, strict=True):
+        dims.append(given if isinstance(given, int) and not isinstance(dim, int) else dim)
+    return known.with_dims(tuple(dims))
+
+
+def _with_axis(known: Known, axis: int) -> Known:
+    if known.dims is None:
+        return known.with_dims(None)
+    axis %= len(known.dims) + 1
+    return known.with_dims((*known.dims[:axis], None, *known.dims[axis:]))
 
 
 def _without_axis(known: Known, axis: int) -> Known:

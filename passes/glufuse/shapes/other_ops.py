@@ -43,6 +43,32 @@ def _attention(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     return [inputs[0].with_dims((*dims[:2], None) if dims and len(dims) >= 3 else None)]
 
 
+def _with_width(result: Known, width: int | str | None) -> Known:
+    return _ending_in(result, width if isinstance(width, int) else None)
+
+
+def _present(past: Known) -> Known:
+    """A cache of [batch, head, position, depth], after some positions are appended."""
+    dims = past.dims
+    return past.with_dims((*dims[:2], None, dims[3]) if dims and len(dims) == 4 else None)
+
+
+def _group_query(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    (result,), width = _attention(node, inputs), (inputs[0].dims or (None,))[-1]
+    if node.inputs[1] is None and isinstance(width, int):  # the keys and values are packed with it
+        heads, shared = (node.attributes.get_int(name, 0) for name in ("num_heads", "kv_num_heads"))
+        width = width // (heads + 2 * shared) * heads
+    return [_with_width(result, width), *map(_present, inputs[3:5])]
+
+
+def _multi_head(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    """The result is as wide as the values, which have their heads merged or apart."""
+    (result,), values = _attention(node, inputs), inputs[2].sizes if len(inputs) > 2 else None
+    if values and len(values) == 4 and values[1] and values[3]:
+        return [_with_width(result, values[1] * values[3])]
+    return [_with_width(result, values[2] if values and len(values) == 3 else None)]
+
+
 def _embedding(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     tokens = inputs[0].dims or (None, None)
     result = inputs[2].with_dims((*tokens, (inputs[2].dims or (None,))[-1]))
@@ -61,7 +87,10 @@ def _quantized_gather(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
 
 
 def _quantized_product(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
-    return [_ending_in(Known(inputs[2].dtype, inputs[0].dims), node.attributes.get_int("N"))]
+    """MatMulBnb4 alone can take its matrix the other way round."""
+    is_flipped = node.op_type == "MatMulBnb4" and not node.attributes.get_int("transB", 1)
+    width = node.attributes.get_int("K" if is_flipped else "N")
+    return [_ending_in(Known(inputs[2].dtype, inputs[0].dims), width)]
 
 
 def _product(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
@@ -179,13 +208,13 @@ _MICROSOFT_RULES: dict[str, Rule] = {
     "Gelu": _like_input,
     "GemmFastGelu": _same_type,
     "GroupNorm": _like_input,
-    "GroupQueryAttention": _attention,
+    "GroupQueryAttention": _group_query,
     "LinearAttention": _same_type,
     "MatMulBnb4": _quantized_product,
     "MatMulIntegerToFloat": _product,
     "MatMulNBits": _quantized_product,
     "MoE": _like_input,
-    "MultiHeadAttention": _attention,
+    "MultiHeadAttention": _multi_head,
     "QMoE": _like_input,
     "QuickGelu": _like_input,
     "RotaryEmbedding": _like_input,

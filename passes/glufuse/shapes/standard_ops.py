@@ -74,7 +74,9 @@ def is_disputed(node: ir.Node, inputs: Sequence[Known]) -> bool:
     return name == "Range" and inputs[0].dtype not in (ir.DataType.INT32, ir.DataType.INT64)
 
 
-def infer(schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Known]) -> list[Known]:
+def infer(
+    schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Known], *, proves: bool
+) -> list[Known]:
     inputs = _with_implied_rank(node.op_type, inputs)
     types, data = {}, {}
     for index, (name, known) in enumerate(zip(node.input, inputs, strict=True)):
@@ -93,9 +95,12 @@ def infer(schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Kno
         outputs.append(known if known.dtype else shared.get(name, known))
     if node.op_type == "Attention":  # whose rule guesses the shapes of its other outputs
         outputs[1:] = [known.with_dims(None) for known in outputs[1:]]
-    outputs = (
-        [_without_rounded_sizes(node, inputs[0], known) for known in outputs] if inputs else outputs
-    )
+    squeezes_all = node.op_type == "Squeeze" and len(inputs) == 1 and not node.attribute
+    if not proves and squeezes_all and inputs[0].dims:
+        # ONNX Runtime takes an unknown size for more than 1.
+        outputs[0] = inputs[0].with_dims(tuple(dim for dim in inputs[0].dims if dim != 1))
+    if proves and inputs:
+        outputs = [_without_rounded_sizes(node, inputs[0], known) for known in outputs]
     return [_refine(node, inputs, outputs[0]), *outputs[1:]]
 
 
@@ -105,9 +110,23 @@ def _without_rounded_sizes(node: onnx.NodeProto, x: Known, output: Known) -> Kno
         return output
     if node.op_type in ("Resize", "Upsample"):
         return output.join(x)
-    if any(attribute.name == "ceil_mode" and attribute.i for attribute in node.attribute):
+    rounds_up = any(attribute.name == "ceil_mode" and attribute.i for attribute in node.attribute)
+    if rounds_up or (node.op_type.endswith("Pool") and _window_may_overhang(node, x.dims)):
         return output.with_dims((*output.dims[:2], *[None] * len(output.dims[2:])))
     return output
+
+
+def _window_may_overhang(node: onnx.NodeProto, image: Dims) -> bool:
+    """Versions of ONNX Runtime differ on a pool whose window is longer than the padded image."""
+    lists = {attribute.name: list(attribute.ints) for attribute in node.attribute}
+    kernel = lists.get("kernel_shape", [])
+    pads = lists.get("pads") or [0] * 2 * len(kernel)
+    dilations = lists.get("dilations") or [1] * len(kernel)
+    for axis, (side, taps) in enumerate(zip(image[2:], kernel, strict=False)):
+        padding = pads[axis] + pads[axis + len(kernel)]
+        if isinstance(side, int) and side + padding <= (taps - 1) * dilations[axis]:
+            return True
+    return False
 
 
 def _with_implied_rank(op_type: str, inputs: Sequence[Known]) -> Sequence[Known]:
@@ -124,7 +143,7 @@ def _refine(node: onnx.NodeProto, inputs: Sequence[Known], output: Known) -> Kno
         target = next((attribute.i for attribute in node.attribute if attribute.name == "to"), 0)
         return Known(ir.DataType(target) or None)
     if node.op_type == "Reshape" and (output.dims is None or inputs[1].is_partial):
-        return output.with_dims(_reshaped(inputs[1]))
+        return output.with_dims(_reshaped(node, *inputs[:2]))
     if node.op_type in _BROADCASTS and output.dims:
         # A size that meets an unknown one probably keeps its name.
         for known in inputs:
@@ -133,13 +152,20 @@ def _refine(node: onnx.NodeProto, inputs: Sequence[Known], output: Known) -> Kno
     return output
 
 
-def _reshaped(target: Known) -> Dims | None:
+def _reshaped(node: onnx.NodeProto, x: Known, target: Known) -> Dims | None:
     rank = target.sizes[0] if target.sizes and len(target.sizes) == 1 else None
     if rank is None or rank > MOST_RANK:
         return None
     if (sizes := target.elements) is None:
         return (None,) * rank
-    return tuple(int(size) if 0 < size <= _MOST_SIZE else None for size in sizes)
+    zero_copies = not any(a.name == "allowzero" and a.i for a in node.attribute)
+    dims: list[int | str | None] = []
+    for axis, size in enumerate(sizes):
+        if size == 0 and zero_copies and axis < len(x.dims or ()):
+            dims.append((x.dims or ())[axis])
+        else:
+            dims.append(int(size) if 0 < size <= _MOST_SIZE else None)
+    return tuple(dims)
 
 
 def with_names(known: Known, named: Dims) -> Known:

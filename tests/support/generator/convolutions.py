@@ -67,6 +67,33 @@ def _enlarged(scope, x):
     return scope.op("MaxPool", _convolve(scope, large), kernel_shape=[2, 2], strides=[2, 2])
 
 
+def _interrupted(scope, x):
+    """An op that ends the region, and the start of another."""
+    plan = scope.plan
+    ones = np.ones(plan.width, scope.dtype)
+    form = plan.pick("Resize", "Pad", "CenterCropPad", "other") if plan.opset >= 18 else "other"
+    if form == "Resize":
+        large = scope.op("Resize", x, "", scope.constant(np.float32([2, 3])), axes=[2, 3])
+        return scope.op("MaxPool", _convolve(scope, large), kernel_shape=[2, 3], strides=[2, 3])
+    if form == "Pad":
+        wide = scope.op("Pad", x, scope.integers(1, 2), "", scope.integers(3), mode="edge")
+        return scope.slice(_convolve(scope, wide), 1, 3, 3)
+    if form == "CenterCropPad":
+        wide = scope.op("CenterCropPad", x, scope.integers(4), axes=[3])
+        return scope.slice(_convolve(scope, wide), 1, 3, 3)
+    op_type, inputs, attributes = plan.pick(
+        ("Softmax", [], {"axis": 1}),
+        ("Abs", [], {}),
+        ("PRelu", [ones[:, None, None] / 4], {}),
+        ("Gather", [np.int64([1, 0])], {"axis": 3}),
+        ("ConvTranspose", [ones.reshape(-1, 1, 1, 1)], {"group": plan.width}),
+    )
+    return _convolve(scope, scope.op(op_type, x, *map(scope.constant, inputs), **attributes))
+
+
+STEPS = [_convolve, _residual, _crossed, _excited, _pooled, _enlarged, _interrupted, _interrupted]
+
+
 def region(scope, x):
     if scope.dtype == "float64":  # in which ONNX Runtime has no Conv
         return sites.swish(scope, x)
@@ -75,9 +102,7 @@ def region(scope, x):
     pixels = scope.op("Concat", columns, scope.op("Neg", columns), axis=2)
     image = _convolve(scope, scope.op("Transpose", pixels, perm=[0, 3, 1, 2]))
     for _ in range(plan.pick(1, 2, 3)):
-        image = plan.pick(_convolve, _residual, _crossed, _excited, _pooled, _enlarged)(
-            scope, image
-        )
+        image = plan.pick(*STEPS)(scope, image)
         if plan.chance(0.15):
             scope.show(image)
     return scope.as_rows(scope.op("Transpose", scope.slice(image, 0, 1, 3), perm=[0, 2, 3, 1]))

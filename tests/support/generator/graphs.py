@@ -143,12 +143,20 @@ def call(scope, x):
 class Generated:
     model: onnx.ModelProto
     plan: Plan
+    spoiled_row: int
 
     def feeds(self, rows):
         random = np.random.default_rng(rows)
         x = random.standard_normal((rows, self.plan.width)).astype(self.plan.dtype)
         a, b = random.integers(-(2**15), 2**15, (2, rows, 9), np.int16)
         return {"rows": x, "a": a, "b": b, **self.plan.overrides}
+
+    def spoiled(self, feeds, value):
+        """With an outlier, or a value that is not finite, in one place."""
+        x = feeds["rows"].copy()
+        with np.errstate(over="ignore"):
+            x[self.spoiled_row % len(x), -1] = value
+        return feeds | {"rows": x}
 
 
 def generate(seed):
@@ -183,4 +191,4 @@ def generate(seed):
         opset_imports=[helper.make_opsetid(*pair) for pair in imports.items()],
         ir_version=3 if is_old else plan.pick(8, 10),
     )
-    return Generated(model, plan)
+    return Generated(model, plan, int(random.integers(100)))

@@ -26,6 +26,7 @@ class Plan:
     functions: list = field(default_factory=list)
     overrides: dict = field(default_factory=dict)  # initializers that the caller replaces
     quantizes: bool = False
+    has_stale_sizes: bool = False
     precision: str | None = None
 
     def chance(self, probability=0.5):

@@ -217,6 +217,7 @@ def xor_sum(scope, x):
 def stale(scope, x):
     """A shape that was left over from a batch of one, and slices that would cover only that."""
     width = scope.plan.width
+    scope.plan.has_stale_sizes = True
     whole = scope.op("Tanh", scope.op("Concat", x, x, axis=1))
     scope.value_info.append(helper.make_tensor_value_info(whole, code(scope.dtype), [1, 2 * width]))
     cuts = ((0, 0), (1, width)), ((0, width), (1, 2 * width))
