@@ -26,12 +26,13 @@ endif()
 
 add_library(ops OBJECT kernels/dispatch.cc host/host.cc host/options.cc attention/cache.cc
                        attention/driver.cc attention/problem.cc attention/query_tile.cc
-                       conv/depthwise.cc conv/direct.cc conv/problem.cc conv/window.cc
-                       conv/winograd.cc gemm/driver.cc gemm/epilogues.cc gemm/formats.cc
-                       gemm/rows.cc ops/aliasing.cc ops/attention.cc ops/convolution.cc
-                       ops/cumsum.cc ops/elementwise.cc ops/embedding.cc ops/group_query.cc
-                       ops/linear.cc ops/mlp.cc ops/mlp_aliases.cc ops/op.cc ops/operands.cc
-                       ops/pooling.cc ops/projections.cc ops/weights.cc ops/xor_sum.cc)
+                       conv/depthwise.cc conv/direct.cc conv/outlier_guard.cc conv/problem.cc
+                       conv/window.cc conv/winograd.cc gemm/driver.cc gemm/epilogues.cc
+                       gemm/formats.cc gemm/rows.cc ops/aliasing.cc ops/attention.cc
+                       ops/convolution.cc ops/cumsum.cc ops/elementwise.cc ops/embedding.cc
+                       ops/group_query.cc ops/linear.cc ops/mlp.cc ops/mlp_aliases.cc ops/op.cc
+                       ops/operands.cc ops/pooling.cc ops/projections.cc ops/weights.cc
+                       ops/xor_sum.cc)
 set(objects ops)
 set(all_kinds float integer attention conv)
 

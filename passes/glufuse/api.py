@@ -51,10 +51,7 @@ def optimize(
         files.require_writable(target)
     progress("Loading", 0, 0)
     loaded = files.load(Path(source))
-    for path in filter(None, [target, Path(source)]):
-        if (config := genai.config_of(path)) and config.names(path):
-            options = _for_genai(options, config, path)
-            break
+    options = _for_genai(options, Path(source), target)
     report = fuse_loaded(loaded.model, options, progress)
     if holds_fused_nodes(loaded.model):
         report.next_step = advice.for_file(Path(source), target)
@@ -63,8 +60,12 @@ def optimize(
     return report
 
 
-def _for_genai(options: Options, config: genai.Config, model: Path) -> Options:
-    return options.for_session(config.effects(model), config.shared_initializers())
+def _for_genai(options: Options, *paths: Path | None) -> Options:
+    """With genai's settings for the model, at the first of these places that has any."""
+    for path in filter(None, paths):
+        if config := genai.config_naming(path):
+            return options.for_session(config.effects(path), config.shared_initializers())
+    return options
 
 
 def _optimize_folder(work: FolderWork, options: Options) -> Report:
@@ -89,8 +90,9 @@ def _optimize_member(work: FolderWork, model: Path, options: Options) -> Report:
         report.why_nothing = f"It is left as it is: {config.obstacle}"
         report.warnings += work.save(model, loaded, has_changed=False)
         return report
-    if config:
-        options = _for_genai(options, config, work.tree.root / model)
+    options = _for_genai(
+        options, work.tree.root / model, work.destination and work.destination / model
+    )
     is_redone = bool(session_options.find_conflict(loaded.model, options.effects))
     report = fuse_loaded(loaded.model, options, work.progress_of(model))
     has_changed = bool(report.sites) or is_redone

@@ -7,13 +7,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from glufuse import files, records
+from glufuse import files, likeness, records
 from glufuse.clients import genai
 from glufuse.errors import GlufuseError, writing
 from glufuse.files import copying, folders, placing, scratch, trees
 from glufuse.files.readers import Readers
 from glufuse.graphs import holds_fused_nodes
-from glufuse.likeness import origin_of
 from glufuse.options import Options
 from glufuse.overwriting import is_same_file, require_no_other_readers, require_replaceable
 from glufuse.report import Progress
@@ -32,7 +31,7 @@ class FolderWork:
         force: bool,
     ) -> None:
         """`options` are those of `optimize`, or None to restore."""
-        self._destination, self._progress = destination, progress
+        self.destination, self._progress = destination, progress
         self._is_in_place = destination is not None and destination.resolve() == source.resolve()
         without = None if self._is_in_place else destination
         self.tree = trees.Tree.read(source, without).require_models()
@@ -55,15 +54,15 @@ class FolderWork:
     @contextlib.contextmanager
     def started(self) -> Iterator[None]:
         """With the other files carried over."""
-        if self._destination is None:
+        if self.destination is None:
             yield
             return
-        with trees.filling(self._destination) as root:
+        with trees.filling(self.destination) as root:
             self._root = root = root.resolve()
             for folder in {name.parent for name in (*self.tree.models, *self.tree.others)}:
                 scratch.remove_abandoned(root / folder)
             if not self._is_in_place:
-                self._note_readers_above(self._destination.resolve(), root)
+                self._note_readers_above(self.destination.resolve(), root)
                 self._carry_others(root)
             yield
 
@@ -113,11 +112,15 @@ class FolderWork:
         if self._root is None:
             return []
         path = self._root / model
+        is_fused = holds_fused_nodes(loaded.model)
         if self._is_in_place:
             if not has_changed and not placing.is_unfinished(path):
                 return []
-        elif holds_fused_nodes(loaded.model):
-            records.set_origin(loaded.model, origin_of(loaded))
+            if is_fused and not records.origin(loaded.model).content:
+                records.set_origin(loaded.model, records.Origin("", likeness.content_of(loaded)))
+        elif is_fused:
+            origin = records.Origin(likeness.place_of(loaded), likeness.content_of(loaded))
+            records.set_origin(loaded.model, origin)
         elif not has_changed and self._copy(model, loaded, self._root):
             return []
         with writing(path):

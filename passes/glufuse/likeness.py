@@ -9,58 +9,74 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from glufuse import files, ops, versions
-from glufuse.errors import reading_a_model
+from glufuse.errors import GlufuseError, reading_a_model
 from glufuse.files import folders
 from glufuse.fuse import fuse
-from glufuse.graphs import holds_fused_nodes, values_of
+from glufuse.graphs import holds_fused_nodes, op_name, subgraphs
 from glufuse.options import Options
-from glufuse.records import Origin
 from glufuse.report import silent
 from glufuse.rewrite.restore import restore_model
 from glufuse.shapes.constants import stored_tensor
 
 
-def origin_of(source: files.Loaded) -> Origin:
+def place_of(source: files.Loaded) -> str:
+    """A digest of its path."""
     assert source.path is not None
+    return hashlib.sha256(os.fsencode(folders.entry(source.path))).hexdigest()
+
+
+def content_of(source: files.Loaded) -> str:
+    """A digest of its file and its data files."""
     content = hashlib.sha256()
-    for path in (source.path, *sorted(source.data_files)):
-        with path.open("rb") as file:
-            content.update(hashlib.file_digest(file, "sha256").digest())
-    place = hashlib.sha256(os.fsencode(folders.entry(source.path)))
-    return Origin(place.hexdigest(), content.hexdigest())
+    for path in filter(None, [source.path, *sorted(source.data_files)]):
+        try:
+            with path.open("rb") as file:
+                content.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise GlufuseError(f"cannot read '{path}': {error.strerror}") from error
+    return content.hexdigest()
 
 
 @reading_a_model()
 def holds_same_weights(source: ir.Model, optimized: ir.Model, options: Options | None) -> bool:
-    """Whether each weight of `optimized` is the source's, as it is or as these options pack it."""
-    if _interface(source) != _interface(optimized):
-        return False
-    unmatched = _weights(optimized) - _weights(source)
+    """Whether all of `optimized` is the source's, as it is or as these options fuse it."""
+    versions.complete_imports(source)
+    unmatched = _parts(optimized) - _parts(source)
     if unmatched and options:
         fuse(source, options)
-        unmatched -= _weights(source)
+        unmatched -= _parts(source)
     return not unmatched
 
 
-def _interface(model: ir.Model) -> object:
-    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
-    return [(value.name, value.type, str(value.shape)) for value in inputs], _names(
-        model.graph.outputs
-    )
-
-
-def _weights(model: ir.Model) -> set[object]:
-    """Integers of 64 bits are shapes and axes, of which the pass adds its own."""
+def _parts(model: ir.Model) -> set[object]:
+    """Its inputs, its stored tensors and its nodes, whose attributes may be weights too."""
+    parts = _inputs(model)
     graphs = list(model.graphs())
     for (domain, _, _), function in model.functions.items():
         if domain != ops.DOMAIN:
             graphs += [function.graph, *function.subgraphs()]
-    tensors = (stored_tensor(value) for graph in graphs for value in values_of(graph))
-    return {
-        _digest(tensor)
-        for tensor in tensors
-        if tensor is not None and tensor.dtype != ir.DataType.INT64
-    }
+            parts.add((function.identifier(), _attributes(function)))
+    for graph in graphs:
+        parts.update((name, _digest(x.const_value)) for name, x in graph.initializers.items())
+        for node in graph:
+            parts.add(
+                (
+                    node.op_identifier(),
+                    None if subgraphs(node) else _attributes(node),
+                    _operands(node),
+                )
+            )
+    return parts
+
+
+def _inputs(model: ir.Model) -> set[object]:
+    return {(x.name, str(x.type), str(x.shape)) for x in model.graph.inputs}
+
+
+def _operands(node: ir.Node) -> object:
+    """The names by which it reads or gives constants. Releases differ in the names of the rest."""
+    values = node.outputs if op_name(node) == "Constant" else node.inputs
+    return _names(x if x and stored_tensor(x) is not None else None for x in values)
 
 
 @reading_a_model()
@@ -72,11 +88,12 @@ def is_plain_copy(source: ir.Model, plain: ir.Model) -> bool:
 
 
 def _contents(model: ir.Model) -> object:
-    """All but its values' types, of which the pass may state more."""
+    """All but the types of its computed values, of which the pass may state more."""
     versions.complete_imports(model)
     functions = {name: _structure(function.graph) for name, function in model.functions.items()}
     defaults = {name: _attributes(function) for name, function in model.functions.items()}
-    return _structure(model.graph), functions, defaults, model.metadata_props, model.doc_string
+    notes = model.metadata_props, model.doc_string
+    return _inputs(model), _structure(model.graph), functions, defaults, notes
 
 
 def _structure(graph: ir.Graph) -> object:

@@ -62,9 +62,9 @@ def require_replaceable(source: Tree, existing: Tree, options: Options | None) -
         if not holds_fused_nodes(theirs):
             if not likeness.is_plain_copy(ours.model, theirs):  # it may be someone's only original
                 refuse(name, "differs from the one in")
-        elif _is_result_of(ours, theirs, options):
+        elif (recorded := records.origin(theirs)).place == likeness.place_of(ours):
             is_a_result = True
-        else:
+        elif not _has_same_weights(ours, theirs, recorded, options):
             refuse(name, "differs in its weights from the one in")
     changed = []
     for name in existing.others:
@@ -75,7 +75,7 @@ def require_replaceable(source: Tree, existing: Tree, options: Options | None) -
         elif not _may_be_left(name, source):
             refuse(name, "is not from")
     for name in changed:
-        # `restore` has no way to warn of it.
+        # Beside the same weights it could be a fine-tune's adapter. `restore` cannot warn of it.
         if not (options and is_a_result and _is_newer(source.root / name, existing.root / name)):
             refuse(name, "differs from the one in")
     for name in (*source.models, *source.others):
@@ -84,9 +84,10 @@ def require_replaceable(source: Tree, existing: Tree, options: Options | None) -
     return changed
 
 
-def _is_result_of(source: files.Loaded, optimized: ir.Model, options: Options | None) -> bool:
-    recorded, actual = records.origin(optimized), likeness.origin_of(source)
-    if recorded.place == actual.place or recorded.content == actual.content:
+def _has_same_weights(
+    source: files.Loaded, optimized: ir.Model, recorded: records.Origin, options: Options | None
+) -> bool:
+    if recorded.content == likeness.content_of(source):
         return True
     return likeness.holds_same_weights(source.model, optimized, options)
 

@@ -20,7 +20,7 @@ _SOURCE_PLACE, _SOURCE_CONTENT = "glufuse.source_place", "glufuse.source_content
 class Origin(NamedTuple):
     """The SHA-256 digests of the model that another was written from."""
 
-    place: str  # of its path, which retraining does not change
+    place: str  # of its path, which retraining does not change; empty if it was replaced
     content: str  # of its file and its data files
 
 

@@ -53,11 +53,10 @@ OPTIONS = (
         Effect.FLOAT_BEFORE_DEQUANTIZER,
     ),
     Option(
-        "session.qdq_matmulnbits_block_size",
-        lambda value: value != "0",
+        DISABLED_OPTIMIZERS,
+        lambda value: "QDQSelectorActionTransformer" in value,
         Effect.FLOAT_BEFORE_DEQUANTIZER,
     ),
-    Option(DISABLED_OPTIMIZERS, lambda value: "QDQ" in value, Effect.FLOAT_BEFORE_DEQUANTIZER),
     Option(
         OPTIMIZATION_LEVEL,
         lambda value: value in ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC"),

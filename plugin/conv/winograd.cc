@@ -3,10 +3,10 @@
 //
 // The points mix all of a patch's pixels, so a NaN or the rounding error of a huge value would
 // reach results whose windows do not hold it. Such a tile is computed directly instead.
-#include <cmath>
 #include <mutex>
 
 #include "conv/direct.h"
+#include "conv/outlier_guard.h"
 #include "host/workers.h"
 
 namespace glufuse {
@@ -20,25 +20,11 @@ constexpr size_t kWantedTasks = 8;
 // passes/glufuse/tiling/conv.py has the same number.
 constexpr size_t kFewPixels = 25;
 constexpr size_t kMaxBlockTiles = 64;
-// A result's error is up to about 1e-6 of what its patch's largest value adds to a sum. So with
-// this ratio between that value and the largest in the result's own window, it stays under 1e-4.
-constexpr float kMaxContrast = 32;
-// No channel's importance is smaller, and no value times its importance is larger. Then neither
-// the points nor their products overflow.
-constexpr float kMinImportance = 0x1p-20f, kMaxMagnitude = 0x1p80f;
 
 // Its first pixel in the output.
 struct Tile {
   size_t batch, top, left;
 };
-
-// Every window of a tile holds one of the patch's two middle lines. If that is padding, the window
-// also holds the image's nearest line, unless the padding is wide enough for a whole window.
-size_t MiddleLine(const Axis& axis, size_t first, size_t which) {
-  const size_t middle = kFilterSide - 1 + which;
-  if (std::max(axis.before, axis.after) >= kFilterSide || axis.input == 0) return middle;
-  return std::clamp(first + middle, axis.before, axis.before + axis.input - 1) - first;
-}
 
 // What tap `tap` of a filter's line gives to a point.
 double Share(size_t point, size_t tap) {
@@ -61,13 +47,12 @@ class Winograd final : public Convolver {
         most_tiles_(limits.pixels / (kTileSide * kTileSide)),
         weights_(panels_ * kPatchPoints * MatrixFloats()),
         zeros_(filters.channels),
-        importance_(filters.channels + kLineFloats) {
+        guard_(filters) {
     if (most_tiles_ == 0 || ScratchBytes(most_tiles_) > limits.worker_bytes) {
       Fail("the workspace does not hold a tile of " + std::to_string(limits.pixels) + " pixels");
     }
     most_tiles_ = std::min(most_tiles_, kMaxBlockTiles);
     Transform(filters);
-    MeasureImportance(filters);
   }
 
   void Run(Context& context, const Convolution& convolution) const override {
@@ -182,27 +167,6 @@ class Winograd final : public Convolver {
     }
   }
 
-  // A channel's largest weight, as a share of the largest of all.
-  void MeasureImportance(const Filters& filters) {
-    float* importance = importance_.data();
-    float largest = 0;
-    bool are_finite = true;
-    for (size_t column = 0; column < filters.width; ++column) {
-      for (size_t channel = 0; channel < filters.channels; ++channel) {
-        for (size_t tap = 0; tap < filters.area; ++tap) {
-          const float weight = std::abs(filters.At(column, channel, tap));
-          importance[channel] = std::max(importance[channel], weight);
-          are_finite &= std::isfinite(weight);
-        }
-        largest = std::max(largest, importance[channel]);
-      }
-    }
-    for (size_t channel = 0; channel < filters.channels; ++channel) {
-      importance[channel] = std::max(kMinImportance, importance[channel] / largest);
-    }
-    max_magnitude_ = are_finite ? kMaxMagnitude / std::max(1.0f, largest) : -1;
-  }
-
   template <class Body>
   static void ForEachTile(const Window& window, size_t first, size_t count, Body body) {
     const size_t across = CeilDiv(window.x.output, kTileSide);
@@ -229,10 +193,7 @@ class Winograd final : public Convolver {
       set_.conv->copy({nullptr, 0, points + depth_ - kDepthStep, depth_, kDepthStep, kPatchPoints});
     }
     PatchPixels patch;
-    for (size_t i = 0; i < kMiddlePixels; ++i) {
-      patch.middle[i] = MiddleLine(window.y, tile.top, i / 2) * kPatchSide +
-                        MiddleLine(window.x, tile.left, i % 2);
-    }
+    OutlierGuard::FindMiddle(window, tile.top, tile.left, patch);
     Magnitudes largest = {};
     for (size_t i = 0, channel = 0; i < convolution.piece_count; ++i) {
       const Piece piece = convolution.pieces[i];
@@ -246,12 +207,11 @@ class Winograd final : public Convolver {
         }
       }
       patch.channels = piece.channels;
-      patch.importance = importance_.data() + channel;
+      guard_.Weigh(channel, patch);
       set_.conv->to_points(patch, points + channel, depth_, largest);
       channel += piece.channels;
     }
-    const float least = *std::min_element(largest.middle, largest.middle + kMiddlePixels);
-    return largest.patch <= max_magnitude_ && largest.patch <= kMaxContrast * least;
+    return guard_.Allows(largest);
   }
 
   // The sums lie as [point][tile][column].
@@ -296,8 +256,7 @@ class Winograd final : public Convolver {
   size_t depth_, panels_, most_tiles_;
   AlignedFloats weights_;  // [panel][point][channel][column]
   AlignedFloats zeros_;    // a pixel of the padding
-  AlignedFloats importance_;
-  float max_magnitude_ = 0;
+  OutlierGuard guard_;
 };
 
 }  // namespace

@@ -12,6 +12,8 @@ struct Option {
   Effect effect;
 };
 
+constexpr char kQdq[] = "QDQSelectorActionTransformer";
+
 // passes/glufuse/session_options.py has the same rows, and a test holds this table to that one.
 // clang-format off
 constexpr Option kOptions[] = {
@@ -19,8 +21,7 @@ constexpr Option kOptions[] = {
     {"session.disable_prepacking",                Test::kEquals,   "1",    Effect::kFloatActivations},
     {"session.disable_quant_qdq",                 Test::kEquals,   "1",    Effect::kFloatBeforeDequantizer},
     {"session.qdq_matmulnbits_accuracy_level",    Test::kDiffers,  "4",    Effect::kFloatBeforeDequantizer},
-    {"session.qdq_matmulnbits_block_size",        Test::kDiffers,  "0",    Effect::kFloatBeforeDequantizer},
-    {"optimization.disable_specified_optimizers", Test::kContains, "QDQ",  Effect::kFloatBeforeDequantizer},
+    {"optimization.disable_specified_optimizers", Test::kContains, kQdq,   Effect::kFloatBeforeDequantizer},
     {"optimization.enable_gelu_approximation",    Test::kEquals,   "1",    Effect::kApproximateGelu},
     {"session.gqa_value_layout",                  Test::kEquals,   "BNHS", Effect::kTransposedValues},
 };

@@ -77,10 +77,12 @@ struct PatchPixels {
   const float* pixels[kPatchPoints];  // row by row
   size_t middle[kMiddlePixels];       // indices of pixels, of which every window holds one
   size_t channels;
-  const float* importance;  // a positive factor for each channel, padded with a vector
+  // Positive factors for each channel, padded with a vector: for all pixels, and for the middle
+  // ones.
+  const float *peak_weights, *usual_weights;
 };
 
-// The largest magnitudes times their channels' importance. A NaN counts as the largest.
+// The largest magnitudes times those factors. A NaN counts as the largest.
 struct Magnitudes {
   float patch, middle[kMiddlePixels];
 };

@@ -58,12 +58,13 @@ void ToPoints(const PatchPixels& patch, float* points, size_t stride, Magnitudes
           },
           [&](size_t y, Floats value) GLUFUSE_INLINE_LAMBDA { half[y][x] = value; });
     }
-    const Floats importance = Load<Floats>(patch.importance + channel);
-    of_patch = kLarger(of_patch, (Ints)Abs((Floats)of_channels * importance));
+    const Floats peak = Load<Floats>(patch.peak_weights + channel);
+    const Floats usual = Load<Floats>(patch.usual_weights + channel);
+    of_patch = kLarger(of_patch, (Ints)Abs((Floats)of_channels * peak));
     GLUFUSE_UNROLL
     for (size_t i = 0; i < kMiddlePixels; ++i) {
       const Floats value = Read<Float32>(pixels[patch.middle[i]] + channel, lanes);
-      of_middle[i] = kLarger(of_middle[i], (Ints)Abs(value * importance));
+      of_middle[i] = kLarger(of_middle[i], (Ints)Abs(value * usual));
     }
     float* point = points + channel;
     GLUFUSE_UNROLL

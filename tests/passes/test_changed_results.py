@@ -17,7 +17,6 @@ from glufuse.session_options import OPTIMIZATION_LEVEL, OPTIONS, Effect
 
 RELEASE = tuple(map(int, ort.__version__.split(".")[:2]))
 VALUES = {
-    "session.qdq_matmulnbits_block_size": "32",
     "session.gqa_value_layout": "BNHS",
     session_options.DISABLED_OPTIMIZERS: "QDQSelectorActionTransformer",
     OPTIMIZATION_LEVEL: "ORT_ENABLE_BASIC",
@@ -45,13 +44,12 @@ def options_with(option, *, library=False):
 
 def cases(option):
     """Models that it changes, their feeds, and their results under it."""
-    if option.effect in (Effect.FLOAT_ACTIVATIONS, Effect.FLOAT_BEFORE_DEQUANTIZER):
-        is_general = option.effect is Effect.FLOAT_ACTIVATIONS
-        for layer in (DEQUANTIZED, NBITS)[: 1 + is_general]:
-            (x,) = layer.operands(300)
-            yield layer.model(), {"x": x}, [result.astype("f4") for result in layer.exact(x)]
-        return
     pairs = [(GroupQuery().model(), GroupQuery().feeds(1, [16], 16))]
+    if option.effect in (Effect.FLOAT_ACTIVATIONS, Effect.FLOAT_BEFORE_DEQUANTIZER):
+        layers = (
+            (DEQUANTIZED, NBITS) if option.effect is Effect.FLOAT_ACTIVATIONS else [DEQUANTIZED]
+        )
+        pairs = [(layer.model(), {"x": layer.operands(300)[0]}) for layer in layers]
     if option.effect is Effect.APPROXIMATE_GELU:
         originals = gates.glu_model("GeGLU"), Layer(64, (64,), activation="GeGLU").model()
         pairs = [(original, models.draw(original)) for original in originals]
@@ -140,3 +138,30 @@ def test_a_model_that_cannot_be_optimized_again_names_the_option():
     del fused.functions[:]
     with pytest.raises(GlufuseError, match=OPTIONS[0].name):
         glufuse.InferenceSession(fused.SerializeToString(), options_with(OPTIONS[0]))
+
+
+def test_external_initializers_are_refused_for_an_optimized_model():
+    options, value = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.ones(3, "f4"))
+    options.add_external_initializers(["a_weight"], [value])
+    with pytest.raises(GlufuseError, match="add_external_initializers cannot"):
+        glufuse.InferenceSession(models.fuse(NBITS.model())[0].SerializeToString(), options)
+
+
+def test_onnx_runtime_may_save_over_an_optimized_model(tmp_path):
+    layer, path, options = Layer(), tmp_path / "model.onnx", ort.SessionOptions()
+    onnx.save(models.fuse(layer.model())[0], path)
+    options.optimized_model_filepath = str(path)
+    with pytest.warns(UserWarning, match="without their functions"):
+        glufuse.InferenceSession(path, options)
+    (x,) = layer.operands(2)
+    assert models.error(*models.run(onnx.load(path), {"x": x}), *layer.exact(x)) < 1e-5
+
+
+@pytest.mark.parametrize("target", ["sub", "sub/model.onnx"])
+def test_a_configuration_in_a_folder_above(target, tmp_path):
+    options = {"config_entries": {"optimization.enable_gelu_approximation": "1"}}
+    decoder = {"filename": "sub/model.onnx", "session_options": options}
+    (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"decoder": decoder}}))
+    (tmp_path / "sub").mkdir()
+    onnx.save(gates.glu_model("GeGLU"), tmp_path / "sub/model.onnx")
+    assert not glufuse.optimize(tmp_path / target, tmp_path / target).sites

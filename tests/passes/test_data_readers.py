@@ -131,3 +131,9 @@ def test_a_file_that_only_looks_like_our_leftover_stays(tmp_path):
     for _ in range(2):
         glufuse.optimize(tmp_path, tmp_path)
     assert names(tmp_path) == ["in.onnx", DATA, f"{DATA}.next"]
+
+
+def test_a_name_that_no_file_can_have_is_passed_over(tmp_path):
+    (tmp_path / "places.json").write_text(r'{"graph": {"location": "Paris \ud83d"}}')
+    path = save(tmp_path / "model")
+    assert glufuse.optimize(path, path).sites

@@ -2,9 +2,10 @@
 
 import shutil
 
+import onnx
 import pytest
-from support import cli
-from support.files import assert_runs, save, snapshot
+from support import cli, models
+from support.files import BLOCK, assert_runs, save, snapshot
 
 import glufuse
 from glufuse import GlufuseError
@@ -39,7 +40,7 @@ def test_another_fine_tune_is_replaced_only_by_force(command, make, tmp_path):
 @pytest.mark.parametrize("make", [optimize_in_place, optimize_from_elsewhere])
 def test_the_same_weights_may_come_from_anywhere(make, tmp_path):
     path = make(tmp_path / "mine", 0)
-    assert glufuse.optimize(save(tmp_path / "copy").parent, path.parent).sites
+    assert glufuse.optimize(save(tmp_path / "copy").parent, path.parent, skip=["MLP"]).sites
     assert_runs(path)
 
 
@@ -62,3 +63,32 @@ def test_force_keeps_the_files_that_it_need_not_replace(tmp_path):
     glufuse.optimize(save(tmp_path / "in").parent, theirs.parent, force=True)
     assert_runs(theirs, seed=1)
     assert_runs(theirs.with_name("in.onnx"))
+
+
+def test_another_adapter_beside_the_same_weights_is_kept(tmp_path):
+    for name in ("mine", "other"):
+        save(tmp_path / name).with_name("tuned.onnx_adapter").write_text(name)
+    glufuse.optimize(tmp_path / "mine", tmp_path / "mine")
+    with pytest.raises(GlufuseError, match=r"tuned\.onnx_adapter', which differs"):
+        glufuse.optimize(tmp_path / "other", tmp_path / "mine")
+
+
+@pytest.mark.parametrize(
+    "heads",
+    [
+        ("z = LeakyRelu<alpha=0.1>(y)", "z = LeakyRelu<alpha=0.2>(y)"),
+        ("z = Gather<axis=1>(y, first)", "z = Gather<axis=1>(y, second)"),
+    ],
+)
+def test_without_a_record_all_of_the_model_is_compared(heads, tmp_path):
+    constants = BLOCK.constants | {"first": [0], "second": [1]}
+    mine, other = (
+        models.parse("(T[N,32] x) => (T[N,?] z)", f"{BLOCK.body} {head}", constants)
+        for head in heads
+    )
+    for name, model in (("mine", models.fuse(mine)[0]), ("other", other), ("same", mine)):
+        (tmp_path / name).mkdir()
+        onnx.save(model, tmp_path / name / "model.onnx")
+    with pytest.raises(GlufuseError, match="differs in its weights"):
+        glufuse.optimize(tmp_path / "other", tmp_path / "mine")
+    assert glufuse.optimize(tmp_path / "same", tmp_path / "mine").sites

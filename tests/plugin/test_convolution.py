@@ -103,6 +103,21 @@ def test_a_channel_on_another_scale_hides_no_outlier(kernel):
     assert_outliers_stay_in_their_windows(layer, kernel, feeds, np.s_[:, 1, 5, 5], 1e5)
 
 
+@pytest.mark.parametrize("cause", ["weights", "channel"])
+def test_one_large_filter_hides_no_outlier_from_the_others(kernel, cause):
+    layer = ConvLayer((8,), 10 + len(cause), (3, 3), pads=SAME, curve="none")
+    feeds = layer.feeds(12, 12, batch=1)
+    if cause == "weights":
+        layer.constants["w"][0, 0] *= 1e4
+    else:
+        layer.constants["w"][1:, 0] = 0
+        feeds["x0"][:, 0] *= 1e4
+    feeds["x0"][:, 1, 5, 5] = 1e5
+    moved = layer.run(kernel, feeds).output - channels_last(layer.exact(feeds))
+    moved[:, 4:7, 4:7] = 0
+    assert np.abs(moved[..., 1:]).max() < 1e-4
+
+
 def test_outliers_give_the_same_bits_within_any_workspace(kernel):
     layer = ConvLayer((16,), 70, (3, 3), pads=SAME, residual=True)
     feeds = layer.feeds(18, 21)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from glufuse import session_options
 from glufuse.clients import json_text
 from glufuse.clients.json_text import Keys
 from glufuse.errors import GlufuseError, first_line, writing
-from glufuse.files import copying, folders
+from glufuse.files import copying, folders, references
 from glufuse.runtime.library import LIBRARY_NAMES, copy_library
 
 CONFIG = "genai_config.json"
@@ -151,13 +152,22 @@ def config_of(model: Path) -> Config | None:
         return None
 
 
+def config_naming(model: Path) -> Config | None:
+    """The nearest one, beside the model or above it, that runs this model."""
+    for folder in folders.entry(model).parents:
+        with contextlib.suppress(GlufuseError):
+            if (config := Config(folder)).names(model):
+                return config
+    return None
+
+
 def _filenames(part: dict[str, Any]) -> list[str]:
     """Some kinds of model have several in one section, under keys such as `encoder_filename`."""
     names = [str(part["filename"])] if "filename" in part else []
     for key, name in part.items():
         if key.endswith("_filename") and str(name).lower().endswith(".onnx"):
             names.append(name)
-    return [name for name in names if "\0" not in name]
+    return [name for name in names if references.is_a_path(name)]
 
 
 def _entries(options: dict[str, Any]) -> dict[str, str]:

@@ -42,7 +42,7 @@ def in_stream(file: BinaryIO) -> set[str]:
         # It is no model after all, or a damaged one that still names some.
         with contextlib.suppress(DecodeError, RecursionError):
             _walk(file, size, onnx.ModelProto.DESCRIPTOR, found)
-    return {name for name in found if "\0" not in name}
+    return set(filter(is_a_path, found))
 
 
 def in_any_format(path: Path) -> set[str]:
@@ -54,7 +54,15 @@ def in_any_format(path: Path) -> set[str]:
             return in_stream(file)
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
             quoted = set(_LOCATION_IN_TEXT.findall(text))
-    return {name for string in quoted for name in _unquoted(string) if "\0" not in name}
+    return {name for string in quoted for name in _unquoted(string) if is_a_path(name)}
+
+
+def is_a_path(name: str) -> bool:
+    """Whether a file could have this name."""
+    try:
+        return b"\0" not in os.fsencode(name)
+    except UnicodeError:
+        return False
 
 
 def _unquoted(string: bytes) -> Iterator[str]:

@@ -100,9 +100,17 @@ class CallerOptions:
 
     def require_none_replaced(self, absorbed: Sequence[str]) -> None:
         """ONNX Runtime ignores a replacement for a constant that a model no longer has."""
-        replaced = None
-        with contextlib.suppress(GlufuseError):  # it rejects external initializers that it lacks
+        if "1" in map(
+            self.entry, _WRITE_A_MODEL
+        ):  # the probe would be written in the model's place
+            return
+        try:
             replaced = self._find_replaced(absorbed, ())
+        except GlufuseError as error:
+            raise OptionError(
+                "add_external_initializers cannot be used with an optimized model, whose fused "
+                "nodes hold weights of their own; open the original model instead"
+            ) from error
         if replaced:
             raise OptionError(
                 f"add_initializer cannot replace '{replaced}', which this optimized model holds "
@@ -129,7 +137,7 @@ class CallerOptions:
         level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
         with (
             tempfile.TemporaryDirectory() as folder,
-            self.quietly(graph_optimization_level=level) as options,
+            self.quietly(graph_optimization_level=level, optimized_model_filepath="") as options,
         ):
             (path := Path(folder, "probe.onnx")).write_bytes(_model(nodes, stored, outputs))
             try:

@@ -1,0 +1,32 @@
+// Decides whether a patch is even enough for Winograd's method.
+//
+// A result's error grows with the largest value of the whole patch. Its usual size follows from the
+// values in its own window, which holds one of the patch's four middle pixels. So the guard
+// compares the two, and weighs each channel by how much the filters make of it.
+#pragma once
+
+#include "conv/problem.h"
+
+namespace glufuse {
+
+class OutlierGuard {
+ public:
+  explicit OutlierGuard(const Filters& filters);
+
+  // For the tile whose first pixel in the output is at `top` and `left`.
+  static void FindMiddle(const Window& window, size_t top, size_t left, PatchPixels& patch);
+  // For a patch's channels from this one on.
+  void Weigh(size_t channel, PatchPixels& patch) const {
+    patch.peak_weights = peak_weights_.data() + channel;
+    patch.usual_weights = usual_weights_.data() + channel;
+  }
+  bool Allows(const Magnitudes& largest) const;
+
+ private:
+  // A filter's share for a channel is its largest weight there, over its largest of all. These are
+  // the maximum and the median of the shares, over the filters.
+  std::vector<float> peak_weights_, usual_weights_;
+  float max_magnitude_;
+};
+
+}  // namespace glufuse
