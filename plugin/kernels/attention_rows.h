@@ -1,8 +1,7 @@
 // Moving rows of queries, keys and values: converted, rotated or transposed.
 #pragma once
 
-#include "kernels/attention_table.h"
-#include "kernels/simd.h"
+#include "kernels/attention_products.h"
 
 namespace glufuse {
 namespace {
@@ -47,14 +46,19 @@ void CopyRowsAs(const RowCopy& copy) {
   const Floats factor = Splat(copy.factor);
   const size_t depth = copy.depth;
   const bool pads = copy.pads, is_all_rotated = 2 * copy.rotation.pairs == depth && !pads;
+  const size_t count = is_all_rotated ? 0 : depth;
   for (size_t row = 0; row < copy.rows; ++row) {
     const auto* from = reinterpret_cast<const typename From::Element*>(
         static_cast<const char*>(copy.from) + row * copy.from_stride);
     auto* to =
         reinterpret_cast<typename To::Element*>(static_cast<char*>(copy.to) + row * copy.to_stride);
-    ForEachVector(is_all_rotated ? 0 : depth, [=](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+    const auto move = [=](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
       Write<To>(Read<From>(from + i, lanes) * factor, to + i, pads ? kLanes : lanes);
-    });
+    };
+    // A loop over single vectors is so short that its alignment in the code decides its speed.
+    Repeat<kUnrolled>(count / kLanes,
+                      [&](size_t v) GLUFUSE_INLINE_LAMBDA { move(v * kLanes, kLanes); });
+    if (count % kLanes) move(count / kLanes * kLanes, count % kLanes);
     if (copy.rotation.pairs) Rotate<From, To>(copy.rotation, row, from, factor, to);
   }
 }

@@ -94,6 +94,7 @@ void WeighRows(const Weighing& tile, size_t rows, size_t vectors) {
 // The part of the results and of the next queries that goes with one register tile.
 GLUFUSE_INLINE void FetchShare(const WeighingAhead& ahead, size_t top, size_t rows, size_t left,
                                size_t width, size_t depth) {
+  if (ahead.results.bytes == 0) return;
   const auto fetch = [&](const RowsAhead& some) GLUFUSE_INLINE_LAMBDA {
     const size_t begin = left * sizeof(float);
     const size_t end =
