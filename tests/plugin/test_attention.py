@@ -8,6 +8,7 @@ from support.attention import LOWEST, Spelled
 from support.driver import KernelError
 
 from glufuse import tiling
+from glufuse.runtime import library
 
 ALL_MASKS = ("bias", "keep", "mask")
 # Around the limits of a few rows, of vectors and tiles of queries, and of tiles and parts of keys.
@@ -61,6 +62,7 @@ def test_many_queries_on_few_keys(kernel, depths, masks):
         assert first.output.tobytes() == second.output.tobytes()
 
 
+@pytest.mark.skipif(not library.loads(23), reason="this ONNX Runtime lacks the op")
 @pytest.mark.parametrize("kind", [np.float32, bool])
 @pytest.mark.parametrize("queries", [2, 20])
 def test_the_standard_op_judges_a_hidden_row_by_its_mask_alone(kind, queries):

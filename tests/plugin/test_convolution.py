@@ -103,9 +103,10 @@ def test_a_channel_on_another_scale_hides_no_outlier(kernel):
     assert_outliers_stay_in_their_windows(layer, kernel, feeds, np.s_[:, 1, 5, 5], 1e5)
 
 
-@pytest.mark.parametrize("cause", ["weights", "channel"])
-def test_one_large_filter_hides_no_outlier_from_the_others(kernel, cause):
-    layer = ConvLayer((8,), 10 + len(cause), (3, 3), pads=SAME, curve="none")
+@pytest.mark.parametrize(("cause", "width"), [("weights", 17), ("channel", 18)])
+def test_one_large_filter_hides_no_outlier_from_the_others(kernel, cause, width):
+    """Equal layers share a fused model, so each has a width of its own."""
+    layer = ConvLayer((8,), width, (3, 3), pads=SAME, curve="none")
     feeds = layer.feeds(12, 12, batch=1)
     if cause == "weights":
         layer.constants["w"][0, 0] *= 1e4

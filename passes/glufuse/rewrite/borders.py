@@ -30,6 +30,8 @@ def shield_borders(model: ir.Model, facts: Facts, original: Collection[ir.Node])
     for node in facts.nodes:
         if node in original or op_name(node) != "Transpose":
             continue
+        if facts.dtype(node.outputs[0]) != ops.FLOAT32:  # it has come out of a function
+            continue
         order = tuple(node.attributes.get_ints("perm", ()))
         if order == layouts.TO_FIRST and node in above_hazard:
             _shield_output(facts, node, names)
