@@ -95,6 +95,16 @@ def test_winograd_keeps_an_outlier_in_its_windows(kernel, pads, value):
         assert_outliers_stay_in_their_windows(layer, kernel, feeds, places, value)
 
 
+def test_only_the_squares_around_an_outlier_are_computed_directly(kernel):
+    """The two methods round differently. A small budget leaves no room for Winograd's."""
+    layer = ConvLayer((16,), 16, (3, 3), pads=SAME)
+    feeds = layer.feeds(12, 12, batch=1)
+    feeds["x0"][0, 0, 4, 6] = 1e4
+    guarded, direct = (layer.run(kernel, feeds, workspace_budget=b).output for b in (None, 2000))
+    is_direct = (guarded == direct).reshape(3, 4, 3, 4, -1).all((1, 3, 4))
+    assert np.argwhere(is_direct).tolist() == [[0, 1], [1, 1]]
+
+
 def test_a_channel_on_another_scale_hides_no_outlier(kernel):
     layer = ConvLayer((8,), 9, (3, 3), pads=SAME, curve="none")
     layer.constants["w"][:, 0] *= 1e-5
