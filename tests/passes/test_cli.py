@@ -16,7 +16,7 @@ LLAMA = ROOT / "models/exports/llama_fp16.dynamo.onnx"
 
 def test_optimize_and_inspect_print_one_report(tmp_path):
     flags = ["--skip", "MLP", "--skip", "Linear", "--workspace-budget", "1536"]
-    flags += ["--dim", "seq=9", "--dim", "batch=2"]
+    flags += ["--dim", "seq=9", "--dim", "batch=2", "--everywhere"]
     written = cli.glufuse("optimize", LLAMA, "out.onnx", *flags, cwd=tmp_path)
     assert (written.returncode, written.stderr) == (0, "")
     rows = [line.split() for line in written.stdout.splitlines()]
@@ -54,7 +54,7 @@ def test_names_from_a_model_stay_plain_text(tmp_path):
 
 def test_progress_shows_on_a_terminal():
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "glufuse", "inspect", LLAMA]
+    command = [sys.executable, "-m", "glufuse", "inspect", LLAMA, "--everywhere"]
     subprocess.run(
         command,
         stdout=subprocess.DEVNULL,

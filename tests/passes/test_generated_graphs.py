@@ -94,7 +94,11 @@ def check_outliers(graph, fused, feeds, expected, allowed):
         is_untouched = np.all([result[index] == wanted for result in results], axis=0)
         if wanted.ndim > 1:  # by whole rows or pixels, since one value may only have saturated
             is_untouched &= is_untouched.all(axis=1, keepdims=True)
-        for value, outputs in zip(OUTLIERS, actual, strict=True) if limit is not None else ():
+        for value, spoiled, outputs in zip(OUTLIERS, cases, actual, strict=True):
+            # ONNX Runtime rounds a NaN to 8 bits as if it were a number. We pass it on.
+            is_swallowed = graph.plan.quantizes and not np.isfinite(largest(spoiled["rows"]))
+            if limit is None or is_swallowed:
+                continue
             moved = (outputs[index].astype(float) - wanted.astype(float))[is_untouched]
             assert largest(moved) <= limit, f"output {index}, with {value} in the input"
             count += moved.size
