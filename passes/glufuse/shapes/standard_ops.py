@@ -80,7 +80,8 @@ def infer(
     inputs = _with_implied_rank(node.op_type, inputs)
     types, data = {}, {}
     for index, (name, known) in enumerate(zip(node.input, inputs, strict=True)):
-        types[name] = _to_proto(known, may_be_shape=index > 0 or len(inputs) == 1)
+        may_be_shape = (index > 0 or len(inputs) == 1) and node.op_type != "Gather"
+        types[name] = _to_proto(known, may_be_shape=may_be_shape)
         if (array := known.constant) is not None and not known.is_rough:
             data[name] = onnx.numpy_helper.from_array(array, name)
     types.pop("", None)
