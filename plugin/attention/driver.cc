@@ -185,7 +185,12 @@ class Division {
   bool GivesZeros(size_t batch, size_t head, size_t query, const Partial& partial) const {
     if (problem_.visibility.keys == 0) return true;
     if (problem_.guard == Guard::kNanRows) return !(partial.sum > 0);
-    return problem_.guard == Guard::kHiddenRows && IsMaskedOut(batch, head, query);
+    if (problem_.guard != Guard::kHiddenRows) return false;
+    // GroupQueryAttention has no masks, so its scores decide. A NaN is passed on.
+    if (!problem_.keep.data && !problem_.mask.data) {
+      return partial.maximum == -FLT_MAX && !std::isnan(partial.sum);
+    }
+    return IsMaskedOut(batch, head, query);
   }
 
   // partial_of(row) gives a row's result. The rows' values lie `stride` apart from `values` on.
