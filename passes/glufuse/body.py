@@ -13,6 +13,7 @@ from glufuse.shapes.known import Array
 
 # From these opsets on, an op takes its axes as an input.
 _AXES_AS_INPUT = {"ReduceMax": 18, "ReduceMean": 18, "Unsqueeze": 13}
+_FIRST_OPSET_WITH_ALLOWZERO = 14
 
 
 class Reference(NamedTuple):
@@ -64,6 +65,11 @@ class Body(ir.tape.Tape):
         if self.opset < _AXES_AS_INPUT[op_type]:
             return self.op(op_type, [x], {"axes": list(axes)})
         return self.op(op_type, [x, self.integers(axes)])
+
+    def reshape_to(self, x: ir.Value, shape: ir.Value) -> ir.Value:
+        """A zero in the shape means an empty axis, where the opset can say so."""
+        zeros = {"allowzero": 1} if self.opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
+        return self.Reshape(x, shape, **zeros)
 
     def widen(self, x: ir.Value) -> ir.Value:
         return self.Cast(x, to=int(ops.FLOAT32))

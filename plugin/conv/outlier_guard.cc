@@ -11,7 +11,6 @@ constexpr float kMaxContrast = 32;
 // No channel's weight is smaller, and no value times that weight is larger. Then neither the points
 // nor their products overflow.
 constexpr float kMinWeight = 0x1p-20f, kMaxMagnitude = 0x1p80f;
-constexpr size_t kFilterSide = kPatchSide - kTileSide + 1;
 
 // Every window of a tile holds one of the patch's two middle lines. If that is padding, the window
 // also holds the image's nearest line, unless the padding is wide enough for a whole window.

@@ -12,7 +12,6 @@
 namespace glufuse {
 namespace {
 
-constexpr size_t kFilterSide = 3;
 // It keeps the 36 points, and a product's rows, out of each other's cache sets.
 constexpr size_t kSkew = kCacheLine / sizeof(float);
 constexpr size_t kWantedTasks = 8;

@@ -68,6 +68,7 @@ using Slide = void (*)(const WindowLine&);
 // Winograd's F(4x4, 3x3) on the points 0, +-kNear, +-kFar and infinity. These two lose less to
 // rounding than 1 and 2, and their powers are exact.
 constexpr size_t kPatchSide = 6, kTileSide = 4, kPatchPoints = kPatchSide * kPatchSide;
+constexpr size_t kFilterSide = kPatchSide - kTileSide + 1;
 constexpr float kNear = 0.625f, kFar = 1.5f;
 
 constexpr size_t kMiddlePixels = 4;

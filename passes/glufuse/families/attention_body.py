@@ -13,8 +13,6 @@ from glufuse.body import Body, Reference
 from glufuse.families.heads import DEPTH, HEAD, POSITION
 from glufuse.families.site import Inputs
 
-_FIRST_OPSET_WITH_ALLOWZERO = 14
-
 
 class Causal(enum.IntEnum):
     """Where the first query stands among the keys. None sees a later one."""
@@ -68,8 +66,7 @@ def _stretch(op: Body, x: ir.Value, like: ir.Value, axis: int) -> ir.Value:
 def _repeat(op: Body, x: ir.Value, query: ir.Value) -> ir.Value:
     def repeat(op: Body, sizes: ir.Value) -> ir.Value:
         copies = op.Expand(op.along("Unsqueeze", x, [HEAD]), sizes)
-        zeros = {"allowzero": 1} if op.opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
-        return op.Reshape(copies, op.Mul(op.Shape(x), sizes), **zeros)
+        return op.reshape_to(copies, op.Mul(op.Shape(x), sizes))
 
     def as_stated(op: Body) -> ir.Value:
         return repeat(op, op.parameter("repeated_sizes"))

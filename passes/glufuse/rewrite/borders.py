@@ -17,7 +17,6 @@ from glufuse.body import Body
 from glufuse.facts import Facts, optional
 from glufuse.graphs import Names, bypass, op_name, remove_unused, substitute
 
-_FIRST_OPSET_WITH_ALLOWZERO = 14
 _PUSHED_THROUGH = {*layouts.POINTWISE, "Concat", "Slice", "Split", "Transpose"}
 _NOT_PUSHED_THROUGH = {"Constant", "Conv", "ConvTranspose", "Flatten", "Shape"}
 
@@ -91,8 +90,7 @@ def _behind_barrier(node: ir.Node) -> ir.Value | None:
 
 def _barrier(facts: Facts, image: ir.Value, names: Names) -> Body:
     op = Body(facts.opsets[""])
-    zeros = {"allowzero": 1} if op.opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
-    result = op.Reshape(op.Flatten(image), op.Shape(image), **zeros)
+    result = op.reshape_to(op.Flatten(image), op.Shape(image))
     names.assign(op.nodes, f"{image.name}.border")
     result.dtype = ops.FLOAT32
     result.shape = ir.Shape(facts.shape(image) or [None] * layouts.RANK)
