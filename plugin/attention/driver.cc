@@ -104,7 +104,7 @@ class Division {
       cache.Fill(kernels_, rows.batch, rows.first_head / group_,
                  {keys.begin, part + 1 < parts_ ? keys.end : cache.present.positions});
     }
-    QueryTile queries(set_, problem_, rows, layout_, scratch, last_unit == unit + 1);
+    QueryTile queries(set_, problem_, rows, layout_, scratch, last_unit == unit + 1, parts_ == 1);
     if (layout_ == Layout::kFewKeys) last_unit = unit + 1;
     queries.Attend(keys);
     if (queries.is_finished()) return;

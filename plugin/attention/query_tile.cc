@@ -89,7 +89,7 @@ Layout QueryTile::LayoutFor(const AttentionKernels& kernels, const Problem& prob
 }
 
 QueryTile::QueryTile(const InstructionSet& set, const Problem& problem, const QueryRows& rows,
-                     Layout layout, float* scratch, bool keeps_keys)
+                     Layout layout, float* scratch, bool keeps_keys, bool has_all_keys)
     : kernels_(*set.attention),
       multiply_(set.floats->dense.multiply),
       problem_(problem),
@@ -117,8 +117,8 @@ QueryTile::QueryTile(const InstructionSet& set, const Problem& problem, const Qu
   FetchAhead(rows);
   if (layout != Layout::kFewKeys) ReadQueries(rows);
   if (layout == Layout::kFewKeys && !keeps_keys) PackKeys();
-  const bool is_one_step = problem.visibility.keys <= kKeyTile;
-  if (is_one_step && !is_few && !transposes_sums_ && rows.group == 1 && IsInPlace(problem.result)) {
+  if (has_all_keys && !is_few && !transposes_sums_ && rows.group == 1 &&
+      IsInPlace(problem.result)) {
     results_ =
         reinterpret_cast<float*>(problem.result.At(rows.batch, rows.first_head, rows.rows.begin));
   }
@@ -259,10 +259,11 @@ void QueryTile::AttendFrom(Span keys) {
 void QueryTile::Restart() {
   std::fill_n(running_.maxima, kMostQueryRows, -FLT_MAX);
   std::fill_n(running_.sums, kMostQueryRows, 0.0f);
-  has_sums_ = false;
+  has_sums_ = is_finished_ = false;
 }
 
 void QueryTile::Sweep(Span keys) {
+  last_key_end_ = keys.end;
   for (size_t first = keys.begin; first < keys.end; first += step_) {
     const Span tile{first, std::min(first + step_, keys.end)};
     const Ranges ranges = RangesOf(tile);
@@ -295,16 +296,18 @@ void QueryTile::Weigh(Span tile) {
   ahead_.values = Ahead(problem_.value, values_, tile.begin + kKeysAhead);
   if (transposes_sums_) return kernels_.weigh_transposed(scores_, values, decays, sums_, ahead_);
   float factors[kMostQueryRows];
-  is_finished_ = results_ != nullptr;
-  for (size_t row = 0; results_ && row < scores_.rows; ++row) {
-    is_finished_ &= Row(row).is_ordinary();
+  is_finished_ = results_ && tile.end == last_key_end_;
+  for (size_t row = 0; is_finished_ && row < scores_.rows; ++row) {
+    is_finished_ = Row(row).is_ordinary();
     factors[row] = 1 / running_.sums[row];
   }
-  const size_t result_stride = problem_.result.position_stride / sizeof(float);
-  const Totals totals = is_finished_ ? Totals{results_, result_stride, nullptr, factors}
-                                     : Totals{sums_, sum_stride_, decays, nullptr};
-  const bool has_spare = IsInPlace(problem_.value) && layout_ != Layout::kFewKeys;
-  kernels_.weigh(scores_, values, totals, ahead_, has_spare ? staged_ : nullptr);
+  Totals totals{sums_, sum_stride_, decays, nullptr, sums_, sum_stride_};
+  if (is_finished_) {
+    totals.factors = factors;
+    totals.out = results_;
+    totals.out_stride = problem_.result.position_stride / sizeof(float);
+  }
+  kernels_.weigh(scores_, values, totals, ahead_);
 }
 
 void QueryTile::Confine(Span tile) {

@@ -54,9 +54,10 @@ class QueryTile {
   // It does not depend on the plan, since the layouts round differently.
   static Layout LayoutFor(const AttentionKernels& kernels, const Problem& problem, size_t group);
 
-  // With `keeps_keys`, the last tile in this scratch had the same keys.
+  // With `keeps_keys`, the last tile in this scratch had the same keys. With `has_all_keys`, no
+  // other tile has a part of these queries' keys.
   QueryTile(const InstructionSet& set, const Problem& problem, const QueryRows& rows, Layout layout,
-            float* scratch, bool keeps_keys);
+            float* scratch, bool keeps_keys, bool has_all_keys);
 
   // Over those of its keys that lie in this part of all of them, which starts on a tile.
   void Attend(Span part);
@@ -99,7 +100,8 @@ class QueryTile {
   FloatRows queries_;
   float *sums_, *staged_;
   size_t sum_stride_;
-  size_t step_;  // keys at a time
+  size_t step_;              // keys at a time
+  size_t last_key_end_ = 0;  // of the current sweep
   bool may_skip_;
   bool has_sums_ = false, is_finished_ = false;
   bool transposes_sums_;  // until Attend ends, they lie as [depth][query]

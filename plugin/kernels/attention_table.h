@@ -55,12 +55,14 @@ struct WeighingAhead {
   RowsAhead results, next_queries;
 };
 
-// For each query, totals = (totals * decay + weights . values) * factor.
+// For each query, out = (data * decay + weights . values) * factor.
 struct Totals {
   float* data;
   size_t stride;
   const float* decays;   // or null, and the earlier totals are not read
   const float* factors;  // or null. Only for many rows.
+  float* out;            // `data` again, unless there are factors
+  size_t out_stride;
 };
 
 // A mask's entries for one tile: float32, or bytes that are 0 or 1.
@@ -124,10 +126,8 @@ struct AttentionKernels {
   void (*confine)(const Scores&, const Windows&);
   // Turns the scores into weights.
   void (*soften)(const Scores&, RunningSoftmax&);
-  // For many rows the values' depth must be whole vectors, and `spare` is null or room to copy the
-  // values to.
-  void (*weigh)(const Scores&, const FloatRows& values, const Totals&, const WeighingAhead&,
-                float* spare);
+  // For many rows the values' depth must be whole vectors.
+  void (*weigh)(const Scores&, const FloatRows& values, const Totals&, const WeighingAhead&);
   // The same for many rows and any depth. The totals lie like the weights, as [depth][query].
   void (*weigh_transposed)(const Scores&, const FloatRows& values, const float* decays, float* sums,
                            const WeighingAhead&);

@@ -6,13 +6,14 @@
 namespace glufuse {
 namespace {
 
-// Up to this size, reading all the values for each register tile of rows beats copying them.
-constexpr size_t kCachedValueBytes = 64 << 10;
+// Half of a small L1 cache. Up to this size, reading all the values for each register tile of rows
+// beats copying them.
+constexpr size_t kCachedValueBytes = 16 << 10;
 
 struct Weighing {
   const float *weights, *values, *decays, *factors;
-  float *sums, *copy;
-  size_t keys, weight_stride, value_stride, sum_stride;
+  float *sums, *out, *copy;  // `out` is only for many rows
+  size_t keys, weight_stride, value_stride, sum_stride, out_stride;
   uintptr_t ahead;
   size_t ahead_stride;
 };
@@ -55,14 +56,15 @@ GLUFUSE_INLINE void WeighInline(const Weighing& tile) {
   const float* const decays = tile.decays;
   float* const totals = tile.sums;
   const float* const factors = IsFew ? nullptr : tile.factors;
-  const size_t stride = tile.sum_stride;
+  float* const out = IsFew ? totals : tile.out;
+  const size_t stride = tile.sum_stride, out_stride = IsFew ? stride : tile.out_stride;
   GLUFUSE_UNROLL
   for (size_t row = 0; row < Rows; ++row) {
     GLUFUSE_UNROLL
     for (size_t v = 0; v < Vectors; ++v) {
-      float* total = totals + row * stride + v * kLanes;
+      const float* total = totals + row * stride + v * kLanes;
       const Floats sum = NextTotal(sums[row][v], decays ? decays + row : nullptr, total);
-      Store(factors ? sum * factors[row] : sum, total);
+      Store(factors ? sum * factors[row] : sum, out + row * out_stride + v * kLanes);
     }
   }
 }
@@ -111,15 +113,17 @@ GLUFUSE_INLINE void FetchShare(const WeighingAhead& ahead, size_t top, size_t ro
 
 template <bool IsFew>
 void WeighAll(const Scores& weights, const FloatRows& values, const Totals& totals,
-              const WeighingAhead& all_ahead, float* spare) {
+              const WeighingAhead& all_ahead) {
   const RowsAhead ahead = all_ahead.values;
   // Values that lie far apart, or across cache lines, push each other out of the L1 cache. So a
   // strip's first tile, which is then a full one, copies the strip for the others.
-  const bool copies = !IsFew && spare && weights.rows >= 2 * kWeighedRows;
+  const bool copies = !IsFew && weights.rows >= 2 * kWeighedRows;
+  alignas(kCacheLine) float spare[IsFew ? 1 : kKeyTile * kValueVectors * kLanes];
   Weighing tile;
   tile.keys = weights.keys;
   tile.weight_stride = weights.stride;
   tile.sum_stride = totals.stride;
+  tile.out_stride = totals.out_stride;
   size_t fetched = 0;
   for (size_t left = 0, width; left < values.depth; left += width) {
     const size_t vectors =
@@ -137,6 +141,7 @@ void WeighAll(const Scores& weights, const FloatRows& values, const Totals& tota
       tile.decays = totals.decays ? totals.decays + top : nullptr;
       tile.factors = totals.factors ? totals.factors + top : nullptr;
       tile.sums = totals.data + top * totals.stride + left;
+      tile.out = totals.out + top * totals.out_stride + left;
       // Once all is fetched, a tile asks for what it has already.
       const bool fetches = fetched < wanted;
       tile.ahead = fetches ? ahead.address + fetched : reinterpret_cast<uintptr_t>(weights.values);
@@ -164,7 +169,7 @@ __attribute__((noinline)) void WeighStrips(Weighing tile, size_t strips, RowsAhe
     }
     WeighInline<false, false, kWeighedRows, kValueVectors>(tile);
     tile.values += kWidth;
-    tile.sums += kWidth;
+    tile.out += kWidth;
   }
 }
 
@@ -177,7 +182,8 @@ void WeighInOrder(const Scores& weights, const FloatRows& values, const Totals& 
   tile.keys = weights.keys;
   tile.weight_stride = weights.stride;
   tile.value_stride = values.stride;
-  tile.sum_stride = totals.stride;
+  tile.sums = totals.data;
+  tile.out_stride = totals.out_stride;
   tile.ahead = reinterpret_cast<uintptr_t>(weights.values);
   for (size_t top = 0; top < weights.rows; top += kWeighedRows) {
     const size_t rows = Least(kWeighedRows, weights.rows - top);
@@ -186,7 +192,7 @@ void WeighInOrder(const Scores& weights, const FloatRows& values, const Totals& 
     tile.factors = totals.factors + top;
     const auto move_to = [&](size_t left) {
       tile.values = values.data + left;
-      tile.sums = totals.data + top * totals.stride + left;
+      tile.out = totals.out + top * totals.out_stride + left;
     };
     RowsAhead results = ahead.results, queries = ahead.next_queries;
     results.address += (top + kWeighedRows) * results.stride;
@@ -264,17 +270,18 @@ void WeighFew(const Scores& weights, const FloatRows& values, Totals totals, Row
     some.values += first;
     some.keys = Least(step, weights.keys - first);
     WeighAll<true>(some, {values.data + first * values.stride, values.stride, values.depth}, totals,
-                   {{ahead.address + first * ahead.stride, ahead.stride, ahead.bytes}, {}, {}},
-                   nullptr);
+                   {{ahead.address + first * ahead.stride, ahead.stride, ahead.bytes}, {}, {}});
     totals.decays = kNoDecays;
   }
 }
 
 void Weigh(const Scores& weights, const FloatRows& values, const Totals& totals,
-           const WeighingAhead& ahead, float* spare) {
+           const WeighingAhead& ahead) {
   const bool stay_cached = weights.keys * values.stride * sizeof(float) <= kCachedValueBytes;
-  if (totals.factors && stay_cached) return WeighInOrder(weights, values, totals, ahead);
-  if (!weights.is_few) return WeighAll<false>(weights, values, totals, ahead, spare);
+  if (totals.factors && !totals.decays && stay_cached) {
+    return WeighInOrder(weights, values, totals, ahead);
+  }
+  if (!weights.is_few) return WeighAll<false>(weights, values, totals, ahead);
   const size_t whole = values.depth > kLanes ? values.depth / kLanes * kLanes : 0;
   if (whole) WeighFew(weights, {values.data, values.stride, whole}, totals, ahead.values);
   if (whole < values.depth) WeighLastVector(weights, values, whole, totals);

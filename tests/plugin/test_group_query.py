@@ -142,3 +142,14 @@ def test_lengths_and_shapes_that_do_not_fit(any_kernel, changes, cause):
         feeds[name] = np.zeros(change, np.float32) if is_shape else np.array(change, np.int32)
     with pytest.raises(KernelError, match=cause):
         variant.run(any_kernel, feeds)
+
+
+@pytest.mark.parametrize(("queries", "length"), [(1, 70), (20, 20), (70, 70)])
+def test_a_query_whose_scores_are_all_minus_infinity_gives_zeros(kernel, queries, length):
+    variant = GroupQuery(2, 2, 32)
+    feeds = variant.feeds(queries, [length], length - queries)
+    for name in ("k", "past_k"):
+        feeds[name] = np.abs(feeds[name]) + 1
+    expected = variant.exact(feeds)[0]
+    feeds["q"][0, -1], expected[0, -1] = -np.inf, 0
+    np.testing.assert_allclose(variant.run(kernel, feeds).outputs[0], expected, 1e-5, 1e-5)
