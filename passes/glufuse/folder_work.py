@@ -47,9 +47,13 @@ class FolderWork:
                     self.warnings.append(
                         f"'{destination / name}' is replaced by the input's newer one"
                     )
-        for model in self.tree.models if destination and len(self.tree.models) > 1 else ():
-            with naming(model):
-                self.load(model)
+        self._contents: dict[Path, str] = {}
+        if destination and len(self.tree.models) > 1:
+            for model in self.tree.models:
+                with naming(model):
+                    loaded = self.load(model)
+                if options and not self._is_in_place:
+                    self._contents[model] = likeness.content_of(loaded)
 
     @contextlib.contextmanager
     def started(self) -> Iterator[None]:
@@ -119,7 +123,9 @@ class FolderWork:
             if is_fused and not records.origin(loaded.model).content:
                 records.set_origin(loaded.model, records.Origin("", likeness.content_of(loaded)))
         elif is_fused:
-            origin = records.Origin(likeness.place_of(loaded), likeness.content_of(loaded))
+            content = self._contents.get(model) or likeness.content_of(loaded)
+            siblings = tuple(digest for name, digest in self._contents.items() if name != model)
+            origin = records.Origin(likeness.place_of(loaded), content, siblings)
             records.set_origin(loaded.model, origin)
         elif not has_changed and self._copy(model, loaded, self._root):
             return []

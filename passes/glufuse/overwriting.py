@@ -52,20 +52,25 @@ def require_replaceable(source: Tree, existing: Tree, options: Options | None) -
             f"'{source.root}'; choose a new or empty folder, or use --force"
         )
 
-    is_a_result = False
+    is_a_result, copied = False, set[str]()
+    unexplained: dict[Path, str] = {}  # plain models, any of which may be someone's only original
     for name in existing.models:
         if name not in source.models:
             refuse(name, "is not from")
         if (theirs := _read(existing.root / name)) is None:
             refuse(name, "is damaged or is not from")
         ours = files.load(source.root / name)
-        if not holds_fused_nodes(theirs):
-            if not likeness.is_plain_copy(ours.model, theirs):  # it may be someone's only original
-                refuse(name, "differs from the one in")
-        elif (recorded := records.origin(theirs)).place == likeness.place_of(ours):
+        if not holds_fused_nodes(theirs.model):
+            if not likeness.is_plain_copy(ours.model, theirs.model):
+                unexplained[name] = likeness.content_of(theirs)
+        elif (recorded := records.origin(theirs.model)).place == likeness.place_of(ours):
             is_a_result = True
-        elif not _has_same_weights(ours, theirs, recorded, options):
+            copied.update(recorded.siblings)
+        elif not _has_same_weights(ours, theirs.model, recorded, options):
             refuse(name, "differs in its weights from the one in")
+    for name, content in unexplained.items():
+        if content not in copied:
+            refuse(name, "differs from the one in")
     changed = []
     for name in existing.others:
         if name in source.others:
@@ -111,9 +116,9 @@ def _is_newer(first: Path, second: Path) -> bool:
     return first.is_file() and first.stat().st_mtime_ns >= second.stat().st_mtime_ns
 
 
-def _read(path: Path) -> ir.Model | None:
+def _read(path: Path) -> files.Loaded | None:
     try:
-        return files.load(path).model
+        return files.load(path)
     except GlufuseError:
         return None
 

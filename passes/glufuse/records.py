@@ -15,6 +15,7 @@ from glufuse.errors import reading_a_model
 
 _ABSORBED = "glufuse.absorbed_constants"
 _SOURCE_PLACE, _SOURCE_CONTENT = "glufuse.source_place", "glufuse.source_content"
+_SOURCE_SIBLINGS = "glufuse.source_siblings"
 
 
 class Origin(NamedTuple):
@@ -22,6 +23,9 @@ class Origin(NamedTuple):
 
     place: str  # of its path, which retraining does not change; empty if it was replaced
     content: str  # of its file and its data files
+    # Of the other models in its folder. Those in which nothing is fused are copied byte for byte,
+    # so they have no record of their own.
+    siblings: tuple[str, ...] = ()
 
 
 @reading_a_model()
@@ -38,15 +42,18 @@ def add_absorbed_constants(model: ir.Model, names: Iterable[str]) -> None:
 def origin(model: ir.Model) -> Origin:
     """Its digests are empty if it has no such record."""
     metadata = model.graph.metadata_props
-    return Origin(metadata.get(_SOURCE_PLACE, ""), metadata.get(_SOURCE_CONTENT, ""))
+    siblings = tuple(metadata.get(_SOURCE_SIBLINGS, "").split())
+    return Origin(metadata.get(_SOURCE_PLACE, ""), metadata.get(_SOURCE_CONTENT, ""), siblings)
 
 
 def set_origin(model: ir.Model, source: Origin) -> None:
-    model.graph.metadata_props.update(
-        {_SOURCE_PLACE: source.place, _SOURCE_CONTENT: source.content}
-    )
+    metadata = model.graph.metadata_props
+    metadata.update({_SOURCE_PLACE: source.place, _SOURCE_CONTENT: source.content})
+    metadata.pop(_SOURCE_SIBLINGS, None)
+    if source.siblings:
+        metadata[_SOURCE_SIBLINGS] = " ".join(source.siblings)
 
 
 def clear(model: ir.Model) -> None:
-    for key in (_ABSORBED, _SOURCE_PLACE, _SOURCE_CONTENT):
+    for key in (_ABSORBED, _SOURCE_PLACE, _SOURCE_CONTENT, _SOURCE_SIBLINGS):
         model.graph.metadata_props.pop(key, None)

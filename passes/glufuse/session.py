@@ -74,6 +74,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
                     raise
                 except (GlufuseError, OSError) as error:
                     obstacle = str(error)
+            else:
+                caller.require_none_replaced(_absorbed_constants(path_or_bytes, caller))
             held = self._held
             try:
                 super().__init__(str(held.path) if held else path_or_bytes, *arguments, **kwargs)
@@ -201,11 +203,22 @@ def _readable(source: Source, caller: CallerOptions) -> Path | bytes | None:
     return Path(source)
 
 
+def _absorbed_constants(source: Source, caller: CallerOptions) -> list[str]:
+    with contextlib.suppress(GlufuseError):  # ONNX Runtime will say what is wrong with the model
+        if readable := _readable(source, caller):
+            return records.absorbed_constants(_read(readable, caller).model)
+    return []
+
+
+def _read(source: Path | bytes, caller: CallerOptions) -> files.Loaded:
+    if isinstance(source, bytes):
+        return files.load_bytes(source, caller.data_folder)
+    return files.load(source, caller.data_folder)
+
+
 def _load(source: Path | bytes, caller: CallerOptions) -> files.Loaded:
     try:
-        if isinstance(source, bytes):
-            return files.load_bytes(source, caller.data_folder)
-        return files.load(source, caller.data_folder)
+        return _read(source, caller)
     except GlufuseError:
         _register(caller)  # a model that we cannot read may still hold fused nodes
         raise

@@ -13,6 +13,7 @@ from support.projections import Layer
 
 import glufuse
 from glufuse import GlufuseError, session_options
+from glufuse.runtime.caller_options import CallerOptions
 from glufuse.session_options import OPTIMIZATION_LEVEL, OPTIONS, Effect
 
 RELEASE = tuple(map(int, ort.__version__.split(".")[:2]))
@@ -131,6 +132,22 @@ def test_a_weight_inside_a_fused_node_cannot_be_replaced(name, tmp_path):
     with warnings.catch_warnings(action="ignore"):
         session = glufuse.InferenceSession(fused.SerializeToString(), options)
     np.testing.assert_array_equal(session.run(None, {"x": ones})[0], -np.eye(32))
+
+
+@pytest.mark.parametrize("route", ["another provider", "ep.context_enable", "session.compile_only"])
+def test_a_replaced_weight_is_noticed_where_nothing_is_fused_anew(route, tmp_path, monkeypatch):
+    ones = np.ones((32, 32), "f4")
+    model = models.parse("(T[32,32] x) => (T[32,32] y)", "y = MatMul(x, w)", {"w": ones})
+    options, _kept = replacing("w", ones)
+    if route == "another provider":
+        monkeypatch.setattr(CallerOptions, "runs_on_cpu", lambda *_: False)
+    else:
+        options.add_session_config_entry(route, "1")
+        options.add_session_config_entry("ep.context_file_path", str(tmp_path / "compiled.onnx"))
+    with pytest.raises(GlufuseError, match="add_initializer cannot replace 'w'"):
+        glufuse.InferenceSession(models.fuse(model)[0].SerializeToString(), options)
+    assert route == "another provider" or options.get_session_config_entry(route) == "1"
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_model_that_cannot_be_optimized_again_names_the_option():

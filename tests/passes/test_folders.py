@@ -140,7 +140,7 @@ def test_a_plain_model_is_replaced_only_by_its_copy(pair, source, tmp_path):
     onnx.save(pair[0], source / "plain.onnx")
     for _ in range(2):
         glufuse.optimize(source, tmp_path / "out")
-    onnx.save(pair[1], source / "plain.onnx")
+    onnx.save(pair[1], tmp_path / "out/plain.onnx")
     with pytest.raises(GlufuseError, match=r"'plain\.onnx', which differs"):
         glufuse.optimize(source, tmp_path / "out")
 

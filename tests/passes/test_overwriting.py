@@ -92,3 +92,18 @@ def test_without_a_record_all_of_the_model_is_compared(heads, tmp_path):
     with pytest.raises(GlufuseError, match="differs in its weights"):
         glufuse.optimize(tmp_path / "other", tmp_path / "mine")
     assert glufuse.optimize(tmp_path / "same", tmp_path / "mine").sites
+
+
+def test_retraining_a_model_in_which_nothing_is_fused(tmp_path):
+    def save_head(folder, bias):
+        head = models.parse("(T[N,32] x) => (T[N,32] y)", "y = Add(x, b)", {"b": float(bias)})
+        onnx.save(head, folder / "head.onnx")
+
+    source, out = save(tmp_path / "in").parent, tmp_path / "out"
+    for bias in range(3):
+        save_head(source, bias)
+        glufuse.optimize(source, out)
+        assert (out / "head.onnx").read_bytes() == (source / "head.onnx").read_bytes()
+    save_head(out, 7)
+    with pytest.raises(GlufuseError, match=r"head\.onnx', which differs"):
+        glufuse.optimize(source, out)

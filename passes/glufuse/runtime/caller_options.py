@@ -64,16 +64,22 @@ class CallerOptions:
 
     @contextlib.contextmanager
     def quietly(self, **settings: Any) -> Iterator[Any]:
-        """The options with these settings, and with no log and no profile."""
+        """The options with these settings, and with no log, profile or compiled model."""
         settings |= {"enable_profiling": False, "log_severity_level": library.FATAL_ONLY}
         before = {name: getattr(self.options, name) for name in settings}
+        # A probe must not be compiled to the file that is meant for the model.
+        writing = [key for key in _WRITE_A_MODEL if self.entry(key) == "1"]
         try:
+            for key in writing:
+                self.options.add_session_config_entry(key, "0")
             for name, value in settings.items():
                 setattr(self.options, name, value)
             yield self.options
         finally:
             for name, value in before.items():
                 setattr(self.options, name, value)
+            for key in writing:
+                self.options.add_session_config_entry(key, "1")
 
     def runs_on_cpu(self, providers: Any, provider_options: Sequence[Any] | None) -> bool:
         """A provider that is named may be missing, and a policy may pick one that is not."""
@@ -100,10 +106,6 @@ class CallerOptions:
 
     def require_none_replaced(self, absorbed: Sequence[str]) -> None:
         """ONNX Runtime ignores a replacement for a constant that a model no longer has."""
-        if "1" in map(
-            self.entry, _WRITE_A_MODEL
-        ):  # the probe would be written in the model's place
-            return
         try:
             replaced = self._find_replaced(absorbed, ())
         except GlufuseError as error:
