@@ -24,22 +24,18 @@ if(GLUFUSE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(ops OBJECT kernels/dispatch.cc host/host.cc host/options.cc attention/cache.cc
-                       attention/driver.cc attention/problem.cc attention/query_tile.cc
-                       conv/depthwise.cc conv/direct.cc conv/outlier_guard.cc conv/problem.cc
-                       conv/window.cc conv/winograd.cc gemm/driver.cc gemm/epilogues.cc
-                       gemm/formats.cc gemm/rows.cc ops/aliasing.cc ops/attention.cc
-                       ops/convolution.cc ops/cumsum.cc ops/elementwise.cc ops/embedding.cc
-                       ops/group_query.cc ops/linear.cc ops/mlp.cc ops/mlp_aliases.cc ops/op.cc
-                       ops/operands.cc ops/pooling.cc ops/projections.cc ops/weights.cc
-                       ops/xor_sum.cc)
+# Every folder is part of the library, so a new family needs no line here.
+file(GLOB op_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} */*.cc)
+list(FILTER op_sources EXCLUDE REGEX "^(ort|testing)/")
+add_library(ops OBJECT ${op_sources})
 set(objects ops)
 set(all_kinds float integer attention conv)
 
 # Compiles kernels/<kind>_kernels.cc into the table <kind>_<name>, for each of `kinds`.
 macro(add_kernels name header kinds)
   foreach(kind ${kinds})
-    add_library(${kind}_${name} OBJECT kernels/${kind}_kernels.cc)
+    file(GLOB source kernels/*/${kind}_kernels.cc)
+    add_library(${kind}_${name} OBJECT ${source})
     target_compile_options(${kind}_${name} PRIVATE ${ARGN})
     target_compile_definitions(${kind}_${name} PRIVATE GLUFUSE_TABLE=${kind}_${name}
                                GLUFUSE_ISA_HEADER="kernels/isa/${header}.h")

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/cache.h"
-#include "ops/op.h"
+#include "host/op.h"
 
 namespace glufuse {
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "host/host.h"
-#include "kernels/attention_table.h"
+#include "kernels/attention/table.h"
 
 namespace glufuse {
 

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "conv/window.h"
-#include "kernels/conv_table.h"
+#include "kernels/conv/table.h"
 #include "kernels/dispatch.h"
 
 namespace glufuse {

@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "ops/aliasing.h"
+#include "host/aliasing.h"
 #include "ort/host.h"
 #include "ort/system.h"
 

@@ -3,7 +3,7 @@
 
 #include <mutex>
 
-#include "ops/op.h"
+#include "host/op.h"
 #include "ort/abi.h"
 
 namespace glufuse::ort {

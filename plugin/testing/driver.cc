@@ -17,7 +17,7 @@
 #include <map>
 #include <mutex>
 
-#include "ops/op.h"
+#include "host/op.h"
 
 namespace glufuse {
 namespace {

@@ -1,0 +1,128 @@
+// Swish, and the GLUs with two inputs or one packed.
+#include "activation/attributes.h"
+#include "host/operands.h"
+#include "host/workers.h"
+
+namespace glufuse {
+namespace {
+
+class Swish : public Kernel {
+ public:
+  Swish(const Attributes& attributes, const InstructionSet& set)
+      : kernels_(*set.floats),
+        plan_(attributes),
+        activation_(ReadActivation(Gate::kSwish, attributes)) {}
+
+  void Run(Context& context) const override {
+    const Tensor x = context.Input(0);
+    void* y = context.Output(x.shape);
+    const size_t count = ElementCount(x.shape), size = SizeOf(x.type);
+    ForEachRange(context, count, Grain(count, 1, plan_.tile), [&](size_t begin, size_t end) {
+      kernels_.swish(activation_, x.type, Offset(x.data, begin * size), Offset(y, begin * size),
+                     end - begin, plan_.tile);
+    });
+  }
+
+ private:
+  const FloatKernels& kernels_;
+  Plan plan_;
+  Activation activation_;
+};
+
+class Glu : public Kernel {
+ public:
+  Glu(const GateDefinition& gate, Type type, const Attributes& attributes,
+      const InstructionSet& set)
+      : kernels_(*set.floats),
+        plan_(attributes),
+        activation_(ReadActivation(gate.gate, attributes)),
+        type_(type) {
+    if (type != Type::kFloat32) plan_.RequireWorkspace(plan_.tile * gate.scratch_per_element);
+  }
+
+  void Run(Context& context) const override {
+    const Tensor gate = context.Input(0), value = context.Input(1);
+    // Without a curve or a conversion, three elements are the work of one.
+    const size_t group = activation_.gate == Gate::kRelu && type_ == Type::kFloat32 ? 3 : 1;
+    Compute(context, Operands::Broadcast(gate.shape, value.shape), gate.data, value.data, group);
+  }
+
+ protected:
+  void Compute(Context& context, const Operands& operands, const void* gates, const void* values,
+               size_t group = 1) const {
+    void* y = context.Output(operands.shape);
+    const size_t total = ElementCount(operands.shape), size = SizeOf(type_), tile = plan_.tile;
+    const size_t widened = type_ == Type::kFloat32 ? 0 : 2 * std::min(tile, total);
+    WorkerScratch workers(context, widened * sizeof(float));
+    const size_t grain = RoundUp(group * Grain(CeilDiv(total, group), 1, 1), tile);
+    ForEachRange(context, total, grain, [&](size_t begin, size_t end) {
+      workers.With([&](float* scratch) {
+        const auto run = [&](const void* gate, const void* value, size_t out, size_t count) {
+          kernels_.glu(activation_, {type_, operands.interleaved(), gate, value,
+                                     Offset(y, out * size), count, tile, scratch});
+        };
+        operands.ForEachRun(gates, values, size, begin, end, run);
+      });
+    });
+  }
+
+ private:
+  const FloatKernels& kernels_;
+  Plan plan_;
+  Activation activation_;
+  Type type_;
+};
+
+class PackedGlu : public Glu {
+ public:
+  PackedGlu(const GateDefinition& gate, Type type, const Attributes& attributes,
+            const InstructionSet& set)
+      : Glu(gate, type, attributes, set),
+        axis_(attributes.Int("axis", INT32_MIN, INT32_MAX)),
+        gate_(ReadSlice(attributes, "gate_slice")),
+        value_(ReadSlice(attributes, "value_slice")) {}
+
+  void Run(Context& context) const override {
+    const Tensor x = context.Input(0);
+    const size_t axis = NormalizeAxis(axis_, x.shape);
+    Compute(context, Operands::Slices(x.shape, axis, gate_, value_), x.data, x.data);
+  }
+
+ private:
+  // [start, end, axis, step], as Slice takes them, to [start, end, step].
+  Shape ReadSlice(const Attributes& attributes, const char* name) const {
+    const std::vector<double> slice = attributes.Values(name, Type::kInt64, 4);
+    if (slice[2] != double(axis_)) Fail(std::string(name) + " disagrees with attribute 'axis'");
+    const auto narrow = [](double x) { return int64_t(std::clamp(x, -0x1p53, 0x1p53)); };
+    return {narrow(slice[0]), narrow(slice[1]), narrow(slice[3])};
+  }
+
+  int64_t axis_;
+  Shape gate_, value_;
+};
+
+}  // namespace
+
+void AddElementwiseOps(std::vector<OpDefinition>& ops) {
+  for (const Type type : kFloatTypes) {
+    ops.push_back(
+        {"Swish", {type}, {type}, OutputShape::kSameAsInputs, {{0, 0}}, Creator<Swish>()});
+    for (const GateDefinition& gate : kGates) {
+      const std::string name = gate.name;
+      ops.push_back({name,
+                     {type, type},
+                     {type},
+                     OutputShape::kSameAsInputs,
+                     {{0, 0}, {1, 0}},
+                     Creator<Glu>(gate, type)});
+      ops.push_back({"Packed" + name,
+                     {type},
+                     {type},
+                     OutputShape::kHalvedAxis,
+                     {},
+                     Creator<PackedGlu>(gate, type)});
+    }
+  }
+}
+
+}  // namespace glufuse

@@ -1,0 +1,99 @@
+// Copying pixels, and turning their sums into results.
+#pragma once
+
+#include "kernels/activations.h"
+#include "kernels/conv/table.h"
+
+namespace glufuse {
+namespace {
+
+void CopyPixels(const PixelCopy& copy) {
+  const auto each = [copy](auto value) GLUFUSE_INLINE_LAMBDA {
+    const auto move = [&](size_t pixel, size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+      Write<Float32>(value(pixel, i, lanes), copy.to + pixel * copy.to_stride + i, lanes);
+    };
+    if (copy.channels < kLanes) {
+      for (size_t pixel = 0; pixel < copy.pixels; ++pixel) move(pixel, 0, copy.channels % kLanes);
+      return;
+    }
+    // The last vector overlaps the one before, which is faster than a part of one.
+    const size_t last = copy.channels - kLanes;
+    for (size_t pixel = 0; pixel < copy.pixels; ++pixel) {
+      for (size_t i = 0; i < last; i += kLanes) move(pixel, i, kLanes);
+      move(pixel, last, kLanes);
+    }
+  };
+  const auto read = [copy](size_t pixel, size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+    return Read<Float32>(copy.from + pixel * copy.from_stride + i, lanes);
+  };
+  if (!copy.from) return each([](size_t, size_t, size_t) { return Floats{}; });
+  if (!copy.factors) return each(read);
+  each([=](size_t pixel, size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+    return read(pixel, i, lanes) * Read<Float32>(copy.factors + i, lanes);
+  });
+}
+
+template <class Body>
+GLUFUSE_INLINE void WithCurve(const Bend& bend, Body body) {
+  const Floats low = Splat(bend.low), high = Splat(bend.high);
+  switch (bend.curve) {
+    case Curve::kSwish:
+      return body(SwishGate({Gate::kSwish, bend.alpha}));
+    case Curve::kSigmoid:
+      return body(
+          [](Floats x) { return x != x ? x : DivideByOnePlusExp2(Splat(1), x * float(-kLog2e)); });
+    case Curve::kHardSwish:
+      return body([](Floats x) {
+        return x * AtMost(AtLeast(Fma(x, Splat(1.0f / 6), Splat(0.5f)), Floats{}), Splat(1));
+      });
+    default:
+      return body([=](Floats x) { return AtMost(AtLeast(x, low), high); });
+  }
+}
+
+// A strip of channels, down a line's pixels. A curve is one long chain of steps, so any further
+// instruction in this loop keeps the next chain from starting.
+template <size_t Vectors, bool AddsResidual, class Function>
+GLUFUSE_INLINE void FinishStrip(Function curve, const Finishing& f, size_t line, size_t channel,
+                                size_t lanes) {
+  const float* sums = f.sums.data + line * f.sums.line_stride + channel;
+  const float* residual =
+      AddsResidual ? f.residual.data + line * f.residual.line_stride + channel : nullptr;
+  float* out = f.out.data + line * f.out.line_stride + channel;
+  const float* bias = f.bias + channel;
+  const size_t sum_step = f.sums.pixel_stride, added_step = f.residual.pixel_stride;
+  const size_t out_step = f.out.pixel_stride, pixels = f.pixels;
+  for (size_t pixel = 0; pixel < pixels; ++pixel) {
+    GLUFUSE_UNROLL
+    for (size_t i = 0; i < Vectors * kLanes; i += kLanes) {
+      Floats x = curve(Read<Float32>(sums + pixel * sum_step + i, lanes) + Load<Floats>(bias + i));
+      if constexpr (AddsResidual) x += Read<Float32>(residual + pixel * added_step + i, lanes);
+      Write<Float32>(x, out + pixel * out_step + i, lanes);
+    }
+  }
+}
+
+// From `channel` on, in ever narrower strips.
+template <bool AddsResidual, size_t Vectors = kPanelVectors, class Function>
+GLUFUSE_INLINE void FinishLine(Function curve, const Finishing& f, size_t line, size_t channel) {
+  for (; channel + Vectors * kLanes <= f.channels; channel += Vectors * kLanes) {
+    FinishStrip<Vectors, AddsResidual>(curve, f, line, channel, kLanes);
+  }
+  if (channel == f.channels) return;
+  if constexpr (Vectors > 1) {
+    FinishLine<AddsResidual, Vectors / 2>(curve, f, line, channel);
+  } else {
+    FinishStrip<1, AddsResidual>(curve, f, line, channel, f.channels % kLanes);
+  }
+}
+
+void FinishPixels(const Bend& bend, const Finishing& f) {
+  WithCurve(bend, [&f](const auto curve) GLUFUSE_INLINE_LAMBDA {
+    for (size_t line = 0; line < f.lines; ++line) {
+      f.residual.data ? FinishLine<true>(curve, f, line, 0) : FinishLine<false>(curve, f, line, 0);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace glufuse

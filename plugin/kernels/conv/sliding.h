@@ -1,0 +1,100 @@
+// Depthwise windows of the common sizes. Neighbours share the loads of the pixels that they share.
+#pragma once
+
+#include "kernels/conv/table.h"
+#include "kernels/simd.h"
+
+namespace glufuse {
+namespace {
+
+// With a row of weights and a pixel, their sums fill 16 registers.
+constexpr size_t kSlidingPixels = 8;
+
+// Adjacent windows. Column c of their taps is pixel `left` + c, if bit c of `inside` is set.
+struct Slider {
+  size_t pixel, pixels;
+  ptrdiff_t left;
+  uint32_t inside;
+};
+
+template <size_t Side, size_t Stride>
+GLUFUSE_INLINE void SlideVector(const WindowLine& line, Slider slider, size_t channel,
+                                size_t lanes) {
+  constexpr size_t kColumns = (kSlidingPixels - 1) * Stride + Side;
+  const size_t step = line.image.pixel_stride * sizeof(float);
+  // An address, not a pointer: it may lie in the padding.
+  uintptr_t start = reinterpret_cast<uintptr_t>(line.image.data + channel) + slider.left * step;
+  const float* taps = line.weights.data + channel;
+  Floats sums[kSlidingPixels] = {};
+  for (size_t row = 0; row < line.rows; ++row) {
+    Floats weights[Side];
+    GLUFUSE_UNROLL
+    for (size_t tap = 0; tap < Side; ++tap) {
+      weights[tap] =
+          Load<Floats>(taps + row * line.weights.line_stride + tap * line.weights.pixel_stride);
+    }
+    uintptr_t address = start;
+    Pin(slider.inside);
+    GLUFUSE_UNROLL
+    for (size_t column = 0; column < kColumns; ++column, address += step) {
+      Pin(address);
+      if (__builtin_expect(!(slider.inside >> column & 1), 0)) continue;
+      const Floats x = Read<Float32>(reinterpret_cast<const float*>(address), lanes);
+      GLUFUSE_UNROLL
+      for (size_t tap = column % Stride; tap < Side; tap += Stride) {
+        const size_t window = (column - tap) / Stride;
+        if (tap <= column && window < kSlidingPixels) Accumulate(sums[window], x, weights[tap]);
+      }
+    }
+    start += line.image.line_stride * sizeof(float);
+  }
+  float* out = line.out + slider.pixel * line.channels + channel;
+  GLUFUSE_UNROLL
+  for (size_t i = 0; i < kSlidingPixels; ++i) {
+    if (i < slider.pixels) Write<Float32>(sums[i], out + i * line.channels, lanes);
+  }
+}
+
+// `vectors` is at most Most, which is a constant so that there is no loop.
+template <size_t Most>
+GLUFUSE_INLINE void FetchAhead(uintptr_t& address, size_t vectors) {
+  GLUFUSE_UNROLL
+  for (size_t byte = 0; byte < Most * sizeof(Floats); byte += kCacheLine)
+    Prefetch<2>(address + byte);
+  address += vectors * sizeof(Floats);
+}
+
+template <size_t Side, size_t Stride>
+void SlideWindows(const WindowLine& given) {
+  const WindowLine line = given;
+  // The sliders hop between pixels, which the processor's own prefetcher does not follow.
+  uintptr_t next_read = line.next_read;
+  uintptr_t next_write = reinterpret_cast<uintptr_t>(line.out + line.pixels * line.channels);
+  // Equal shares, since few windows leave the FMA units waiting.
+  size_t shares = (line.pixels + kSlidingPixels - 1) / kSlidingPixels;
+  for (size_t pixel = 0; shares > 0; --shares) {
+    const size_t pixels = (line.pixels - pixel + shares - 1) / shares;
+    Slider slider{pixel, pixels, ptrdiff_t(pixel * Stride - line.before), 0};
+    for (size_t column = 0; column < (pixels - 1) * Stride + Side; ++column) {
+      slider.inside |= uint32_t(slider.left + column < line.width) << column;
+    }
+    ForEachVector(line.channels, [&](size_t channel, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+      if (line.next_read) {
+        FetchAhead<kSlidingPixels * Stride * Stride>(next_read, pixels * Stride * Stride);
+        FetchAhead<kSlidingPixels>(next_write, pixels);
+      }
+      SlideVector<Side, Stride>(line, slider, channel, lanes);
+    });
+    pixel += pixels;
+  }
+}
+
+Slide SlideFor(size_t side, size_t stride) {
+  if (stride > 2) return nullptr;
+  if (side == 3) return stride == 1 ? SlideWindows<3, 1> : SlideWindows<3, 2>;
+  if (side == 5) return stride == 1 ? SlideWindows<5, 1> : SlideWindows<5, 2>;
+  return nullptr;
+}
+
+}  // namespace
+}  // namespace glufuse

@@ -1,0 +1,14 @@
+// Compiled once for each kind of dot product instruction.
+#include "kernels/gemm/int16_products.h"
+#include "kernels/gemm/int8_products.h"
+
+namespace glufuse {
+
+extern const IntegerKernels GLUFUSE_TABLE = {
+    kInt8Kernels<kGroupDepth>,
+    kInt8Kernels<kFineGroupDepth>,
+    RoundRows,
+    {MultiplyPairs<>, ReadPairedColumn},
+};
+
+}  // namespace glufuse
