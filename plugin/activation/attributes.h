@@ -23,13 +23,13 @@ inline Activation ReadActivation(Gate gate, const Attributes& attributes) {
   activation.gate = gate;
   if (gate == Gate::kGelu) RejectOption(attributes, Effect::kApproximateGelu);
   if (gate == Gate::kSwish || gate == Gate::kClampedSwish) {
-    activation.alpha = attributes.Float("alpha");
+    activation.alpha = attributes.Scalar("alpha");
   }
   if (gate == Gate::kClampedSwish) {
-    activation.gate_max = attributes.Float("gate_max");
-    activation.value_min = attributes.Float("value_min");
-    activation.value_max = attributes.Float("value_max");
-    activation.value_offset = attributes.Float("value_offset");
+    activation.gate_max = attributes.Scalar("gate_max");
+    activation.value_min = attributes.Scalar("value_min");
+    activation.value_max = attributes.Scalar("value_max");
+    activation.value_offset = attributes.Scalar("value_offset");
   }
   return activation;
 }

@@ -1,4 +1,4 @@
-// Swish, and the GLUs with two inputs or one packed.
+// The elementwise ops: Swish, the GLUs with two inputs, and the GLUs with one packed input.
 #include "activation/attributes.h"
 #include "host/operands.h"
 #include "host/workers.h"
@@ -42,7 +42,8 @@ class Glu : public Kernel {
 
   void Run(Context& context) const override {
     const Tensor gate = context.Input(0), value = context.Input(1);
-    // Without a curve or a conversion, three elements are the work of one.
+    // ReLU on float32 needs no exponential and no conversion, so three of its elements count as one
+    // when the work is divided.
     const size_t group = activation_.gate == Gate::kRelu && type_ == Type::kFloat32 ? 3 : 1;
     Compute(context, Operands::Broadcast(gate.shape, value.shape), gate.data, value.data, group);
   }
@@ -89,7 +90,7 @@ class PackedGlu : public Glu {
   }
 
  private:
-  // [start, end, axis, step], as Slice takes them, to [start, end, step].
+  // Reads [start, end, axis, step], as Slice takes them, and returns [start, end, step].
   Shape ReadSlice(const Attributes& attributes, const char* name) const {
     const std::vector<double> slice = attributes.Values(name, Type::kInt64, 4);
     if (slice[2] != double(axis_)) Fail(std::string(name) + " disagrees with attribute 'axis'");

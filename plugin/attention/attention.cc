@@ -1,4 +1,4 @@
-// Attention on tensors of heads, which broadcast as in MatMul, with or without a cache.
+// The Attention op, with or without a cache. Its inputs broadcast as in MatMul.
 #include "attention/driver.h"
 
 namespace glufuse {
@@ -7,30 +7,30 @@ namespace {
 enum Input : size_t { kQuery, kKey, kValue, kBias, kKeep, kMask, kPastKey, kPastValue };
 // The values are those of the attribute `causal`.
 enum Causal { kNotCausal, kAfterPast, kAtTheEnd };
-constexpr size_t kMostRank = 4;
+constexpr size_t kMaxRank = 4;
 
 Shape ReadAxes(const Attributes& attributes, const std::string& name) {
   const Shape axes = attributes.FindInts(name).value_or(Shape{});
-  const int64_t ordered[kMostRank] = {0, 1, 2, 3};
-  const bool is_valid = axes.size() >= 2 && axes.size() <= kMostRank &&
+  const int64_t ordered[kMaxRank] = {0, 1, 2, 3};
+  const bool is_valid = axes.size() >= 2 && axes.size() <= kMaxRank &&
                         std::is_permutation(axes.begin(), axes.end(), ordered) &&
                         size_t(axes.back()) + 1 == axes.size();
   if (!is_valid) Fail("attribute '" + name + "' must order 2 to 4 axes, and keep the last");
   return axes;
 }
 
-// The last axis of an input holds this many heads, unless that is 0.
+// How the last axis of an input is split into heads. With 0 heads it is not split.
 struct Split {
-  int64_t heads, depth;
+  int64_t heads, head_dim;
 };
 
 Split ReadSplit(const Attributes& attributes, const std::string& name, size_t rank) {
   const std::vector<double> sizes = attributes.Values(name, Type::kInt64, rank);
-  const double heads = sizes[rank - 2], depth = sizes[rank - 1];
-  if (std::min(heads, depth) < 0 || std::max(heads, depth) > kMaxTile) {
+  const double heads = sizes[rank - 2], head_dim = sizes[rank - 1];
+  if (std::min(heads, head_dim) < 0 || std::max(heads, head_dim) > kMaxTile) {
     Fail("attribute '" + name + "' is out of range");
   }
-  return {int64_t(heads), int64_t(depth)};
+  return {int64_t(heads), int64_t(head_dim)};
 }
 
 size_t Broadcast(std::initializer_list<size_t> sizes, const char* what) {
@@ -66,14 +66,14 @@ class Attention : public Kernel {
       if (axes.size() != rank_) Fail("the attributes of the axes differ in length");
     }
     if (rank_ == 2 && repeats_ > 1) Fail("tensors of rank 2 have no heads to repeat");
-    settings_.scale = attributes.Float("scale");
-    settings_.softcap = attributes.Choice("is_capped", 1) ? attributes.Float("softcap") : 0;
-    settings_.fill = attributes.Float("fill");
+    settings_.scale = attributes.Scalar("scale");
+    settings_.softcap = attributes.Choice("is_capped", 1) ? attributes.Scalar("softcap") : 0;
+    settings_.fill = attributes.Scalar("fill");
     settings_.guard = Guard(attributes.Choice("guard", int(Guard::kHiddenRows)));
   }
 
   void Run(Context& context) const override {
-    Problem problem = settings_;
+    AttentionProblem problem = settings_;
     problem.query = Read(context, kQuery);
     problem.key = Read(context, kKey);
     problem.value = Read(context, kValue);
@@ -87,26 +87,27 @@ class Attention : public Kernel {
       problem.key = caches[0].present;
       problem.value = caches[1].present;
     }
-    if (problem.query.depth != problem.key.depth) Fail("the queries and keys differ in depth");
-    if (!problem.key.depth || !problem.value.depth) Fail("the heads have no depth");
-    Measure(context, problem);
+    if (problem.query.head_dim != problem.key.head_dim)
+      Fail("the queries and keys differ in depth");
+    if (!problem.key.head_dim || !problem.value.head_dim) Fail("the heads have no depth");
+    ResolveSizes(context, problem);
     Visibility& visibility = problem.visibility;
     visibility.is_causal = causal_ != kNotCausal;
     visibility.adds_lowest = causal_ == kAtTheEnd;
-    const bool sees_all = visibility.queries == 1 && caches[0].kept > 0;
-    if (causal_ == kAfterPast && !sees_all) visibility.first_position = caches[0].kept;
+    const bool sees_all = visibility.queries == 1 && caches[0].past_length > 0;
+    if (causal_ == kAfterPast && !sees_all) visibility.first_position = caches[0].past_length;
     driver_.Run(context, problem, has_cache_ ? &caches : nullptr);
   }
 
  private:
-  Heads Read(Context& context, Input index) const {
+  HeadsView Read(Context& context, Input index) const {
     Tensor tensor = context.Input(index);
     if (const Split split = index <= kValue ? split_[index] : Split{}; split.heads) {
-      if (tensor.shape.empty() || tensor.shape.back() != split.heads * split.depth) {
+      if (tensor.shape.empty() || tensor.shape.back() != split.heads * split.head_dim) {
         Fail("the shape " + Describe(tensor.shape) + " does not end in its heads' width");
       }
       tensor.shape.back() = split.heads;
-      tensor.shape.push_back(split.depth);
+      tensor.shape.push_back(split.head_dim);
     }
     if (tensor.shape.size() != rank_) {
       Fail("input " + std::to_string(index) + " has the shape " + Describe(tensor.shape) +
@@ -116,7 +117,7 @@ class Attention : public Kernel {
     return ViewOf(tensor.type, tensor.data, tensor.shape, axes_[index]);
   }
 
-  Heads ReadMask(Context& context, Input index) const {
+  HeadsView ReadMask(Context& context, Input index) const {
     if (!has_mask_[index - kBias]) return {};
     const Tensor tensor = context.Input(index);
     if (tensor.shape.size() > rank_) {
@@ -125,30 +126,31 @@ class Attention : public Kernel {
     return ViewOf(tensor.type, tensor.data, tensor.shape);
   }
 
-  Shape ShapeOf(size_t batches, size_t heads, size_t positions, size_t depth) const {
-    const int64_t sizes[] = {int64_t(batches), int64_t(heads), int64_t(positions), int64_t(depth)};
+  Shape ShapeOf(size_t batches, size_t heads, size_t positions, size_t head_dim) const {
+    const int64_t sizes[] = {int64_t(batches), int64_t(heads), int64_t(positions),
+                             int64_t(head_dim)};
     return Shape(std::end(sizes) - rank_, std::end(sizes));
   }
 
-  Cache Append(Context& context, Input index, const Heads& fresh) const {
-    const Heads past = Read(context, index);
+  Cache Append(Context& context, Input index, const HeadsView& appended) const {
+    const HeadsView past = Read(context, index);
     // As in ONNX Runtime's Concat, the other sizes of an empty side do not count.
-    const Heads& like = past.positions ? past : fresh;
-    const bool is_alike =
-        like.batches == fresh.batches && like.heads == fresh.heads && like.depth == fresh.depth;
-    if (fresh.positions && !is_alike) {
+    const HeadsView& like = past.positions ? past : appended;
+    const bool is_alike = like.batches == appended.batches && like.heads == appended.heads &&
+                          like.head_dim == appended.head_dim;
+    if (appended.positions && !is_alike) {
       Fail("the cache in input " + std::to_string(index) + " does not match what is appended");
     }
     const Shape shape =
-        ShapeOf(like.batches, like.heads, past.positions + fresh.positions, like.depth);
+        ShapeOf(like.batches, like.heads, past.positions + appended.positions, like.head_dim);
     void* present = context.Output(shape, 1 + index - kPastKey);
-    return {past, fresh, ViewOf(past.type, present, shape), past.positions};
+    return {past, appended, ViewOf(past.type, present, shape), past.positions};
   }
 
-  // Works out the sizes of the scores, and makes the output.
-  void Measure(Context& context, Problem& problem) const {
-    const Heads &q = problem.query, &k = problem.key, &v = problem.value;
-    const Heads &bias = problem.bias, &keep = problem.keep, &mask = problem.mask;
+  // Works out the sizes of the scores, and allocates the output.
+  void ResolveSizes(Context& context, AttentionProblem& problem) const {
+    const HeadsView &q = problem.query, &k = problem.key, &v = problem.value;
+    const HeadsView &bias = problem.bias, &keep = problem.keep, &mask = problem.mask;
     const size_t repeats =
         repeats_ ? repeats_ : std::max<size_t>(k.heads ? q.heads / k.heads : 1, 1);
     if (std::max(k.heads, v.heads) > SIZE_MAX / 2 / repeats) Fail("there are too many heads");
@@ -161,9 +163,9 @@ class Attention : public Kernel {
         Broadcast({q.positions, bias.positions, keep.positions, mask.positions}, "queries");
     problem.visibility.queries = queries;
     problem.visibility.keys =
-        Broadcast({k.positions, v.positions, bias.depth, keep.depth, mask.depth}, "keys");
+        Broadcast({k.positions, v.positions, bias.head_dim, keep.head_dim, mask.head_dim}, "keys");
 
-    const Shape ordered = ShapeOf(batches, heads, queries, v.depth);
+    const Shape ordered = ShapeOf(batches, heads, queries, v.head_dim);
     Shape shape(rank_), back(rank_);
     for (size_t axis = 0; axis < rank_; ++axis) {
       shape[axis] = ordered[size_t(output_axes_[axis])];
@@ -183,12 +185,13 @@ class Attention : public Kernel {
   bool has_cache_;
   Shape axes_[3], output_axes_;
   size_t rank_;
-  size_t repeats_;  // 0 is as often as the queries need
+  // How many query heads share a key head. 0 means as many as the queries need.
+  size_t repeats_;
   Causal causal_;
   bool merges_heads_;
   Split split_[3];
   bool has_mask_[3];
-  Problem settings_;
+  AttentionProblem settings_;
 };
 
 }  // namespace

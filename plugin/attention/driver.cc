@@ -10,43 +10,44 @@
 namespace glufuse {
 namespace {
 
-// Few queries leave threads idle, so their keys are divided into parts, with this many results
-// in all. passes/glufuse/tiling/attention.py has the same number.
-constexpr size_t kMostPartials = 512;
-// Each part starts its reads cold, so there are no more than would keep the memory busy.
-constexpr size_t kWantedItems = 16, kLeastPartKeys = 4 * kKeyTile;
-// A product of rows and keys costs about one element of an activation for each 16 of these.
+// In decode there are too few queries to occupy the threads, so the keys are divided into parts.
+// This limits the partial results of all parts together, which lie in the shared workspace.
+constexpr size_t kMaxPartials = 512;
+// Each part starts reading with a cold cache, so there are only as many parts as keep the memory
+// busy.
+constexpr size_t kWantedItems = 16, kMinPartKeys = 4 * kKeyTile;
+// About this many multiply-adds cost as much as one element of an activation.
 constexpr size_t kProductsPerElement = 16;
 
 void FillAll(Context& context, const AttentionKernels& kernels, const Cache (&caches)[2]) {
-  // Each item is a piece of one head, of both caches.
+  // Each item is a range of positions of one head, in both caches.
   const size_t heads = std::max(caches[0].present.batches * caches[0].present.heads,
                                 caches[1].present.batches * caches[1].present.heads);
   const size_t positions = std::max(caches[0].present.positions, caches[1].present.positions);
   const size_t cost = caches[0].Cost() + caches[1].Cost();
   if (heads == 0 || cost == 0) return;
-  const size_t pieces = CeilDiv(positions, kLeastPartKeys), items = heads * pieces;
-  const size_t grain = Grain(items, CeilDiv(cost, pieces), 1);
+  const size_t ranges = CeilDiv(positions, kMinPartKeys), items = heads * ranges;
+  const size_t grain = Grain(items, CeilDiv(cost, ranges), 1);
   ForEachRange(context, items, grain, [&](size_t begin, size_t end) {
     for (size_t item = begin; item < end; ++item) {
-      const size_t head = item / pieces, first = item % pieces * kLeastPartKeys;
+      const size_t head = item / ranges, first = item % ranges * kMinPartKeys;
       for (const Cache& cache : caches) {
-        const Heads& present = cache.present;
+        const HeadsView& present = cache.present;
         if (head >= present.batches * present.heads || first >= present.positions) continue;
         cache.Fill(kernels, head / present.heads, head % present.heads,
-                   {first, std::min(first + kLeastPartKeys, present.positions)});
+                   {first, std::min(first + kMinPartKeys, present.positions)});
       }
     }
   });
 }
 
-// A unit is the query heads of one batch entry that share their keys and values. An item is one
-// tile of a unit's rows, on one part of its keys.
-class Division {
+// Divides the work into items. A unit is the query heads of one batch entry that share their keys
+// and values. An item is one tile of a unit's rows, on one part of its keys.
+class TaskSplit {
  public:
-  Division(const InstructionSet& set, const Problem& problem, size_t tile_rows)
+  TaskSplit(const InstructionSet& set, const AttentionProblem& problem, size_t tile_rows)
       : set_(set), kernels_(*set.attention), problem_(problem), tile_rows_(tile_rows) {
-    const Heads& result = problem.result;
+    const HeadsView& result = problem.result;
     group_ = std::gcd(result.heads / problem.key.heads, result.heads / problem.value.heads);
     units_ = result.batches * result.heads / group_;
     rows_ = group_ * result.positions;
@@ -55,32 +56,35 @@ class Division {
     const Visibility& visibility = problem.visibility;
     seen_ = std::min(visibility.keys,
                      std::min(visibility.window, visibility.keys) + visibility.queries);
-    // No plan has a say in this, so all give the same bits.
-    parts_ = std::min({kMostPartials / (units_ * rows_), CeilDiv(kWantedItems, units_),
-                       CeilDiv(seen_, kLeastPartKeys)});
+    // The number of parts does not depend on the plan, so that every plan gives the same bits.
+    parts_ = std::min({kMaxPartials / (units_ * rows_), CeilDiv(kWantedItems, units_),
+                       CeilDiv(seen_, kMinPartKeys)});
     if (parts_ == 0 || (visibility.adds_lowest && result.positions > 1)) parts_ = 1;
   }
 
   size_t items() const { return units_ * tiles_ * parts_; }
   size_t WorkerBytes() const {
-    return QueryTile::ScratchBytes(std::min(rows_, tile_rows_), problem_.query.depth,
-                                   problem_.value.depth);
+    return QueryTile::ScratchBytes(std::min(rows_, tile_rows_), problem_.query.head_dim,
+                                   problem_.value.head_dim);
   }
   size_t SharedBytes() const {
     return parts_ > 1 ? units_ * rows_ * parts_ * PartialFloats() * sizeof(float) : 0;
   }
 
-  // Reading a key costs as much as a vector of queries does, and a query as much as some keys.
+  // Reading a key costs as much as multiplying it by a vector of queries, and reading a query as
+  // much as multiplying it by a few keys. The cost includes both.
   size_t ItemCost() const {
     const size_t rows = std::max(std::min(rows_, tile_rows_), kAttentionStep);
-    const size_t depth = PaddedDepth(problem_.query.depth) + PaddedDepth(problem_.value.depth);
-    return rows * (seen_ / parts_ + kAttentionStep) * depth / kProductsPerElement;
+    const size_t head_dim =
+        PaddedHeadDim(problem_.query.head_dim) + PaddedHeadDim(problem_.value.head_dim);
+    return rows * (seen_ / parts_ + kAttentionStep) * head_dim / kProductsPerElement;
   }
 
-  // Whether one item alone reads each position, and so can write it just before.
+  // Whether each position of the caches is read by only one item, which can then write it just
+  // before reading it.
   bool CanFill(const Cache (&caches)[2]) const {
     for (const Cache& cache : caches) {
-      const Heads& present = cache.present;
+      const HeadsView& present = cache.present;
       const bool is_shared = present.batches != problem_.result.batches ||
                              present.heads * group_ != problem_.result.heads ||
                              present.positions < problem_.visibility.keys;
@@ -93,8 +97,8 @@ class Division {
   void Run(size_t item, size_t& last_unit, const Cache (*caches)[2], float* scratch,
            float* partials) const {
     // Under a causal mask the last tiles take longest, so they start first.
-    const size_t part = item % parts_, turn = item / parts_ % tiles_;
-    const size_t tile = problem_.visibility.is_causal ? tiles_ - 1 - turn : turn;
+    const size_t part = item % parts_, order = item / parts_ % tiles_;
+    const size_t tile = problem_.visibility.is_causal ? tiles_ - 1 - order : order;
     const size_t unit = item / parts_ / tiles_;
     const QueryRows rows =
         RowsOf(unit, {tile * tile_rows_, std::min(rows_, (tile + 1) * tile_rows_)});
@@ -109,7 +113,7 @@ class Division {
     queries.Attend(keys);
     if (queries.is_finished()) return;
     if (parts_ == 1) {
-      return Finish(rows, queries.Row(0).values, PaddedDepth(problem_.value.depth),
+      return Finish(rows, queries.Row(0).values, PaddedHeadDim(problem_.value.head_dim),
                     [&](size_t row) { return queries.Row(row); });
     }
     for (size_t row = rows.rows.begin; row < rows.rows.end; ++row) {
@@ -117,7 +121,7 @@ class Division {
       float* saved = partials + ((unit * rows_ + row) * parts_ + part) * PartialFloats();
       saved[0] = partial.maximum;
       saved[1] = partial.sum;
-      std::copy_n(partial.values, problem_.value.depth, saved + 2);
+      std::copy_n(partial.values, problem_.value.head_dim, saved + 2);
     }
   }
 
@@ -131,14 +135,15 @@ class Division {
   }
 
  private:
-  size_t PartialFloats() const { return 2 + problem_.value.depth; }
+  size_t PartialFloats() const { return 2 + problem_.value.head_dim; }
 
   QueryRows RowsOf(size_t unit, Span rows) const {
     const size_t head = unit * group_, heads = problem_.result.heads;
     return {head / heads, head % heads, group_, rows};
   }
 
-  // Equal shares of the keys that any query sees. The first also takes those before them.
+  // Returns an equal share of the keys that any query sees. The first part also takes the keys
+  // before those.
   Span PartOf(size_t batch, size_t part) const {
     const Visibility& visibility = problem_.visibility;
     const size_t length = visibility.Length(batch);
@@ -159,7 +164,7 @@ class Division {
       const float* saved = parts + part * PartialFloats();
       const float weight = std::exp(saved[0] - total.maximum);
       total.sum += weight * saved[1];
-      for (size_t i = 0; i < problem_.value.depth; ++i) {
+      for (size_t i = 0; i < problem_.value.head_dim; ++i) {
         total.values[i] = weight * saved[2 + i] + (part ? total.values[i] : 0);
       }
     }
@@ -169,11 +174,11 @@ class Division {
   // Whether the mask alone hides every key that the query sees, whatever the scores are.
   bool IsMaskedOut(size_t batch, size_t head, size_t query) const {
     const Span keys = problem_.visibility.Of(batch, query);
-    const auto highest = [&](const Heads& mask) {
+    const auto highest = [&](const HeadsView& mask) {
       MaskRows entries;
       entries.rows[0] = mask.At(batch, head, query);
       entries.is_boolean = mask.type == Type::kBool;
-      entries.is_uniform = mask.depth == 1;
+      entries.is_uniform = mask.head_dim == 1;
       entries.first_key = keys.begin;
       return kernels_.range(entries, 1, keys.end - keys.begin).high;
     };
@@ -193,11 +198,12 @@ class Division {
     return IsMaskedOut(batch, head, query);
   }
 
-  // partial_of(row) gives a row's result. The rows' values lie `stride` apart from `values` on.
+  // Normalizes and stores the rows. partial_of(row) returns a row's result, and the rows' values
+  // lie `stride` apart from `values` on.
   template <class PartialOf>
   void Finish(const QueryRows& rows, const float* values, size_t stride,
               PartialOf partial_of) const {
-    const Heads result = problem_.result;
+    const HeadsView result = problem_.result;
     ResultRows out;
     out.type = result.type;
     out.count = rows.rows.end - rows.rows.begin;
@@ -207,18 +213,19 @@ class Division {
       out.factors[row] = 1 / partial.sum;
       if (partial.is_ordinary() || !GivesZeros(rows.batch, head, query, partial)) return;
       out.factors[row] = 0;
-      // Weights of zero still pass on a value that is not finite, but a NaN weight is replaced.
-      if (std::isnan(partial.sum)) std::fill_n(partial.values, result.depth, 0.0f);
+      // A factor of zero still passes on a value that is not finite, as the formula does. Only a
+      // NaN that comes from the softmax is replaced.
+      if (std::isnan(partial.sum)) std::fill_n(partial.values, result.head_dim, 0.0f);
     });
-    kernels_.store({values, stride, result.depth}, out);
+    kernels_.store({values, stride, result.head_dim}, out);
   }
 
   const InstructionSet& set_;
   const AttentionKernels& kernels_;
-  const Problem& problem_;
+  const AttentionProblem& problem_;
   Layout layout_;
   size_t tile_rows_, group_, units_, rows_, tiles_, parts_;
-  size_t seen_;  // the most keys that a unit's queries see
+  size_t seen_;  // The maximum number of keys that a unit's queries see.
 };
 
 }  // namespace
@@ -230,35 +237,35 @@ AttentionDriver::AttentionDriver(const Attributes& attributes, const Instruction
   attributes.Int("tile", kAttentionStep, kMaxTile);
 }
 
-void AttentionDriver::Run(Context& context, const Problem& problem,
+void AttentionDriver::Run(Context& context, const AttentionProblem& problem,
                           const Cache (*caches)[2]) const {
-  const Heads& result = problem.result;
-  if (!result.batches || !result.heads || !result.positions || !result.depth) {
+  const HeadsView& result = problem.result;
+  if (!result.batches || !result.heads || !result.positions || !result.head_dim) {
     if (caches) FillAll(context, *set_.attention, *caches);
     return;
   }
-  const size_t rows = std::min(plan_.tile / kAttentionStep * kAttentionStep, kMostQueryRows);
-  const Division division(set_, problem, rows);
-  plan_.RequireWorkspace(division.WorkerBytes());
-  if (division.SharedBytes() > shared_bytes_) {
-    Fail("these heads need a shared_workspace_bytes of " + std::to_string(division.SharedBytes()));
+  const size_t rows = std::min(plan_.tile / kAttentionStep * kAttentionStep, kMaxQueryRows);
+  const TaskSplit split(set_, problem, rows);
+  plan_.RequireWorkspace(split.WorkerBytes());
+  if (split.SharedBytes() > shared_bytes_) {
+    Fail("these heads need a shared_workspace_bytes of " + std::to_string(split.SharedBytes()));
   }
-  if (caches && !division.CanFill(*caches)) {
+  if (caches && !split.CanFill(*caches)) {
     FillAll(context, *set_.attention, *caches);
     caches = nullptr;
   }
-  Scratch shared(context, division.SharedBytes());
+  Scratch shared(context, split.SharedBytes());
   float* partials = shared.floats();
-  WorkerScratch workers(context, division.WorkerBytes());
-  const size_t items = division.items();
-  ForEachRange(context, items, Grain(items, division.ItemCost(), 1), [&](size_t begin, size_t end) {
+  WorkerScratch workers(context, split.WorkerBytes());
+  const size_t items = split.items();
+  ForEachRange(context, items, Grain(items, split.ItemCost(), 1), [&](size_t begin, size_t end) {
     workers.WithLabel([&](float* scratch, size_t& last_unit) {
       for (size_t item = begin; item < end; ++item) {
-        division.Run(item, last_unit, caches, scratch, partials);
+        split.Run(item, last_unit, caches, scratch, partials);
       }
     });
   });
-  division.Merge(partials);
+  split.Merge(partials);
 }
 
 }  // namespace glufuse

@@ -1,4 +1,4 @@
-// Dividing attention into tasks.
+// Divides attention into tasks, and runs them.
 #pragma once
 
 #include "attention/cache.h"
@@ -10,8 +10,8 @@ class AttentionDriver {
  public:
   AttentionDriver(const Attributes& attributes, const InstructionSet& set);
 
-  // First fills `caches`, the keys' and the values', if there are any.
-  void Run(Context& context, const Problem& problem, const Cache (*caches)[2]) const;
+  // If `caches` is not null, this also fills the key cache and the value cache.
+  void Run(Context& context, const AttentionProblem& problem, const Cache (*caches)[2]) const;
 
  private:
   const InstructionSet& set_;

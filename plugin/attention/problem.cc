@@ -2,7 +2,7 @@
 
 namespace glufuse {
 
-Heads ViewOf(Type type, const void* data, const Shape& shape, const Shape& axes) {
+HeadsView ViewOf(Type type, const void* data, const Shape& shape, const Shape& axes) {
   size_t sizes[4] = {1, 1, 1, 1}, strides[4] = {};
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     const size_t source = axes.empty() ? axis : size_t(axes[axis]), place = 4 - shape.size() + axis;

@@ -1,4 +1,4 @@
-// One run of attention, in terms that do not depend on the op: tensors by their strides.
+// Describes one run of attention by the strides of its tensors, whichever op it comes from.
 #pragma once
 
 #include <algorithm>
@@ -12,8 +12,9 @@ struct Span {
   size_t begin, end;
 };
 
-// A tensor as [batch][head][position], and then a contiguous row. A stride of 0 broadcasts.
-struct Heads {
+// A tensor viewed as [batch][head][position][head_dim], whose last axis is contiguous. A stride of
+// 0 broadcasts.
+struct HeadsView {
   char* At(size_t batch, size_t head, size_t position) const {
     return data + batch * batch_stride + head * head_stride + position * position_stride;
   }
@@ -21,11 +22,12 @@ struct Heads {
   Type type = Type::kUndefined;
   char* data = nullptr;
   size_t batch_stride = 0, head_stride = 0, position_stride = 0;  // in bytes
-  size_t batches = 1, heads = 1, positions = 1, depth = 1;
+  size_t batches = 1, heads = 1, positions = 1, head_dim = 1;
 };
 
-// The tensor after a Transpose by `axes`, which keeps the last in place. Up to rank 4.
-Heads ViewOf(Type type, const void* data, const Shape& shape, const Shape& axes = {});
+// Views a tensor of rank up to 4 as if it were transposed by `axes`, which must keep the last axis
+// in place.
+HeadsView ViewOf(Type type, const void* data, const Shape& shape, const Shape& axes = {});
 
 // The cosines and sines of each position.
 struct RotaryTable {
@@ -42,27 +44,34 @@ struct RotaryTable {
 // Which keys a query sees, apart from any mask.
 struct Visibility {
   size_t Length(size_t batch) const { return last_keys ? size_t(last_keys[batch]) + 1 : keys; }
-  // Of a query among the keys. It is negative if there are more queries than keys to end with.
+  // Returns a query's position among the keys. It is negative if the queries end where the keys do
+  // and outnumber them.
   int64_t Position(size_t batch, size_t query) const;
   Span Of(size_t batch, size_t query) const;
 
   size_t queries = 0, keys = 0;
-  const int32_t* last_keys = nullptr;  // of each batch entry, if they differ
+  // The last key of each batch entry, if their lengths differ.
+  const int32_t* last_keys = nullptr;
   bool is_causal = false;
-  std::optional<size_t> first_position = {};  // or else the queries end where the keys do
+  // The position of the first query. Without it, the queries end where the keys do.
+  std::optional<size_t> first_position = {};
   size_t window = SIZE_MAX;
-  bool window_stops_at_length = false;  // and does not follow the queries that are padding
-  bool adds_lowest = false;             // to the other keys' scores, which then may still count
+  // Whether the window stays at the last key for queries that are padding, instead of moving on
+  // with them.
+  bool window_stops_at_length = false;
+  // Whether hidden keys get the lowest float added to their scores, instead of being left out. They
+  // can then still count.
+  bool adds_lowest = false;
 };
 
-// The values are those of a node's attribute `guard`. Such rows give zeros.
+// Which rows give zeros. The values are those of the attribute `guard`.
 enum class Guard { kNone = 0, kNanRows = 1, kHiddenRows = 2 };
 
 // result = softmax(select(keep, cap(scale q k) + bias, fill) + mask) v
-struct Problem {
-  Heads query, key, value, result;
-  // Absent ones have no data. Their depth runs over the keys.
-  Heads bias, keep, mask;
+struct AttentionProblem {
+  HeadsView query, key, value, result;
+  // An absent mask has no data. A mask's last axis, its head_dim, runs over the keys.
+  HeadsView bias, keep, mask;
   float scale = 1, softcap = 0, fill = 0;
   Guard guard = Guard::kNone;
   RotaryTable rotary;  // for the queries

@@ -6,35 +6,36 @@
 namespace glufuse {
 namespace {
 
-// A tile whose masks stay below this is taken for hidden, and tested.
+// A tile of keys whose masks stay below this is probably hidden, so it is worth testing whether it
+// can be skipped.
 constexpr float kHidden = -1000;
-// This far below the maximum, the kernels give a score no weight at all.
+// A score that is this far below the maximum gets a softmax weight of exactly zero.
 constexpr float kNoWeight = -90;
 constexpr size_t kKeysAhead = 16;
 
-bool IsInPlace(const Heads& heads) { return heads.type == Type::kFloat32; }
+bool IsInPlace(const HeadsView& heads) { return heads.type == Type::kFloat32; }
 
-// Whether values of this depth fill the register tile that holds queries as rows.
-bool FillsRegisters(const AttentionKernels& kernels, size_t depth) {
-  return depth >= kernels.min_row_major_depth && depth % kernels.lanes == 0;
+// Whether values of this head_dim fill the register tile that holds queries as rows.
+bool FillsRegisters(const AttentionKernels& kernels, size_t head_dim) {
+  return head_dim >= kernels.min_row_major_head_dim && head_dim % kernels.lanes == 0;
 }
 
-// Transposed sums waste the lanes that no query fills. Other sums waste those that no value fills,
-// and in a narrow tile they wait for a load with each FMA. Both give the same bits.
-bool PrefersTransposedSums(const AttentionKernels& kernels, size_t rows, size_t depth) {
-  if (depth % kernels.lanes) return true;
+// Transposed sums waste the SIMD lanes that no query fills. Row-major sums waste the lanes that no
+// value fills, and in a narrow tile each of their FMAs waits for a load. Both give the same bits.
+bool PrefersTransposedSums(const AttentionKernels& kernels, size_t rows, size_t head_dim) {
+  if (head_dim % kernels.lanes) return true;
   const size_t empty_lanes = RoundUp(rows, kernels.lanes) - rows;
-  return !FillsRegisters(kernels, depth) && 4 * empty_lanes < rows;
+  return !FillsRegisters(kernels, head_dim) && 4 * empty_lanes < rows;
 }
 
-// A cap divides the scores before its tanh.
-float ScoreFactor(const Problem& problem) {
+// A softcap divides the scores before it takes their tanh.
+float ScoreFactor(const AttentionProblem& problem) {
   return problem.softcap > 0 ? problem.scale / problem.softcap : problem.scale;
 }
 
 Span TileAt(size_t first, size_t end) { return {first, std::min(first + kKeyTile, end)}; }
 
-void Locate(const Heads& mask, const QueryRows& rows, MaskRows& located) {
+void Locate(const HeadsView& mask, const QueryRows& rows, MaskRows& located) {
   if (!mask.data) return;
   ForEachRow(rows, [&](size_t row, size_t head, size_t query) {
     located.rows[row] = mask.At(rows.batch, head, query);
@@ -42,41 +43,43 @@ void Locate(const Heads& mask, const QueryRows& rows, MaskRows& located) {
   const size_t count = rows.rows.end - rows.rows.begin;
   std::fill(located.rows + count, std::end(located.rows), located.rows[count - 1]);
   located.is_boolean = mask.type == Type::kBool;
-  located.is_uniform = mask.depth == 1;
+  located.is_uniform = mask.head_dim == 1;
 }
 
-const char* SharedHead(const Heads& shared, const Problem& problem, const QueryRows& rows) {
+const char* SharedHead(const HeadsView& shared, const AttentionProblem& problem,
+                       const QueryRows& rows) {
   return shared.At(rows.batch, rows.first_head / (problem.result.heads / shared.heads), 0);
 }
 
 template <bool ToWrite>
-void Fetch(const Heads& heads, const QueryRows& rows) {
-  const size_t bytes = heads.depth * SizeOf(heads.type);
+void PrefetchRows(const HeadsView& heads, const QueryRows& rows) {
+  const size_t bytes = heads.head_dim * SizeOf(heads.type);
   ForEachRow(rows, [&](size_t, size_t head, size_t query) {
     const char* row = heads.At(rows.batch, head, query);
     for (size_t byte = 0; byte < bytes; byte += kCacheLine) __builtin_prefetch(row + byte, ToWrite);
   });
 }
 
-RowsAhead Ahead(const Heads& heads, const char* first, size_t position) {
+PrefetchRange RangeAt(const HeadsView& heads, const char* first, size_t position) {
   return {reinterpret_cast<uintptr_t>(first) + position * heads.position_stride,
-          heads.position_stride, heads.depth * SizeOf(heads.type)};
+          heads.position_stride, heads.head_dim * SizeOf(heads.type)};
 }
 
 }  // namespace
 
-size_t QueryTile::ScratchBytes(size_t rows, size_t depth, size_t value_depth) {
-  const size_t a = PaddedDepth(depth), b = PaddedDepth(value_depth);
+size_t QueryTile::ScratchBytes(size_t rows, size_t head_dim, size_t value_head_dim) {
+  const size_t a = PaddedHeadDim(head_dim), b = PaddedHeadDim(value_head_dim);
   return sizeof(float) *
          (RoundUp(rows, kAttentionStep) * (kKeyTile + a + b) + kKeyTile * std::max(a, b));
 }
 
-Layout QueryTile::LayoutFor(const AttentionKernels& kernels, const Problem& problem, size_t group) {
+Layout QueryTile::LayoutFor(const AttentionKernels& kernels, const AttentionProblem& problem,
+                            size_t group) {
   const size_t rows = group * problem.result.positions, keys = problem.visibility.keys;
-  if (rows <= kernels.most_few_rows) return Layout::kFewQueries;
-  const Heads& query = problem.query;
+  if (rows <= kernels.max_few_rows) return Layout::kFewQueries;
+  const HeadsView& query = problem.query;
   const bool are_rows = group == 1 && IsInPlace(query) && !problem.rotary.rotation.pairs &&
-                        query.depth % kDepthStep == 0 && query.depth >= 2 * kPanelColumns &&
+                        query.head_dim % kKStep == 0 && query.head_dim >= 2 * kPanelColumns &&
                         !problem.visibility.is_causal;
   // Transposing a query costs about as much as its products with this many keys.
   const size_t transposing = kernels.lanes * 3 / 8;
@@ -84,12 +87,13 @@ Layout QueryTile::LayoutFor(const AttentionKernels& kernels, const Problem& prob
       keys <= kKeyTile && RoundUp(keys, kernels.lanes) <= keys + transposing && rows >= 2 * keys;
   // The packed keys take the scratch that other keys and values would be copied to.
   const bool has_room = IsInPlace(problem.key) && IsInPlace(problem.value) &&
-                        FillsRegisters(kernels, problem.value.depth);
+                        FillsRegisters(kernels, problem.value.head_dim);
   return keys && are_rows && pays && has_room ? Layout::kFewKeys : Layout::kManyQueries;
 }
 
-QueryTile::QueryTile(const InstructionSet& set, const Problem& problem, const QueryRows& rows,
-                     Layout layout, float* scratch, bool keeps_keys, bool has_all_keys)
+QueryTile::QueryTile(const InstructionSet& set, const AttentionProblem& problem,
+                     const QueryRows& rows, Layout layout, float* scratch, bool keeps_keys,
+                     bool has_all_keys)
     : kernels_(*set.attention),
       multiply_(set.floats->dense.multiply),
       problem_(problem),
@@ -97,27 +101,30 @@ QueryTile::QueryTile(const InstructionSet& set, const Problem& problem, const Qu
       first_query_(problem.query.At(rows.batch, rows.first_head, rows.rows.begin / rows.group)),
       keys_(SharedHead(problem.key, problem, rows)),
       values_(SharedHead(problem.value, problem, rows)),
-      sum_stride_(PaddedDepth(problem.value.depth)),
-      // To prove that a tile is hidden its keys must be read, which is all that a few queries cost.
+      sum_stride_(PaddedHeadDim(problem.value.head_dim)),
+      // Proving that a tile is hidden reads its keys. With few queries that is the whole cost, so
+      // skipping would gain nothing.
       may_skip_(layout == Layout::kManyQueries &&
                 (problem.bias.data || problem.keep.data || problem.mask.data)) {
-  const bool is_few = layout == Layout::kFewQueries;
+  const bool queries_are_rows = layout == Layout::kFewQueries;
   const size_t count = rows.rows.end - rows.rows.begin, room = RoundUp(count, kAttentionStep);
-  const size_t depth = PaddedDepth(problem.query.depth);
-  transposes_sums_ = !is_few && PrefersTransposedSums(kernels_, count, problem.value.depth);
-  // Long runs of keys, and then of values, are what the processor's own prefetcher follows best.
+  const size_t head_dim = PaddedHeadDim(problem.query.head_dim);
+  transposes_sums_ =
+      !queries_are_rows && PrefersTransposedSums(kernels_, count, problem.value.head_dim);
+  // The hardware prefetcher does best on a long run of keys followed by a long run of values.
   const bool is_in_place = IsInPlace(problem.key) && IsInPlace(problem.value);
-  step_ = is_few && is_in_place ? room / count * kKeyTile : kKeyTile;
+  step_ = queries_are_rows && is_in_place ? room / count * kKeyTile : kKeyTile;
   staged_ = scratch;
-  scratch += kKeyTile * std::max(depth, sum_stride_);
-  scores_ = {scratch, count, 0, is_few ? step_ : room, is_few};
-  queries_ = {scratch + room * kKeyTile, is_few ? depth : room, problem.query.depth};
-  sums_ = scratch + room * (kKeyTile + depth);
+  scratch += kKeyTile * std::max(head_dim, sum_stride_);
+  scores_ = {scratch, count, 0, queries_are_rows ? step_ : room, queries_are_rows};
+  queries_ = {scratch + room * kKeyTile, queries_are_rows ? head_dim : room,
+              problem.query.head_dim};
+  sums_ = scratch + room * (kKeyTile + head_dim);
   FindSpans(rows);
-  FetchAhead(rows);
+  PrefetchAhead(rows);
   if (layout != Layout::kFewKeys) ReadQueries(rows);
   if (layout == Layout::kFewKeys && !keeps_keys) PackKeys();
-  if (has_all_keys && !is_few && !transposes_sums_ && rows.group == 1 &&
+  if (has_all_keys && !queries_are_rows && !transposes_sums_ && rows.group == 1 &&
       IsInPlace(problem.result)) {
     results_ =
         reinterpret_cast<float*>(problem.result.At(rows.batch, rows.first_head, rows.rows.begin));
@@ -141,25 +148,26 @@ void QueryTile::FindSpans(const QueryRows& rows) {
   });
 }
 
-void QueryTile::FetchAhead(const QueryRows& rows) {
-  const Heads &query = problem_.query, &result = problem_.result;
-  if (problem_.visibility.keys > kKeyTile) return Fetch<true>(result, rows);
+void QueryTile::PrefetchAhead(const QueryRows& rows) {
+  const HeadsView &query = problem_.query, &result = problem_.result;
+  if (problem_.visibility.keys > kKeyTile) return PrefetchRows<true>(result, rows);
   if (rows.group > 1) return;
-  // With few keys, asking for all these lines at once takes as long as waiting for them.
-  ahead_.results = Ahead(result, result.At(rows.batch, rows.first_head, 0), rows.rows.begin);
-  ahead_.next_queries = Ahead(query, first_query_, scores_.rows);
+  // With few keys, prefetching all these cache lines at once would take as long as missing them. So
+  // the product with the values prefetches them bit by bit.
+  ahead_.results = RangeAt(result, result.At(rows.batch, rows.first_head, 0), rows.rows.begin);
+  ahead_.next_queries = RangeAt(query, first_query_, scores_.rows);
 }
 
-// As panels of [depth][key].
+// Packs the keys as panels of [head_dim][key].
 void QueryTile::PackKeys() {
-  const size_t keys = problem_.visibility.keys, depth = problem_.key.depth;
+  const size_t keys = problem_.visibility.keys, head_dim = problem_.key.head_dim;
   for (size_t first = 0; first < keys; first += kPanelColumns) {
-    ScatteredRows panel{{}, kPanelColumns, depth, ScoreFactor(problem_)};
+    ScatteredRows panel{{}, kPanelColumns, head_dim, ScoreFactor(problem_)};
     for (size_t i = 0; i < kPanelColumns; ++i) {
       const char* key = keys_ + std::min(first + i, keys - 1) * problem_.key.position_stride;
       panel.rows[i] = reinterpret_cast<const float*>(key);
     }
-    kernels_.transpose(panel, staged_ + first * PaddedDepth(depth), kPanelColumns);
+    kernels_.transpose(panel, staged_ + first * PaddedHeadDim(head_dim), kPanelColumns);
   }
 }
 
@@ -167,7 +175,7 @@ void QueryTile::ScorePackedKeys() {
   float* sums = const_cast<float*>(queries_.data);
   Product product = {};
   product.panel.type = Type::kFloat32;
-  product.depth = queries_.depth;
+  product.k_count = queries_.head_dim;
   product.rows = first_query_;
   product.row_count = scores_.rows;
   product.row_stride = problem_.query.position_stride;
@@ -178,13 +186,14 @@ void QueryTile::ScorePackedKeys() {
   rows.factor = 1;
   for (size_t row = 0; row < rows.count; ++row) rows.rows[row] = sums + row * kPanelColumns;
   for (size_t first = 0; first < scores_.keys; first += kPanelColumns) {
-    product.panel.weights = staged_ + first * PaddedDepth(queries_.depth);
+    product.panel.weights = staged_ + first * PaddedHeadDim(queries_.head_dim);
     product.next_read = reinterpret_cast<uintptr_t>(product.panel.weights);
-    product.columns = rows.depth = std::min(kPanelColumns, scores_.keys - first);
+    product.columns = rows.head_dim = std::min(kPanelColumns, scores_.keys - first);
     if (RoundUp(product.columns, kernels_.lanes) < kPanelColumns / 2) {
-      // The matrix product would fill half a panel. This is the usual one, with the roles swapped.
+      // The GEMM microkernel would compute at least half a panel. Attention's own product, with the
+      // roles of queries and keys swapped, wastes less.
       const FloatRows panel{static_cast<const float*>(product.panel.weights), kPanelColumns,
-                            queries_.depth};
+                            queries_.head_dim};
       kernels_.score({sums, product.columns, scores_.rows, kPanelColumns, false}, panel,
                      Read(problem_.query, first_query_, {0, scores_.rows}), {});
     } else {
@@ -195,50 +204,52 @@ void QueryTile::ScorePackedKeys() {
 }
 
 void QueryTile::ReadQueries(const QueryRows& rows) {
-  const Heads query = problem_.query;
+  const HeadsView query = problem_.query;
   float* arranged = const_cast<float*>(queries_.data);
   ScatteredRows ready;
   ready.count = scores_.rows;
-  ready.depth = query.depth;
+  ready.head_dim = query.head_dim;
   ready.factor = ScoreFactor(problem_);
   ForEachRow(rows, [&](size_t row, size_t head, size_t index) {
     ready.rows[row] = reinterpret_cast<const float*>(query.At(rows.batch, head, index));
   });
-  if (scores_.is_few || !IsInPlace(query) || problem_.rotary.rotation.pairs) {
-    // The rows lie far apart. Asked for together, they arrive together.
-    Fetch<false>(query, rows);
-    float* to = scores_.is_few ? arranged : staged_;
-    RowCopy copy{query.type, Type::kFloat32, nullptr, nullptr, query.depth, true, ready.factor};
+  if (scores_.queries_are_rows || !IsInPlace(query) || problem_.rotary.rotation.pairs) {
+    // The rows lie far apart, so they are all prefetched first and their cache misses overlap.
+    PrefetchRows<false>(query, rows);
+    float* to = scores_.queries_are_rows ? arranged : staged_;
+    RowCopy copy{query.type, Type::kFloat32, nullptr, nullptr, query.head_dim, true, ready.factor};
     ForEachRow(rows, [&](size_t row, size_t, size_t index) {
       const size_t position = size_t(problem_.visibility.Position(rows.batch, index));
       copy.rotation = problem_.rotary.At(position, query.type);
       copy.from = ready.rows[row];
-      copy.to = to + row * PaddedDepth(query.depth);
+      copy.to = to + row * PaddedHeadDim(query.head_dim);
       kernels_.copy(copy);
       ready.rows[row] = static_cast<const float*>(copy.to);
     });
     ready.factor = 1;
   }
-  if (!scores_.is_few) kernels_.transpose(ready, arranged, queries_.stride);
+  if (!scores_.queries_are_rows) kernels_.transpose(ready, arranged, queries_.stride);
 }
 
 void QueryTile::Attend(Span part) {
   const size_t begin = std::max(part.begin, spans_[0].begin / kKeyTile * kKeyTile);
   const size_t end = std::min(part.end, spans_[scores_.rows - 1].end);
   AttendFrom({begin, end});
-  // A row that is all masked weighs the keys after it as much as its own.
-  if (problem_.visibility.adds_lowest && end < part.end && LeastMaximum() < -FLT_MAX / 2) {
+  // If all of a row's visible keys are masked, the keys after them get the same weight, so those
+  // have to be visited too.
+  if (problem_.visibility.adds_lowest && end < part.end && LowestMaximum() < -FLT_MAX / 2) {
     AttendFrom(part);
   }
   if (!has_sums_) {
     std::fill_n(sums_, scores_.rows * sum_stride_, 0.0f);
   } else if (transposes_sums_) {
-    kernels_.untranspose(scores_, sums_, problem_.value.depth, staged_, sum_stride_);
+    kernels_.untranspose(scores_, sums_, problem_.value.head_dim, staged_, sum_stride_);
     sums_ = staged_;
   }
 }
 
-// Only the scores of visible keys can prove that the hidden ones before them do not count.
+// Starts at the first tile that is not hidden, because only the scores of visible keys can prove
+// that the hidden ones before them get no weight.
 void QueryTile::AttendFrom(Span keys) {
   size_t start = keys.begin;
   while (may_skip_ && start < keys.end &&
@@ -250,15 +261,16 @@ void QueryTile::AttendFrom(Span keys) {
   for (size_t first = keys.begin; first < start; first += kKeyTile) {
     const Span tile = TileAt(first, keys.end);
     if (IsNegligible(tile, RangesOf(tile))) continue;
-    // In order, so that a row's bits do not depend on the rows that share its tile.
+    // A hidden tile counts after all. Start again and take the keys in order, so that a row's bits
+    // do not depend on the other rows of its tile.
     Restart();
     return Sweep(keys);
   }
 }
 
 void QueryTile::Restart() {
-  std::fill_n(running_.maxima, kMostQueryRows, -FLT_MAX);
-  std::fill_n(running_.sums, kMostQueryRows, 0.0f);
+  std::fill_n(running_.maxima, kMaxQueryRows, -FLT_MAX);
+  std::fill_n(running_.sums, kMaxQueryRows, 0.0f);
   has_sums_ = is_finished_ = false;
 }
 
@@ -278,24 +290,25 @@ void QueryTile::Step(Span tile, const Ranges& ranges) {
     ScorePackedKeys();
   } else {
     kernels_.score(scores_, queries_, Read(problem_.key, keys_, tile),
-                   Ahead(problem_.key, keys_, tile.begin + kKeysAhead));
+                   RangeAt(problem_.key, keys_, tile.begin + kKeysAhead));
   }
-  if (problem_.softcap > 0) kernels_.cap(scores_, problem_.softcap);
+  if (problem_.softcap > 0) kernels_.softcap(scores_, problem_.softcap);
   if (ranges.bias.low != 0 || ranges.bias.high != 0) kernels_.mask(scores_, bias_, 0);
   if (!(ranges.keep.low > 0)) kernels_.mask(scores_, keep_, problem_.fill);
   if (ranges.mask.low != 0 || ranges.mask.high != 0) kernels_.mask(scores_, mask_, 0);
-  if (spans_[scores_.rows - 1].begin > tile.begin || spans_[0].end < tile.end) Confine(tile);
-  kernels_.soften(scores_, running_);
-  Weigh(tile);
+  if (spans_[scores_.rows - 1].begin > tile.begin || spans_[0].end < tile.end) ApplyWindows(tile);
+  kernels_.softmax(scores_, running_);
+  MultiplyValues(tile);
   has_sums_ = true;
 }
 
-void QueryTile::Weigh(Span tile) {
+void QueryTile::MultiplyValues(Span tile) {
   const FloatRows values = Read(problem_.value, values_, tile);
   const float* decays = has_sums_ ? running_.decays : nullptr;
-  ahead_.values = Ahead(problem_.value, values_, tile.begin + kKeysAhead);
-  if (transposes_sums_) return kernels_.weigh_transposed(scores_, values, decays, sums_, ahead_);
-  float factors[kMostQueryRows];
+  ahead_.values = RangeAt(problem_.value, values_, tile.begin + kKeysAhead);
+  if (transposes_sums_)
+    return kernels_.multiply_values_transposed(scores_, values, decays, sums_, ahead_);
+  float factors[kMaxQueryRows];
   is_finished_ = results_ && tile.end == last_key_end_;
   for (size_t row = 0; is_finished_ && row < scores_.rows; ++row) {
     is_finished_ = Row(row).is_ordinary();
@@ -307,42 +320,42 @@ void QueryTile::Weigh(Span tile) {
     totals.out = results_;
     totals.out_stride = problem_.result.position_stride / sizeof(float);
   }
-  kernels_.weigh(scores_, values, totals, ahead_);
+  kernels_.multiply_values(scores_, values, totals, ahead_);
 }
 
-void QueryTile::Confine(Span tile) {
+void QueryTile::ApplyWindows(Span tile) {
   Windows windows{{}, {}, problem_.visibility.adds_lowest};
   for (size_t row = 0; row < scores_.rows; ++row) {
     windows.begin[row] = int32_t(std::clamp(spans_[row].begin, tile.begin, tile.end) - tile.begin);
     windows.end[row] = int32_t(std::clamp(spans_[row].end, tile.begin, tile.end) - tile.begin);
   }
-  kernels_.confine(scores_, windows);
+  kernels_.apply_windows(scores_, windows);
 }
 
-FloatRows QueryTile::Read(const Heads& heads, const char* first, Span tile) {
+FloatRows QueryTile::Read(const HeadsView& heads, const char* first, Span tile) {
   first += tile.begin * heads.position_stride;
   if (IsInPlace(heads)) {
     return {reinterpret_cast<const float*>(first), heads.position_stride / sizeof(float),
-            heads.depth};
+            heads.head_dim};
   }
-  const size_t stride = PaddedDepth(heads.depth);
+  const size_t stride = PaddedHeadDim(heads.head_dim);
   kernels_.copy({heads.type,
                  Type::kFloat32,
                  first,
                  staged_,
-                 heads.depth,
+                 heads.head_dim,
                  true,
                  1,
                  {},
                  tile.end - tile.begin,
                  heads.position_stride,
                  stride * sizeof(float)});
-  return {staged_, stride, heads.depth};
+  return {staged_, stride, heads.head_dim};
 }
 
-// Also moves the masks to this tile.
+// Returns the range of each mask on this tile, and moves the masks to it.
 QueryTile::Ranges QueryTile::RangesOf(Span tile) {
-  const auto range = [&](const Heads& mask, MaskRows& rows, float neutral) -> Range {
+  const auto range = [&](const HeadsView& mask, MaskRows& rows, float neutral) -> Range {
     if (!mask.data) return {neutral, neutral};
     rows.first_key = tile.begin;
     if (!may_skip_) return {-INFINITY, INFINITY};
@@ -352,7 +365,8 @@ QueryTile::Ranges QueryTile::RangesOf(Span tile) {
           range(problem_.mask, mask_, 0)};
 }
 
-// The same additions as a score's own, since rounding keeps their order.
+// An upper bound on the masked scores. It makes the same additions as a score does, and rounding
+// preserves order, so the bound is safe.
 float QueryTile::HighestScore(const Ranges& ranges, float unmasked) const {
   float highest = ranges.keep.high > 0 ? unmasked + ranges.bias.high : -INFINITY;
   if (ranges.keep.low == 0 && highest < problem_.fill) highest = problem_.fill;
@@ -362,24 +376,24 @@ float QueryTile::HighestScore(const Ranges& ranges, float unmasked) const {
 // Whether no key of the tile would get any weight. A mask such as -10,000 does not prove that by
 // itself, and even a weight of zero would pass on a NaN.
 bool QueryTile::IsNegligible(Span tile, const Ranges& ranges) {
-  const auto largest = [&](const Heads& heads, const char* first) {
+  const auto largest = [&](const HeadsView& heads, const char* first) {
     return kernels_.largest(heads.type, first + tile.begin * heads.position_stride,
-                            heads.position_stride, tile.end - tile.begin, heads.depth);
+                            heads.position_stride, tile.end - tile.begin, heads.head_dim);
   };
   if (!largest_query_) {
     largest_query_ =
         kernels_.largest(Type::kFloat32, queries_.data, queries_.stride * sizeof(float),
-                         queries_.depth, scores_.rows);
+                         queries_.head_dim, scores_.rows);
   }
   // Twice the exact bound leaves room for rounding.
-  float bound = 2 * float(queries_.depth) * *largest_query_ * largest(problem_.key, keys_);
+  float bound = 2 * float(queries_.head_dim) * *largest_query_ * largest(problem_.key, keys_);
   if (!std::isfinite(bound)) return false;
   if (problem_.softcap > 0) bound = problem_.softcap;
-  return HighestScore(ranges, bound) - LeastMaximum() < kNoWeight &&
+  return HighestScore(ranges, bound) - LowestMaximum() < kNoWeight &&
          std::isfinite(largest(problem_.value, values_));
 }
 
-float QueryTile::LeastMaximum() const {
+float QueryTile::LowestMaximum() const {
   return *std::min_element(running_.maxima, running_.maxima + scores_.rows);
 }
 

@@ -1,4 +1,4 @@
-// Some queries that share their keys and values, on one pass over those.
+// One pass of the streaming softmax, for a tile of queries that share their keys and values.
 #pragma once
 
 #include <cfloat>
@@ -8,14 +8,14 @@
 
 namespace glufuse {
 
-// `group` heads from `first_head` on share their keys and values. Row r of them is head
-// r % group of query r / group.
+// The `group` heads from `first_head` on share their keys and values. Row r is head r % group of
+// query r / group.
 struct QueryRows {
   size_t batch, first_head, group;
   Span rows;
 };
 
-// Calls body(row, head, query) on each row, with no division.
+// Calls body(row, head, query) on each row, without a division for each.
 template <class Body>
 void ForEachRow(const QueryRows& rows, Body body) {
   const size_t count = rows.rows.end - rows.rows.begin;
@@ -31,37 +31,38 @@ struct Partial {
   float* values;
   float maximum, sum;
 
-  // A row that is hidden has scores near the lowest float, or else a NaN.
+  // A row whose keys are all masked has scores near the lowest float, or a sum that is NaN.
   bool is_ordinary() const { return sum > 0 && maximum > -FLT_MAX / 2; }
 };
 
-inline size_t PaddedDepth(size_t depth) { return RoundUp(depth, kAttentionStep); }
+inline size_t PaddedHeadDim(size_t head_dim) { return RoundUp(head_dim, kAttentionStep); }
 
-// How the queries meet the keys.
+// How the queries are laid out for their product with the keys.
 enum class Layout {
-  kFewQueries,   // each query is a row, as in decode
-  kManyQueries,  // each SIMD lane holds one query, as in prefill
-  // The same, but transposing all the queries would cost too much beside so few keys. So the keys
-  // are packed like the weights of a projection, and only the scores are transposed.
+  kFewQueries,   // Each query is a row, as in decode.
+  kManyQueries,  // Each SIMD lane holds one query, as in prefill.
+  // Many queries on so few keys that transposing the queries would cost too much. The keys are
+  // packed like the weights of a projection instead, and only the scores are transposed.
   kFewKeys,
 };
 
 class QueryTile {
  public:
-  // passes/glufuse/tiling/attention.py has the same formula.
-  static size_t ScratchBytes(size_t rows, size_t depth, size_t value_depth);
+  // passes/glufuse/families/attention/plan.py has the same formula.
+  static size_t ScratchBytes(size_t rows, size_t head_dim, size_t value_head_dim);
 
-  // It does not depend on the plan, since the layouts round differently.
-  static Layout LayoutFor(const AttentionKernels& kernels, const Problem& problem, size_t group);
+  // The layouts round differently, so the choice must not depend on the plan.
+  static Layout LayoutFor(const AttentionKernels& kernels, const AttentionProblem& problem,
+                          size_t group);
 
-  // With `keeps_keys`, the last tile in this scratch had the same keys. With `has_all_keys`, no
-  // other tile has a part of these queries' keys.
-  QueryTile(const InstructionSet& set, const Problem& problem, const QueryRows& rows, Layout layout,
-            float* scratch, bool keeps_keys, bool has_all_keys);
+  // `keeps_keys` says that the previous tile in this scratch had the same keys. `has_all_keys` says
+  // that these queries' keys are not divided among several tiles.
+  QueryTile(const InstructionSet& set, const AttentionProblem& problem, const QueryRows& rows,
+            Layout layout, float* scratch, bool keeps_keys, bool has_all_keys);
 
-  // Over those of its keys that lie in this part of all of them, which starts on a tile.
+  // Attends to the visible keys within `part`, which must start at a multiple of kKeyTile.
   void Attend(Span part);
-  // Whether Attend has written the results itself. Otherwise they are these rows.
+  // Whether Attend has written the results itself. Otherwise Row returns them.
   bool is_finished() const { return is_finished_; }
   Partial Row(size_t row) const {
     return {sums_ + row * sum_stride_, running_.maxima[row], running_.sums[row]};
@@ -74,42 +75,43 @@ class QueryTile {
 
   void FindSpans(const QueryRows& rows);
   void ReadQueries(const QueryRows& rows);
-  void FetchAhead(const QueryRows& rows);
+  void PrefetchAhead(const QueryRows& rows);
   void PackKeys();
   void AttendFrom(Span keys);
   void Restart();
   void Sweep(Span keys);
   void Step(Span tile, const Ranges& ranges);
   void ScorePackedKeys();
-  void Weigh(Span tile);
-  void Confine(Span tile);
-  FloatRows Read(const Heads& heads, const char* first, Span tile);
+  void MultiplyValues(Span tile);
+  void ApplyWindows(Span tile);
+  FloatRows Read(const HeadsView& heads, const char* first, Span tile);
 
   Ranges RangesOf(Span tile);
   float HighestScore(const Ranges& ranges, float unmasked) const;
   bool IsNegligible(Span tile, const Ranges& ranges);
-  float LeastMaximum() const;
+  float LowestMaximum() const;
 
   const AttentionKernels& kernels_;
   Microkernel multiply_;
-  const Problem& problem_;
+  const AttentionProblem& problem_;
   Layout layout_;
   const char *first_query_, *keys_, *values_;
-  float* results_ = nullptr;  // if the product with the values can write them
+  // Set if the product with the values can write the results directly.
+  float* results_ = nullptr;
   Scores scores_;
   FloatRows queries_;
   float *sums_, *staged_;
   size_t sum_stride_;
-  size_t step_;              // keys at a time
-  size_t last_key_end_ = 0;  // of the current sweep
+  size_t step_;              // How many keys are taken at a time.
+  size_t last_key_end_ = 0;  // Where the keys of the current sweep end.
   bool may_skip_;
   bool has_sums_ = false, is_finished_ = false;
-  bool transposes_sums_;  // until Attend ends, they lie as [depth][query]
+  bool transposes_sums_;  // Whether the sums lie as [head_dim][query] until Attend ends.
   std::optional<float> largest_query_;
-  Span spans_[kMostQueryRows];
+  Span spans_[kMaxQueryRows];
   MaskRows bias_, keep_, mask_;
   RunningSoftmax running_;
-  WeighingAhead ahead_ = {};
+  ValuePrefetch ahead_ = {};
 };
 
 }  // namespace glufuse

@@ -1,4 +1,4 @@
-// Tasks over windows that keep each channel to itself.
+// Divides depthwise convolutions and pools, which never mix channels, into tasks.
 #pragma once
 
 #include "conv/problem.h"
@@ -6,24 +6,25 @@
 
 namespace glufuse {
 
-// Few pixels are divided by their channels too, in whole cache lines at every vector width.
+// An output of few pixels is also divided by channels. A strip is whole cache lines, and whole
+// vectors at every SIMD width.
 constexpr size_t kFewOutputs = 16, kStripChannels = 64;
 
-// Calls body(run, windows, channel) on parts that cover the output. `windows` lacks only weights
-// and a divisor, and starts at `channel`.
+// Calls body(run, windows, channel) on parts that cover the output. `windows` starts at `channel`,
+// and the body has only to set its weights or its divisor.
 template <class Body>
-void ForEachWindows(Context& context, const Piece& image, size_t batches, const Window& window,
+void ForEachWindows(Context& context, const ImageSlice& image, size_t batches, const Window& window,
                     float* out, Body body) {
-  // The results of a part stay in the L1 cache for whatever the body does next.
-  constexpr size_t kPartFloats = 2048, kLeastPartPixels = 4;
+  // The results of a part take 8 KiB, so they are still in the L1 cache for the epilogue.
+  constexpr size_t kPartFloats = 2048, kMinPartPixels = 4;
   const size_t pixels = batches * window.OutputArea();
   const size_t strip =
       pixels < kFewOutputs ? std::min(kStripChannels, image.channels) : image.channels;
   const size_t strips = CeilDiv(image.channels, strip), items = strips * pixels;
-  const size_t part = RoundUp(CeilDiv(kPartFloats, strip), kLeastPartPixels);
+  const size_t part = RoundUp(CeilDiv(kPartFloats, strip), kMinPartPixels);
   const size_t cost = strip * (1 + window.Area() / kAdditionsPerElement);
   const Axis &y = window.y, &x = window.x;
-  const auto reduce = [&](const Stretch& run, size_t channel) {
+  const auto reduce = [&](const PixelRun& run, size_t channel) {
     const bool has_taps = run.rows.count() && run.columns.count();
     WindowRun windows = {};
     windows.taps = {nullptr, x.dilation * image.pixel_stride, y.dilation * image.line_stride};
@@ -39,7 +40,7 @@ void ForEachWindows(Context& context, const Piece& image, size_t batches, const 
       }
       windows.pixels = std::min(part, run.count - done);
       windows.out = out + (run.pixel + done) * image.channels + channel;
-      Stretch some = run;
+      PixelRun some = run;
       some.pixel += done;
       body(some, windows, channel);
     }
@@ -48,7 +49,7 @@ void ForEachWindows(Context& context, const Piece& image, size_t batches, const 
     while (begin < end) {
       const size_t first = begin % pixels, count = std::min(end - begin, pixels - first);
       const size_t channel = begin / pixels * strip;
-      window.ForEachRun(first, first + count, [&](const Stretch& run) { reduce(run, channel); });
+      window.ForEachRun(first, first + count, [&](const PixelRun& run) { reduce(run, channel); });
       begin += count;
     }
   });

@@ -8,13 +8,13 @@
 namespace glufuse {
 namespace {
 
-enum Input : size_t { kWeights, kScales, kBias, kGate, kResidual, kFirstPiece };
-constexpr int64_t kMostUpsampling = 1024;
+enum Input : size_t { kWeights, kScales, kBias, kGate, kResidual, kFirstImage };
+constexpr int64_t kMaxUpsampling = 1024;
 
-// Which channels of an input count, as the bounds of a Slice.
-class Cut {
+// The channels of an input that are read, given as the start and end of a Slice.
+class ChannelRange {
  public:
-  Cut(const Attributes& attributes, const std::string& name) {
+  ChannelRange(const Attributes& attributes, const std::string& name) {
     const std::vector<double> bounds = attributes.Values(name, Type::kInt64, 2);
     if (bounds[0] < 0 || bounds[1] <= bounds[0]) Fail("attribute '" + name + "' is out of range");
     constexpr double kPastAll = 0x1p62;
@@ -22,14 +22,14 @@ class Cut {
     end_ = size_t(std::min(bounds[1], kPastAll));
   }
 
-  // Also gives the tensor the shape of what is left.
-  Piece Of(Tensor& tensor) const {
-    Piece piece = Piece::Of(tensor);
-    const size_t begin = std::min(begin_, piece.channels);
-    if (ElementCount(tensor.shape)) piece.data += begin;
-    piece.channels = std::min(end_, piece.channels) - begin;
-    tensor.shape[3] = int64_t(piece.channels);
-    return piece;
+  // Returns these channels of the tensor, and changes the tensor's shape to theirs.
+  ImageSlice Of(Tensor& tensor) const {
+    ImageSlice image = ImageSlice::Of(tensor);
+    const size_t begin = std::min(begin_, image.channels);
+    if (ElementCount(tensor.shape)) image.data += begin;
+    image.channels = std::min(end_, image.channels) - begin;
+    tensor.shape[3] = int64_t(image.channels);
+    return image;
   }
 
  private:
@@ -37,29 +37,30 @@ class Cut {
 };
 
 Bend ReadBend(const Attributes& attributes) {
-  const Curve curve = Curve(attributes.Choice("activation", int(Curve::kSigmoid)));
-  if (curve == Curve::kClip) return {curve, 0, attributes.Float("low"), attributes.Float("high")};
-  return {curve, attributes.Float("alpha"), curve == Curve::kRelu ? 0 : -INFINITY, INFINITY};
+  const Curve activate = Curve(attributes.Choice("activation", int(Curve::kSigmoid)));
+  if (activate == Curve::kClip)
+    return {activate, 0, attributes.Scalar("low"), attributes.Scalar("high")};
+  return {activate, attributes.Scalar("alpha"), activate == Curve::kRelu ? 0 : -INFINITY, INFINITY};
 }
 
 class ConvolutionKernel : public Kernel {
  public:
-  ConvolutionKernel(size_t pieces, const Attributes& attributes, const InstructionSet& set)
+  ConvolutionKernel(size_t images, const Attributes& attributes, const InstructionSet& set)
       : set_(set),
         window_(Window::Read(attributes)),
         bend_(ReadBend(attributes)),
         groups_(size_t(attributes.Int("group", 1, kMaxTile))),
         is_gated_(attributes.Choice("is_gated", 1)),
         adds_residual_(attributes.Choice("adds_residual", 1)),
-        residual_cut_(attributes, "residual_channels") {
+        residual_range_(attributes, "residual_channels") {
     const Plan plan(attributes);
     const int64_t shared = attributes.Int("shared_workspace_bytes", 0, int64_t{1} << 46);
     limits_ = {plan.tile, plan.workspace_bytes, size_t(shared)};
-    for (size_t i = 0; i < pieces; ++i) {
+    for (size_t i = 0; i < images; ++i) {
       const std::string end = "_" + std::to_string(i);
-      const int64_t upsampling = attributes.Choice("upsampling" + end, kMostUpsampling);
+      const int64_t upsampling = attributes.Choice("upsampling" + end, kMaxUpsampling);
       if (upsampling == 0) Fail("attribute 'upsampling" + end + "' is out of range");
-      sources_.push_back({Cut(attributes, "channels" + end), size_t(upsampling)});
+      sources_.push_back({ChannelRange(attributes, "channels" + end), size_t(upsampling)});
     }
     make_ = Choose(attributes.Int("winograd", 0, 1));
     const auto weights = attributes.ConstantInput(kWeights);
@@ -73,14 +74,14 @@ class ConvolutionKernel : public Kernel {
       own = Prepare(context.Input(kWeights), context.Input(kScales), context.Input(kBias));
     const Prepared& prepared = own ? *own : *prepared_;
     Convolution convolution = ReadImage(context, prepared.channels);
-    convolution.width = prepared.width;
+    convolution.out_channels = prepared.out_channels;
     convolution.bias = prepared.bias.data();
     convolution.bend = bend_;
     const Window& window = convolution.window;
     const Shape shape = {int64_t(convolution.batches), int64_t(window.y.output),
-                         int64_t(window.x.output), int64_t(prepared.width)};
+                         int64_t(window.x.output), int64_t(prepared.out_channels)};
     Tensor added = adds_residual_ ? context.Input(kResidual) : Tensor{{}, shape, nullptr};
-    const Piece residual = adds_residual_ ? residual_cut_.Of(added) : Piece{};
+    const ImageSlice residual = adds_residual_ ? residual_range_.Of(added) : ImageSlice{};
     const bool broadcasts = added.shape != shape;
     const Shape whole = broadcasts ? Operands::Broadcast(shape, added.shape).shape : shape;
     convolution.out = static_cast<float*>(context.Output(whole));
@@ -88,7 +89,8 @@ class ConvolutionKernel : public Kernel {
     if (!broadcasts) convolution.residual = residual;
     prepared.convolver->Run(context, convolution);
     if (!broadcasts) return;
-    // The sums lie at the output's start and may be repeated, so the last elements go first.
+    // The results lie at the start of the output and may be broadcast over it, so the last elements
+    // are written first.
     const Operands operands = Operands::Broadcast(shape, added.shape);
     for (size_t out = ElementCount(whole); out-- > 0;) {
       const auto [sum, index] = operands.Sources(out);
@@ -100,13 +102,13 @@ class ConvolutionKernel : public Kernel {
 
  private:
   struct Source {
-    Cut cut;
+    ChannelRange range;
     size_t upsampling;
   };
   struct Prepared {
     std::unique_ptr<Convolver> convolver;
     AlignedFloats bias;
-    size_t channels, width;
+    size_t channels, out_channels;
   };
 
   MakeConvolver Choose(bool is_winograd) const {
@@ -139,9 +141,9 @@ class ConvolutionKernel : public Kernel {
                           static_cast<const float*>(scales.data), size_t(shape[0]),
                           size_t(shape[1]), window_.Area()};
     Prepared prepared{make_(filters, limits_, set_),
-                      AlignedFloats(RoundUp(filters.width, kPanelColumns)),
-                      filters.channels * groups_, filters.width};
-    std::copy_n(static_cast<const float*>(bias.data), filters.width, prepared.bias.data());
+                      AlignedFloats(RoundUp(filters.out_channels, kPanelColumns)),
+                      filters.channels * groups_, filters.out_channels};
+    std::copy_n(static_cast<const float*>(bias.data), filters.out_channels, prepared.bias.data());
     return prepared;
   }
 
@@ -149,11 +151,11 @@ class ConvolutionKernel : public Kernel {
     Convolution convolution;
     Shape pixels;
     for (const Source& source : sources_) {
-      Tensor tensor = context.Input(kFirstPiece + convolution.piece_count);
-      Piece& piece = convolution.pieces[convolution.piece_count++];
-      piece = source.cut.Of(tensor);
-      piece.upsampling = source.upsampling;
-      convolution.channels += std::min(piece.channels, channels + 1);
+      Tensor tensor = context.Input(kFirstImage + convolution.image_count);
+      ImageSlice& image = convolution.images[convolution.image_count++];
+      image = source.range.Of(tensor);
+      image.upsampling = source.upsampling;
+      convolution.channels += std::min(image.channels, channels + 1);
       const auto side = [&](size_t axis) {
         return int64_t(ElementCount({tensor.shape[axis], int64_t(source.upsampling)}));
       };
@@ -170,7 +172,7 @@ class ConvolutionKernel : public Kernel {
     convolution.window = window_.On(size_t(pixels[1]), size_t(pixels[2]), Overhang::kFails);
     if (!is_gated_) return convolution;
     const Tensor gate = context.Input(kGate);
-    convolution.gate_stride = Piece::Of(gate).batch_stride;
+    convolution.gate_stride = ImageSlice::Of(gate).batch_stride;
     if (gate.shape != Shape{gate.shape[0], 1, 1, int64_t(channels)}) {
       Fail("the gate has the shape " + Describe(gate.shape));
     }
@@ -184,23 +186,23 @@ class ConvolutionKernel : public Kernel {
   Bend bend_;
   size_t groups_;
   bool is_gated_, adds_residual_;
-  Cut residual_cut_;
+  ChannelRange residual_range_;
   std::vector<Source> sources_;
   ConvLimits limits_;
   MakeConvolver make_;
-  std::optional<Prepared> prepared_;  // unless a run can change the weights
+  std::optional<Prepared> prepared_;  // Empty if a run can override the weights.
 };
 
 }  // namespace
 
 void AddConvolutionOps(std::vector<OpDefinition>& ops) {
-  for (size_t pieces = 1; pieces <= kMostPieces; ++pieces) {
-    ops.push_back({pieces == 1 ? "Convolution" : "Convolution" + std::to_string(pieces),
-                   std::vector(kFirstPiece + pieces, Type::kFloat32),
+  for (size_t images = 1; images <= kMaxImages; ++images) {
+    ops.push_back({images == 1 ? "Convolution" : "Convolution" + std::to_string(images),
+                   std::vector(kFirstImage + images, Type::kFloat32),
                    {Type::kFloat32},
                    OutputShape::kUnstated,
                    {},
-                   Creator<ConvolutionKernel>(pieces)});
+                   Creator<ConvolutionKernel>(images)});
   }
 }
 

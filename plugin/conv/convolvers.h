@@ -1,4 +1,5 @@
-// The ways to convolve. Each checks the node's workspace; docs/workspace.md derives the sizes.
+// The three convolution methods. Each checks the node's workspace, whose sizes docs/workspace.md
+// derives.
 #pragma once
 
 #include "conv/problem.h"
@@ -12,11 +13,12 @@ struct ConvLimits {
 using MakeConvolver = std::unique_ptr<Convolver> (*)(const Filters&, const ConvLimits&,
                                                      const InstructionSet&);
 
-// Each window becomes a row of one matrix product.
+// im2col: each window becomes a row of one matrix product.
 std::unique_ptr<Convolver> MakeDirect(const Filters&, const ConvLimits&, const InstructionSet&);
-// 3x3 windows of stride 1, with a quarter of the multiplications. The filters must outlive it.
+// Winograd's method, for 3x3 windows of stride 1. It needs a quarter of the multiplications. The
+// filters must outlive the result.
 std::unique_ptr<Convolver> MakeWinograd(const Filters&, const ConvLimits&, const InstructionSet&);
-// One piece, each of whose channels has a filter of its own.
+// A depthwise convolution of one image, in which each channel has a filter of its own.
 std::unique_ptr<Convolver> MakeDepthwise(const Filters&, const ConvLimits&, const InstructionSet&);
 
 }  // namespace glufuse

@@ -8,9 +8,9 @@ class Depthwise final : public Convolver {
  public:
   Depthwise(const Filters& filters, const InstructionSet& set)
       : kernels_(*set.conv),
-        tap_floats_(RoundUp(filters.width, kLineFloats) | kLineFloats),
+        tap_floats_(RoundUp(filters.out_channels, kLineFloats) | kLineFloats),
         weights_(filters.area * tap_floats_) {
-    for (size_t channel = 0; channel < filters.width; ++channel) {
+    for (size_t channel = 0; channel < filters.out_channels; ++channel) {
       for (size_t tap = 0; tap < filters.area; ++tap) {
         weights_.data()[tap * tap_floats_ + channel] = filters.At(channel, 0, tap);
       }
@@ -25,38 +25,39 @@ class Depthwise final : public Convolver {
   }
 
  private:
-  static constexpr size_t kLeastSlidingPixels = 4, kEnoughLines = 16;
-  // A smaller input is still in the L2 caches, and prefetching only takes lines from another core.
+  static constexpr size_t kMinSlidingPixels = 4, kEnoughLines = 16;
+  // An input below 1 MiB is still in the L2 caches, where prefetching would only take cache lines
+  // away from another core.
   static constexpr size_t kCachedFloats = 1 << 18;
 
-  // A few long lines would leave threads idle.
+  // Whether to divide the work by lines of the output. A few long lines would leave threads idle.
   static bool SuitsLines(const Convolution& convolution) {
     const Axis &y = convolution.window.y, &x = convolution.window.x;
     const size_t lines = convolution.batches * y.output;
     const bool divides = lines >= std::min(kEnoughLines, x.output / kEnoughLines);
-    return divides && x.input && y.input && x.output >= kLeastSlidingPixels;
+    return divides && x.input && y.input && x.output >= kMinSlidingPixels;
   }
 
   void ByLines(Context& context, const Convolution& convolution, Slide slide) const {
     const Window& window = convolution.window;
     const size_t lines = convolution.batches * window.y.output;
     const size_t cost =
-        window.x.output * convolution.width * (1 + window.Area() / kAdditionsPerElement);
+        window.x.output * convolution.out_channels * (1 + window.Area() / kAdditionsPerElement);
     ForEachRange(context, lines, Grain(lines, cost, 1), [&](size_t begin, size_t end) {
       for (size_t line = begin; line < end; ++line) {
         const WindowLine windows = LineAt(convolution, line);
         slide(windows);
         kernels_.finish(
             convolution.bend,
-            convolution.FinishingAt({windows.out, windows.channels}, line * windows.pixels,
-                                    windows.pixels, 0, windows.channels));
+            convolution.EpilogueAt({windows.out, windows.channels}, line * windows.pixels,
+                                   windows.pixels, 0, windows.channels));
       }
     });
   }
 
   WindowLine LineAt(const Convolution& convolution, size_t line) const {
     const Axis &y = convolution.window.y, &x = convolution.window.x;
-    const Piece& image = convolution.pieces[0];
+    const ImageSlice& image = convolution.images[0];
     const Taps rows = y.TapsOf(line % y.output);
     const size_t first_tap = rows.count() ? rows.begin : 0;
     const size_t top = rows.count() ? y.Position(line % y.output, first_tap) : 0;
@@ -67,9 +68,9 @@ class Depthwise final : public Convolver {
     windows.rows = rows.count();
     windows.before = x.before;
     windows.width = x.input;
-    windows.channels = convolution.width;
+    windows.channels = convolution.out_channels;
     windows.pixels = x.output;
-    windows.out = convolution.out + line * x.output * convolution.width;
+    windows.out = convolution.out + line * x.output * convolution.out_channels;
     if (convolution.batches * y.input * image.line_stride < kCachedFloats) return windows;
     windows.next_read = reinterpret_cast<uintptr_t>(windows.image.data) +
                         windows.rows * windows.image.line_stride * sizeof(float);
@@ -82,20 +83,22 @@ class Depthwise final : public Convolver {
 
   void ByRuns(Context& context, const Convolution& convolution) const {
     const size_t side = convolution.window.x.kernel;
-    const auto convolve = [&](const Stretch& run, WindowRun windows, size_t channel) {
+    const auto convolve = [&](const PixelRun& run, WindowRun windows, size_t channel) {
       const size_t tap = windows.rows ? run.rows.begin * side + run.columns.begin : 0;
       windows.weights = WeightsAt(side, tap, channel);
       kernels_.depthwise(windows);
       kernels_.finish(convolution.bend,
-                      convolution.FinishingAt({windows.out, windows.out_stride}, run.pixel,
-                                              windows.pixels, channel, windows.channels));
+                      convolution.EpilogueAt({windows.out, windows.out_stride}, run.pixel,
+                                             windows.pixels, channel, windows.channels));
     };
-    ForEachWindows(context, convolution.pieces[0], convolution.batches, convolution.window,
+    ForEachWindows(context, convolution.images[0], convolution.batches, convolution.window,
                    convolution.out, convolve);
   }
 
   const ConvKernels& kernels_;
-  size_t tap_floats_;  // an odd number of cache lines, so that taps spread over the cache's sets
+  // The floats of one tap take an odd number of cache lines, so that the taps spread over the
+  // cache's sets.
+  size_t tap_floats_;
   AlignedFloats weights_;  // [tap][channel]
 };
 

@@ -1,4 +1,4 @@
-// Convolution as one matrix product, in which each window is a row.
+// Convolution by im2col: one matrix product, in which each window is a row.
 #pragma once
 
 #include "conv/convolvers.h"
@@ -6,9 +6,9 @@
 
 namespace glufuse {
 
-// Some lines of adjacent pixels in one image of the output, and some panels of their channels.
+// A rectangle of pixels in one image of the output, and a range of panels of their channels.
 struct Rectangle {
-  size_t first_pixel;  // among all the output's
+  size_t first_pixel;  // Its index among all the pixels of the output.
   size_t height, width;
   size_t first_panel, end_panel;
 };
@@ -19,19 +19,21 @@ class Direct final : public Convolver {
 
   void Run(Context& context, const Convolution& convolution) const override;
 
-  // On the calling thread. Each pixel takes a row of its window and a panel's sums in the scratch.
+  // Runs on the calling thread. For each pixel the scratch must hold its window and one panel of
+  // sums.
   void RunRectangle(const Convolution& convolution, const Rectangle& part, float* scratch) const;
 
  private:
   bool IsInPlace(const Convolution& convolution) const;
-  void Gather(const Convolution& convolution, size_t begin, size_t end, float* rows) const;
-  void GatherRun(const Convolution& convolution, const Stretch& run, float* rows) const;
+  void Im2Col(const Convolution& convolution, size_t begin, size_t end, float* rows) const;
+  void Im2ColRun(const Convolution& convolution, const PixelRun& run, float* rows) const;
 
   const ConvKernels& kernels_;
-  Method method_;
-  Limits limits_;
-  size_t depth_, padded_depth_;
-  size_t row_floats_;  // an odd number of cache lines, so that rows spread over the cache's sets
+  RowEncoding encoding_;
+  GemmLimits limits_;
+  size_t K_, padded_K_;
+  // A row takes an odd number of cache lines, so that the rows spread over the cache's sets.
+  size_t row_floats_;
   AlignedFloats weights_;
   Matrix matrix_;
 };

@@ -5,11 +5,12 @@
 namespace glufuse {
 namespace {
 
-// A result's error is up to about 1e-6 of what its patch's largest value adds to a sum. So with
-// this ratio between that value and the largest in the result's own window, it stays under 1e-4.
+// A result's error is up to about 1e-6 of what the patch's largest value adds to a sum. If that
+// value is at most this many times the largest in the result's own window, the error stays under
+// 1e-4.
 constexpr float kMaxContrast = 32;
-// No channel's weight is smaller, and no value times that weight is larger. Then neither the points
-// nor their products overflow.
+// These bound a channel's weight from below, and a value times that weight from above. Within them
+// neither the transformed input nor its products overflow.
 constexpr float kMinWeight = 0x1p-20f, kMaxMagnitude = 0x1p80f;
 
 // Every window of a tile holds one of the patch's two middle lines. If that is padding, the window
@@ -37,7 +38,7 @@ OutlierGuard::OutlierGuard(const Filters& filters)
   std::vector<std::vector<float>> shares(filters.channels);
   std::vector<float> weights(filters.channels);
   float largest = 1;
-  for (size_t column = 0; column < filters.width; ++column) {
+  for (size_t column = 0; column < filters.out_channels; ++column) {
     for (size_t channel = 0; channel < filters.channels; ++channel) {
       weights[channel] = LargestWeight(filters, column, channel);
     }
@@ -56,11 +57,11 @@ OutlierGuard::OutlierGuard(const Filters& filters)
     usual_weights_[channel] = *median;
     peak_weights_[channel] = *std::max_element(median, own.end());
   }
-  // Or sparse filters, which make little of any channel, would never use the method.
-  const float most_usual = *std::max_element(usual_weights_.begin(), usual_weights_.end());
+  // Rescale the medians. Otherwise sparse filters, whose median share is small for every channel,
+  // could never use Winograd's method.
+  const float max_usual = *std::max_element(usual_weights_.begin(), usual_weights_.end());
   for (size_t channel = 0; channel < filters.channels; ++channel) {
-    usual_weights_[channel] =
-        std::min(peak_weights_[channel], usual_weights_[channel] / most_usual);
+    usual_weights_[channel] = std::min(peak_weights_[channel], usual_weights_[channel] / max_usual);
   }
 }
 
@@ -72,8 +73,8 @@ void OutlierGuard::FindMiddle(const Window& window, size_t top, size_t left, Pat
 }
 
 bool OutlierGuard::Allows(const Magnitudes& largest) const {
-  const float least = *std::min_element(largest.middle, largest.middle + kMiddlePixels);
-  return largest.patch <= max_magnitude_ && largest.patch <= kMaxContrast * least;
+  const float min = *std::min_element(largest.middle, largest.middle + kMiddlePixels);
+  return largest.patch <= max_magnitude_ && largest.patch <= kMaxContrast * min;
 }
 
 }  // namespace glufuse

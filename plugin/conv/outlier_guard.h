@@ -1,4 +1,4 @@
-// Decides whether a patch is even enough for Winograd's method.
+// Decides whether the values of an input patch are uniform enough for Winograd's method.
 //
 // A result's error grows with the largest value of the whole patch. Its usual size follows from the
 // values in its own window, which holds one of the patch's four middle pixels. So the guard
@@ -13,18 +13,18 @@ class OutlierGuard {
  public:
   explicit OutlierGuard(const Filters& filters);
 
-  // For the tile whose first pixel in the output is at `top` and `left`.
+  // Finds the middle pixels for the tile whose first output pixel is at `top` and `left`.
   static void FindMiddle(const Window& window, size_t top, size_t left, PatchPixels& patch);
-  // For a patch's channels from this one on.
-  void Weigh(size_t channel, PatchPixels& patch) const {
+  // Gives the patch the weights of the channels from `channel` on.
+  void SetWeights(size_t channel, PatchPixels& patch) const {
     patch.peak_weights = peak_weights_.data() + channel;
     patch.usual_weights = usual_weights_.data() + channel;
   }
   bool Allows(const Magnitudes& largest) const;
 
  private:
-  // A filter's share for a channel is its largest weight there, over its largest of all. These are
-  // the maximum and the median of the shares, over the filters.
+  // A filter's share for a channel is its largest weight in that channel, divided by its largest
+  // weight of all. These are the maximum and the median of the shares over the filters.
   std::vector<float> peak_weights_, usual_weights_;
   float max_magnitude_;
 };

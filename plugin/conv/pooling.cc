@@ -24,7 +24,7 @@ class Pooling : public Kernel {
 
   void Run(Context& context) const override {
     const Tensor x = context.Input(0);
-    const Piece image = Piece::Of(x);
+    const ImageSlice image = ImageSlice::Of(x);
     const size_t height = size_t(x.shape[1]), width = size_t(x.shape[2]);
     if (!height || !width) Fail("the image " + Describe(x.shape) + " has no pixels");
     Window window = window_;
@@ -42,7 +42,7 @@ class Pooling : public Kernel {
       }
       return;
     }
-    const auto reduce = [&](const Stretch&, WindowRun windows, size_t) {
+    const auto reduce = [&](const PixelRun&, WindowRun windows, size_t) {
       windows.divisor = float(counts_padding_ ? window.Area() : windows.rows * windows.columns);
       (pool_ == Pool::kMaximum ? kernels_.maximum : kernels_.average)(windows);
     };
@@ -50,21 +50,22 @@ class Pooling : public Kernel {
   }
 
  private:
-  static constexpr size_t kMostBands = 16, kBandFloats = 8192;
+  static constexpr size_t kMaxBands = 16, kBandFloats = 8192;
 
-  static size_t BandsOf(const Piece& image, const Window& window) {
+  static size_t BandsOf(const ImageSlice& image, const Window& window) {
     const size_t tasks = window.Area() * image.channels / kElementsPerTask;
-    return std::min({tasks, kMostBands, window.y.kernel, kBandFloats / image.channels});
+    return std::min({tasks, kMaxBands, window.y.kernel, kBandFloats / image.channels});
   }
 
-  // Unless the batch and the channels make far more tasks.
-  static bool BandsPay(const Piece& image, const Window& window, size_t batches) {
+  // Bands pay unless dividing by batch entries and channels gives at least twice as many tasks.
+  static bool BandsPay(const ImageSlice& image, const Window& window, size_t batches) {
     const size_t bands = BandsOf(image, window);
     return bands > 1 && 2 * bands > batches * CeilDiv(image.channels, kStripChannels);
   }
 
-  // Bands of lines are read in order, and mostly by the thread that wrote them.
-  void AverageByBands(Context& context, const Piece& image, const Window& window, size_t batch,
+  // Sums the image in bands of lines. Each band is read in order, and usually by the thread that
+  // wrote it.
+  void AverageByBands(Context& context, const ImageSlice& image, const Window& window, size_t batch,
                       float* out) const {
     alignas(kCacheLine) float sums[kBandFloats];
     const size_t bands = BandsOf(image, window), height = window.y.kernel;

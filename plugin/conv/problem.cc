@@ -2,7 +2,7 @@
 
 namespace glufuse {
 
-Piece Piece::Of(const Tensor& tensor) {
+ImageSlice ImageSlice::Of(const Tensor& tensor) {
   if (tensor.shape.size() != 4) {
     Fail("an input has the shape " + Describe(tensor.shape) + ", but needs rank 4");
   }

@@ -1,4 +1,4 @@
-// One run of a convolution. Its input is read where it lies, in slices of several tensors.
+// Describes one run of a convolution. Its input is read in place, from slices of several tensors.
 #pragma once
 
 #include <memory>
@@ -9,13 +9,13 @@
 
 namespace glufuse {
 
-constexpr size_t kMostPieces = 8;
+constexpr size_t kMaxImages = 8;
 constexpr size_t kLineFloats = kCacheLine / sizeof(float);
 
 // Some channels of a tensor, with each pixel repeated `upsampling` times along both sides.
-struct Piece {
-  // All of a channels-last tensor. A batch of one broadcasts.
-  static Piece Of(const Tensor& tensor);
+struct ImageSlice {
+  // Views all of a channels-last tensor. A batch of one broadcasts.
+  static ImageSlice Of(const Tensor& tensor);
 
   const float* At(size_t batch, size_t y, size_t x) const {
     if (upsampling > 1) y /= upsampling, x /= upsampling;
@@ -28,43 +28,44 @@ struct Piece {
   size_t upsampling = 1;
 };
 
-// out = curve(convolution(pieces side by side, times gate) + bias) + residual
+// out = activation(convolution(concatenated images * gate) + bias) + residual
 struct Convolution {
   size_t Pixels() const { return batches * window.OutputArea(); }
 
-  // The last step, for `count` channels from `channel` on, at pixels from `pixel` on.
-  Finishing FinishingAt(Grid<const float> sums, size_t pixel, size_t pixels, size_t channel,
-                        size_t count) const {
+  // Describes the epilogue for `count` channels from `channel` on, at `pixels` pixels from `pixel`
+  // on.
+  PixelEpilogue EpilogueAt(Grid<const float> sums, size_t pixel, size_t pixels, size_t channel,
+                           size_t count) const {
     const size_t step = residual.pixel_stride, side = window.x.output;
     const float* added = residual.data ? residual.data + pixel * step + channel : nullptr;
-    const Grid<float> to{out + pixel * width + channel, width, side * width};
+    const Grid<float> to{out + pixel * out_channels + channel, out_channels, side * out_channels};
     return {sums, bias + channel, {added, step, side * step}, to, count, pixels};
   }
 
-  Piece pieces[kMostPieces];
-  size_t piece_count = 0;
-  const float* gate = nullptr;  // a factor for each channel of each batch entry, if any
+  ImageSlice images[kMaxImages];
+  size_t image_count = 0;
+  const float* gate = nullptr;  // A factor for each channel of each batch entry, or null.
   size_t gate_stride = 0;
   size_t batches = 0, channels = 0;
   Window window;
-  size_t width = 0;  // the output's channels
+  size_t out_channels = 0;  // N, in terms of a matrix product.
   const float* bias = nullptr;
   Bend bend = {};
-  Piece residual;  // with no data, or with the output's pixels
+  ImageSlice residual;  // It has no data, or else as many pixels as the output.
   float* out = nullptr;
 };
 
-// A node's weights: [width][channels of a group][kernel's height][kernel's width].
+// A node's weights, as [out_channels][channels of a group][kernel height][kernel width].
 struct Filters {
   float At(size_t column, size_t channel, size_t tap) const {
     return data[(column * channels + channel) * area + tap] * scales[column];
   }
 
   const float *data, *scales;
-  size_t width, channels, area;
+  size_t out_channels, channels, area;
 };
 
-// Floats that start on a cache line, and start as zeros.
+// An array of floats that is aligned to a cache line and filled with zeros.
 class AlignedFloats {
  public:
   explicit AlignedFloats(size_t count) : lines_(CeilDiv(count * sizeof(float), kCacheLine)) {}
@@ -78,7 +79,7 @@ class AlignedFloats {
   std::vector<Line> lines_;
 };
 
-// One way to convolve, with the weights in the form that it needs.
+// One convolution method, which holds the weights in the form that it needs.
 class Convolver {
  public:
   virtual ~Convolver() = default;

@@ -3,16 +3,15 @@
 namespace glufuse {
 namespace {
 
-// No product of these and a size can overflow.
-constexpr int64_t kMostSide = 1024;
+// With this limit, no product of a window's side and an image's size can overflow.
+constexpr int64_t kMaxSide = 1024;
 
-Shape ReadSides(const Attributes& attributes, const std::string& name, size_t count,
-                int64_t least) {
+Shape ReadSides(const Attributes& attributes, const std::string& name, size_t count, int64_t min) {
   const Shape sides = attributes.FindInts(name).value_or(Shape{});
-  const auto is_valid = [=](int64_t side) { return side >= least && side <= kMostSide; };
+  const auto is_valid = [=](int64_t side) { return side >= min && side <= kMaxSide; };
   if (sides.size() != count || !std::all_of(sides.begin(), sides.end(), is_valid)) {
     Fail("attribute '" + name + "' must have " + std::to_string(count) + " integers from " +
-         std::to_string(least) + " to " + std::to_string(kMostSide));
+         std::to_string(min) + " to " + std::to_string(kMaxSide));
   }
   return sides;
 }

@@ -10,11 +10,13 @@ namespace glufuse {
 // The values are those of a node's attribute `padding`.
 enum class Padding { kStated = 0, kSameUpper = 1, kSameLower = 2 };
 
-// What becomes of a window that is longer than the padded image. By two strides or more, it fails.
+// What happens if the window is longer than the padded image. If it is longer by two strides or
+// more, that is always an error.
 enum class Overhang {
   kFails,
   kGivesNothing,
-  kGivesPartialWindow,  // if it is longer by less than a stride, and otherwise nothing
+  // One partial window if it is longer by less than a stride, and otherwise nothing.
+  kGivesPartialWindow,
 };
 
 struct Taps {
@@ -25,23 +27,25 @@ struct Taps {
 struct Axis {
   // Works out the padding and the output's size.
   void Fit(size_t size, Padding padding, Overhang overhang);
-  // Of a tap. Before the image it wraps around, and so is past the image too.
+  // Returns the position of a tap in the image. A position before the image wraps around, so one
+  // comparison finds the padding on both sides.
   size_t Position(size_t window, size_t tap) const {
     return window * stride + tap * dilation - before;
   }
-  // Those inside the image.
+  // Returns the taps of a window that lie inside the image.
   Taps TapsOf(size_t window) const;
-  // The first window from `window` on that may have other taps than it.
+  // Returns the first window after `window` that may have other taps inside the image.
   size_t EndOfRun(size_t window) const;
 
   size_t kernel = 1, stride = 1, dilation = 1, before = 0, after = 0;
   size_t input = 0, output = 0;
-  Taps whole = {};  // the windows that have all their taps
+  Taps whole = {};  // The windows whose taps all lie inside the image.
 };
 
 // Adjacent pixels in one row of the output, whose windows have the same taps.
-struct Stretch {
-  size_t pixel, count;  // the first's number among all the output's
+struct PixelRun {
+  // `pixel` is the index of the first among all the pixels of the output.
+  size_t pixel, count;
   size_t batch, y, x;
   Taps rows, columns;
 };
@@ -63,7 +67,7 @@ struct Window {
       const Taps rows = y.TapsOf(row);
       for (size_t column = pixel - start, next; column < last; column = next) {
         next = std::min(last, x.EndOfRun(column));
-        body(Stretch{start + column, next - column, batch, row, column, rows, x.TapsOf(column)});
+        body(PixelRun{start + column, next - column, batch, row, column, rows, x.TapsOf(column)});
       }
       pixel = start + last;
     }

@@ -8,40 +8,42 @@
 namespace glufuse {
 
 constexpr size_t kPanelRowBytes = kPanelColumns * sizeof(float);
-// A job's matrices: a gate and a value.
-constexpr size_t kMostMatrices = 2;
+// A job has one matrix, or two for the gate and the value of a GLU.
+constexpr size_t kMaxJobMatrices = 2;
 
-// Some panels of one or two matrices, times the rows of a block.
+// A product to compute: the rows of a block times a range of panels of one or two matrices.
 struct Job {
   const Matrix* matrices;
   size_t count;
   size_t first_panel, panels;
-  const Epilogue* epilogue;  // null while the sums are not complete
-  size_t first_depth = 0;
-  float* totals = nullptr;  // [panel][row][column]: carries the sums from one depth to the next
+  const Epilogue* epilogue;  // Null if later jobs still have to add to the sums.
+  size_t k_begin = 0;
+  // If set, it carries the sums from one range of K to the next, as [panel][row][column].
+  float* totals = nullptr;
 };
 
-// What a node allows. docs/workspace.md derives the sizes.
-struct Limits {
+// The limits that a node's plan sets. docs/workspace.md derives the sizes.
+struct GemmLimits {
   size_t rows, worker_bytes;
 };
 
-// What a run of a node takes.
-struct Demand {
+// The sizes of all the products in one run of a node.
+struct GemmShape {
   size_t rows;
-  size_t row_bytes;  // of a block's memory
+  size_t row_bytes;  // The memory that each row of a block needs.
   size_t weights, weight_bytes;
-  size_t depth;  // of its deepest matrix
+  size_t K;  // The largest K among the matrices.
 };
 
-// Some rows on their way through a node. Either all threads share its steps, or it is one task.
-class Block {
+// A block of rows that goes through all the steps of a node. Either all threads share each step, or
+// the whole block is one task.
+class RowBlock {
  public:
   size_t first_row() const { return first_row_; }
 
-  // Hands out the block's memory.
+  // Takes `row_bytes` for each row from the block's memory.
   float* Take(size_t row_bytes);
-  Rows TakeRows(size_t depth) { return {method_, Take(method_.RowBytes(depth)), rows_}; }
+  Rows TakeRows(size_t K) { return {encoding_, Take(encoding_.RowBytes(K)), rows_}; }
 
   // Calls body(begin, end) on ranges that cover its rows, each of which costs `row_elements`.
   template <class Body>
@@ -49,58 +51,60 @@ class Block {
     ForEachRange(context_, rows_, workers_ ? Grain(rows_, row_elements, 1) : rows_, body);
   }
 
-  // The block's share of a source, for products with this many columns: in place, or else laid out
-  // in the block's memory.
+  // Returns the block's rows of a source, for products with this many columns in all. They are read
+  // in place if possible, and otherwise encoded into the block's memory.
   Rows Read(const Source& source, size_t columns);
-  // Readies rows that an epilogue has filled to this depth.
-  void Complete(const Rows& rows, size_t depth) const;
-  void Multiply(const Rows& rows, size_t depth, const Job* jobs, size_t count) const;
+  // Finishes encoding rows whose first K values an epilogue has written.
+  void Complete(const Rows& rows, size_t K) const;
+  void Multiply(const Rows& rows, size_t K, const Job* jobs, size_t count) const;
 
  private:
-  friend class Driver;
-  struct Division;
+  friend class GemmDriver;
+  struct TaskSplit;
   struct Task;
 
-  Block(Context& context, const Method& method) : context_(context), method_(method) {}
-  Division Divide(size_t matrices, size_t panels, size_t depth) const;
-  void FitToScratch(size_t matrices, size_t wanted_panels, size_t depth, Division& division) const;
+  RowBlock(Context& context, const RowEncoding& encoding)
+      : context_(context), encoding_(encoding) {}
+  TaskSplit Divide(size_t matrices, size_t panels, size_t K) const;
+  void FitToScratch(size_t matrices, size_t wanted_panels, size_t K, TaskSplit& split) const;
   void Stream(const Task& task, const Job& job) const;
-  void MultiplyBySlabs(const Task& task, const Job& job, float* scratch) const;
+  void MultiplyByKBlocks(const Task& task, const Job& job, float* scratch) const;
   void MultiplyPanel(const Task& task, const Job& job, size_t matrix, size_t panel, size_t k,
-                     size_t depth, float* sums, float* decoded, uintptr_t next_read) const;
+                     size_t k_count, float* sums, float* decoded, uintptr_t next_read) const;
 
   Context& context_;
-  const Method& method_;
+  const RowEncoding& encoding_;
   size_t first_row_ = 0, rows_ = 0;
-  bool lone_row_ = false;
+  bool single_row_ = false;
   Scratch* memory_ = nullptr;
   size_t taken_bytes_ = 0;
   size_t scratch_bytes_ = 0;
-  WorkerScratch* workers_ = nullptr;  // null if the block is one task,
-  float* own_scratch_ = nullptr;      // which has this instead
+  WorkerScratch* workers_ = nullptr;  // Null if the whole block is one task.
+  float* own_scratch_ = nullptr;      // The scratch of a block that is one task.
 };
 
-class Driver {
+class GemmDriver {
  public:
-  Driver(Context& context, const Method& method, const Limits& limits, const Demand& demand)
-      : context_(context), method_(method), limits_(limits), demand_(demand) {}
+  GemmDriver(Context& context, const RowEncoding& encoding, const GemmLimits& limits,
+             const GemmShape& gemm_shape)
+      : context_(context), encoding_(encoding), limits_(limits), shape_(gemm_shape) {}
 
   // Calls `body` on blocks that cover the rows, perhaps on several at once.
-  void ForEachBlock(const std::function<void(Block&)>& body) const;
+  void ForEachBlock(const std::function<void(RowBlock&)>& body) const;
 
  private:
   size_t RowsOfATask() const;
   size_t ScratchBytes(size_t rows) const;
   size_t AllowedScratchBytes(size_t rows) const;
-  Block BlockOf(size_t first_row, size_t most_rows, Scratch& memory) const;
+  RowBlock BlockOf(size_t first_row, size_t max_rows, Scratch& memory) const;
 
   Context& context_;
-  const Method& method_;
-  Limits limits_;
-  Demand demand_;
+  const RowEncoding& encoding_;
+  GemmLimits limits_;
+  GemmShape shape_;
 };
 
-// The least that one worker needs for a block of these rows.
-constexpr size_t LeastWorkerBytes(size_t rows) { return kMostMatrices * rows * kPanelRowBytes; }
+// The minimum scratch that one worker needs for a block of this many rows.
+constexpr size_t MinWorkerBytes(size_t rows) { return kMaxJobMatrices * rows * kPanelRowBytes; }
 
 }  // namespace glufuse

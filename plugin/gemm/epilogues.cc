@@ -26,7 +26,7 @@ class PanelAffine {
 };
 
 template <bool ForWriting>
-void Fetch(const void* first_row, size_t bytes, size_t stride, size_t rows) {
+void PrefetchRows(const void* first_row, size_t bytes, size_t stride, size_t rows) {
   for (size_t row = 0; row < rows; ++row) {
     for (size_t i = 0; i < bytes; i += kCacheLine) {
       __builtin_prefetch(Offset(first_row, row * stride + i), ForWriting, ForWriting ? 3 : 2);
@@ -36,50 +36,51 @@ void Fetch(const void* first_row, size_t bytes, size_t stride, size_t rows) {
 
 }  // namespace
 
-void ToOutput::Claim(const Patch& patch) const {
-  const Output output = At(patch);
+void ToOutput::Prefetch(const OutputTile& tile) const {
+  const Output output = At(tile);
   const size_t size = SizeOf(output.type);
-  const size_t bytes = matrix_->Columns(patch.panel) * size, stride = matrix_->width * size;
-  Fetch<true>(output.data, bytes, stride, patch.rows);
-  if (output.residual) Fetch<false>(output.residual, bytes, stride, patch.rows);
+  const size_t bytes = matrix_->Columns(tile.panel) * size, stride = matrix_->N * size;
+  PrefetchRows<true>(output.data, bytes, stride, tile.rows);
+  if (output.residual) PrefetchRows<false>(output.residual, bytes, stride, tile.rows);
 }
 
-void ToOutput::Finish(const Patch& patch, float* sums, const float*) const {
-  const FloatKernels& kernels = *matrix_->method->set.floats;
-  const PanelAffine own(*matrix_, patch.panel);
+void ToOutput::Finish(const OutputTile& tile, float* sums, const float*) const {
+  const FloatKernels& kernels = *matrix_->encoding->set.floats;
+  const PanelAffine own(*matrix_, tile.panel);
   Affine affine = own;
   if (activation_.gate != Gate::kNone) {
-    kernels.activate(activation_, sums, affine, nullptr, {}, patch.rows, sums, kPanelColumns);
+    kernels.activate(activation_, sums, affine, nullptr, {}, tile.rows, sums, kPanelColumns);
     affine = {1, kNoBias};
   }
-  const Output output = At(patch);
-  kernels.finish(sums, affine, patch.rows, matrix_->Columns(patch.panel), output.residual,
-                 output.type, output.data, matrix_->width);
+  const Output output = At(tile);
+  kernels.finish(sums, affine, tile.rows, matrix_->Columns(tile.panel), output.residual,
+                 output.type, output.data, matrix_->N);
 }
 
-void ToOutput::Direct(const Patch& patch, Destination& to) const {
+void ToOutput::DescribeDestination(const OutputTile& tile, Destination& to) const {
   const bool is_plain = activation_.gate == Gate::kNone && output_.type == Type::kFloat32;
-  if (!is_plain || matrix_->method->int8() || matrix_->Columns(patch.panel) < kPanelColumns) return;
-  const Output output = At(patch);
-  to = {static_cast<float*>(output.data), output.residual, matrix_->width,
-        PanelAffine(*matrix_, patch.panel)};
+  if (!is_plain || matrix_->encoding->int8() || matrix_->Columns(tile.panel) < kPanelColumns)
+    return;
+  const Output output = At(tile);
+  to = {static_cast<float*>(output.data), output.residual, matrix_->N,
+        PanelAffine(*matrix_, tile.panel)};
 }
 
-void ToRows::Claim(const Patch& patch) const {
-  const Method& method = *gate_.method;
-  const size_t k = DepthOf(patch), size = method.int8() ? 1 : sizeof(float);
-  Fetch<true>(Offset(rows_.At(k, patch.row), k % kChunkDepth * size), kPanelColumns * size,
-              method.ChunkBytes(), patch.rows);
+void ToRows::Prefetch(const OutputTile& tile) const {
+  const RowEncoding& encoding = *gate_.encoding;
+  const size_t k = KOf(tile), size = encoding.int8() ? 1 : sizeof(float);
+  PrefetchRows<true>(Offset(rows_.At(k, tile.row), k % kChunkK * size), kPanelColumns * size,
+                     encoding.ChunkBytes(), tile.rows);
 }
 
-void ToRows::Finish(const Patch& patch, float* sums, const float* values) const {
-  const PanelAffine gate(gate_, patch.panel), value(value_ ? *value_ : gate_, patch.panel);
-  const size_t columns = gate_.Columns(patch.panel);
-  rows_.StoreGroup(DepthOf(patch), patch.row, patch.rows, sums, [&](float* out, size_t stride) {
-    gate_.method->set.floats->activate(activation_, sums, gate, values, value, patch.rows, out,
-                                       stride);
+void ToRows::Finish(const OutputTile& tile, float* sums, const float* values) const {
+  const PanelAffine gate(gate_, tile.panel), value(value_ ? *value_ : gate_, tile.panel);
+  const size_t columns = gate_.Columns(tile.panel);
+  rows_.StoreGroup(KOf(tile), tile.row, tile.rows, sums, [&](float* out, size_t stride) {
+    gate_.encoding->set.floats->activate(activation_, sums, gate, values, value, tile.rows, out,
+                                         stride);
     // An infinite input would turn the padding's zero weights into NaN.
-    for (size_t row = 0; row < patch.rows && columns < kPanelColumns; ++row) {
+    for (size_t row = 0; row < tile.rows && columns < kPanelColumns; ++row) {
       std::fill(out + row * stride + columns, out + row * stride + kPanelColumns, 0.0f);
     }
   });

@@ -1,4 +1,5 @@
-// What becomes of a panel's sums: scale, bias, activation, gate, residual and store.
+// Epilogues, which turn a panel's sums into results: scale, bias, activation, gating, residual and
+// store.
 #pragma once
 
 #include "gemm/matrix.h"
@@ -6,27 +7,28 @@
 
 namespace glufuse {
 
-// One panel's columns, in some rows of a block.
-struct Patch {
+// The columns of one panel, in some rows of a block.
+struct OutputTile {
   size_t panel, row, rows;
 };
 
 class Epilogue {
  public:
-  // Starts to fetch what Finish will touch. Another core often holds those lines, and stores would
-  // wait for them one after another.
-  virtual void Claim(const Patch& patch) const = 0;
-  // `sums` has kPanelColumns for each row, and may be overwritten. So has `values`,
-  // for a job's second matrix.
-  virtual void Finish(const Patch& patch, float* sums, const float* values) const = 0;
-  // Finish, in terms that a microkernel can do itself. Sets nothing if there are none.
-  virtual void Direct(const Patch&, Destination&) const {}
+  // Prefetches the memory that Finish will touch. Another core often holds those cache lines, and
+  // the stores would wait for them one after another.
+  virtual void Prefetch(const OutputTile& tile) const = 0;
+  // `sums` has kPanelColumns values for each row, and may be overwritten. `values` holds the sums
+  // of a job's second matrix in the same layout, or is null.
+  virtual void Finish(const OutputTile& tile, float* sums, const float* values) const = 0;
+  // If a microkernel can do the work of Finish on its own registers, describes that work in the
+  // destination. Otherwise leaves the destination empty.
+  virtual void DescribeDestination(const OutputTile&, Destination&) const {}
 
  protected:
   ~Epilogue() = default;
 };
 
-// Rows of `matrix.width` elements, from a block's first on.
+// Rows of N elements, starting at a block's first row.
 struct Output {
   Type type;
   void* data;
@@ -43,13 +45,13 @@ class ToOutput final : public Epilogue {
   ToOutput() = default;
   ToOutput(const Matrix& matrix, const Activation& activation, Output output)
       : matrix_(&matrix), activation_(activation), output_(output) {}
-  void Claim(const Patch& patch) const override;
-  void Finish(const Patch& patch, float* sums, const float* values) const override;
-  void Direct(const Patch& patch, Destination& to) const override;
+  void Prefetch(const OutputTile& tile) const override;
+  void Finish(const OutputTile& tile, float* sums, const float* values) const override;
+  void DescribeDestination(const OutputTile& tile, Destination& to) const override;
 
  private:
-  Output At(const Patch& patch) const {
-    return output_.From(patch.row * matrix_->width + patch.panel * kPanelColumns);
+  Output At(const OutputTile& tile) const {
+    return output_.From(tile.row * matrix_->N + tile.panel * kPanelColumns);
   }
 
   const Matrix* matrix_;
@@ -57,10 +59,10 @@ class ToOutput final : public Epilogue {
   Output output_;
 };
 
-// The activation of a gate, times a value if there is one, as the rows of the next product.
+// Writes activation(gate), times a value if there is one, as the rows of the next product.
 class ToRows final : public Epilogue {
  public:
-  // Column `first_column` lands at depth 0.
+  // Column `first_column` of the result becomes k = 0 of the rows.
   ToRows(const Matrix& gate, const Matrix* value, const Activation& activation, const Rows& rows,
          size_t first_column)
       : gate_(gate),
@@ -68,11 +70,11 @@ class ToRows final : public Epilogue {
         activation_(activation),
         rows_(rows),
         first_column_(first_column) {}
-  void Claim(const Patch& patch) const override;
-  void Finish(const Patch& patch, float* sums, const float* values) const override;
+  void Prefetch(const OutputTile& tile) const override;
+  void Finish(const OutputTile& tile, float* sums, const float* values) const override;
 
  private:
-  size_t DepthOf(const Patch& patch) const { return patch.panel * kPanelColumns - first_column_; }
+  size_t KOf(const OutputTile& tile) const { return tile.panel * kPanelColumns - first_column_; }
 
   const Matrix& gate_;
   const Matrix* value_;

@@ -12,24 +12,24 @@ constexpr int64_t kIntegerAccuracyLevel = 4;
 constexpr char kDequantized[] = "DQ";
 constexpr int64_t kColumns = kPanelColumns;
 
-int64_t CodeSteps(const Extent& e) {
-  return int64_t(RoundUp(e.depth, e.block_size ? e.block_size : kGroupDepth) / kDepthStep);
+int64_t CodeSteps(const MatrixSizes& e) {
+  return int64_t(RoundUp(e.K, e.block_size ? e.block_size : kGroupSize) / kKStep);
 }
-Shape EachBlock(const Extent& e) { return {int64_t(e.Blocks()), kColumns}; }
+Shape EachBlock(const MatrixSizes& e) { return {int64_t(e.Blocks()), kColumns}; }
 
 // clang-format off
-constexpr Part kFloats = {"weights", Type::kUndefined, [](const Extent& e) {
-  return Shape{int64_t(RoundUp(e.depth, kDepthStep)), kColumns}; }};
-constexpr Part kCodes = {"weights", Type::kUint8, [](const Extent& e) {
+constexpr Part kFloats = {"weights", Type::kUndefined, [](const MatrixSizes& e) {
+  return Shape{int64_t(RoundUp(e.K, kKStep)), kColumns}; }};
+constexpr Part kCodes = {"weights", Type::kUint8, [](const MatrixSizes& e) {
   return Shape{CodeSteps(e), int64_t(e.bits / 4), kColumns, 4}; }};
-constexpr Part kNibbles = {"weights", Type::kUint8, [](const Extent& e) {
+constexpr Part kNibbles = {"weights", Type::kUint8, [](const MatrixSizes& e) {
   return Shape{CodeSteps(e), kColumns, 4}; }};
-constexpr Part kPairs = {"weights", Type::kInt16, [](const Extent& e) {
-  return Shape{int64_t(RoundUp(e.depth, kPairedDepthStep) / 2), kColumns, 2}; }};
+constexpr Part kPairs = {"weights", Type::kInt16, [](const MatrixSizes& e) {
+  return Shape{int64_t(RoundUp(e.K, kInt16KStep) / 2), kColumns, 2}; }};
 constexpr Part kScales = {"scales", Type::kUndefined, EachBlock};
-constexpr Part kChunkScales = {"scales", Type::kFloat32, [](const Extent& e) {
-  return Shape{int64_t(CeilDiv(e.depth, kChunkDepth)), kColumns}; }};
-constexpr Part kZeros = {"zero points", Type::kUint8, [](const Extent& e) {
+constexpr Part kChunkScales = {"scales", Type::kFloat32, [](const MatrixSizes& e) {
+  return Shape{int64_t(CeilDiv(e.K, kChunkK)), kColumns}; }};
+constexpr Part kZeros = {"zero points", Type::kUint8, [](const MatrixSizes& e) {
   return Shape{int64_t(CeilDiv(e.Blocks() * e.bits, 8)), kColumns}; }};
 constexpr Part kFloatZeros = {"zero points", Type::kFloat32, EachBlock};
 // clang-format on
@@ -95,23 +95,22 @@ const std::vector<Format>& Version1Formats() {
   return formats;
 }
 
-std::pair<const Format*, Extent> ReadFormat(const Format& named, const Attributes& attributes,
-                                            size_t number, size_t depth) {
+std::pair<const Format*, MatrixSizes> ReadFormat(const Format& named, const Attributes& attributes,
+                                                 size_t number, size_t K) {
   const size_t block_size = ReadBlockSize(named, attributes, number);
-  if (named.block_sizes.empty() || named.is_uniform)
-    return {&named, {depth, named.bits, block_size}};
+  if (named.block_sizes.empty() || named.is_uniform) return {&named, {K, named.bits, block_size}};
   const std::string name = "bits_" + std::to_string(number);
   const size_t bits = size_t(attributes.Int(name, 1, 8));
   for (const Format& format : AllFormats()) {
     if (std::string_view(format.suffix) == named.suffix && format.bits == bits) {
-      return {&format, {depth, bits, block_size}};
+      return {&format, {K, bits, block_size}};
     }
   }
   Fail("attribute '" + name + "' is " + std::to_string(bits) + ", for which there is no kernel");
 }
 
-Method::Method(const Format& named, const Attributes& attributes, size_t matrices,
-               const InstructionSet& chosen)
+RowEncoding::RowEncoding(const Format& named, const Attributes& attributes, size_t matrices,
+                         const InstructionSet& chosen)
     : set(chosen), rows(named.rows) {
   if (!named.int8_microkernel ||
       attributes.Int("accuracy_level", 0, kIntegerAccuracyLevel) != kIntegerAccuracyLevel) {
@@ -124,7 +123,7 @@ Method::Method(const Format& named, const Attributes& attributes, size_t matrice
   if (float_option) return;
   rows = RowLayout::kInt8;
   for (size_t number = 0; number < matrices; ++number) {
-    if (ReadBlockSize(named, attributes, number) == kFineGroupDepth) rows = RowLayout::kFineInt8;
+    if (ReadBlockSize(named, attributes, number) == kFineGroupSize) rows = RowLayout::kFineInt8;
   }
 }
 

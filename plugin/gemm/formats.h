@@ -12,18 +12,18 @@ namespace glufuse {
 enum class RowLayout { kFloat, kInt8, kFineInt8, kInt16 };
 
 // The sizes that a format's tensors follow from.
-struct Extent {
-  size_t depth, bits;
+struct MatrixSizes {
+  size_t K, bits;
   size_t block_size;  // 0 if one block has the whole depth, or there are none
 
-  size_t Blocks() const { return block_size ? CeilDiv(depth, block_size) : 1; }
+  size_t Blocks() const { return block_size ? CeilDiv(K, block_size) : 1; }
 };
 
 // One of a format's tensors. Its first axis counts the panels.
 struct Part {
   const char* name;
   Type type;  // undefined for any float type
-  Shape (*panel_shape)(const Extent&);
+  Shape (*panel_shape)(const MatrixSizes&);
 };
 
 // A node's name has the suffix, and each of its matrices picks its row by the bits.
@@ -46,15 +46,15 @@ const std::vector<Format>& AllFormats();
 const std::vector<Format>& Version1Formats();
 
 // The format and extent of a node's matrix number `number`. `named` is any with the op's suffix.
-std::pair<const Format*, Extent> ReadFormat(const Format& named, const Attributes& attributes,
-                                            size_t number, size_t depth);
+std::pair<const Format*, MatrixSizes> ReadFormat(const Format& named, const Attributes& attributes,
+                                                 size_t number, size_t K);
 
 // What the matrices of a node share, on one instruction set.
-struct Method {
-  Method(const Format& named, const Attributes& attributes, size_t matrices,
-         const InstructionSet& chosen);
+struct RowEncoding {
+  RowEncoding(const Format& named, const Attributes& attributes, size_t matrices,
+              const InstructionSet& chosen);
   // For float weights.
-  explicit Method(const InstructionSet& chosen) : set(chosen), rows(RowLayout::kFloat) {}
+  explicit RowEncoding(const InstructionSet& chosen) : set(chosen), rows(RowLayout::kFloat) {}
 
   // Null unless the rows have 8 bits.
   const Int8Kernels* int8() const {
@@ -65,12 +65,12 @@ struct Method {
     return int8() ? int8()->*format.int8_microkernel : format.decoder(set).multiply;
   }
 
-  size_t DepthStep() const { return rows == RowLayout::kInt16 ? kPairedDepthStep : kDepthStep; }
+  size_t KStep() const { return rows == RowLayout::kInt16 ? kInt16KStep : kKStep; }
   size_t ChunkBytes() const {
-    if (rows == RowLayout::kInt8) return sizeof(Int8Chunk<kGroupDepth>);
-    return rows == RowLayout::kFineInt8 ? sizeof(Int8Chunk<kFineGroupDepth>) : sizeof(FloatChunk);
+    if (rows == RowLayout::kInt8) return sizeof(Int8Chunk<kGroupSize>);
+    return rows == RowLayout::kFineInt8 ? sizeof(Int8Chunk<kFineGroupSize>) : sizeof(FloatChunk);
   }
-  size_t RowBytes(size_t depth) const { return CeilDiv(depth, kChunkDepth) * ChunkBytes(); }
+  size_t RowBytes(size_t K) const { return CeilDiv(K, kChunkK) * ChunkBytes(); }
 
   const InstructionSet& set;
   RowLayout rows;

@@ -7,49 +7,48 @@
 
 namespace glufuse {
 
-constexpr size_t kMostParts = 3;
+constexpr size_t kMaxParts = 3;
 
 struct Matrix {
-  // Panels of float32, with no scale or bias.
-  static Matrix OfFloats(const Method& method, const float* panels, size_t depth, size_t width) {
+  // Views panels of float32 weights, with no scale or bias.
+  static Matrix OfFloats(const RowEncoding& encoding, const float* panels, size_t K, size_t N) {
     Matrix matrix = {};
-    matrix.method = &method;
-    matrix.multiply = method.set.floats->dense.multiply;
-    matrix.depth = depth;
-    matrix.width = width;
+    matrix.encoding = &encoding;
+    matrix.multiply = encoding.set.floats->dense.multiply;
+    matrix.K = K;
+    matrix.N = N;
     matrix.type = Type::kFloat32;
     matrix.parts[0] = panels;
-    matrix.depth_bytes = kPanelColumns * sizeof(float);
-    matrix.part_strides[0] = RoundUp(depth, kDepthStep) * matrix.depth_bytes;
+    matrix.bytes_per_k = kPanelColumns * sizeof(float);
+    matrix.part_strides[0] = RoundUp(K, kKStep) * matrix.bytes_per_k;
     matrix.scale = 1;
     return matrix;
   }
 
-  size_t Panels() const { return CeilDiv(width, kPanelColumns); }
-  size_t Columns(size_t panel) const {
-    return std::min(kPanelColumns, width - panel * kPanelColumns);
-  }
+  size_t Panels() const { return CeilDiv(N, kPanelColumns); }
+  size_t Columns(size_t panel) const { return std::min(kPanelColumns, N - panel * kPanelColumns); }
 
   Panel PanelAt(size_t index) const {
     const auto part = [&](size_t i) { return Offset(parts[i], index * part_strides[i]); };
     return {type, part(0), part(1), part(2), block_size};
   }
 
-  // Not a pointer: it may lie past the end of the tensor.
+  // Returns an address for prefetching. It is not a pointer, because it may lie past the end of the
+  // tensor.
   uintptr_t AddressOf(size_t panel, size_t k) const {
-    return reinterpret_cast<uintptr_t>(parts[0]) + panel * part_strides[0] + k * depth_bytes;
+    return reinterpret_cast<uintptr_t>(parts[0]) + panel * part_strides[0] + k * bytes_per_k;
   }
 
-  size_t WeightBytes() const { return Panels() * depth * depth_bytes; }
+  size_t WeightBytes() const { return Panels() * K * bytes_per_k; }
 
-  const Method* method;
+  const RowEncoding* encoding;
   const Format* format;
   Microkernel multiply;
-  size_t depth, width, block_size;
-  Type type;  // of its float part
-  const void* parts[kMostParts];
-  size_t part_strides[kMostParts];  // in bytes, from one panel to the next
-  size_t depth_bytes;               // of a panel's weights at one depth
+  size_t K, N, block_size;
+  Type type;  // The type of its weights or, if those are quantized, of its scales.
+  const void* parts[kMaxParts];
+  size_t part_strides[kMaxParts];  // in bytes, from one panel to the next
+  size_t bytes_per_k;              // The size of a panel's weights at one k.
   float scale;
   const float* bias;  // or null
   size_t bias_stride;

@@ -31,7 +31,7 @@ class UnaliasedContext final : public Context {
   Tensor Input(size_t index) override {
     Tensor tensor = host_.Input(index);
     const size_t bytes = ElementCount(tensor.shape) * SizeOf(tensor.type);
-    if (!Claim({false, index, reinterpret_cast<uintptr_t>(tensor.data), bytes})) {
+    if (!TryUse({false, index, reinterpret_cast<uintptr_t>(tensor.data), bytes})) {
       tensor.data = std::memcpy(Temporary(bytes), tensor.data, bytes);
     }
     return tensor;
@@ -40,7 +40,7 @@ class UnaliasedContext final : public Context {
   void* Output(const Shape& shape, size_t index) override {
     void* data = host_.Output(shape, index);
     const size_t bytes = ElementCount(shape) * SizeOf(op_.outputs[index]);
-    if (Claim({true, index, reinterpret_cast<uintptr_t>(data), bytes})) return data;
+    if (TryUse({true, index, reinterpret_cast<uintptr_t>(data), bytes})) return data;
     pending_.push_back({Temporary(bytes), data, bytes});
     return pending_.back().from;
   }
@@ -64,8 +64,8 @@ class UnaliasedContext final : public Context {
     size_t bytes;
   };
 
-  // Whether the kernel may use the buffer itself.
-  bool Claim(const Buffer& buffer) {
+  // Records the buffer and returns true if the kernel may use it directly.
+  bool TryUse(const Buffer& buffer) {
     for (const Buffer& earlier : buffers_) {
       if (earlier.is_output == buffer.is_output || !earlier.Overlaps(buffer)) continue;
       if (!(buffer.is_output ? IsInPlace(earlier, buffer) : IsInPlace(buffer, earlier))) {

@@ -5,12 +5,12 @@
 
 namespace glufuse {
 
-int64_t Attributes::Int(const std::string& name, int64_t least, int64_t most) const {
+int64_t Attributes::Int(const std::string& name, int64_t min, int64_t max) const {
   const std::optional<int64_t> value = FindInt(name);
   if (!value) Fail("the integer attribute '" + name + "' is missing");
-  if (*value < least || *value > most) {
+  if (*value < min || *value > max) {
     Fail("attribute '" + name + "' is " + std::to_string(*value) + ", but must be from " +
-         std::to_string(least) + " to " + std::to_string(most));
+         std::to_string(min) + " to " + std::to_string(max));
   }
   return *value;
 }
@@ -25,9 +25,9 @@ std::vector<double> Attributes::Values(const std::string& name, Type type, size_
   return *values;
 }
 
-int64_t Attributes::Choice(const std::string& name, int64_t most) const {
+int64_t Attributes::Choice(const std::string& name, int64_t max) const {
   const double value = Values(name, Type::kInt64, 1)[0];
-  if (value < 0 || value > double(most)) Fail("attribute '" + name + "' is out of range");
+  if (value < 0 || value > double(max)) Fail("attribute '" + name + "' is out of range");
   return int64_t(value);
 }
 

@@ -19,35 +19,38 @@ struct Tensor {
   const void* data;
 };
 
-// A node, as its kernel is created.
+// What a kernel can learn about its node while it is created.
 class Attributes {
  public:
   virtual ~Attributes() = default;
   virtual std::optional<int64_t> FindInt(const std::string& name) const = 0;
-  virtual std::optional<float> FindReal(const std::string& name) const = 0;
-  // A list of at most a few integers.
+  virtual std::optional<float> FindFloat(const std::string& name) const = 0;
+  // Reads a list of at most eight integers.
   virtual std::optional<Shape> FindInts(const std::string& name) const = 0;
-  // The values of a tensor attribute, if it has this type and at most a few elements.
+  // Reads a tensor attribute, if it has this type and at most eight elements.
   virtual std::optional<std::vector<double>> FindTensor(const std::string& name,
                                                         Type type) const = 0;
-  // An input, if no run can change it.
+  // Returns an input if it is a constant that no run can override.
   virtual std::optional<Tensor> ConstantInput(size_t index) const = 0;
-  // A configuration entry of the session, if it is set and the runtime tells.
+  // Returns a configuration entry of the session, if it is set and the runtime can tell us.
   virtual std::optional<std::string> SessionOption(const char* name) const = 0;
 
-  int64_t Int(const std::string& name, int64_t least, int64_t most) const;
+  int64_t Int(const std::string& name, int64_t min, int64_t max) const;
   std::vector<double> Values(const std::string& name, Type type, size_t count) const;
-  // A tensor attribute from 0 to `most`, by which a function can choose.
-  int64_t Choice(const std::string& name, int64_t most) const;
-  float Float(const std::string& name) const { return float(Values(name, Type::kFloat32, 1)[0]); }
+  // Reads an int64 scalar tensor that must be from 0 to `max`.
+  int64_t Choice(const std::string& name, int64_t max) const;
+  float Scalar(const std::string& name) const { return float(Values(name, Type::kFloat32, 1)[0]); }
 };
 
-// Where versions of the runtime's own ops differ. Our kernels do as their host does.
+// The ways in which the runtime's own ops differ between its versions. Our kernels follow the
+// version that hosts them.
 struct Conventions {
-  bool saturates_int32_sums;  // ReduceSum clamps an int32 sum that overflows, instead of wrapping
+  // ReduceSum clamps an int32 sum that overflows, instead of letting it wrap around.
+  bool saturates_int32_sums;
   // GroupQueryAttention sees a query's own key besides those of its local window.
   bool windows_exclude_the_query;
-  bool pools_keep_partial_windows;  // on an image that is a little shorter than the window
+  // A pool gives one partial window on an image that is a little shorter than the window.
+  bool pools_keep_partial_windows;
 };
 
 // One run of one node. Allocate and Free may be called from any task.
@@ -55,7 +58,7 @@ class Context {
  public:
   virtual ~Context() = default;
   virtual Tensor Input(size_t index) = 0;
-  // Cheaper, for an input that Attributes::ConstantInput has given.
+  // A cheaper way to read an input that Attributes::ConstantInput has returned.
   virtual const void* ConstantData(size_t index) = 0;
   virtual void* Output(const Shape& shape, size_t index = 0) = 0;
   virtual void* Allocate(size_t bytes) = 0;

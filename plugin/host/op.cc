@@ -30,9 +30,9 @@ bool OpDefinition::AllowsInPlace(size_t input, size_t output) const {
 }
 
 Plan::Plan(const Attributes& attributes) : tile(size_t(attributes.Int("tile", 1, kMaxTile))) {
-  const int64_t least = attributes.Int("workspace_min", 0, kMaxWorkspace);
-  const int64_t most = attributes.FindInt("workspace_max").value_or(kMaxWorkspace);
-  workspace_bytes = size_t(attributes.Int("workspace_bytes", least, std::min(most, kMaxWorkspace)));
+  const int64_t min = attributes.Int("workspace_min", 0, kMaxWorkspace);
+  const int64_t max = attributes.FindInt("workspace_max").value_or(kMaxWorkspace);
+  workspace_bytes = size_t(attributes.Int("workspace_bytes", min, std::min(max, kMaxWorkspace)));
 }
 
 void Plan::RequireWorkspace(size_t bytes) const {

@@ -56,16 +56,17 @@ Operands Operands::Slices(const Shape& packed, size_t axis, const Shape& a, cons
   return operands;
 }
 
-void Operands::Collect(const void* first, size_t bytes, size_t stride, size_t runs, void* copies) {
-  // Copies of a fixed size are one instruction each, but must not read past the last run.
-  const size_t whole = RoundUp(bytes, kPieceBytes), end = (runs - 1) * stride + bytes;
+void Operands::GatherRuns(const void* first, size_t bytes, size_t stride, size_t runs,
+                          void* copies) {
+  // A copy of a fixed size is one instruction, but it must not read past the last run.
+  const size_t whole = RoundUp(bytes, kCopyStepBytes), end = (runs - 1) * stride + bytes;
   size_t run = 0;
   for (; run < runs && run * stride + whole <= end; ++run) {
     const void* from = Offset(first, run * stride);
     void* to = Offset(copies, run * bytes);
-    for (size_t i = 0; i < bytes; i += kPieceBytes) {
-      std::memcpy(Offset(to, i), Offset(from, i), kPieceBytes);
-      // Or the compiler turns this loop into a call.
+    for (size_t i = 0; i < bytes; i += kCopyStepBytes) {
+      std::memcpy(Offset(to, i), Offset(from, i), kCopyStepBytes);
+      // Without this barrier the compiler turns the loop into a call of memcpy.
       __asm__ volatile("");
     }
   }

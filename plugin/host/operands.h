@@ -1,4 +1,4 @@
-// Where the two operands of an elementwise op lie, as contiguous runs of its output.
+// Finds the two operands of an elementwise op, as contiguous runs of its output.
 #pragma once
 
 #include <algorithm>
@@ -9,12 +9,13 @@ namespace glufuse {
 
 class Operands {
  public:
-  // Two tensors, which broadcast as they did in the nodes that the op replaces.
+  // For two tensors that broadcast as in Mul.
   static Operands Broadcast(const Shape& a, const Shape& b);
-  // Two slices of one tensor, each [start, end, step] along `axis`: its halves, or interleaved.
+  // For two slices of one tensor, each given as [start, end, step] along `axis`. They must be its
+  // two halves, or its even and odd elements.
   static Operands Slices(const Shape& packed, size_t axis, const Shape& a, const Shape& b);
 
-  // The elements of a and of b that give one output.
+  // Returns the indices of the elements of a and b that give one output.
   std::pair<size_t, size_t> Sources(size_t out) const {
     const size_t skipped = (interleaved_ ? 2 : 1) * (out % run_);
     size_t a = a_start_ + (a_repeats_ ? 0 : skipped), b = b_start_ + (b_repeats_ ? 0 : skipped);
@@ -40,13 +41,13 @@ class Operands {
       if (count == run_ && HasShortRuns() && !a_repeats_ && !b_repeats_) {
         const Axis& axis = outer_[0];
         const size_t left = axis.size - begin / run_ % axis.size;
-        const size_t runs = std::min({left, (end - begin) / run_, kMostCopies / run_});
-        Collect(a_run, run_ * size, axis.a_stride * size, runs, copies[0]);
-        Collect(b_run, run_ * size, axis.b_stride * size, runs, copies[1]);
+        const size_t runs = std::min({left, (end - begin) / run_, kMaxCopies / run_});
+        GatherRuns(a_run, run_ * size, axis.a_stride * size, runs, copies[0]);
+        GatherRuns(b_run, run_ * size, axis.b_stride * size, runs, copies[1]);
         count = runs * run_;
         body(copies[0], copies[1], begin, count);
       } else if (a_repeats_ || b_repeats_) {
-        count = std::min(count, kMostCopies);
+        count = std::min(count, kMaxCopies);
         Repeat(a_repeats_ ? a_run : b_run, size, count, copies[0]);
         body(a_repeats_ ? copies[0] : a_run, b_repeats_ ? copies[0] : b_run, begin, count);
       } else {
@@ -65,18 +66,19 @@ class Operands {
   struct Axis {
     size_t size, a_stride, b_stride;
   };
-  static constexpr size_t kMostCopies = 1024;
-  // Collect copies whole pieces, so it may write one past its runs.
-  static constexpr size_t kPieceBytes = 16;
-  static constexpr size_t kCopiesBytes = kMostCopies * sizeof(float) + kPieceBytes;
-  static constexpr size_t kLeastDirectRun = 48;
+  static constexpr size_t kMaxCopies = 1024;
+  // GatherRuns copies this many bytes at a time, so it may write that far past its runs.
+  static constexpr size_t kCopyStepBytes = 16;
+  static constexpr size_t kCopiesBytes = kMaxCopies * sizeof(float) + kCopyStepBytes;
+  static constexpr size_t kMinDirectRun = 48;
 
-  // Such runs would leave most of a vector empty, so several are copied side by side.
-  bool HasShortRuns() const { return run_ < kLeastDirectRun && !interleaved_ && !outer_.empty(); }
-  static void Collect(const void* first, size_t bytes, size_t stride, size_t runs, void* copies);
+  // Short runs would leave most SIMD lanes empty, so several are copied side by side first.
+  bool HasShortRuns() const { return run_ < kMinDirectRun && !interleaved_ && !outer_.empty(); }
+  static void GatherRuns(const void* first, size_t bytes, size_t stride, size_t runs, void* copies);
   static void Repeat(const void* element, size_t size, size_t count, void* copies);
 
-  // One element stands for a whole run. Copies of it keep the run on the vector path.
+  // Whether one element is broadcast over a whole run. It is then copied many times, so that the
+  // run can still use vector code.
   bool a_repeats_ = false, b_repeats_ = false;
   bool interleaved_ = false;
   size_t run_ = 1, a_start_ = 0, b_start_ = 0;

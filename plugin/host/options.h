@@ -6,16 +6,19 @@
 namespace glufuse {
 
 enum class Effect {
-  kFloatActivations,        // no product with quantized weights rounds its rows to 8 bits
-  kFloatBeforeDequantizer,  // the same, but only where the weights come from a DequantizeLinear
-  kApproximateGelu,         // GELU is computed with tanh instead of erf
-  kTransposedValues,        // GroupQueryAttention's cache of values has its last axes swapped
+  // Products with quantized weights keep their rows in float32, even at accuracy level 4.
+  kFloatActivations,
+  // Rows stay in float32 only where the weights came from a DequantizeLinear.
+  kFloatBeforeDequantizer,
+  kApproximateGelu,  // GELU is computed with tanh instead of erf.
+  // The value cache of GroupQueryAttention has its last two axes swapped.
+  kTransposedValues,
 };
 
-// The name of an option that has this effect in the node's session, or null.
+// Returns the name of an option that has this effect in the node's session, or null.
 const char* FindOption(const Attributes& attributes, Effect effect);
 
-// For an effect that the kernel cannot reproduce.
+// Fails if the session has this effect. A kernel calls it for an effect that it cannot reproduce.
 void RejectOption(const Attributes& attributes, Effect effect);
 
 }  // namespace glufuse

@@ -1,4 +1,4 @@
-// The scratch and the tasks of one run.
+// Scratch memory and parallel tasks for one run of a node.
 #pragma once
 
 #include <algorithm>
@@ -9,11 +9,11 @@
 
 namespace glufuse {
 
-// Allocated when it is first used.
+// A block of scratch memory that is allocated on first use.
 class Scratch {
  public:
   Scratch(Context& context, size_t bytes) : context_(context), bytes_(bytes) {}
-  // Stands for memory that another owns.
+  // Wraps memory that someone else owns.
   Scratch(Context& context, float* borrowed) : context_(context), bytes_(0), block_(borrowed) {}
   ~Scratch() {
     if (block_ && bytes_) context_.Free(block_);
@@ -32,8 +32,8 @@ class Scratch {
   void* block_ = nullptr;
 };
 
-// One block for each thread that asks. A thread keeps its own from task to task: one that passed
-// between cores would have to be fetched from the other's cache.
+// One block of scratch for each thread that asks. A thread keeps its block from task to task,
+// because a block that moved to another core would miss that core's cache.
 class WorkerScratch {
  public:
   WorkerScratch(Context& context, size_t bytes) : context_(context), bytes_(bytes) {}
@@ -51,7 +51,8 @@ class WorkerScratch {
     WithLabel([&](float* block, size_t&) { body(block); });
   }
 
-  // Also with a number by which a task tells the next what it left in the block. At first it is 0.
+  // Like With, but also passes a label by which a task tells the next one what it left in the
+  // block. The label starts as 0.
   template <class Body>
   void WithLabel(Body body) {
     size_t none = 0;
@@ -76,7 +77,7 @@ class WorkerScratch {
     void* block = nullptr;
     size_t label = 0;
   };
-  // Any further threads allocate for each task.
+  // Threads beyond this many allocate a new block for each task.
   static constexpr size_t kSlots = 64;
 
   Context& context_;
@@ -95,18 +96,21 @@ void ForEachRange(Context& context, size_t count, size_t grain, Body body) {
   });
 }
 
-// Less work than this, in elements, is done before a second thread would have started on it.
+// The least work, in elements, that is worth a task. Less is finished before a second thread would
+// have started on it.
 constexpr size_t kElementsPerTask = 16384;
-// That is for an activation's elements, each of which costs about this many vector additions.
+// The unit of work is one element of an activation, which costs about this many vector additions.
 constexpr size_t kAdditionsPerElement = 8;
 // A product with fewer multiply-adds than this stays on the calling thread.
-constexpr size_t kLeastParallelWork = 1 << 19;
-// Enough to balance many threads; more would only cost dispatch.
-constexpr size_t kMostTasks = 256;
+constexpr size_t kMinParallelWork = 1 << 19;
+// This many tasks are enough to balance many threads. More would only add the cost of dispatching
+// them.
+constexpr size_t kMaxTasks = 256;
 
-// How many items of `item_elements` elements each make a task: whole tiles, in equal shares.
+// Returns how many items make one task, if each costs `item_elements`. The tasks get equal shares
+// of whole tiles.
 inline size_t Grain(size_t items, size_t item_elements, size_t tile) {
-  const size_t tasks = std::clamp<size_t>(items * item_elements / kElementsPerTask, 1, kMostTasks);
+  const size_t tasks = std::clamp<size_t>(items * item_elements / kElementsPerTask, 1, kMaxTasks);
   return RoundUp(CeilDiv(items, tasks), tile);
 }
 

@@ -50,33 +50,33 @@ struct GluRun {
 // Weights are stored in panels of this many columns, whatever the vector width.
 constexpr size_t kPanelColumns = 32;
 // A panel's depth is a multiple of this: the 4-bit values in one 32-bit word.
-constexpr size_t kDepthStep = 8;
+constexpr size_t kKStep = 8;
 // Rows are stored, and their products summed, in chunks of this depth. It is fixed so that the
 // order of the additions, and so every bit of the result, is the same under any plan.
-constexpr size_t kChunkDepth = 128;
+constexpr size_t kChunkK = 128;
 // 8-bit activations have one scale for each group of this many values, and rows are padded to it.
-constexpr size_t kGroupDepth = 32;
+constexpr size_t kGroupSize = 32;
 // Unless the weights' blocks are as small as this.
-constexpr size_t kFineGroupDepth = 16;
+constexpr size_t kFineGroupSize = 16;
 // A panel of 16-bit integers holds them in pairs, and its depth is a multiple of this.
-constexpr size_t kPairedDepthStep = 2 * kDepthStep;
+constexpr size_t kInt16KStep = 2 * kKStep;
 // No instruction set holds more rows in registers.
-constexpr size_t kMostTileRows = 12;
+constexpr size_t kMaxTileRows = 12;
 
 // One row's share of one chunk. Rows are laid out as [chunk][row].
 struct FloatChunk {
-  float values[kChunkDepth];
+  float values[kChunkK];
 };
 template <size_t Group>
 struct Int8Chunk {
   // Of each eight values the even ones come first, to meet the low nibbles of four weight bytes.
-  int8_t values[kChunkDepth];
-  float scales[kChunkDepth / Group];
-  int32_t corrections[kChunkDepth / Group];  // minus eight times the group's sum
+  int8_t values[kChunkK];
+  float scales[kChunkK / Group];
+  int32_t corrections[kChunkK / Group];  // minus eight times the group's sum
 };
 // It takes the place of the FloatChunk that it is made from.
 struct Int16Chunk {
-  int16_t values[kChunkDepth];
+  int16_t values[kChunkK];
   float scale;
 };
 
@@ -103,7 +103,7 @@ struct Destination {
 };
 
 // Called when some rows have their sums. What it stores drains while the next rows multiply.
-struct Completion {
+struct TileCallback {
   void (*call)(const void* context, size_t row, size_t rows);  // or null
   const void* context;
 };
@@ -112,19 +112,19 @@ struct Completion {
 struct Product {
   Panel panel;
   size_t columns;  // of the panel that count. The others' sums may be left as they are.
-  size_t begin;    // a multiple of kChunkDepth
-  size_t depth;    // a multiple of kDepthStep
+  size_t k_begin;  // a multiple of kChunkDepth
+  size_t k_count;  // a multiple of kDepthStep
   const void* rows;
   size_t row_count;
   size_t row_stride, chunk_stride;  // in bytes. Int8Chunks are adjacent.
-  bool lone_row;  // the whole input has one row, which is summed in several chains
+  bool single_row;  // the whole input has one row, which is summed in several chains
   float* sums;
   bool accumulate;
   float* decoded;           // room for this depth of the panel as float32, or null
   uintptr_t next_read;      // where the caller's next product starts reading weights
   bool streams;             // next_read is instead a fixed distance past this product's own start
   Destination destination;  // takes the place of `sums` at the end
-  Completion completion;
+  TileCallback on_tile_done;
 };
 
 using Microkernel = void (*)(const Product&);
@@ -132,12 +132,12 @@ using Microkernel = void (*)(const Product&);
 // What reads one format of weights.
 struct Decoder {
   Microkernel multiply;
-  void (*read_column)(const Panel&, size_t column, size_t depth, float* out);
+  void (*read_column)(const Panel&, size_t column, size_t k_count, float* out);
 };
 
 // One chunk's worth of some rows. With `weights`, a value is multiplied by its row's factor and
 // then by its column's weight.
-struct RowPiece {
+struct ChunkSource {
   Type type;
   const void* data;
   size_t stride;
@@ -164,7 +164,7 @@ struct FloatKernels {
   void (*widen)(Type, const void* in, float* out, size_t count);
   float (*sum_squares)(const float* in, size_t count);
   // Pads each row with zeros to a whole group.
-  void (*copy_rows)(const RowPiece&, FloatChunk* out);
+  void (*copy_rows)(const ChunkSource&, FloatChunk* out);
   Decoder dense, four_bit, four_bit_with_float_zeros, eight_bit;
   // Gates one panel of sums by another, or by 1 if that is null. Each output row has kPanelColumns
   // values.

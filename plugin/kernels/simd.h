@@ -16,11 +16,11 @@ namespace glufuse {
 namespace {
 
 constexpr size_t kPanelVectors = kPanelColumns / kLanes;
-static_assert(kTileRows <= kMostTileRows);
+static_assert(kTileRows <= kMaxTileRows);
 
-constexpr size_t Least(size_t a, size_t b) { return a < b ? a : b; }
+constexpr size_t Min(size_t a, size_t b) { return a < b ? a : b; }
 
-// A NaN passes through both.
+// These clamp x, and pass a NaN in x on.
 GLUFUSE_INLINE Floats AtMost(Floats x, Floats high) { return Min(high, x); }
 GLUFUSE_INLINE Floats AtLeast(Floats x, Floats low) { return Max(low, x); }
 
@@ -30,7 +30,8 @@ GLUFUSE_INLINE Floats ToFloats(Ints x) { return __builtin_convertvector(x, Float
 // Adding this rounds a float below 2^22 to an integer, and leaves that integer in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 
-// sum += a * b, in the sum's own register. Left to choose, GCC moves and spills a tile's sums.
+// Computes sum += a * b in the sum's own register. If GCC may choose the form of the FMA, it moves
+// and spills a tile's sums.
 GLUFUSE_INLINE void Accumulate(Floats& sum, Floats a, Floats b) {
 #ifdef GLUFUSE_HAS_FMA231
   __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -39,7 +40,7 @@ GLUFUSE_INLINE void Accumulate(Floats& sum, Floats a, Floats b) {
 #endif
 }
 
-// Or GCC loads the vector again for each use.
+// Keeps a loaded vector in a register. Otherwise GCC loads it again for each use.
 template <class Vector>
 GLUFUSE_INLINE Vector InRegister(Vector x) {
 #ifdef GLUFUSE_HAS_FMA231
@@ -48,20 +49,22 @@ GLUFUSE_INLINE Vector InRegister(Vector x) {
   return x;
 }
 
-// For a sum after its loop. Or GCC gives it a second register there, and spills within the loop.
+// Call this on a sum after its loop. Otherwise GCC gives the sum a second register there, and
+// spills within the loop.
 GLUFUSE_INLINE void Settle([[maybe_unused]] Floats& sum) {
 #ifdef GLUFUSE_HAS_FMA231
   __asm__ volatile("" : "+v"(sum));
 #endif
 }
 
-// Keeps an address in one register, or the compiler holds an offset for each unrolled step.
+// Keeps an address in one register. Otherwise the compiler holds a separate offset for each
+// unrolled step.
 template <class Address>
 GLUFUSE_INLINE void Pin(Address& address) {
   __asm__ volatile("" : "+r"(address));
 }
 
-// An address, not a pointer: it may lie past the end of the tensor.
+// It takes an address and not a pointer, because the address may lie past the end of the tensor.
 template <int CacheLevel>
 GLUFUSE_INLINE void Prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - CacheLevel);
@@ -95,7 +98,7 @@ GLUFUSE_INLINE Words LowHalves(Words words) { return words << 16; }
 #endif
 
 #ifndef GLUFUSE_HAS_MASKS
-// Less than a whole vector.
+// These load and store less than a whole vector.
 GLUFUSE_INLINE Words LoadBytes(const void* from, size_t bytes) {
   Words words = {};
   __builtin_memcpy(&words, from, bytes);
@@ -107,7 +110,8 @@ GLUFUSE_INLINE void StoreBytes(Words words, void* to, size_t bytes) {
 }
 #endif
 
-// A tail goes through the same arithmetic as a full vector, so it gets the same bits.
+// Reads the first `lanes` elements. A tail then goes through the same arithmetic as a full vector,
+// and so gets the same bits.
 template <class Format>
 GLUFUSE_INLINE Floats Read(const typename Format::Element* from, size_t lanes) {
   if (lanes == kLanes) return Format::Read(from);
@@ -125,7 +129,8 @@ GLUFUSE_INLINE void Write(Floats values, typename Format::Element* to, size_t la
 
 #define GLUFUSE_INLINE_LAMBDA __attribute__((always_inline))
 
-// sum(row, v) += scalar(row) * vector(v). Whichever are fewer stay in registers.
+// Computes sum(row, v) += scalar(row) * vector(v). The scalars or the vectors, whichever are fewer,
+// stay in registers.
 template <size_t Rows, size_t Vectors, class Sum, class Scalar, class Vector>
 GLUFUSE_INLINE void AddOuterProduct(Sum sum, Scalar scalar, Vector vector) {
   constexpr bool kHoldsRows = Rows < Vectors;
@@ -156,14 +161,15 @@ GLUFUSE_INLINE void WithFormat(Type type, Body body) {
   body(Bfloat16{});
 }
 
-// Calls body with the tallest tile that `rows` fill, as a constant, and returns that. Without
-// EveryHeight only 1 to 4, 6, 8 and 12 exist, which halves the time to compile.
-template <size_t Most, bool EveryHeight, class Body>
-GLUFUSE_INLINE size_t WithHeight(size_t rows, Body body) {
-  if constexpr (EveryHeight || Most <= 4 || Most % 4 == 0 || Most == 6 || Most == kTileRows) {
-    if (rows >= Most) return body(std::integral_constant<size_t, Most>{}), Most;
+// Calls body with min(rows, Limit) as a compile-time constant, and returns that constant. Without
+// EverySize it is rounded down to 1, 2, 3, 4, 6, 8, 12 or kTileRows, which halves the time to
+// compile.
+template <size_t Limit, bool EverySize, class Body>
+GLUFUSE_INLINE size_t WithConstant(size_t rows, Body body) {
+  if constexpr (EverySize || Limit <= 4 || Limit % 4 == 0 || Limit == 6 || Limit == kTileRows) {
+    if (rows >= Limit) return body(std::integral_constant<size_t, Limit>{}), Limit;
   }
-  if constexpr (Most > 1) return WithHeight<Most - 1, EveryHeight>(rows, body);
+  if constexpr (Limit > 1) return WithConstant<Limit - 1, EverySize>(rows, body);
   return 0;
 }
 
@@ -187,7 +193,7 @@ struct Swap {
   static constexpr uint32_t At(size_t lane) { return uint32_t(lane ^ Distance); }
 };
 
-// Leaves the combination of all lanes in every lane.
+// Combines all SIMD lanes, and leaves the result in every lane.
 template <size_t Distance = kLanes / 2, class Vector, class Combine>
 GLUFUSE_INLINE Vector Reduce(Vector x, Combine combine) {
   x = combine(x, (Vector)Shuffle<Swap<Distance>>((Floats)x, (Floats)x));
@@ -195,20 +201,20 @@ GLUFUSE_INLINE Vector Reduce(Vector x, Combine combine) {
   return x;
 }
 
-// As integers, infinity and NaN are the largest magnitudes.
-constexpr auto kLarger = [](Ints a, Ints b) GLUFUSE_INLINE_LAMBDA { return a > b ? a : b; };
+// Compares magnitudes by their bits, in which infinity and NaN are the largest.
+constexpr auto kMaxBits = [](Ints a, Ints b) GLUFUSE_INLINE_LAMBDA { return a > b ? a : b; };
 constexpr auto kPlus = [](auto a, auto b) GLUFUSE_INLINE_LAMBDA { return a + b; };
 
-// The first or second half of a's and b's lanes in turn.
+// Interleaves the first or the second half of the lanes of a and b.
 template <size_t Half>
-struct InTurn {
+struct Interleave {
   static constexpr uint32_t At(size_t lane) {
     return uint32_t((Half * kLanes + lane) / 2 + lane % 2 * kLanes);
   }
 };
 
 template <size_t Parity>
-struct EveryOther {
+struct Deinterleave {
   static constexpr uint32_t At(size_t lane) { return uint32_t(2 * lane + Parity); }
 };
 

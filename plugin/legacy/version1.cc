@@ -12,25 +12,25 @@ constexpr std::pair<const char*, Gate> kNames[] = {
 };
 
 // Gate and value share their tensors, and the biases are cut into panels too.
-Projections Describe(Gate gate, const Storage& storage, const Attributes& attributes) {
-  const int64_t inputs = attributes.Int("input_size", 1, kMaxWidth);
-  const int64_t hidden = attributes.Int("hidden_size", 1, kMaxWidth);
-  const int64_t outputs = attributes.Int("output_size", 1, kMaxWidth);
+ProjectionSpec Describe(Gate gate, const Storage& storage, const Attributes& attributes) {
+  const int64_t inputs = attributes.Int("input_size", 1, kMaxMatrixSize);
+  const int64_t hidden = attributes.Int("hidden_size", 1, kMaxMatrixSize);
+  const int64_t outputs = attributes.Int("output_size", 1, kMaxMatrixSize);
   const std::vector<double> sizes = {double(inputs), double(hidden), double(outputs)};
   if (attributes.Values("sizes", Type::kInt64, sizes.size()) != sizes) {
     Fail("attribute 'sizes' disagrees with input_size, hidden_size and output_size");
   }
-  const auto panels = [](int64_t width) { return int64_t(CeilDiv(size_t(width), kPanelColumns)); };
-  Projections projections{storage.format, {}, ReadActivation(gate, attributes)};
+  const auto panels = [](int64_t N) { return int64_t(CeilDiv(size_t(N), kPanelColumns)); };
+  ProjectionSpec projections{storage.format, {}, ReadActivation(gate, attributes)};
   for (const char* scale : {"gate_scale", "value_scale"}) {
     projections.matrices.push_back({"gate_value", 0, 1, storage.types[0], size_t(inputs),
-                                    size_t(hidden), attributes.Float(scale),
+                                    size_t(hidden), attributes.Scalar(scale),
                                     Shape{panels(hidden), 2, kPanelColumns},
                                     projections.matrices.size(), 2});
   }
-  projections.matrices.push_back({"down", 1, 1 + storage.InputsOfAMatrix(), storage.types[1],
-                                  size_t(hidden), size_t(outputs), attributes.Float("output_scale"),
-                                  Shape{panels(outputs), kPanelColumns}});
+  projections.matrices.push_back(
+      {"down", 1, 1 + storage.InputsOfAMatrix(), storage.types[1], size_t(hidden), size_t(outputs),
+       attributes.Scalar("output_scale"), Shape{panels(outputs), kPanelColumns}});
   return projections;
 }
 

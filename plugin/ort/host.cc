@@ -5,7 +5,7 @@
 
 namespace glufuse::ort {
 
-constexpr size_t kMostValues = 8;  // of an attribute
+constexpr size_t kMaxValues = 8;  // The maximum length of a list or tensor attribute.
 
 Runtime::Runtime(const Slot* table, const char* version) : Api(table) {
   int major = 0, minor = 0;
@@ -51,7 +51,7 @@ void* Runtime::DataOf(const Value* value) const {
 }
 
 Tensor Runtime::Read(const Value* value) const {
-  if (newer) {  // which spares each run several allocations
+  if (newer) {  // The newer call saves several allocations on each run.
     int type = 0;
     const int64_t* sizes = nullptr;
     size_t rank = 0;
@@ -71,15 +71,15 @@ std::optional<int64_t> NodeAttributes::FindInt(const std::string& name) const {
   return value;
 }
 
-std::optional<float> NodeAttributes::FindReal(const std::string& name) const {
+std::optional<float> NodeAttributes::FindFloat(const std::string& name) const {
   float value = 0;
   Status* status = runtime_.KernelInfoGetAttribute_float(info_, name.c_str(), &value);
   return runtime_.Succeeded(status) ? std::optional(value) : std::nullopt;
 }
 
 std::optional<Shape> NodeAttributes::FindInts(const std::string& name) const {
-  int64_t values[kMostValues];
-  size_t count = kMostValues;
+  int64_t values[kMaxValues];
+  size_t count = kMaxValues;
   Status* status = runtime_.KernelInfoGetAttributeArray_int64(info_, name.c_str(), values, &count);
   return runtime_.Succeeded(status) ? std::optional(Shape(values, values + count)) : std::nullopt;
 }
@@ -96,7 +96,7 @@ std::optional<std::vector<double>> NodeAttributes::FindTensor(const std::string&
   const Owned<Value> owned(value, runtime_.ReleaseValue);
   const Tensor tensor = runtime_.Read(value);
   const size_t count = ElementCount(tensor.shape);
-  if (tensor.type != type || count > kMostValues) return {};
+  if (tensor.type != type || count > kMaxValues) return {};
   const auto values = [&](const auto* first) { return std::vector<double>(first, first + count); };
   if (type == Type::kFloat32) return values(static_cast<const float*>(tensor.data));
   return values(static_cast<const int64_t*>(tensor.data));
@@ -137,8 +137,8 @@ void* RunContext::Output(const Shape& shape, size_t index) {
   return runtime_.DataOf(value);
 }
 
-// KernelContext_GetScratchBuffer crashes on the CPU up to ONNX Runtime 1.22; this is the same
-// arena.
+// KernelContext_GetScratchBuffer crashes on the CPU up to ONNX Runtime 1.22. This allocator draws
+// on the same arena.
 void* RunContext::Allocate(size_t bytes) {
   const std::lock_guard lock(mutex_);
   if (!allocator_) {

@@ -12,7 +12,7 @@ namespace glufuse::ort {
 struct Runtime : Api {
   Runtime(const Slot* table, const char* version);
 
-  // Both release the status. Check throws its message.
+  // Both functions release the status. Check throws its message if it is an error.
   void Check(Status* status) const;
   bool Succeeded(Status* status) const;
 
@@ -33,7 +33,7 @@ class NodeAttributes : public Attributes {
  public:
   NodeAttributes(const Runtime& runtime, const KernelInfo* info) : runtime_(runtime), info_(info) {}
   std::optional<int64_t> FindInt(const std::string& name) const override;
-  std::optional<float> FindReal(const std::string& name) const override;
+  std::optional<float> FindFloat(const std::string& name) const override;
   std::optional<Shape> FindInts(const std::string& name) const override;
   std::optional<std::vector<double>> FindTensor(const std::string& name, Type type) const override;
   std::optional<Tensor> ConstantInput(size_t index) const override;

@@ -8,7 +8,7 @@
 
 namespace glufuse::ort {
 
-// On Linux the linker's nodelete does it.
+// On Linux the linker flag nodelete has this effect.
 void StayLoaded() {
 #if defined(_WIN32)
   HMODULE self;

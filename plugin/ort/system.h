@@ -9,7 +9,8 @@
 
 namespace glufuse::ort {
 
-// ONNX Runtime unloads the library with a session's options, but keeps its ops.
+// Keeps the library in memory. ONNX Runtime unloads it when a session's options are released, but
+// goes on using its ops.
 void StayLoaded();
 
 }  // namespace glufuse::ort

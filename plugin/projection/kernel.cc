@@ -9,9 +9,9 @@ constexpr size_t kNormalizationInput = 1, kResidualInput = 2;
 
 }  // namespace
 
-Projections Projections::Read(const Attributes& attributes, const Storage& storage,
-                              bool takes_residual) {
-  Projections projections{storage.format, {}, {}};
+ProjectionSpec ProjectionSpec::Read(const Attributes& attributes, const Storage& storage,
+                                    bool takes_residual) {
+  ProjectionSpec projections{storage.format, {}, {}};
   size_t input = kResidualInput + takes_residual;
   for (const Type type : storage.types) {
     projections.matrices.push_back(
@@ -19,15 +19,16 @@ Projections Projections::Read(const Attributes& attributes, const Storage& stora
     input += storage.InputsOfAMatrix();
   }
   if (attributes.Values("normalizes", Type::kInt64, 1)[0] != 0) {
-    projections.epsilon = attributes.Float("epsilon");
+    projections.epsilon = attributes.Scalar("epsilon");
   }
   projections.adds_residual = takes_residual && attributes.Int("adds_residual", 0, 1);
   return projections;
 }
 
-Result::Result(Context& context, size_t index, const Tensor& x, size_t width, bool adds_residual)
+ProjectionOutput::ProjectionOutput(Context& context, size_t index, const Tensor& x, size_t N,
+                                   bool adds_residual)
     : shape_(x.shape), output_{x.type, nullptr, nullptr} {
-  shape_.back() = int64_t(width);
+  shape_.back() = int64_t(N);
   Shape larger;
   if (adds_residual) {
     const Tensor residual = context.Input(kResidualInput);
@@ -43,7 +44,7 @@ Result::Result(Context& context, size_t index, const Tensor& x, size_t width, bo
   output_.data = context.Output(whole, index);
 }
 
-void Result::AddBroadcastResidual(Context& context) const {
+void ProjectionOutput::AddBroadcastResidual(Context& context) const {
   if (!broadcast_) return;
   const Operands operands = Operands::Broadcast(shape_, broadcast_->shape);
   float* y = static_cast<float*>(output_.data);
@@ -65,61 +66,62 @@ void Result::AddBroadcastResidual(Context& context) const {
   }
 }
 
-ProjectingKernel::ProjectingKernel(const Projections& projections, const Attributes& attributes,
+ProjectionKernel::ProjectionKernel(const ProjectionSpec& projections, const Attributes& attributes,
                                    const InstructionSet& set)
     : plan_(attributes),
-      method_(*projections.format, attributes, projections.matrices.size(), set),
+      encoding_(*projections.format, attributes, projections.matrices.size(), set),
       activation_(projections.activation),
       adds_residual_(projections.adds_residual),
       epsilon_(projections.epsilon.value_or(0)) {
   for (const StoredMatrix::Description& description : projections.matrices) {
-    matrices_.emplace_back(attributes, method_, *projections.format, description);
+    matrices_.emplace_back(attributes, encoding_, *projections.format, description);
   }
   if (projections.epsilon) {
     normalization_weights_.emplace(attributes, kNormalizationInput, "normalization weights",
-                                   Shape{int64_t(matrices_[0].depth())});
+                                   Shape{int64_t(matrices_[0].K())});
   }
 }
 
-void ProjectingKernel::ReadLimits(const Attributes& attributes, size_t rows, size_t row_bytes) {
-  plan_.RequireWorkspace(LeastWorkerBytes(rows));
-  const int64_t least = method_.float_option ? 0 : int64_t(rows * row_bytes);
-  const size_t shared = size_t(attributes.Int("shared_workspace_bytes", least, int64_t{1} << 46));
+void ProjectionKernel::ReadLimits(const Attributes& attributes, size_t rows, size_t row_bytes) {
+  plan_.RequireWorkspace(MinWorkerBytes(rows));
+  const int64_t min = encoding_.float_option ? 0 : int64_t(rows * row_bytes);
+  const size_t shared = size_t(attributes.Int("shared_workspace_bytes", min, int64_t{1} << 46));
   rows = std::min(rows, shared / row_bytes);
   if (rows == 0) {
-    Fail(std::string("the workspace is too small for the session option ") + method_.float_option +
+    Fail(std::string("the workspace is too small for the session option ") +
+         encoding_.float_option +
          "; drop the option, or open the model with glufuse.InferenceSession");
   }
   limits_ = {rows, plan_.workspace_bytes};
   row_bytes_ = row_bytes;
 }
 
-Tensor ProjectingKernel::ReadInput(Context& context) const {
+Tensor ProjectionKernel::ReadInput(Context& context) const {
   Tensor x = context.Input(0);
-  const size_t depth = matrices_[0].depth();
-  if (x.shape.empty() || size_t(x.shape.back()) != depth) {
+  const size_t K = matrices_[0].K();
+  if (x.shape.empty() || size_t(x.shape.back()) != K) {
     Fail("the input's shape " + Describe(x.shape) + " does not end in the weights' depth, " +
-         std::to_string(depth));
+         std::to_string(K));
   }
   return x;
 }
 
-Source ProjectingKernel::SourceOf(Context& context, const Tensor& x) const {
+Source ProjectionKernel::SourceOf(Context& context, const Tensor& x) const {
   const void* weights = normalization_weights_ ? normalization_weights_->Read(context) : nullptr;
-  return {x.type, x.data, matrices_[0].depth(), {static_cast<const float*>(weights), epsilon_}};
+  return {x.type, x.data, matrices_[0].K(), {static_cast<const float*>(weights), epsilon_}};
 }
 
-void ProjectingKernel::ForEachBlock(Context& context, const Tensor& x,
-                                    Matrix (&matrices)[kMostProjections],
-                                    const std::function<void(Block&)>& body) const {
-  Demand demand{ElementCount(x.shape, 0, x.shape.size() - 1), row_bytes_, 0, 0, 0};
+void ProjectionKernel::ForEachBlock(Context& context, const Tensor& x,
+                                    Matrix (&matrices)[kMaxProjections],
+                                    const std::function<void(RowBlock&)>& body) const {
+  GemmShape gemm_shape{ElementCount(x.shape, 0, x.shape.size() - 1), row_bytes_, 0, 0, 0};
   for (size_t i = 0; i < matrices_.size(); ++i) {
     matrices[i] = matrices_[i].Read(context);
-    demand.weights += matrices[i].Panels() * kPanelColumns * RoundUp(matrices[i].depth, kDepthStep);
-    demand.depth = std::max(demand.depth, matrices[i].depth);
-    demand.weight_bytes += matrices[i].WeightBytes();
+    gemm_shape.weights += matrices[i].Panels() * kPanelColumns * RoundUp(matrices[i].K, kKStep);
+    gemm_shape.K = std::max(gemm_shape.K, matrices[i].K);
+    gemm_shape.weight_bytes += matrices[i].WeightBytes();
   }
-  Driver(context, method_, limits_, demand).ForEachBlock(body);
+  GemmDriver(context, encoding_, limits_, gemm_shape).ForEachBlock(body);
 }
 
 }  // namespace glufuse

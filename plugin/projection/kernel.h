@@ -7,14 +7,14 @@
 namespace glufuse {
 
 // No node has more matrices.
-constexpr size_t kMostProjections = 3;
+constexpr size_t kMaxProjections = 3;
 
 // A node's attributes, in terms that do not depend on its op's name.
-struct Projections {
+struct ProjectionSpec {
   // Of a node whose inputs are x, the normalization's weights, a residual if `takes_residual`,
   // and then its matrices.
-  static Projections Read(const Attributes& attributes, const Storage& storage,
-                          bool takes_residual);
+  static ProjectionSpec Read(const Attributes& attributes, const Storage& storage,
+                             bool takes_residual);
 
   const Format* format;
   std::vector<StoredMatrix::Description> matrices;
@@ -24,10 +24,10 @@ struct Projections {
 };
 
 // One output. It takes a residual of its own shape in the epilogue, and any other afterwards.
-class Result {
+class ProjectionOutput {
  public:
-  Result() = default;
-  Result(Context& context, size_t index, const Tensor& x, size_t width, bool adds_residual);
+  ProjectionOutput() = default;
+  ProjectionOutput(Context& context, size_t index, const Tensor& x, size_t N, bool adds_residual);
 
   // Whether there is anything to compute.
   bool is_empty() const { return count_ == 0; }
@@ -41,9 +41,9 @@ class Result {
   std::optional<Tensor> broadcast_;
 };
 
-class ProjectingKernel : public Kernel {
+class ProjectionKernel : public Kernel {
  protected:
-  ProjectingKernel(const Projections& projections, const Attributes& attributes,
+  ProjectionKernel(const ProjectionSpec& projections, const Attributes& attributes,
                    const InstructionSet& set);
 
   // The node's limits, given what a row takes of the shared workspace.
@@ -51,11 +51,11 @@ class ProjectingKernel : public Kernel {
   Tensor ReadInput(Context& context) const;
   Source SourceOf(Context& context, const Tensor& x) const;
   // Reads the matrices, and runs `body` on blocks of x's rows.
-  void ForEachBlock(Context& context, const Tensor& x, Matrix (&matrices)[kMostProjections],
-                    const std::function<void(Block&)>& body) const;
+  void ForEachBlock(Context& context, const Tensor& x, Matrix (&matrices)[kMaxProjections],
+                    const std::function<void(RowBlock&)>& body) const;
 
   Plan plan_;
-  Method method_;
+  RowEncoding encoding_;
   Activation activation_;
   bool adds_residual_;
   std::vector<StoredMatrix> matrices_;
@@ -63,7 +63,7 @@ class ProjectingKernel : public Kernel {
  private:
   std::optional<StoredInput> normalization_weights_;
   float epsilon_;
-  Limits limits_ = {};
+  GemmLimits limits_ = {};
   size_t row_bytes_ = 0;
 };
 

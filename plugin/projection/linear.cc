@@ -5,47 +5,46 @@
 namespace glufuse {
 namespace {
 
-class Linear : public ProjectingKernel {
+class Linear : public ProjectionKernel {
  public:
   Linear(const Storage& storage, const Attributes& attributes, const InstructionSet& set)
-      : ProjectingKernel(Describe(storage, attributes), attributes, set) {
-    const size_t depth = matrices_[0].depth();
+      : ProjectionKernel(Describe(storage, attributes), attributes, set) {
+    const size_t K = matrices_[0].K();
     for (const StoredMatrix& matrix : matrices_) {
-      if (matrix.depth() != depth) Fail("the matrices differ in depth");
+      if (matrix.K() != K) Fail("the matrices differ in depth");
     }
-    ReadLimits(attributes, size_t(attributes.Int("tile", 1, kMaxRowBlock)),
-               method_.RowBytes(depth));
+    ReadLimits(attributes, size_t(attributes.Int("tile", 1, kMaxRowBlock)), encoding_.RowBytes(K));
   }
 
   void Run(Context& context) const override {
     const Tensor x = ReadInput(context);
     const Source source = SourceOf(context, x);
     const size_t count = matrices_.size();
-    Result results[kMostProjections];
+    ProjectionOutput results[kMaxProjections];
     size_t columns = 0;
     for (size_t i = 0; i < count; ++i) {
-      columns += matrices_[i].width();
-      results[i] = Result(context, i, x, matrices_[i].width(), adds_residual_);
+      columns += matrices_[i].N();
+      results[i] = ProjectionOutput(context, i, x, matrices_[i].N(), adds_residual_);
     }
     if (results[0].is_empty()) return;
-    Matrix matrices[kMostProjections];
-    ForEachBlock(context, x, matrices, [&](Block& block) {
+    Matrix matrices[kMaxProjections];
+    ForEachBlock(context, x, matrices, [&](RowBlock& block) {
       const Rows rows = block.Read(source, columns);
-      ToOutput epilogues[kMostProjections];
-      Job jobs[kMostProjections];
+      ToOutput epilogues[kMaxProjections];
+      Job jobs[kMaxProjections];
       for (size_t i = 0; i < count; ++i) {
         epilogues[i] = ToOutput(matrices[i], activation_, results[i].From(block.first_row()));
         jobs[i] = {&matrices[i], 1, 0, matrices[i].Panels(), &epilogues[i]};
       }
-      block.Multiply(rows, source.depth, jobs, count);
+      block.Multiply(rows, source.K, jobs, count);
     });
     results[0].AddBroadcastResidual(context);
   }
 
  private:
-  static Projections Describe(const Storage& storage, const Attributes& attributes) {
+  static ProjectionSpec Describe(const Storage& storage, const Attributes& attributes) {
     const bool is_alone = storage.types.size() == 1;
-    Projections projections = Projections::Read(attributes, storage, is_alone);
+    ProjectionSpec projections = ProjectionSpec::Read(attributes, storage, is_alone);
     if (is_alone) projections.activation = ReadChosenActivation(attributes, false);
     return projections;
   }
@@ -54,7 +53,7 @@ class Linear : public ProjectingKernel {
 }  // namespace
 
 void AddLinearOps(std::vector<OpDefinition>& ops) {
-  for (size_t count = 1; count <= kMostProjections; ++count) {
+  for (size_t count = 1; count <= kMaxProjections; ++count) {
     const std::string family = count == 1 ? "Linear" : "Linear" + std::to_string(count);
     const std::vector<Type> first(count == 1 ? 3 : 2, Type::kFloat32);
     for (const Storage& storage : AllStorages(count)) {

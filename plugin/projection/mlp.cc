@@ -4,32 +4,31 @@
 
 namespace glufuse {
 
-Mlp::Mlp(const Projections& projections, const Attributes& attributes, const InstructionSet& set)
-    : ProjectingKernel(projections, attributes, set) {
+Mlp::Mlp(const ProjectionSpec& projections, const Attributes& attributes, const InstructionSet& set)
+    : ProjectionKernel(projections, attributes, set) {
   const StoredMatrix &gate = matrices_[0], &value = matrices_.end()[-2], &down = matrices_.back();
-  if (value.depth() != gate.depth() || value.width() != gate.width() ||
-      down.depth() != gate.width()) {
+  if (value.K() != gate.K() || value.N() != gate.N() || down.K() != gate.N()) {
     Fail("the sizes of the matrices do not fit together");
   }
-  if (plan_.tile % kChunkDepth) Fail("tile must be a multiple of " + std::to_string(kChunkDepth));
+  if (plan_.tile % kChunkK) Fail("tile must be a multiple of " + std::to_string(kChunkK));
   ReadLimits(attributes, size_t(attributes.Int("row_block", 1, kMaxRowBlock)),
-             method_.RowBytes(gate.depth()) + method_.RowBytes(HiddenTile()) + TotalsRowBytes());
+             encoding_.RowBytes(gate.K()) + encoding_.RowBytes(HiddenTile()) + TotalsRowBytes());
 }
 
 size_t Mlp::TotalsRowBytes() const {
   if (HiddenTile() == HiddenSize()) return 0;
-  return CeilDiv(matrices_.back().width(), kPanelColumns) * kPanelRowBytes;
+  return CeilDiv(matrices_.back().N(), kPanelColumns) * kPanelRowBytes;
 }
 
 void Mlp::Run(Context& context) const {
   const Tensor x = ReadInput(context);
   const Source source = SourceOf(context, x);
-  const Result result(context, 0, x, matrices_.back().width(), adds_residual_);
+  const ProjectionOutput result(context, 0, x, matrices_.back().N(), adds_residual_);
   if (result.is_empty()) return;
-  Matrix matrices[kMostProjections];
+  Matrix matrices[kMaxProjections];
   const size_t inner = matrices_.size() - 1;
   const Matrix *value = inner == 2 ? &matrices[1] : nullptr, &down = matrices[inner];
-  ForEachBlock(context, x, matrices, [&](Block& block) {
+  ForEachBlock(context, x, matrices, [&](RowBlock& block) {
     const Rows input = block.Read(source, inner * HiddenSize()),
                hidden = block.TakeRows(HiddenTile());
     float* totals = TotalsRowBytes() ? block.Take(TotalsRowBytes()) : nullptr;
@@ -39,7 +38,7 @@ void Mlp::Run(Context& context) const {
       const ToRows activate(matrices[0], value, activation_, hidden, first);
       const Job up{matrices, inner, first / kPanelColumns, CeilDiv(units, kPanelColumns),
                    &activate};
-      block.Multiply(input, source.depth, &up, 1);
+      block.Multiply(input, source.K, &up, 1);
       block.Complete(hidden, units);
       const bool is_last = first + units == HiddenSize();
       const Job back{&down, 1, 0, down.Panels(), is_last ? &store : nullptr, first, totals};
@@ -53,7 +52,7 @@ void AddMlpOps(std::vector<OpDefinition>& ops) {
   for (const bool is_gated : {false, true}) {
     for (const Storage& storage : AllStorages(is_gated ? 3 : 2)) {
       const auto create = [=](const Attributes& attributes, const InstructionSet& set) {
-        Projections projections = Projections::Read(attributes, storage, true);
+        ProjectionSpec projections = ProjectionSpec::Read(attributes, storage, true);
         projections.activation = ReadChosenActivation(attributes, is_gated);
         if (projections.activation.gate == Gate::kNone) Fail("attribute 'activation' is 0");
         return std::make_unique<Mlp>(projections, attributes, set);

@@ -29,14 +29,13 @@ const void* StoredInput::Checked(const Tensor& tensor) const {
 StoredMatrix::Description StoredMatrix::Describe(const Attributes& attributes, size_t number,
                                                  size_t first_input, Type type) {
   const std::string end = "_" + std::to_string(number);
-  const int64_t depth = attributes.Int("depth" + end, 1, kMaxWidth);
-  const int64_t width = attributes.Int("width" + end, 1, kMaxWidth);
-  const std::vector<double> shape = {double(depth), double(width)};
+  const int64_t K = attributes.Int("depth" + end, 1, kMaxMatrixSize);
+  const int64_t N = attributes.Int("width" + end, 1, kMaxMatrixSize);
+  const std::vector<double> shape = {double(K), double(N)};
   if (attributes.Values("shape" + end, Type::kInt64, 2) != shape) {
     Fail("attribute 'shape" + end + "' disagrees with depth" + end + " and width" + end);
   }
-  return {
-      "matrix " + std::to_string(number), number, first_input, type, size_t(depth), size_t(width)};
+  return {"matrix " + std::to_string(number), number, first_input, type, size_t(K), size_t(N)};
 }
 
 StoredMatrix::Description StoredMatrix::DescribeProjection(const Attributes& attributes,
@@ -44,29 +43,28 @@ StoredMatrix::Description StoredMatrix::DescribeProjection(const Attributes& att
                                                            Type type) {
   const std::string end = "_" + std::to_string(number);
   Description description = Describe(attributes, number, first_input, type);
-  description.scale = attributes.Float("scale" + end);
-  if (attributes.Int("biased" + end, 0, 1)) description.bias_shape = {int64_t(description.width)};
+  description.scale = attributes.Scalar("scale" + end);
+  if (attributes.Int("biased" + end, 0, 1)) description.bias_shape = {int64_t(description.N)};
   return description;
 }
 
-StoredMatrix::StoredMatrix(const Attributes& attributes, const Method& method, const Format& named,
-                           const Description& description)
+StoredMatrix::StoredMatrix(const Attributes& attributes, const RowEncoding& encoding,
+                           const Format& named, const Description& description)
     : matrix_{}, position_(description.position), neighbours_(description.neighbours) {
-  const auto [format, extent] =
-      ReadFormat(named, attributes, description.number, description.depth);
-  matrix_.method = &method;
+  const auto [format, sizes] = ReadFormat(named, attributes, description.number, description.K);
+  matrix_.encoding = &encoding;
   matrix_.format = format;
-  matrix_.multiply = method.MicrokernelFor(*format);
-  matrix_.depth = description.depth;
-  matrix_.width = description.width;
+  matrix_.multiply = encoding.MicrokernelFor(*format);
+  matrix_.K = description.K;
+  matrix_.N = description.N;
   matrix_.type = description.type;
-  matrix_.block_size = extent.block_size ? extent.block_size : size_t(kMaxWidth);
-  matrix_.depth_bytes = kPanelColumns * (extent.bits ? extent.bits : 8 * SizeOf(matrix_.type)) / 8;
+  matrix_.block_size = sizes.block_size ? sizes.block_size : size_t(kMaxMatrixSize);
+  matrix_.bytes_per_k = kPanelColumns * (sizes.bits ? sizes.bits : 8 * SizeOf(matrix_.type)) / 8;
   matrix_.scale = description.scale;
   matrix_.bias_stride = neighbours_ * kPanelColumns;
   size_t index = description.first_input;
   for (const Part& part : format->parts) {
-    Shape shape = part.panel_shape(extent);
+    Shape shape = part.panel_shape(sizes);
     const size_t bytes = ElementCount(shape) * SizeOf(TypeOf(part, description.type));
     matrix_.part_strides[parts_.size()] = neighbours_ * bytes;
     if (neighbours_ > 1) shape.insert(shape.begin(), int64_t(neighbours_));

@@ -6,7 +6,7 @@
 
 namespace glufuse {
 
-constexpr int64_t kMaxWidth = int64_t{1} << 24;
+constexpr int64_t kMaxMatrixSize = int64_t{1} << 24;
 
 // An input whose shape the attributes fix. A constant one is checked once, and not on each run.
 class StoredInput {
@@ -30,7 +30,7 @@ class StoredMatrix {
     std::string name;
     size_t number, first_input;
     Type type;  // of its float part
-    size_t depth, width;
+    size_t K, N;
     float scale = 1;
     Shape bias_shape = {};  // empty, if it has no bias
     // The tensors may hold the panels of several matrices in turn, along a second axis.
@@ -44,11 +44,11 @@ class StoredMatrix {
   static Description DescribeProjection(const Attributes& attributes, size_t number,
                                         size_t first_input, Type type);
 
-  StoredMatrix(const Attributes& attributes, const Method& method, const Format& named,
+  StoredMatrix(const Attributes& attributes, const RowEncoding& encoding, const Format& named,
                const Description& description);
 
-  size_t depth() const { return matrix_.depth; }
-  size_t width() const { return matrix_.width; }
+  size_t K() const { return matrix_.K; }
+  size_t N() const { return matrix_.N; }
   Matrix Read(Context& context) const;
 
  private:

@@ -1,4 +1,4 @@
-// CumSum. The shape folds to [outer, length, inner] around the axis.
+// CumSum. The input is viewed as [outer, length, inner], where length is the scanned axis.
 #include "host/op.h"
 #include "host/workers.h"
 
@@ -34,7 +34,7 @@ class CumSum : public Kernel {
   }
 
   void ScanRows(Context& context, const Scan& scan, size_t rows) const {
-    // Rows take no scratch, so a tile too large to leave other threads a share is cut short.
+    // Scanning rows needs no scratch, so the tile may shrink until every thread has a share.
     const size_t tile = std::min(plan_.tile, Grain(rows, scan.length, kRowsPerVector));
     ForEachRange(context, rows, Grain(rows, scan.length, tile), [&](size_t begin, size_t end) {
       for (size_t row = begin; row < end; row += tile) {
@@ -44,7 +44,7 @@ class CumSum : public Kernel {
   }
 
   void ScanColumns(Context& context, const Scan& scan, size_t outer) const {
-    // Equal strips, of whole vectors where the tile allows.
+    // The columns are cut into equal strips, which are whole vectors where the tile allows.
     const size_t inner = scan.stride, share = CeilDiv(inner, CeilDiv(inner, plan_.tile));
     const size_t tile = std::min({plan_.tile, inner, RoundUp(share, kRowsPerVector)});
     const size_t sum_bytes = scan.type == Type::kFloat32 ? 0 : tile * sizeof(float);

@@ -94,7 +94,7 @@ class Request : public Attributes, public Context {
   std::optional<int64_t> FindInt(const std::string& name) const override {
     return Find(ints_, name);
   }
-  std::optional<float> FindReal(const std::string& name) const override {
+  std::optional<float> FindFloat(const std::string& name) const override {
     return Find(reals_, name);
   }
   std::optional<Shape> FindInts(const std::string& name) const override {

@@ -12,7 +12,8 @@
 namespace glufuse {
 namespace {
 
-// Units of work a second, at best of several tries, when every thread does `units` of it.
+// Returns the units of work per second in the best of several tries, when every thread does `units`
+// of it.
 template <class Work>
 double Rate(size_t threads, double units, Work work) {
   double best = 0;
@@ -33,7 +34,7 @@ void Keep(Vector value) {
   (void)sink;
 }
 
-// The best of reading one to four streams at once, with prefetching.
+// Returns the best bandwidth of reading one to four streams at once, with prefetching.
 double Bandwidth(size_t threads) {
   constexpr size_t kBytes = 384 << 20, kAhead = 2048;
   const std::vector<char> memory(threads * kBytes + kCacheLine, 1);

@@ -8,10 +8,12 @@ namespace {
 
 template <class Format>
 GLUFUSE_INLINE void WidenAs(const typename Format::Element* in, float* out, size_t count) {
-  // Several vectors a turn, or the loop's own branch would keep it behind a memcpy.
-  constexpr size_t kTurn = 4 * kLanes;
-  for (; count >= kTurn; count -= kTurn, in += kTurn, out += kTurn) {
-    for (size_t i = 0; i < kTurn; i += kLanes) Store(Format::Read(in + i), out + i);
+  // Each iteration takes several vectors. Otherwise the loop's own branch would make it slower than
+  // a memcpy.
+  constexpr size_t kUnrolledFloats = 4 * kLanes;
+  for (; count >= kUnrolledFloats;
+       count -= kUnrolledFloats, in += kUnrolledFloats, out += kUnrolledFloats) {
+    for (size_t i = 0; i < kUnrolledFloats; i += kLanes) Store(Format::Read(in + i), out + i);
   }
   ForEachVector(count, [=](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
     Write<Float32>(Read<Format>(in + i, lanes), out + i, lanes);
@@ -34,7 +36,7 @@ void Swish(const Activation& activation, Type type, const void* input, void* out
     for (size_t start = 0; start < count; start += tile) {
       const Element* in = static_cast<const Element*>(input) + start;
       Element* out = static_cast<Element*>(output) + start;
-      ForEachVector(Least(tile, count - start), [=](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+      ForEachVector(Min(tile, count - start), [=](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
         Write<Format>(swish(Read<Format>(in + i, lanes)), out + i, lanes);
       });
     }
@@ -42,8 +44,8 @@ void Swish(const Activation& activation, Type type, const void* input, void* out
 }
 
 template <class Format, class Function>
-GLUFUSE_INLINE void GateSeparate(Function function, const float* gate, const float* value,
-                                 typename Format::Element* out, size_t count) {
+GLUFUSE_INLINE void GluSeparate(Function function, const float* gate, const float* value,
+                                typename Format::Element* out, size_t count) {
   ForEachVector(count, [=](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
     const Floats result = function(Read<Float32>(gate + i, lanes), Read<Float32>(value + i, lanes));
     Write<Format>(result, out + i, lanes);
@@ -51,18 +53,20 @@ GLUFUSE_INLINE void GateSeparate(Function function, const float* gate, const flo
 }
 
 template <class Format, class Function>
-GLUFUSE_INLINE void GatePairs(Function function, const float* pairs, bool gate_first,
-                              typename Format::Element* out, size_t count) {
+GLUFUSE_INLINE void GluInterleaved(Function function, const float* pairs, bool gate_first,
+                                   typename Format::Element* out, size_t count) {
   ForEachVector(count, [=](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
-    const size_t low_lanes = Least(2 * lanes, kLanes);
+    const size_t low_lanes = Min(2 * lanes, kLanes);
     const Floats low = Read<Float32>(pairs + 2 * i, low_lanes);
     const Floats high = Read<Float32>(pairs + 2 * i + low_lanes, 2 * lanes - low_lanes);
-    const Floats even = Shuffle<EveryOther<0>>(low, high), odd = Shuffle<EveryOther<1>>(low, high);
+    const Floats even = Shuffle<Deinterleave<0>>(low, high),
+                 odd = Shuffle<Deinterleave<1>>(low, high);
     Write<Format>(function(gate_first ? even : odd, gate_first ? odd : even), out + i, lanes);
   });
 }
 
-// A tile as float32: where it lies, or widened into the workspace.
+// Returns a tile as float32: in place if it is float32 already, and otherwise widened into the
+// scratch.
 template <class Format>
 GLUFUSE_INLINE const float* AsFloats(const typename Format::Element* in, size_t count,
                                      float* scratch, size_t offset) {
@@ -80,16 +84,16 @@ void GluTiles(const Function function, const GluRun run) {
   const Element* gate = static_cast<const Element*>(run.gate);
   const Element* value = static_cast<const Element*>(run.value);
   for (size_t start = 0; start < run.count; start += run.tile) {
-    const size_t count = Least(run.tile, run.count - start);
+    const size_t count = Min(run.tile, run.count - start);
     Element* out = static_cast<Element*>(run.out) + start;
     if (run.interleaved) {
       const Element* pairs = (gate < value ? gate : value) + 2 * start;
-      GatePairs<Format>(function, AsFloats<Format>(pairs, 2 * count, run.scratch, 0), gate < value,
-                        out, count);
+      GluInterleaved<Format>(function, AsFloats<Format>(pairs, 2 * count, run.scratch, 0),
+                             gate < value, out, count);
     } else {
       const float* gates = AsFloats<Format>(gate + start, count, run.scratch, 0);
       const float* values = AsFloats<Format>(value + start, count, run.scratch, count);
-      GateSeparate<Format>(function, gates, values, out, count);
+      GluSeparate<Format>(function, gates, values, out, count);
     }
   }
 }

@@ -8,21 +8,11 @@
 namespace glufuse {
 
 extern const AttentionKernels GLUFUSE_TABLE = {
-    kLanes,
-    kMostFewRows,
-    kValueVectors * kLanes,
-    CopyRows,
-    TransposeRows,
-    Score,
-    Cap,
-    Mask,
-    Confine,
-    Soften,
-    Weigh,
-    WeighTransposed,
-    UntransposeSums,
-    StoreRows,
-    RangeOf,
+    kLanes,          kMaxFewRows,    kValueVectors * kLanes,
+    CopyRows,        TransposeRows,  Score,
+    Softcap,         Mask,           ApplyWindows,
+    Softmax,         MultiplyValues, MultiplyValuesTransposed,
+    UntransposeSums, StoreRows,      RangeOf,
     Largest,
 };
 

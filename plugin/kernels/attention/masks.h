@@ -1,4 +1,4 @@
-// Masks and windows on a tile of scores.
+// Applies masks, causal limits and sliding windows to a tile of scores.
 #pragma once
 
 #include "kernels/attention/table.h"
@@ -14,7 +14,8 @@ struct Boolean {
   static GLUFUSE_INLINE Floats Read(const uint8_t* from) { return ToFloats((Ints)Load8(from)); }
 };
 
-// Calls body(read), where read(row, key, lanes) gives some of the tile's entries.
+// Calls body(read), where read(row, key, lanes) returns a vector of the mask's entries for this
+// tile.
 template <class Body>
 GLUFUSE_INLINE void WithEntries(const MaskRows& mask, Body body) {
   const auto with = [&](auto format) GLUFUSE_INLINE_LAMBDA {
@@ -36,10 +37,10 @@ void Mask(const Scores& scores, const MaskRows& mask, float fill) {
     Store(!selects ? score + entries : entries != 0 ? score : hidden, at);
   };
   WithEntries(mask, [&](auto read) GLUFUSE_INLINE_LAMBDA {
-    for (size_t row = 0; row < scores.rows; row += scores.is_few ? 1 : kLanes) {
+    for (size_t row = 0; row < scores.rows; row += scores.queries_are_rows ? 1 : kLanes) {
       for (size_t key = 0; key < scores.keys; key += kLanes) {
-        const size_t lanes = Least(kLanes, scores.keys - key);
-        if (scores.is_few) {
+        const size_t lanes = Min(kLanes, scores.keys - key);
+        if (scores.queries_are_rows) {
           apply(read(row, key, lanes), scores.values + row * scores.stride + key);
           continue;
         }
@@ -73,22 +74,22 @@ Range RangeOf(const MaskRows& mask, size_t rows, size_t keys) {
     }
   });
   if (Reduce(is_nan, kPlus)[0]) return {-kInfinity, kInfinity};
-  return {Reduce(low, Min)[0], Reduce(high, Max)[0]};
+  return {Reduce(low, [](Floats a, Floats b) { return Min(a, b); })[0], Reduce(high, Max)[0]};
 }
 
-void Confine(const Scores& scores, const Windows& windows) {
+void ApplyWindows(const Scores& scores, const Windows& windows) {
   const bool adds = windows.adds_lowest;
   const auto apply = [=](Ints key, Ints begin, Ints end, float* at) GLUFUSE_INLINE_LAMBDA {
     const Floats score = Load<Floats>(at), hidden = adds ? score + kLowest : Splat(-kInfinity);
     Store((Words)(key - begin) < (Words)(end - begin) ? score : hidden, at);
   };
-  for (size_t row = 0; row < scores.rows && scores.is_few; ++row) {
+  for (size_t row = 0; row < scores.rows && scores.queries_are_rows; ++row) {
     for (size_t key = 0; key < scores.keys; key += kLanes) {
       apply(LaneNumbers() + int32_t(key), Ints{} + windows.begin[row], Ints{} + windows.end[row],
             scores.values + row * scores.stride + key);
     }
   }
-  for (size_t row = 0; row < scores.rows && !scores.is_few; row += kLanes) {
+  for (size_t row = 0; row < scores.rows && !scores.queries_are_rows; row += kLanes) {
     const Ints begin = Load<Ints>(windows.begin + row), end = Load<Ints>(windows.end + row);
     for (size_t key = 0; key < scores.keys; ++key) {
       apply(Ints{} + int32_t(key), begin, end, scores.values + key * scores.stride + row);

@@ -8,12 +8,12 @@ namespace {
 
 template <size_t Keys, size_t Vectors>
 __attribute__((noinline)) void ScoreTile(const float* queries, size_t stride, const float* keys,
-                                         size_t key_stride, size_t depth, float* out) {
+                                         size_t key_stride, size_t head_dim, float* out) {
   Floats sums[Keys][Vectors] = {};
   const float* rows[Keys];
   GLUFUSE_UNROLL
   for (size_t key = 0; key < Keys; ++key) rows[key] = keys + key * key_stride;
-  Repeat<kUnrolled>(depth, [&](size_t d) GLUFUSE_INLINE_LAMBDA {
+  Repeat<kUnrolled>(head_dim, [&](size_t d) GLUFUSE_INLINE_LAMBDA {
     AddOuterProduct<Keys, Vectors>(
         [&](size_t key, size_t v) GLUFUSE_INLINE_LAMBDA -> Floats& { return sums[key][v]; },
         [&](size_t key) GLUFUSE_INLINE_LAMBDA { return rows[key][d]; },
@@ -30,13 +30,13 @@ __attribute__((noinline)) void ScoreTile(const float* queries, size_t stride, co
 
 template <size_t Vectors>
 void ScoreMany(const Scores& scores, const float* queries, const FloatRows& keys, float* out,
-               const RowsAhead& ahead) {
+               const PrefetchRange& ahead) {
   for (size_t first = 0; first < scores.keys;) {
-    first += WithHeight<ScalarsFor(Vectors), false>(scores.keys - first, [&](auto count) {
+    first += WithConstant<ScalarsFor(Vectors), false>(scores.keys - first, [&](auto count) {
       constexpr size_t kKeys = decltype(count)::value;
-      for (size_t key = first; key < first + kKeys; ++key) FetchRow(ahead, key);
+      for (size_t key = first; key < first + kKeys; ++key) PrefetchRow(ahead, key);
       ScoreTile<kKeys, Vectors>(queries, scores.stride, keys.data + first * keys.stride,
-                                keys.stride, keys.depth, out + first * scores.stride);
+                                keys.stride, keys.head_dim, out + first * scores.stride);
     });
   }
 }
@@ -47,25 +47,26 @@ GLUFUSE_INLINE Floats SumEach(Floats (&vectors)[kLanes]) {
   GLUFUSE_UNROLL
   for (size_t i = 0; i < Count / 2; ++i) {
     const Floats a = vectors[2 * i], b = vectors[2 * i + 1];
-    vectors[i] = Shuffle<EveryOther<0>>(a, b) + Shuffle<EveryOther<1>>(a, b);
+    vectors[i] = Shuffle<Deinterleave<0>>(a, b) + Shuffle<Deinterleave<1>>(a, b);
   }
   if constexpr (Count > 2) return SumEach<Count / 2>(vectors);
   return vectors[0];
 }
 
-// Reads each key once for all its rows, and in order.
+// Scores queries that are laid out as rows. It reads the keys in order, and each only once for all
+// the rows.
 template <size_t Rows>
 __attribute__((noinline)) void ScoreFew(const float* queries, size_t query_stride,
                                         const FloatRows keys, size_t count, float* out,
-                                        size_t out_stride, const RowsAhead ahead) {
-  constexpr size_t kKeys = Least(4, kLanes / (Rows == 3 ? 4 : Rows));
+                                        size_t out_stride, const PrefetchRange ahead) {
+  constexpr size_t kKeys = Min(4, kLanes / (Rows == 3 ? 4 : Rows));
   for (size_t first = 0; first < count; first += kKeys) {
     Floats sums[kLanes] = {};
     GLUFUSE_UNROLL
     for (size_t key = 0; key < kKeys; ++key) {
-      const float* entries = keys.data + Least(first + key, count - 1) * keys.stride;
+      const float* entries = keys.data + Min(first + key, count - 1) * keys.stride;
       const uintptr_t later = ahead.address + (first + key) * ahead.stride;
-      ForEachVector(keys.depth, [&](size_t d, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+      ForEachVector(keys.head_dim, [&](size_t d, size_t lanes) GLUFUSE_INLINE_LAMBDA {
         Prefetch<2>(later + d * sizeof(float));
         const Floats k = InRegister(Read<Float32>(entries + d, lanes));
         GLUFUSE_UNROLL
@@ -84,9 +85,10 @@ __attribute__((noinline)) void ScoreFew(const float* queries, size_t query_strid
   }
 }
 
-// For at most Depth values of each key, which fit one vector. Summing the lanes of each product
-// would take longer than the product, so the keys are transposed in registers: each lane holds one.
-template <size_t Depth>
+// Scores up to Columns values of each key, which fit one vector. Summing the SIMD lanes of each
+// product would take longer than the product, so the keys are transposed in registers until each
+// lane holds one.
+template <size_t Columns>
 __attribute__((noinline)) void ScoreOneVector(const Scores scores, const FloatRows queries,
                                               const FloatRows keys, bool accumulates) {
   const auto score = [&](size_t first, size_t count) GLUFUSE_INLINE_LAMBDA {
@@ -100,7 +102,7 @@ __attribute__((noinline)) void ScoreOneVector(const Scores scores, const FloatRo
         Pin(key);
       }
     };
-    Depth == kLanes&& keys.depth == kLanes ? read(kLanes) : read(keys.depth % kLanes);
+    Columns == kLanes&& keys.head_dim == kLanes ? read(kLanes) : read(keys.head_dim % kLanes);
     Transpose(square);
     for (size_t row = 0; row < scores.rows; ++row) {
       const float* query = queries.data + row * queries.stride;
@@ -108,36 +110,38 @@ __attribute__((noinline)) void ScoreOneVector(const Scores scores, const FloatRo
       Floats sums[2] = {};
       if (accumulates) sums[0] = Load<Floats>(out);
       GLUFUSE_UNROLL
-      for (size_t d = 0; d < Depth; ++d) sums[d % 2] = Fma(Splat(query[d]), square[d], sums[d % 2]);
+      for (size_t d = 0; d < Columns; ++d)
+        sums[d % 2] = Fma(Splat(query[d]), square[d], sums[d % 2]);
       Store(sums[0] + sums[1], out);
     }
   };
   ForEachVector(scores.keys, score);
 }
 
-// One vector of the depth at a time.
-void ScoreShallow(const Scores& scores, const FloatRows& queries, const FloatRows& keys) {
-  for (size_t left = 0; left < keys.depth; left += kLanes) {
-    const size_t depth = Least(kLanes, keys.depth - left);
-    const auto score = depth <= kLanes / 4   ? ScoreOneVector<kLanes / 4>
-                       : depth <= kLanes / 2 ? ScoreOneVector<kLanes / 2>
-                                             : ScoreOneVector<kLanes>;
-    score(scores, {queries.data + left, queries.stride, depth},
-          {keys.data + left, keys.stride, depth}, left > 0);
+// Scores keys with a small head_dim, one vector of it at a time.
+void ScoreSmallHeads(const Scores& scores, const FloatRows& queries, const FloatRows& keys) {
+  for (size_t left = 0; left < keys.head_dim; left += kLanes) {
+    const size_t head_dim = Min(kLanes, keys.head_dim - left);
+    const auto score = head_dim <= kLanes / 4   ? ScoreOneVector<kLanes / 4>
+                       : head_dim <= kLanes / 2 ? ScoreOneVector<kLanes / 2>
+                                                : ScoreOneVector<kLanes>;
+    score(scores, {queries.data + left, queries.stride, head_dim},
+          {keys.data + left, keys.stride, head_dim}, left > 0);
   }
 }
 
-void Score(const Scores& scores, const FloatRows& queries, const FloatRows& keys, RowsAhead ahead) {
-  if (!scores.is_few) {
+void Score(const Scores& scores, const FloatRows& queries, const FloatRows& keys,
+           PrefetchRange ahead) {
+  if (!scores.queries_are_rows) {
     return ForEachQueryTile(scores.rows, [&](size_t top, auto vectors) {
       ScoreMany<decltype(vectors)::value>(scores, queries.data + top, keys, scores.values + top,
                                           ahead);
       ahead.bytes = 0;
     });
   }
-  if (keys.depth <= kAttentionStep) return ScoreShallow(scores, queries, keys);
+  if (keys.head_dim <= kAttentionStep) return ScoreSmallHeads(scores, queries, keys);
   for (size_t row = 0; row < scores.rows;) {
-    row += WithHeight<4, true>(NextPiece(scores.rows - row, 4), [&](auto rows) {
+    row += WithConstant<4, true>(NextTileSize(scores.rows - row, 4), [&](auto rows) {
       ScoreFew<decltype(rows)::value>(queries.data + row * queries.stride, queries.stride, keys,
                                       scores.keys, scores.values + row * scores.stride,
                                       scores.stride, ahead);

@@ -1,4 +1,4 @@
-// The softmax of a row of scores, a tile at a time.
+// The streaming softmax, which takes a row's scores one tile at a time.
 #pragma once
 
 #include "kernels/activations.h"
@@ -7,23 +7,24 @@
 namespace glufuse {
 namespace {
 
-// exp(score - maximum). Far down it is exactly zero, so that a hidden key changes no bit, and no
-// weight is subnormal: some processors multiply those very slowly.
+// Returns exp(score - maximum), or exactly zero below 2^-120. So a hidden key changes no bit, and
+// no weight is subnormal, which some processors multiply very slowly.
 GLUFUSE_INLINE Floats Weight(Floats score, Floats maximum) {
   const Floats t = (score - maximum) * float(kLog2e);
   return t < -120 ? Floats{} : Exp2InRange(t);
 }
 
 GLUFUSE_INLINE Floats Tanh(Floats x) {
-  // Near zero the quotient would lose bits, which a cap of 50 magnifies.
+  // Near zero the quotient would lose bits, which a softcap of 50 magnifies. A series is used
+  // there.
   constexpr float kSeries[] = {1, -1.0f / 3, 2.0f / 15, -17.0f / 315, 62.0f / 2835};
   const Floats far = 1 - DivideByOnePlusExp2(Splat(2), x * float(2 * kLog2e));
   return Abs(x) > 0.3f ? far : x * Polynomial(x * x, kSeries);
 }
 
-void Cap(const Scores& scores, float limit) {
-  const size_t lines = scores.is_few ? scores.rows : scores.keys;
-  const size_t length = scores.is_few ? scores.keys : scores.rows;
+void Softcap(const Scores& scores, float limit) {
+  const size_t lines = scores.queries_are_rows ? scores.rows : scores.keys;
+  const size_t length = scores.queries_are_rows ? scores.keys : scores.rows;
   for (size_t line = 0; line < lines; ++line) {
     float* values = scores.values + line * scores.stride;
     for (size_t i = 0; i < length; i += kLanes) {
@@ -32,7 +33,7 @@ void Cap(const Scores& scores, float limit) {
   }
 }
 
-void SoftenFew(const Scores& scores, RunningSoftmax& running) {
+void SoftmaxFew(const Scores& scores, RunningSoftmax& running) {
   const size_t keys = scores.keys;
   for (size_t row = 0; row < scores.rows; ++row) {
     float* values = scores.values + row * scores.stride;
@@ -58,7 +59,7 @@ void SoftenFew(const Scores& scores, RunningSoftmax& running) {
   }
 }
 
-void SoftenMany(const Scores& scores, RunningSoftmax& running) {
+void SoftmaxMany(const Scores& scores, RunningSoftmax& running) {
   constexpr size_t kChains = 4;
   const size_t keys = scores.keys, stride = scores.stride;
   for (size_t row = 0; row < scores.rows; row += kLanes) {
@@ -86,8 +87,8 @@ void SoftenMany(const Scores& scores, RunningSoftmax& running) {
   }
 }
 
-void Soften(const Scores& scores, RunningSoftmax& running) {
-  (scores.is_few ? SoftenFew : SoftenMany)(scores, running);
+void Softmax(const Scores& scores, RunningSoftmax& running) {
+  (scores.queries_are_rows ? SoftmaxFew : SoftmaxMany)(scores, running);
 }
 
 }  // namespace

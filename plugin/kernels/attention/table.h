@@ -8,93 +8,103 @@ namespace glufuse {
 // Keys are taken in tiles of this many, from key 0. It is fixed so that the order of the
 // additions, and so every bit of the result, is the same under any plan.
 constexpr size_t kKeyTile = 64;
-constexpr size_t kMostQueryRows = 48;
-// Scratch is padded to this many floats: a whole vector at every width.
+constexpr size_t kMaxQueryRows = 48;
+// Scratch is padded to this many floats, which is whole vectors at every SIMD width.
 constexpr size_t kAttentionStep = 16;
 
-// Many queries lie across the lanes, as [key][query], so that no step needs a sum of lanes.
-// A few lie as [query][key], and may take several tiles of keys at once.
+// In prefill each SIMD lane holds one query, and the scores lie as [key][query], so that no step
+// has to sum lanes. In decode each query is a row. The scores then lie as [query][key], and may
+// span several tiles of keys.
 struct Scores {
   float* values;
   size_t rows, keys;
   size_t stride;
-  bool is_few;
+  bool queries_are_rows;
 };
 
 struct FloatRows {
   const float* data;
-  size_t stride, depth;
+  size_t stride, head_dim;
 };
 
-// Each is to be multiplied by `factor`.
+// Rows at arbitrary addresses, which are multiplied by `factor` as they are read.
 struct ScatteredRows {
-  const float* rows[kMostQueryRows];
-  size_t count, depth;
+  const float* rows[kMaxQueryRows];
+  size_t count, head_dim;
   float factor;
 };
 
 // rows[i] = sums[i] * factors[i], in float32 or float16.
 struct ResultRows {
   Type type;
-  char* rows[kMostQueryRows];
-  float factors[kMostQueryRows];
+  char* rows[kMaxQueryRows];
+  float factors[kMaxQueryRows];
   size_t count;
 };
 
-// Rows to prefetch, one for each key. An address, not a pointer: they may lie past the tensor.
-struct RowsAhead {
+// Rows to prefetch, one for each key. The address is not a pointer, because the rows may lie past
+// the end of the tensor.
+struct PrefetchRange {
   uintptr_t address;
   size_t stride, bytes;
 };
 
 // What the product with the values prefetches.
-struct WeighingAhead {
-  RowsAhead values;
-  // With few keys, queries and results are most of the memory traffic. These have a row for each
-  // query, and no bytes if they are not wanted.
-  RowsAhead results, next_queries;
+struct ValuePrefetch {
+  PrefetchRange values;
+  // With few keys, the queries and results are most of the memory traffic. These two have a row for
+  // each query, and a size of 0 if they are not to be prefetched.
+  PrefetchRange results, next_queries;
 };
 
 // For each query, out = (data * decay + weights . values) * factor.
 struct Totals {
   float* data;
   size_t stride;
-  const float* decays;   // or null, and the earlier totals are not read
-  const float* factors;  // or null. Only for many rows.
-  float* out;            // `data` again, unless there are factors
+  const float* decays;   // If it is null, the earlier totals are not read.
+  const float* factors;  // It may be null, and must be null if the queries are rows.
+  float* out;            // It equals `data`, unless there are factors.
   size_t out_stride;
 };
 
 // A mask's entries for one tile: float32, or bytes that are 0 or 1.
 struct MaskRows {
-  const char* rows[kMostQueryRows];  // at key 0; the last is repeated to the end
+  // Each points at key 0. The last row is repeated to fill the array.
+  const char* rows[kMaxQueryRows];
   bool is_boolean;
-  bool is_uniform;  // one entry serves all keys
-  bool adds_fill;   // to a score that a boolean mask hides, so that a NaN stays
+  bool is_uniform;  // Whether one entry is broadcast to all keys.
+  // Whether a boolean mask adds `fill` to a hidden score instead of replacing it, so that a NaN
+  // stays.
+  bool adds_fill;
   size_t first_key;
 };
 
-// It is all numbers if there is a NaN.
+// The minimum and maximum of a mask's entries. If one is NaN, the range is from minus to plus
+// infinity.
 struct Range {
   float low, high;
 };
 
 // For each query, the keys of a tile that it sees.
 struct Windows {
-  int32_t begin[kMostQueryRows], end[kMostQueryRows];
-  bool adds_lowest;  // to the other scores, which otherwise become minus infinity
+  int32_t begin[kMaxQueryRows], end[kMaxQueryRows];
+  // Whether the other scores get the lowest float added. Otherwise they become minus infinity.
+  bool adds_lowest;
 };
 
-// Of each query, so far.
+// The state of each query's softmax after the tiles so far.
 struct RunningSoftmax {
-  float maxima[kMostQueryRows];  // never below the lowest finite float
-  float sums[kMostQueryRows];    // of exp(score - maximum)
-  float decays[kMostQueryRows];  // what the last tile multiplied the earlier weights by
+  float maxima[kMaxQueryRows];  // These are never below the lowest finite float.
+  float sums[kMaxQueryRows];    // The sums of exp(score - maximum).
+  // The factor by which the last tile rescaled the earlier weights.
+  float decays[kMaxQueryRows];
 };
 
-// Turns `pairs` pairs of a row: its first two runs of that length, or its first neighbours.
+// A rotary embedding of the first 2 * `pairs` values of a row. Value i is paired with value i +
+// `pairs`, or with its neighbour if they are interleaved.
 struct Rotation {
-  const void *cosines, *sines;  // of the row's type, with `pairs` values for each row
+  // They have the row's type, and `pairs` values for each row.
+  const void *cosines, *sines;
   size_t pairs;
   bool interleaved;
 };
@@ -104,8 +114,8 @@ struct RowCopy {
   Type from_type, to_type;
   const void* from;
   void* to;
-  size_t depth;
-  bool pads = false;  // with zeros, to a whole vector
+  size_t head_dim;
+  bool pads = false;  // Whether to pad each row with zeros to a whole vector.
   float factor = 1;
   Rotation rotation = {};
   size_t rows = 1, from_stride = 0, to_stride = 0;  // in bytes
@@ -113,30 +123,33 @@ struct RowCopy {
 
 struct AttentionKernels {
   size_t lanes;
-  size_t most_few_rows;
-  size_t min_row_major_depth;  // of values that fill the register tile of `weigh`
+  size_t max_few_rows;
+  // The smallest head_dim whose values fill the register tile of `multiply_values`.
+  size_t min_row_major_head_dim;
   void (*copy)(const RowCopy&);
-  // To [depth][stride]. There the rows and their depth are padded to whole vectors.
+  // Transposes rows to [head_dim][stride], where both axes are padded to whole vectors.
   void (*transpose)(const ScatteredRows&, float* out, size_t stride);
-  // A few queries are padded rows. Many are transposed.
-  void (*score)(const Scores&, const FloatRows& queries, const FloatRows& keys, RowsAhead);
-  void (*cap)(const Scores&, float limit);  // limit * tanh(score)
+  // Computes Q K^T. The queries are padded rows in decode, and are transposed in prefill.
+  void (*score)(const Scores&, const FloatRows& queries, const FloatRows& keys, PrefetchRange);
+  void (*softcap)(const Scores&, float limit);  // limit * tanh(score)
   // Adds a float mask. Where a boolean one is 0, the score becomes `fill`.
   void (*mask)(const Scores&, const MaskRows&, float fill);
-  void (*confine)(const Scores&, const Windows&);
-  // Turns the scores into weights.
-  void (*soften)(const Scores&, RunningSoftmax&);
-  // For many rows the values' depth must be whole vectors.
-  void (*weigh)(const Scores&, const FloatRows& values, const Totals&, const WeighingAhead&);
-  // The same for many rows and any depth. The totals lie like the weights, as [depth][query].
-  void (*weigh_transposed)(const Scores&, const FloatRows& values, const float* decays, float* sums,
-                           const WeighingAhead&);
-  // From such sums to padded rows.
-  void (*untranspose)(const Scores&, const float* sums, size_t depth, float* out, size_t stride);
+  void (*apply_windows)(const Scores&, const Windows&);
+  // Turns the scores into softmax weights, and updates the running maxima and sums.
+  void (*softmax)(const Scores&, RunningSoftmax&);
+  // Computes P V. In prefill the values' head_dim must be whole vectors.
+  void (*multiply_values)(const Scores&, const FloatRows& values, const Totals&,
+                          const ValuePrefetch&);
+  // Computes P V in prefill for any head_dim. The totals lie like the weights, as
+  // [head_dim][query].
+  void (*multiply_values_transposed)(const Scores&, const FloatRows& values, const float* decays,
+                                     float* sums, const ValuePrefetch&);
+  // Turns such transposed totals into padded rows.
+  void (*untranspose)(const Scores&, const float* sums, size_t head_dim, float* out, size_t stride);
   void (*store)(const FloatRows& sums, const ResultRows&);
   Range (*range)(const MaskRows&, size_t rows, size_t keys);
-  // Of the magnitudes. It is not finite if one of them is not.
-  float (*largest)(Type, const void* data, size_t stride, size_t rows, size_t depth);
+  // Returns the largest magnitude, which is not finite if any value is not.
+  float (*largest)(Type, const void* data, size_t stride, size_t rows, size_t head_dim);
 };
 
 }  // namespace glufuse

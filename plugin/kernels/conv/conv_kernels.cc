@@ -13,8 +13,8 @@ extern const ConvKernels GLUFUSE_TABLE = {
     SlideFor,
     ReduceRun<Reduction::kMaximum>,
     ReduceRun<Reduction::kAverage>,
-    ToPoints,
-    ToPixels,
+    WinogradInput,
+    WinogradOutput,
 };
 
 }  // namespace glufuse

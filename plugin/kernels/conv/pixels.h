@@ -1,4 +1,4 @@
-// Copying pixels, and turning their sums into results.
+// Copies pixels, and runs the epilogue of a convolution.
 #pragma once
 
 #include "kernels/activations.h"
@@ -16,7 +16,7 @@ void CopyPixels(const PixelCopy& copy) {
       for (size_t pixel = 0; pixel < copy.pixels; ++pixel) move(pixel, 0, copy.channels % kLanes);
       return;
     }
-    // The last vector overlaps the one before, which is faster than a part of one.
+    // The last vector overlaps the one before it, which is faster than a partial vector.
     const size_t last = copy.channels - kLanes;
     for (size_t pixel = 0; pixel < copy.pixels; ++pixel) {
       for (size_t i = 0; i < last; i += kLanes) move(pixel, i, kLanes);
@@ -36,7 +36,7 @@ void CopyPixels(const PixelCopy& copy) {
 template <class Body>
 GLUFUSE_INLINE void WithCurve(const Bend& bend, Body body) {
   const Floats low = Splat(bend.low), high = Splat(bend.high);
-  switch (bend.curve) {
+  switch (bend.activate) {
     case Curve::kSwish:
       return body(SwishGate({Gate::kSwish, bend.alpha}));
     case Curve::kSigmoid:
@@ -51,11 +51,11 @@ GLUFUSE_INLINE void WithCurve(const Bend& bend, Body body) {
   }
 }
 
-// A strip of channels, down a line's pixels. A curve is one long chain of steps, so any further
-// instruction in this loop keeps the next chain from starting.
+// Runs the epilogue on a strip of channels, along a line of pixels. An activation is one long
+// dependency chain, so any further instruction in this loop delays the start of the next chain.
 template <size_t Vectors, bool AddsResidual, class Function>
-GLUFUSE_INLINE void FinishStrip(Function curve, const Finishing& f, size_t line, size_t channel,
-                                size_t lanes) {
+GLUFUSE_INLINE void FinishStrip(Function activate, const PixelEpilogue& f, size_t line,
+                                size_t channel, size_t lanes) {
   const float* sums = f.sums.data + line * f.sums.line_stride + channel;
   const float* residual =
       AddsResidual ? f.residual.data + line * f.residual.line_stride + channel : nullptr;
@@ -66,31 +66,34 @@ GLUFUSE_INLINE void FinishStrip(Function curve, const Finishing& f, size_t line,
   for (size_t pixel = 0; pixel < pixels; ++pixel) {
     GLUFUSE_UNROLL
     for (size_t i = 0; i < Vectors * kLanes; i += kLanes) {
-      Floats x = curve(Read<Float32>(sums + pixel * sum_step + i, lanes) + Load<Floats>(bias + i));
+      Floats x =
+          activate(Read<Float32>(sums + pixel * sum_step + i, lanes) + Load<Floats>(bias + i));
       if constexpr (AddsResidual) x += Read<Float32>(residual + pixel * added_step + i, lanes);
       Write<Float32>(x, out + pixel * out_step + i, lanes);
     }
   }
 }
 
-// From `channel` on, in ever narrower strips.
+// Covers the channels from `channel` on with ever narrower strips.
 template <bool AddsResidual, size_t Vectors = kPanelVectors, class Function>
-GLUFUSE_INLINE void FinishLine(Function curve, const Finishing& f, size_t line, size_t channel) {
+GLUFUSE_INLINE void FinishLine(Function activate, const PixelEpilogue& f, size_t line,
+                               size_t channel) {
   for (; channel + Vectors * kLanes <= f.channels; channel += Vectors * kLanes) {
-    FinishStrip<Vectors, AddsResidual>(curve, f, line, channel, kLanes);
+    FinishStrip<Vectors, AddsResidual>(activate, f, line, channel, kLanes);
   }
   if (channel == f.channels) return;
   if constexpr (Vectors > 1) {
-    FinishLine<AddsResidual, Vectors / 2>(curve, f, line, channel);
+    FinishLine<AddsResidual, Vectors / 2>(activate, f, line, channel);
   } else {
-    FinishStrip<1, AddsResidual>(curve, f, line, channel, f.channels % kLanes);
+    FinishStrip<1, AddsResidual>(activate, f, line, channel, f.channels % kLanes);
   }
 }
 
-void FinishPixels(const Bend& bend, const Finishing& f) {
-  WithCurve(bend, [&f](const auto curve) GLUFUSE_INLINE_LAMBDA {
+void FinishPixels(const Bend& bend, const PixelEpilogue& f) {
+  WithCurve(bend, [&f](const auto activate) GLUFUSE_INLINE_LAMBDA {
     for (size_t line = 0; line < f.lines; ++line) {
-      f.residual.data ? FinishLine<true>(curve, f, line, 0) : FinishLine<false>(curve, f, line, 0);
+      f.residual.data ? FinishLine<true>(activate, f, line, 0)
+                      : FinishLine<false>(activate, f, line, 0);
     }
   });
 }

@@ -1,4 +1,5 @@
-// Depthwise windows of the common sizes. Neighbours share the loads of the pixels that they share.
+// Depthwise convolutions with the common window sizes. A pixel is loaded once for all the adjacent
+// windows that hold it.
 #pragma once
 
 #include "kernels/conv/table.h"
@@ -7,10 +8,11 @@
 namespace glufuse {
 namespace {
 
-// With a row of weights and a pixel, their sums fill 16 registers.
+// Eight sums, a row of up to five weights and one pixel fit in 16 registers.
 constexpr size_t kSlidingPixels = 8;
 
-// Adjacent windows. Column c of their taps is pixel `left` + c, if bit c of `inside` is set.
+// A group of adjacent windows. Column c of their taps is pixel `left` + c, which is inside the
+// image if bit c of `inside` is set.
 struct Slider {
   size_t pixel, pixels;
   ptrdiff_t left;
@@ -22,7 +24,7 @@ GLUFUSE_INLINE void SlideVector(const WindowLine& line, Slider slider, size_t ch
                                 size_t lanes) {
   constexpr size_t kColumns = (kSlidingPixels - 1) * Stride + Side;
   const size_t step = line.image.pixel_stride * sizeof(float);
-  // An address, not a pointer: it may lie in the padding.
+  // This is an address and not a pointer, because it may lie in the padding.
   uintptr_t start = reinterpret_cast<uintptr_t>(line.image.data + channel) + slider.left * step;
   const float* taps = line.weights.data + channel;
   Floats sums[kSlidingPixels] = {};
@@ -55,11 +57,12 @@ GLUFUSE_INLINE void SlideVector(const WindowLine& line, Slider slider, size_t ch
   }
 }
 
-// `vectors` is at most Most, which is a constant so that there is no loop.
-template <size_t Most>
-GLUFUSE_INLINE void FetchAhead(uintptr_t& address, size_t vectors) {
+// Prefetches MaxVectors vectors and advances by `vectors`, which is no more. The count is a
+// constant so that there is no loop.
+template <size_t MaxVectors>
+GLUFUSE_INLINE void PrefetchAhead(uintptr_t& address, size_t vectors) {
   GLUFUSE_UNROLL
-  for (size_t byte = 0; byte < Most * sizeof(Floats); byte += kCacheLine)
+  for (size_t byte = 0; byte < MaxVectors * sizeof(Floats); byte += kCacheLine)
     Prefetch<2>(address + byte);
   address += vectors * sizeof(Floats);
 }
@@ -67,10 +70,10 @@ GLUFUSE_INLINE void FetchAhead(uintptr_t& address, size_t vectors) {
 template <size_t Side, size_t Stride>
 void SlideWindows(const WindowLine& given) {
   const WindowLine line = given;
-  // The sliders hop between pixels, which the processor's own prefetcher does not follow.
+  // The loads jump from pixel to pixel, which the hardware prefetcher does not follow.
   uintptr_t next_read = line.next_read;
   uintptr_t next_write = reinterpret_cast<uintptr_t>(line.out + line.pixels * line.channels);
-  // Equal shares, since few windows leave the FMA units waiting.
+  // The groups have equal sizes, because a group of few windows leaves the FMA units idle.
   size_t shares = (line.pixels + kSlidingPixels - 1) / kSlidingPixels;
   for (size_t pixel = 0; shares > 0; --shares) {
     const size_t pixels = (line.pixels - pixel + shares - 1) / shares;
@@ -80,8 +83,8 @@ void SlideWindows(const WindowLine& given) {
     }
     ForEachVector(line.channels, [&](size_t channel, size_t lanes) GLUFUSE_INLINE_LAMBDA {
       if (line.next_read) {
-        FetchAhead<kSlidingPixels * Stride * Stride>(next_read, pixels * Stride * Stride);
-        FetchAhead<kSlidingPixels>(next_write, pixels);
+        PrefetchAhead<kSlidingPixels * Stride * Stride>(next_read, pixels * Stride * Stride);
+        PrefetchAhead<kSlidingPixels>(next_write, pixels);
       }
       SlideVector<Side, Stride>(line, slider, channel, lanes);
     });

@@ -10,23 +10,23 @@ namespace glufuse {
 enum class Curve { kNone = 0, kSwish = 1, kRelu = 2, kClip = 3, kHardSwish = 4, kSigmoid = 5 };
 
 struct Bend {
-  Curve curve;
+  Curve activate;
   float alpha;      // of Swish
   float low, high;  // of Clip, and also set for no curve and for ReLU
 };
 
-// Lines of pixels, each with some adjacent channels.
+// Lines of pixels, each of which has some adjacent channels.
 template <class Float>
 struct Grid {
   Float* data;
   size_t pixel_stride, line_stride = 0;
 };
 
-// out = curve(sums + bias) + residual. The sums may be the output itself.
-struct Finishing {
+// out = activation(sums + bias) + residual. The sums may be the output itself.
+struct PixelEpilogue {
   Grid<const float> sums;
   const float* bias;           // padded to kPanelColumns
-  Grid<const float> residual;  // or with null data
+  Grid<const float> residual;  // Its data is null if there is no residual.
   Grid<float> out;
   size_t channels, pixels, lines = 1;
 };
@@ -43,30 +43,32 @@ struct PixelCopy {
 
 // Adjacent pixels of the output, whose windows all have the same taps inside the image.
 struct WindowRun {
-  Grid<const float> taps;     // of the first window
-  Grid<const float> weights;  // for each tap, of a depthwise convolution
-  size_t rows, columns;       // of taps
-  size_t step;                // from one window to the next
+  Grid<const float> taps;     // The taps of the first window.
+  Grid<const float> weights;  // The weights of each tap, in a depthwise convolution.
+  size_t rows, columns;       // The taps that lie inside the image.
+  size_t step;                // The distance from one window to the next.
   size_t channels, pixels;
   float* out;
   size_t out_stride;
-  float divisor = 1;  // of an average
+  float divisor = 1;  // What an average divides by.
 };
 
 // A whole line of a depthwise convolution's output, whose windows have adjacent taps.
 struct WindowLine {
-  Grid<const float> image;    // from the first pixel of the first row that the windows meet
-  Grid<const float> weights;  // from that row of taps
-  size_t rows;                // of taps
-  size_t before, width;       // the padding on the left, and the image's pixels
+  // It starts at the first pixel of the first row that the windows read.
+  Grid<const float> image;
+  Grid<const float> weights;  // It starts at the taps of that row.
+  size_t rows;                // The taps that lie inside the image.
+  size_t before, width;       // The padding on the left, and the width of the image.
   size_t channels, pixels;
   float* out;
-  uintptr_t next_read;  // the first pixel that only the next line meets, or 0 not to prefetch
+  // The first pixel that only the next line reads, or 0 to prefetch nothing.
+  uintptr_t next_read;
 };
 using Slide = void (*)(const WindowLine&);
 
-// Winograd's F(4x4, 3x3) on the points 0, +-kNear, +-kFar and infinity. These two lose less to
-// rounding than 1 and 2, and their powers are exact.
+// Winograd's F(4x4, 3x3) on the points 0, +-kNear, +-kFar and infinity. These lose less to rounding
+// than the usual 1 and 2, and their powers are exact in float32.
 constexpr size_t kPatchSide = 6, kTileSide = 4, kPatchPoints = kPatchSide * kPatchSide;
 constexpr size_t kFilterSide = kPatchSide - kTileSide + 1;
 constexpr float kNear = 0.625f, kFar = 1.5f;
@@ -76,10 +78,11 @@ constexpr size_t kMiddlePixels = 4;
 // Some channels of a patch.
 struct PatchPixels {
   const float* pixels[kPatchPoints];  // row by row
-  size_t middle[kMiddlePixels];       // indices of pixels, of which every window holds one
+  // The indices of the middle pixels. Every window holds one of them.
+  size_t middle[kMiddlePixels];
   size_t channels;
-  // Positive factors for each channel, padded with a vector: for all pixels, and for the middle
-  // ones.
+  // Positive factors for each channel, followed by one vector of padding. The peak weights apply to
+  // all pixels, and the usual weights to the middle ones.
   const float *peak_weights, *usual_weights;
 };
 
@@ -90,16 +93,18 @@ struct Magnitudes {
 
 struct ConvKernels {
   void (*copy)(const PixelCopy&);
-  void (*finish)(const Bend&, const Finishing&);
+  void (*finish)(const Bend&, const PixelEpilogue&);
   void (*depthwise)(const WindowRun&);
-  // For windows that are this wide and this far apart, or null if `depthwise` has to do.
+  // Returns the kernel for windows of this width and stride, or null if `depthwise` must be used.
   Slide (*slide_for)(size_t side, size_t stride);
   void (*maximum)(const WindowRun&);
   void (*average)(const WindowRun&);
-  // From a patch's pixels to its points. It also raises the magnitudes to those that it meets.
-  void (*to_points)(const PatchPixels&, float* points, size_t stride, Magnitudes&);
-  // From a panel's sums at each point to a tile's pixels, each with kPanelColumns.
-  void (*to_pixels)(const float* points, size_t stride, size_t channels, float* pixels);
+  // The input transform, from a patch's pixels to its points. It also raises the magnitudes to the
+  // largest that it reads.
+  void (*winograd_input)(const PatchPixels&, float* points, size_t stride, Magnitudes&);
+  // The output transform, from a panel's sums at each point to a tile's pixels, each of which has
+  // kPanelColumns channels.
+  void (*winograd_output)(const float* points, size_t stride, size_t channels, float* pixels);
 };
 
 }  // namespace glufuse

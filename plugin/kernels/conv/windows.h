@@ -1,4 +1,4 @@
-// Windows that keep each channel to itself: depthwise convolutions and pools.
+// Windows that never mix channels: depthwise convolutions and pools.
 #pragma once
 
 #include "kernels/conv/table.h"
@@ -9,7 +9,7 @@ namespace {
 
 enum class Reduction { kWeighted, kMaximum, kAverage };
 
-// Enough independent sums to keep the FMA units busy.
+// Two FMA units with a latency of four cycles need eight independent sums to stay busy.
 constexpr size_t kWindowSums = 8;
 
 template <Reduction How, size_t Pixels, size_t Vectors>
@@ -35,7 +35,7 @@ GLUFUSE_INLINE void ReduceWindows(const WindowRun& run, size_t pixel, size_t cha
         }
       }
     }
-    // Row by row, a sum over a whole image loses less to rounding.
+    // Summing each row on its own loses less to rounding when the window is a whole image.
     GLUFUSE_UNROLL
     for (size_t i = 0; i < (How == Reduction::kAverage ? kCount : 0); ++i) {
       totals[i] += results[i];
@@ -49,7 +49,7 @@ GLUFUSE_INLINE void ReduceWindows(const WindowRun& run, size_t pixel, size_t cha
   }
 }
 
-// From `channel` on, in ever narrower strips.
+// Covers the channels from `channel` on with ever narrower strips.
 template <Reduction How, size_t Pixels, size_t Vectors>
 GLUFUSE_INLINE void ReduceChannels(const WindowRun& run, size_t pixel, size_t channel) {
   for (; channel + Vectors * kLanes <= run.channels; channel += Vectors * kLanes) {
@@ -64,7 +64,7 @@ GLUFUSE_INLINE void ReduceChannels(const WindowRun& run, size_t pixel, size_t ch
 
 template <Reduction How>
 void ReduceRun(const WindowRun& given) {
-  // Neighbours share the loads of their weights.
+  // Adjacent windows share the loads of their weights.
   constexpr size_t kPixels = 4;
   const WindowRun run = given;
   size_t pixel = 0;

@@ -1,5 +1,5 @@
-// Winograd's transforms of the input and of the sums. Each goes down the columns and then along
-// the rows, with the channels in the lanes.
+// Winograd's input and output transforms. Each is applied along one side of the patch and then
+// along the other, with one channel in each SIMD lane.
 #pragma once
 
 #include "kernels/conv/table.h"
@@ -12,7 +12,7 @@ constexpr float kNear2 = kNear * kNear, kFar2 = kFar * kFar;
 
 // write(i, value) takes the points in the order 0, +near, -near, +far, -far, infinity.
 template <class Reader, class Writer>
-GLUFUSE_INLINE void SpreadLine(Reader read, Writer write) {
+GLUFUSE_INLINE void TransformInputLine(Reader read, Writer write) {
   const Floats d0 = read(0), d1 = read(1), d2 = read(2), d3 = read(3), d4 = read(4), d5 = read(5);
   const auto end = [](Floats a, Floats b, Floats c) GLUFUSE_INLINE_LAMBDA {
     return Fma(a, Splat(kNear2 * kFar2), Fma(b, Splat(-kNear2 - kFar2), c));
@@ -29,7 +29,7 @@ GLUFUSE_INLINE void SpreadLine(Reader read, Writer write) {
 }
 
 template <class Reader, class Writer>
-GLUFUSE_INLINE void CollectLine(Reader read, Writer write) {
+GLUFUSE_INLINE void TransformOutputLine(Reader read, Writer write) {
   const Floats m1 = read(1), m2 = read(2), m3 = read(3), m4 = read(4);
   const Floats near_even = m1 + m2, near_odd = m1 - m2, far_even = m3 + m4, far_odd = m3 - m4;
   write(0, read(0) + near_even + far_even);
@@ -39,10 +39,10 @@ GLUFUSE_INLINE void CollectLine(Reader read, Writer write) {
 }
 
 GLUFUSE_INLINE void Raise(float& largest, Ints magnitudes) {
-  largest = ((Floats)Reduce(kLarger(magnitudes, (Ints)Splat(largest)), kLarger))[0];
+  largest = ((Floats)Reduce(kMaxBits(magnitudes, (Ints)Splat(largest)), kMaxBits))[0];
 }
 
-void ToPoints(const PatchPixels& patch, float* points, size_t stride, Magnitudes& largest) {
+void WinogradInput(const PatchPixels& patch, float* points, size_t stride, Magnitudes& largest) {
   const float* const* pixels = patch.pixels;
   Ints of_patch = {}, of_middle[kMiddlePixels] = {};
   ForEachVector(patch.channels, [&](size_t channel, size_t lanes) GLUFUSE_INLINE_LAMBDA {
@@ -50,31 +50,31 @@ void ToPoints(const PatchPixels& patch, float* points, size_t stride, Magnitudes
     Ints of_channels = {};
     GLUFUSE_UNROLL
     for (size_t x = 0; x < kPatchSide; ++x) {
-      SpreadLine(
+      TransformInputLine(
           [&](size_t y) GLUFUSE_INLINE_LAMBDA {
             const Floats value = Read<Float32>(pixels[y * kPatchSide + x] + channel, lanes);
-            of_channels = InRegister(kLarger(of_channels, (Ints)Abs(value)));
+            of_channels = InRegister(kMaxBits(of_channels, (Ints)Abs(value)));
             return value;
           },
           [&](size_t y, Floats value) GLUFUSE_INLINE_LAMBDA { half[y][x] = value; });
     }
     const Floats peak = Load<Floats>(patch.peak_weights + channel);
     const Floats usual = Load<Floats>(patch.usual_weights + channel);
-    of_patch = kLarger(of_patch, (Ints)Abs((Floats)of_channels * peak));
+    of_patch = kMaxBits(of_patch, (Ints)Abs((Floats)of_channels * peak));
     GLUFUSE_UNROLL
     for (size_t i = 0; i < kMiddlePixels; ++i) {
       const Floats value = Read<Float32>(pixels[patch.middle[i]] + channel, lanes);
-      of_middle[i] = kLarger(of_middle[i], (Ints)Abs(value * usual));
+      of_middle[i] = kMaxBits(of_middle[i], (Ints)Abs(value * usual));
     }
     float* point = points + channel;
     GLUFUSE_UNROLL
     for (size_t y = 0; y < kPatchSide; ++y) {
-      SpreadLine([&](size_t x) GLUFUSE_INLINE_LAMBDA { return half[y][x]; },
-                 [&](size_t, Floats value) GLUFUSE_INLINE_LAMBDA {
-                   Write<Float32>(value, point, lanes);
-                   point += stride;
-                   Pin(point);
-                 });
+      TransformInputLine([&](size_t x) GLUFUSE_INLINE_LAMBDA { return half[y][x]; },
+                         [&](size_t, Floats value) GLUFUSE_INLINE_LAMBDA {
+                           Write<Float32>(value, point, lanes);
+                           point += stride;
+                           Pin(point);
+                         });
     }
   });
   Raise(largest.patch, of_patch);
@@ -82,22 +82,23 @@ void ToPoints(const PatchPixels& patch, float* points, size_t stride, Magnitudes
   for (size_t i = 0; i < kMiddlePixels; ++i) Raise(largest.middle[i], of_middle[i]);
 }
 
-void ToPixels(const float* points, size_t stride, size_t channels, float* pixels) {
+void WinogradOutput(const float* points, size_t stride, size_t channels, float* pixels) {
   for (size_t channel = 0; channel < channels; channel += kLanes) {
     Floats half[kPatchSide][kTileSide];
     const float* line = points + channel;
     GLUFUSE_UNROLL
     for (size_t y = 0; y < kPatchSide; ++y) {
       if (y) line += kPatchSide * stride, Pin(line);
-      CollectLine([&](size_t x) GLUFUSE_INLINE_LAMBDA { return Load<Floats>(line + x * stride); },
-                  [&](size_t x, Floats value) GLUFUSE_INLINE_LAMBDA { half[y][x] = value; });
+      TransformOutputLine(
+          [&](size_t x) GLUFUSE_INLINE_LAMBDA { return Load<Floats>(line + x * stride); },
+          [&](size_t x, Floats value) GLUFUSE_INLINE_LAMBDA { half[y][x] = value; });
     }
     GLUFUSE_UNROLL
     for (size_t x = 0; x < kTileSide; ++x) {
-      CollectLine([&](size_t y) GLUFUSE_INLINE_LAMBDA { return half[y][x]; },
-                  [&](size_t y, Floats value) GLUFUSE_INLINE_LAMBDA {
-                    Store(value, pixels + (y * kTileSide + x) * kPanelColumns + channel);
-                  });
+      TransformOutputLine([&](size_t y) GLUFUSE_INLINE_LAMBDA { return half[y][x]; },
+                          [&](size_t y, Floats value) GLUFUSE_INLINE_LAMBDA {
+                            Store(value, pixels + (y * kTileSide + x) * kPanelColumns + channel);
+                          });
     }
   }
 }

@@ -1,4 +1,4 @@
-// Each format of weights, read as float32.
+// The float32 product and the column reader for each format of weights.
 #pragma once
 
 #include "kernels/gemm/by_chunks.h"
@@ -11,32 +11,32 @@ void MultiplyAs(const Product& product) {
   using Direct =
       std::conditional_t<std::is_same_v<Chunk, DenseChunk<Bfloat16>>, PairedChunk, Chunk>;
   if (MultiplyByChunks<Direct>(product)) return;
-  constexpr size_t kFetch = Chunk::kStepBytes;
+  constexpr size_t kPrefetch = Chunk::kStepBytes;
   const size_t rows = product.row_count;
-  Lookahead lookahead(product, kFetch, PassesFor(rows));
-  if (product.streams) lookahead.Lead(kChunkDepth / kDepthStep * kFetch, PassesFor(rows));
-  if (product.lone_row) {
-    return MultiplyTile<Direct, 1, kLoneRowChains, false, FetchBytesFor<Chunk>(1, kFetch)>(
-        product, 0, lookahead);
+  WeightPrefetcher prefetcher(product, kPrefetch, PassesFor(rows));
+  if (product.streams) prefetcher.Lead(kChunkK / kKStep * kPrefetch, PassesFor(rows));
+  if (product.single_row) {
+    return MultiplyTile<Direct, 1, kSingleRowChains, false, PrefetchBytesFor<Chunk>(1, kPrefetch)>(
+        product, 0, prefetcher);
   }
   if (std::is_same_v<Chunk, Decoded> || !product.decoded || rows < 2 * kTileRows) {
-    return MultiplyRows<Direct, kFetch>(product, 0, lookahead);
+    return MultiplyRows<Direct, kPrefetch>(product, 0, prefetcher);
   }
-  MultiplyTile<Chunk, kTileRows, 1, true, FetchBytesFor<Chunk>(kTileRows, kFetch)>(product, 0,
-                                                                                   lookahead);
+  MultiplyTile<Chunk, kTileRows, 1, true, PrefetchBytesFor<Chunk>(kTileRows, kPrefetch)>(
+      product, 0, prefetcher);
   Product rest = product;
   rest.panel.weights = product.decoded;
-  rest.begin = 0;
-  MultiplyRows<Decoded, kFetch>(rest, kTileRows, lookahead);
+  rest.k_begin = 0;
+  MultiplyRows<Decoded, kPrefetch>(rest, kTileRows, prefetcher);
 }
 
 template <class Chunk>
-void ReadColumn(const Panel& panel, size_t column, size_t depth, float* out) {
-  for (size_t done = 0; done < depth; done += kChunkDepth) {
-    const size_t count = Least(kChunkDepth, depth - done);
+void ReadColumn(const Panel& panel, size_t column, size_t k_count, float* out) {
+  for (size_t done = 0; done < k_count; done += kChunkK) {
+    const size_t count = Min(kChunkK, k_count - done);
     const Chunk chunk(panel, done, count);
     for (size_t k = 0; k < count; ++k) {
-      const size_t j = k % kDepthStep, lane = column % kLanes;
+      const size_t j = k % kKStep, lane = column % kLanes;
       out[done + k] = chunk.At(k - j, j, column - lane)[lane];
     }
   }
@@ -50,9 +50,9 @@ constexpr Decoder kDenseDecoder = {
       WithFormat(product.panel.type,
                  [&](auto format) { MultiplyAs<DenseChunk<decltype(format)>>(product); });
     },
-    [](const Panel& panel, size_t column, size_t depth, float* out) {
+    [](const Panel& panel, size_t column, size_t k_count, float* out) {
       WithFormat(panel.type, [&](auto format) {
-        ReadColumn<DenseChunk<decltype(format)>>(panel, column, depth, out);
+        ReadColumn<DenseChunk<decltype(format)>>(panel, column, k_count, out);
       });
     },
 };

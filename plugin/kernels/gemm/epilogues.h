@@ -1,4 +1,4 @@
-// From a panel's sums to its results.
+// The vector code that turns a panel's sums into results.
 #pragma once
 
 #include "kernels/activations.h"
@@ -24,8 +24,8 @@ void Activate(const Activation& activation, const float* gate, Affine gate_affin
   });
 }
 
-// The whole width of a panel, as float32.
-GLUFUSE_INLINE void Deliver(const float* sums, size_t rows, const Destination to) {
+// Stores the results for the whole width of a panel, as float32.
+GLUFUSE_INLINE void StoreResults(const float* sums, size_t rows, const Destination to) {
   Floats bias[kPanelVectors];
   for (size_t v = 0; v < kPanelVectors; ++v) bias[v] = Load<Floats>(to.affine.bias + v * kLanes);
   for (size_t row = 0, at = 0; row < rows; ++row, at += to.stride, sums += kPanelColumns) {
@@ -41,7 +41,7 @@ GLUFUSE_INLINE void Deliver(const float* sums, size_t rows, const Destination to
 void Finish(const float* sums, Affine affine, size_t rows, size_t columns, const float* residual,
             Type type, void* output, size_t out_stride) {
   if (type == Type::kFloat32 && columns == kPanelColumns)
-    return Deliver(sums, rows, {static_cast<float*>(output), residual, out_stride, affine});
+    return StoreResults(sums, rows, {static_cast<float*>(output), residual, out_stride, affine});
   WithFormat(type, [=](auto format) {
     using Format = decltype(format);
     for (size_t row = 0; row < rows; ++row) {

@@ -8,10 +8,11 @@ namespace glufuse {
 namespace {
 
 // Rounding adds at most sqrt(128) / 2 to the norm.
-constexpr float kMostNorm = 46300, kMostValue = 32767;
-// A row's scale is stored this many times too large, which keeps a tiny row's from underflowing.
+constexpr float kInt16MaxNorm = 46300, kInt16MaxValue = 32767;
+// A row's scale is stored multiplied by this, which keeps the scale of a tiny row from
+// underflowing.
 constexpr float kRowScaleBoost = 0x1p11f;
-constexpr size_t kChunkVectors = kChunkDepth / kLanes;
+constexpr size_t kChunkVectors = kChunkK / kLanes;
 
 template <bool IsWhole>
 GLUFUSE_INLINE void RoundRow(FloatChunk* chunk, size_t vectors) {
@@ -20,9 +21,9 @@ GLUFUSE_INLINE void RoundRow(FloatChunk* chunk, size_t vectors) {
   Ints largest = {};
   for (size_t v = 0; v < count; ++v) {
     x[v] = Load<Floats>(chunk->values + v * kLanes);
-    largest = kLarger(largest, (Ints)Abs(x[v]));
+    largest = kMaxBits(largest, (Ints)Abs(x[v]));
   }
-  largest = Reduce(largest, kLarger);
+  largest = Reduce(largest, kMaxBits);
   // A power of two brings the values near 1, so that their squares neither overflow nor vanish.
   const Floats power =
       AtMost(AtLeast((Floats)(largest & 0x7f800000), Splat(0x1p-126f)), Splat(0x1p126f));
@@ -34,21 +35,22 @@ GLUFUSE_INLINE void RoundRow(FloatChunk* chunk, size_t vectors) {
   }
   const float norm = __builtin_sqrtf(Reduce(squares[0] + squares[1], kPlus)[0]);
   const Floats range = (Floats)largest * inverse;
-  // The floor is for a row of zeros.
-  const Floats step =
-      AtLeast(Max(Splat(norm * (1 / kMostNorm)), range * (1 / kMostValue)), Splat(0x1p-40f));
+  // The lower limit avoids dividing by zero for a row of zeros.
+  const Floats step = AtLeast(Max(Splat(norm * (1 / kInt16MaxNorm)), range * (1 / kInt16MaxValue)),
+                              Splat(0x1p-40f));
   const Floats factor = 1 / step;
   char* out = reinterpret_cast<char*>(chunk);
   for (size_t v = 0; v < count; ++v) {
     Store16((Words)Fma(x[v], factor, Splat(kRounder)) & 0xffff, out + v * kLanes * sizeof(int16_t));
   }
-  // Infinity becomes NaN: its sums would have any sign, and an activation could drop them.
+  // An infinite input makes the scale NaN. Its sums could otherwise have either sign, and an
+  // activation could hide them.
   const Floats scale = step * kRowScaleBoost * power + (range - range);
   Store(scale[0], out + offsetof(Int16Chunk, scale));
 }
 
 void RoundRows(FloatChunk* chunks, size_t rows, size_t count) {
-  const size_t vectors = (count + kGroupDepth - 1) / kGroupDepth * kGroupDepth / kLanes;
+  const size_t vectors = (count + kGroupSize - 1) / kGroupSize * kGroupSize / kLanes;
   for (size_t row = 0; row < rows; ++row) {
     if (vectors == kChunkVectors) {
       RoundRow<true>(chunks + row, vectors);
@@ -58,48 +60,49 @@ void RoundRows(FloatChunk* chunks, size_t rows, size_t count) {
   }
 }
 
-// A step takes kDepthStep pairs.
-constexpr size_t kPairStepBytes = kDepthStep * kPanelColumns * sizeof(int32_t);
+// One step takes kKStep pairs of weights from each column.
+constexpr size_t kPairStepBytes = kKStep * kPanelColumns * sizeof(int32_t);
 constexpr size_t kRowBytes = sizeof(FloatChunk);
 
-// One line in each part of each step: a tall tile's next values, and its own scales.
-GLUFUSE_INLINE void FetchRows(uintptr_t own, uintptr_t next, size_t step, size_t part) {
-  constexpr size_t kHalf = kMostTileRows / 2, kOthers = kDepthStep - kHalf;
+// Prefetches one cache line in each part of a step: either values of a tall tile's next chunk, or
+// the scales of its current one.
+GLUFUSE_INLINE void PrefetchRows(uintptr_t own, uintptr_t next, size_t step, size_t part) {
+  constexpr size_t kHalf = kMaxTileRows / 2, kOthers = kKStep - kHalf;
   if (part < kHalf)
     return Prefetch<1>(next + (step % 2 * kHalf + part) * kRowBytes + step / 2 * kCacheLine);
   Prefetch<1>(own + (step * kOthers + part - kHalf) * kRowBytes + offsetof(Int16Chunk, scale));
 }
 
 // The microkernel, for the product's rows from `first_row` on.
-template <size_t Rows, size_t FetchBytes>
+template <size_t Rows, size_t PrefetchBytes>
 __attribute__((noinline)) void PairTile(const Product& product, size_t first_row,
-                                        Lookahead& shared_lookahead) {
+                                        WeightPrefetcher& shared_prefetcher) {
   constexpr size_t kVectors = VectorsFor(Rows);
-  Lookahead lookahead = shared_lookahead;
-  if constexpr (2 * Rows > kTileRows) Claim(product.destination, first_row, Rows);
-  for (size_t done = 0; done < product.depth; done += kChunkDepth) {
-    const size_t begin = product.begin + done, pairs = Least(kChunkDepth, product.depth - done) / 2;
+  WeightPrefetcher prefetcher = shared_prefetcher;
+  if constexpr (2 * Rows > kTileRows) PrefetchDestination(product.destination, first_row, Rows);
+  for (size_t done = 0; done < product.k_count; done += kChunkK) {
+    const size_t begin = product.k_begin + done, pairs = Min(kChunkK, product.k_count - done) / 2;
     const auto* weights =
         static_cast<const int32_t*>(product.panel.weights) + begin / 2 * kPanelColumns;
     const auto* scales =
-        static_cast<const float*>(product.panel.scales) + begin / kChunkDepth * kPanelColumns;
+        static_cast<const float*>(product.panel.scales) + begin / kChunkK * kPanelColumns;
     const char* rows = static_cast<const char*>(RowsAt(product, done)) + first_row * kRowBytes;
     for (size_t line = 0; line < kPanelColumns * sizeof(float); line += kCacheLine) {
       Prefetch<1>(reinterpret_cast<uintptr_t>(scales) + line);
     }
     const uintptr_t own = reinterpret_cast<uintptr_t>(rows);
-    const bool is_last = done + kChunkDepth >= product.depth;
+    const bool is_last = done + kChunkK >= product.k_count;
     const uintptr_t next =
         is_last ? reinterpret_cast<uintptr_t>(product.rows) + (first_row + Rows) * kRowBytes
                 : own + product.chunk_stride;
     for (size_t first = 0; first < kPanelColumns; first += kVectors * kLanes) {
       Ints sums[Rows][kVectors] = {};
-      for (size_t k = 0; k < pairs; k += kDepthStep) {
+      for (size_t k = 0; k < pairs; k += kKStep) {
         GLUFUSE_UNROLL
-        for (size_t j = 0; j < kDepthStep; ++j) {
-          lookahead.StepPart<FetchBytes>(j);
-          FetchDownThePass<Rows, kVectors>(weights + (k + j) * kPanelColumns + first);
-          if constexpr (Rows > kDepthStep) FetchRows(own, next, k / kDepthStep, j);
+        for (size_t j = 0; j < kKStep; ++j) {
+          prefetcher.StepPart<PrefetchBytes>(j);
+          PrefetchAlongK<Rows, kVectors>(weights + (k + j) * kPanelColumns + first);
+          if constexpr (Rows > kKStep) PrefetchRows(own, next, k / kKStep, j);
           Ints w[kVectors];
           GLUFUSE_UNROLL
           for (size_t v = 0; v < kVectors; ++v) {
@@ -115,7 +118,8 @@ __attribute__((noinline)) void PairTile(const Product& product, size_t first_row
           }
         }
       }
-      // The two scales are applied in turn: their product could overflow or vanish.
+      // The two scales are applied one after the other, because their product could overflow or
+      // underflow.
       Floats scaled[Rows][kVectors];
       ForEachSum<Rows, 1>(scaled,
                           [&](Floats& sum, size_t row, size_t column) GLUFUSE_INLINE_LAMBDA {
@@ -131,30 +135,31 @@ __attribute__((noinline)) void PairTile(const Product& product, size_t first_row
           });
     }
   }
-  shared_lookahead = lookahead;
-  const auto [call, context] = product.completion;
+  shared_prefetcher = prefetcher;
+  const auto [call, context] = product.on_tile_done;
   if (call) call(context, first_row, Rows);
 }
 
-template <size_t FetchBytes = kPairStepBytes>
+template <size_t PrefetchBytes = kPairStepBytes>
 void MultiplyPairs(const Product& product) {
-  Lookahead lookahead(product, kPairStepBytes, PassesFor(product.row_count));
+  WeightPrefetcher prefetcher(product, kPairStepBytes, PassesFor(product.row_count));
   if (product.streams)
-    lookahead.Lead(kChunkDepth * kPanelColumns * sizeof(int16_t), PassesFor(product.row_count));
-  // Among many tiles, each has little to prefetch.
-  if constexpr (FetchBytes > 2 * kCacheLine) {
-    if (lookahead.stride() <= FetchBytes / 2) return MultiplyPairs<FetchBytes / 2>(product);
+    prefetcher.Lead(kChunkK * kPanelColumns * sizeof(int16_t), PassesFor(product.row_count));
+  // With many tiles each has little to prefetch, so a version with fewer prefetch instructions is
+  // used.
+  if constexpr (PrefetchBytes > 2 * kCacheLine) {
+    if (prefetcher.stride() <= PrefetchBytes / 2) return MultiplyPairs<PrefetchBytes / 2>(product);
   }
   ForEachTile<true>(product, 0, [&](auto height, size_t row) {
-    PairTile<decltype(height)::value, FetchBytes>(product, row, lookahead);
+    PairTile<decltype(height)::value, PrefetchBytes>(product, row, prefetcher);
   });
 }
 
-void ReadPairedColumn(const Panel& panel, size_t column, size_t depth, float* out) {
+void ReadPairedColumn(const Panel& panel, size_t column, size_t k_count, float* out) {
   const auto* pairs = static_cast<const int16_t*>(panel.weights) + 2 * column;
   const auto* scales = static_cast<const float*>(panel.scales) + column;
-  for (size_t k = 0; k < depth; ++k) {
-    out[k] = pairs[k / 2 * 2 * kPanelColumns + k % 2] * scales[k / kChunkDepth * kPanelColumns];
+  for (size_t k = 0; k < k_count; ++k) {
+    out[k] = pairs[k / 2 * 2 * kPanelColumns + k % 2] * scales[k / kChunkK * kPanelColumns];
   }
 }
 

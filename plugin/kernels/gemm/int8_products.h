@@ -6,7 +6,7 @@
 namespace glufuse {
 namespace {
 
-// Of each eight values, the four even ones and then the four odd ones.
+// Reorders each eight values so that the four even ones come before the four odd ones.
 template <size_t Vector>
 struct NibbleOrder {
   static constexpr uint32_t At(size_t lane) {
@@ -15,15 +15,16 @@ struct NibbleOrder {
   }
 };
 
-// What a row's corrections take each weight to be less. It suits 4 bits without zero points.
+// A row's corrections assume this zero point for every weight. It is the one that 4-bit weights
+// have by default.
 constexpr int kCorrectedZero = 8;
 
 template <size_t Group>
 GLUFUSE_INLINE void QuantizeGroup(const Floats* x, Int8Chunk<Group>& out, size_t k) {
   Ints largest = {};
-  for (size_t v = 0; v < Group / kLanes; ++v) largest = kLarger(largest, (Ints)Abs(x[v]));
-  // Infinity and NaN reach the scale. The floor keeps 127 / range finite.
-  const Floats range = AtLeast((Floats)Reduce(largest, kLarger), Splat(0x1p-118f));
+  for (size_t v = 0; v < Group / kLanes; ++v) largest = kMaxBits(largest, (Ints)Abs(x[v]));
+  // Infinity and NaN are passed on in the scale. The lower limit keeps 127 / range finite.
+  const Floats range = AtLeast((Floats)Reduce(largest, kMaxBits), Splat(0x1p-118f));
   const Floats factor = 127 / range;
   Ints sum = {};
   for (size_t v = 0; v < Group / kLanes; ++v) {
@@ -38,13 +39,13 @@ GLUFUSE_INLINE void QuantizeGroup(const Floats* x, Int8Chunk<Group>& out, size_t
 template <size_t Group>
 void Quantize(const float* in, size_t in_stride, size_t rows, void* chunks, size_t k) {
   for (size_t row = 0; row < rows; ++row, in += in_stride) {
-    Floats x[kGroupDepth / kLanes];
-    for (size_t v = 0; v < kGroupDepth / kLanes; v += 2) {
+    Floats x[kGroupSize / kLanes];
+    for (size_t v = 0; v < kGroupSize / kLanes; v += 2) {
       const Floats low = Load<Floats>(in + v * kLanes), high = Load<Floats>(in + (v + 1) * kLanes);
       x[v] = Shuffle<NibbleOrder<0>>(low, high);
       x[v + 1] = Shuffle<NibbleOrder<1>>(low, high);
     }
-    for (size_t done = 0; done < kGroupDepth; done += Group) {
+    for (size_t done = 0; done < kGroupSize; done += Group) {
       QuantizeGroup(x + done / kLanes, static_cast<Int8Chunk<Group>*>(chunks)[row], k + done);
     }
   }
@@ -62,8 +63,8 @@ constexpr bool kDotTakesBytes = false;
 constexpr int kByteOffset = 0;
 #endif
 
-// One group's sums for a tile. `start(row)` is what they are added to, and `weights(k, half,
-// column)` gives the four even or odd ones of eight depths.
+// Computes one group's sums for a tile. They start from `start(row, v)`. `weights(k, half, column)`
+// returns the four even or the four odd weights of the eight from k on.
 template <size_t Group, size_t Rows, size_t Vectors, class Start, class Weights>
 GLUFUSE_INLINE void DotGroup(Ints (&sums)[Rows][Vectors], const Int8Chunk<Group>* rows, size_t k,
                              Start start, Weights weights) {
@@ -77,7 +78,7 @@ GLUFUSE_INLINE void DotGroup(Ints (&sums)[Rows][Vectors], const Int8Chunk<Group>
     Words w[Vectors];
     GLUFUSE_UNROLL
     for (size_t v = 0; v < Vectors; ++v) {
-      w[v] = InRegister(weights(k + quad / 2 * kDepthStep, quad % 2, v * kLanes));
+      w[v] = InRegister(weights(k + quad / 2 * kKStep, quad % 2, v * kLanes));
     }
     GLUFUSE_UNROLL
     for (size_t row = 0; row < Rows; ++row) {
@@ -99,22 +100,23 @@ using CodeChunk = BlockChunk<Bits, Group, std::conditional_t<HasZeroPoints, uint
 // The microkernel. The registers hold one group's integer sums; the totals stay in the L1 cache.
 template <size_t Bits, size_t Group, bool HasZeroPoints, size_t Rows>
 __attribute__((noinline)) void DotTile(const CodeChunk<Bits, Group, HasZeroPoints>& chunk,
-                                       const Int8Chunk<Group>* rows, size_t depth, float* totals,
-                                       Lookahead& shared_lookahead) {
+                                       const Int8Chunk<Group>* rows, size_t k_count, float* totals,
+                                       WeightPrefetcher& shared_prefetcher) {
   constexpr size_t kVectors = DotVectorsFor(Rows);
   constexpr int kOffset = Bits == 8 ? kByteOffset : 0;
   constexpr int kImpliedZero = HasZeroPoints ? 0 : (1 << (Bits - 1)) - kOffset;
-  Lookahead lookahead = shared_lookahead;
+  WeightPrefetcher prefetcher = shared_prefetcher;
   for (size_t first = 0; first < kPanelColumns; first += kVectors * kLanes) {
-    for (size_t k = 0; k < depth; k += Group) {
+    for (size_t k = 0; k < k_count; k += Group) {
       const size_t group = k / Group;
-      // Or the compiler copies all the totals to the stack and back around this loop.
+      // Without this barrier the compiler copies all the totals to the stack and back around this
+      // loop.
       __asm__ volatile("" ::: "memory");
-      // Among many tiles, each has little to prefetch.
-      if (Rows == kDotRows && lookahead.stride() <= 2 * kCacheLine) {
-        lookahead.Step<2 * kCacheLine>();
+      // With many tiles each has little to prefetch, so fewer prefetch instructions are enough.
+      if (Rows == kDotRows && prefetcher.stride() <= 2 * kCacheLine) {
+        prefetcher.Step<2 * kCacheLine>();
       } else {
-        lookahead.Step<Group * kPanelColumns * Bits / 8>();
+        prefetcher.Step<Group * kPanelColumns * Bits / 8>();
       }
       const auto corrected = [&](size_t row, size_t) GLUFUSE_INLINE_LAMBDA {
         return (Ints{} + rows[row].corrections[group]) * (kImpliedZero / kCorrectedZero);
@@ -133,12 +135,13 @@ __attribute__((noinline)) void DotTile(const CodeChunk<Bits, Group, HasZeroPoint
                    return chunk.Codes(at, half, first + column) ^ (kOffset * 0x01010101u);
                  });
       } else {
-        // Whole bytes would saturate Dot's 16-bit sums.
+        // Whole bytes would saturate the 16-bit sums of Dot, so each is multiplied as two nibbles.
         Ints high[Rows][kVectors];
         DotGroup(
             high, rows, k, [](size_t, size_t) { return Ints{}; },
             nibbles([](size_t) { return 4; }));
-        // Or the compiler saves all that the first half has loaded on the stack.
+        // Without this barrier the compiler spills everything that the first half has loaded to the
+        // stack.
         __asm__ volatile("" ::: "memory");
         const auto start = [&](size_t row, size_t v) GLUFUSE_INLINE_LAMBDA {
           return high[row][v] * 16 + corrected(row, v);
@@ -164,37 +167,39 @@ __attribute__((noinline)) void DotTile(const CodeChunk<Bits, Group, HasZeroPoint
       }
     }
   }
-  shared_lookahead = lookahead;
+  shared_prefetcher = prefetcher;
 }
 
 template <size_t Bits, size_t Group, bool HasZeroPoints>
 void MultiplyCodesAs(const Product& product) {
-  constexpr bool kIsCommon = Group == kGroupDepth && (Bits == 4 || kDotTakesBytes);
+  constexpr bool kIsCommon = Group == kGroupSize && (Bits == 4 || kDotTakesBytes);
   const size_t rows = product.row_count;
   const size_t tiles = (rows + kDotRows - 1) / kDotRows;
-  Lookahead lookahead(product, Group * kPanelColumns * Bits / 8,
-                      tiles * kPanelVectors / DotVectorsFor(rows));
+  WeightPrefetcher prefetcher(product, Group * kPanelColumns * Bits / 8,
+                              tiles * kPanelVectors / DotVectorsFor(rows));
   if (!product.accumulate) __builtin_memset(product.sums, 0, rows * kPanelColumns * sizeof(float));
-  for (size_t done = 0; done < product.depth; done += kChunkDepth) {
-    const size_t depth = Least(kChunkDepth, product.depth - done);
-    const CodeChunk<Bits, Group, HasZeroPoints> chunk(product.panel, product.begin + done, depth);
+  for (size_t done = 0; done < product.k_count; done += kChunkK) {
+    const size_t k_count = Min(kChunkK, product.k_count - done);
+    const CodeChunk<Bits, Group, HasZeroPoints> chunk(product.panel, product.k_begin + done,
+                                                      k_count);
     const auto* values = static_cast<const Int8Chunk<Group>*>(RowsAt(product, done));
-    const Completion completion = done + depth < product.depth ? Completion{} : product.completion;
+    const TileCallback on_tile_done =
+        done + k_count < product.k_count ? TileCallback{} : product.on_tile_done;
     for (size_t row = 0, count; row < rows; row += count) {
-      count = WithHeight<kDotRows, kIsCommon>(rows - row, [&](auto constant) {
+      count = WithConstant<kDotRows, kIsCommon>(rows - row, [&](auto constant) {
         DotTile<Bits, Group, HasZeroPoints, decltype(constant)::value>(
-            chunk, values + row, depth, product.sums + row * kPanelColumns, lookahead);
+            chunk, values + row, k_count, product.sums + row * kPanelColumns, prefetcher);
       });
-      if (completion.call) completion.call(completion.context, row, count);
+      if (on_tile_done.call) on_tile_done.call(on_tile_done.context, row, count);
     }
   }
 }
 
-// Fine groups are rare, so they have no code of their own for implied zero points.
+// Fine groups are rare, so they have no separate code for weights without zero points.
 template <size_t Bits, size_t Group>
 void MultiplyCodes(const Product& product) {
   if (product.panel.zero_points) return MultiplyCodesAs<Bits, Group, true>(product);
-  MultiplyCodesAs<Bits, Group, Group == kFineGroupDepth>(product);
+  MultiplyCodesAs<Bits, Group, Group == kFineGroupSize>(product);
 }
 
 template <size_t Group>

@@ -5,8 +5,8 @@
 namespace glufuse {
 
 extern const IntegerKernels GLUFUSE_TABLE = {
-    kInt8Kernels<kGroupDepth>,
-    kInt8Kernels<kFineGroupDepth>,
+    kInt8Kernels<kGroupSize>,
+    kInt8Kernels<kFineGroupSize>,
     RoundRows,
     {MultiplyPairs<>, ReadPairedColumn},
 };

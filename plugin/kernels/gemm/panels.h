@@ -1,4 +1,4 @@
-// Reading one chunk of a weight panel, in each stored format. docs/ops.md has the layouts.
+// Reads one chunk of a weight panel, in each stored format. docs/ops.md has the layouts.
 #pragma once
 
 #include "kernels/simd.h"
@@ -10,12 +10,12 @@ template <class Format>
 class DenseChunk {
  public:
   using Element = typename Format::Element;
-  static constexpr size_t kStepBytes = kDepthStep * kPanelColumns * sizeof(Element);
+  static constexpr size_t kStepBytes = kKStep * kPanelColumns * sizeof(Element);
 
   DenseChunk(const Panel& panel, size_t begin, size_t)
       : weights_(static_cast<const Element*>(panel.weights) + begin * kPanelColumns) {}
 
-  // The weights at depth k + j, where k is a multiple of kDepthStep.
+  // Returns the weights at index k + j, where k is a multiple of kKStep.
   GLUFUSE_INLINE Floats At(size_t k, size_t j, size_t column) const {
     return Format::Read(AddressOf(k + j, column));
   }
@@ -24,19 +24,22 @@ class DenseChunk {
     return weights_ + k * kPanelColumns + column;
   }
 
-  // Makes this the origin of At and AddressOf.
-  GLUFUSE_INLINE void Skip(size_t depth, size_t columns) { weights_ = AddressOf(depth, columns); }
+  // Moves the origin of At and AddressOf forward.
+  GLUFUSE_INLINE void Skip(size_t k_count, size_t columns) {
+    weights_ = AddressOf(k_count, columns);
+  }
 
  protected:
   const Element* weights_;
 };
 
-// Of two vectors, the first has the even columns and the second the odd: half the work to decode.
+// Reads bfloat16 weights two vectors at a time, which halves the work of decoding them. The first
+// vector gets the even columns and the second the odd ones.
 class PairedChunk : public DenseChunk<Bfloat16> {
  public:
   using DenseChunk::DenseChunk;
 
-  // A tile that holds both vectors at once may have no register left.
+  // A tile that holds both vectors at once may have no register left for a mask. It sets HoldsBoth.
   template <bool HoldsBoth = false>
   GLUFUSE_INLINE Floats At(size_t k, size_t j, size_t column) const {
     const size_t odd = column / kLanes % 2;
@@ -51,16 +54,16 @@ class PairedChunk : public DenseChunk<Bfloat16> {
 template <size_t Bits, size_t Group, class Zero>
 class BlockChunk {
  public:
-  static constexpr size_t kStepBytes = kDepthStep * kPanelColumns * Bits / 8;
+  static constexpr size_t kStepBytes = kKStep * kPanelColumns * Bits / 8;
   static constexpr uint32_t kMiddleCode = 1 << (Bits - 1);
 
-  GLUFUSE_INLINE BlockChunk(const Panel& panel, size_t begin, size_t depth)
-      : words_(static_cast<const uint8_t*>(panel.weights) + begin / kDepthStep * kStepBytes) {
+  GLUFUSE_INLINE BlockChunk(const Panel& panel, size_t begin, size_t k_count)
+      : words_(static_cast<const uint8_t*>(panel.weights) + begin / kKStep * kStepBytes) {
     const int block_shift = __builtin_ctzll(panel.block_size);
     WithFormat(panel.type, [&](auto format) GLUFUSE_INLINE_LAMBDA {
       using Format = decltype(format);
       const auto* scales = static_cast<const typename Format::Element*>(panel.scales);
-      for (size_t group = 0; group * Group < depth; ++group) {
+      for (size_t group = 0; group * Group < k_count; ++group) {
         const size_t block = (begin + group * Group) >> block_shift;
         for (size_t column = 0; column < kPanelColumns; column += kLanes) {
           const auto* from = scales + block * kPanelColumns + column;
@@ -76,11 +79,12 @@ class BlockChunk {
     });
   }
 
-  // Each lane holds four bytes of one column, for the depths from `k` to k + 7. With 4 bits, the
-  // low nibbles are the even depths. With 8 bits, `half` 0 has the even ones and 1 the odd.
+  // Each SIMD lane holds four bytes of one column, for the indices k to k + 7. With 4 bits, the low
+  // nibbles hold the even indices. With 8 bits, `half` 0 holds the even indices and `half` 1 the
+  // odd ones.
   GLUFUSE_INLINE Words Codes(size_t k, size_t half, size_t column) const {
     const size_t word = (Bits == 8 ? half * kPanelColumns : 0) + column;
-    return Load<Words>(words_ + k * (kStepBytes / kDepthStep) + word * sizeof(uint32_t));
+    return Load<Words>(words_ + k * (kStepBytes / kKStep) + word * sizeof(uint32_t));
   }
   GLUFUSE_INLINE Floats Scales(size_t k, size_t column) const {
     return Load<Floats>(&scales_[k / Group][column]);
@@ -104,15 +108,15 @@ class BlockChunk {
   }
 
   const uint8_t* words_;
-  alignas(kCacheLine) float scales_[kChunkDepth / Group][kPanelColumns];
-  alignas(kCacheLine) uint32_t zero_points_[kChunkDepth / Group][kPanelColumns];
+  alignas(kCacheLine) float scales_[kChunkK / Group][kPanelColumns];
+  alignas(kCacheLine) uint32_t zero_points_[kChunkK / Group][kPanelColumns];
 };
 
-// Codes as float32: (code - zero point) * scale.
+// Reads codes as float32: (code - zero point) * scale.
 template <size_t Bits, class Zero>
-class DequantizedChunk : public BlockChunk<Bits, kFineGroupDepth, Zero> {
+class DequantizedChunk : public BlockChunk<Bits, kFineGroupSize, Zero> {
  public:
-  using BlockChunk<Bits, kFineGroupDepth, Zero>::BlockChunk;
+  using BlockChunk<Bits, kFineGroupSize, Zero>::BlockChunk;
 
   GLUFUSE_INLINE Floats At(size_t k, size_t j, size_t column) const {
     const uint32_t shift = uint32_t(Bits == 8 ? j / 2 * 8 : j * 4);
@@ -121,43 +125,48 @@ class DequantizedChunk : public BlockChunk<Bits, kFineGroupDepth, Zero> {
     if constexpr (std::is_same_v<Zero, float>) {
       return (ToFloats((Ints)code) - (Floats)zero) * this->Scales(k, column);
     }
-    // An integer in the low bits of 2^23 is that much more than 2^23: no conversion is needed.
+    // An integer in the low bits of the float 2^23 gives 2^23 plus that integer, so no conversion
+    // instruction is needed.
     const Words base = (Words)Splat(0x1p23f);
     return ((Floats)(code | base) - (Floats)(zero | base)) * this->Scales(k, column);
   }
 };
 
-// A pass over part of a panel's width skips cache lines, which the processor does not foresee.
+// A pass over part of a panel's width skips cache lines, which the hardware prefetcher does not
+// foresee.
 template <size_t Rows, size_t Vectors>
-GLUFUSE_INLINE void FetchDownThePass(const void* weights) {
+GLUFUSE_INLINE void PrefetchAlongK(const void* weights) {
   constexpr size_t kDistance = 16 * kPanelColumns * sizeof(float);
-  // A shorter tile has no time for it.
+  // A shorter tile has too few FMAs to hide the extra instruction.
   if constexpr (Vectors < kPanelVectors && Rows >= 4) {
-    // As an integer, Clang would keep each unrolled step's address in memory.
+    // This is pointer arithmetic, because with an integer Clang would keep each unrolled step's
+    // address in memory.
     __builtin_prefetch(static_cast<const char*>(weights) + kDistance);
   }
 }
 
-// For the chunk that starts `done` into a product.
+// Returns the rows of the chunk that starts at offset `done` of a product's range of K.
 GLUFUSE_INLINE const void* RowsAt(const Product& product, size_t done) {
-  return static_cast<const char*>(product.rows) + done / kChunkDepth * product.chunk_stride;
+  return static_cast<const char*>(product.rows) + done / kChunkK * product.chunk_stride;
 }
 
 // Spreads the prefetch of the weights that come next evenly over the steps that use these.
-class Lookahead {
+class WeightPrefetcher {
  public:
   // `passes` is how many times the product steps through its weights.
-  Lookahead(const Product& product, size_t step_bytes, size_t passes)
+  WeightPrefetcher(const Product& product, size_t step_bytes, size_t passes)
       : address_(product.next_read), stride_((step_bytes + passes - 1) / passes) {}
 
-  // The first of several passes runs through a chunk while only its share is fetched.
+  // The first of several passes reads a whole chunk but prefetches only its share of one. This
+  // starts far enough ahead to make up for that.
   void Lead(size_t chunk_bytes, size_t passes) { address_ += chunk_bytes - chunk_bytes / passes; }
 
   void MoveTo(uintptr_t address) { address_ = address; }
 
   size_t stride() const { return stride_; }
 
-  // Count, in bytes, is at least the stride. It is a constant, because a loop here spills the sums.
+  // Prefetches Count bytes, which is at least the stride. It is a constant, because a loop here
+  // would spill the sums.
   template <size_t Count>
   GLUFUSE_INLINE void Step() {
     GLUFUSE_UNROLL
@@ -165,16 +174,16 @@ class Lookahead {
     address_ += stride_;
   }
 
-  // The same in kDepthStep parts, since a burst of prefetches holds up the loads behind it.
+  // Like Step, but in kKStep parts, because a burst of prefetches holds up the loads behind it.
   template <size_t Count, int CacheLevel = 2>
   GLUFUSE_INLINE void StepPart(size_t part) {
     static_assert(Count % kCacheLine == 0);
     GLUFUSE_UNROLL
     for (size_t line = 0; line != Count; line += kCacheLine) {
-      if (line * kDepthStep >= part * Count && line * kDepthStep < (part + 1) * Count)
+      if (line * kKStep >= part * Count && line * kKStep < (part + 1) * Count)
         Prefetch<CacheLevel>(address_ + line);
     }
-    if (part + 1 == kDepthStep) address_ += stride_;
+    if (part + 1 == kKStep) address_ += stride_;
   }
 
  private:

@@ -1,4 +1,4 @@
-// Bringing a product's input rows into chunks of float32.
+// Copies a product's input rows into chunks of float32.
 #pragma once
 
 #include "kernels/simd.h"
@@ -28,24 +28,26 @@ float SumSquares(const float* in, size_t count) {
 }
 
 template <class Format, bool Scales>
-void CopyRowsAs(const RowPiece piece, FloatChunk* chunks) {
-  const size_t vectors = (piece.count + kLanes - 1) / kLanes;
-  for (size_t row = 0; row < piece.rows; ++row) {
-    const auto* in = static_cast<const typename Format::Element*>(piece.data) + row * piece.stride;
+void CopyRowsAs(const ChunkSource source, FloatChunk* chunks) {
+  const size_t vectors = (source.count + kLanes - 1) / kLanes;
+  for (size_t row = 0; row < source.rows; ++row) {
+    const auto* in =
+        static_cast<const typename Format::Element*>(source.data) + row * source.stride;
     float* out = chunks[row].values;
-    const Floats factor = Splat(Scales ? piece.factors[row] : 1);
-    ForEachVector(piece.count, [=](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+    const Floats factor = Splat(Scales ? source.factors[row] : 1);
+    ForEachVector(source.count, [=](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
       Floats x = Read<Format>(in + i, lanes);
-      if constexpr (Scales) x = x * factor * Read<Float32>(piece.weights + i, lanes);
+      if constexpr (Scales) x = x * factor * Read<Float32>(source.weights + i, lanes);
       Store(x, out + i);
     });
-    for (size_t i = vectors * kLanes; i % kGroupDepth; i += kLanes) Store(Floats{}, out + i);
+    for (size_t i = vectors * kLanes; i % kGroupSize; i += kLanes) Store(Floats{}, out + i);
   }
 }
 
-void CopyRows(const RowPiece& piece, FloatChunk* chunks) {
-  if (piece.weights) return CopyRowsAs<Float32, true>(piece, chunks);
-  WithFormat(piece.type, [&](auto format) { CopyRowsAs<decltype(format), false>(piece, chunks); });
+void CopyRows(const ChunkSource& source, FloatChunk* chunks) {
+  if (source.weights) return CopyRowsAs<Float32, true>(source, chunks);
+  WithFormat(source.type,
+             [&](auto format) { CopyRowsAs<decltype(format), false>(source, chunks); });
 }
 
 }  // namespace

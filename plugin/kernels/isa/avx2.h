@@ -9,7 +9,7 @@
 namespace glufuse {
 namespace {
 
-// 12 sums, 2 vectors of weights and a broadcast in 16 registers.
+// The 16 registers hold 12 sums, 2 vectors of weights and one broadcast value.
 constexpr size_t kTileRows = 6;
 constexpr size_t kTileVectors = 2;
 constexpr size_t kDotRows = 4;
@@ -41,12 +41,14 @@ GLUFUSE_INLINE void Store16(Words words, void* to) {
 }
 
 #define GLUFUSE_HAS_HALVES
-// It takes its zeros from the shifted words, and so needs no register for a mask.
+// Clears the low half of each word. The zeros come from the shifted words, so no register is needed
+// for a mask.
 GLUFUSE_INLINE Words HighHalves(Words words) {
   return (Words)_mm256_blend_epi16((__m256i)words, (__m256i)(words << 16), 0x55);
 }
 
-// words << 16, for a register more. On Intel's processors a shift would take an FMA's place.
+// Computes words << 16 with a shuffle, which needs one more register. On Intel's processors a shift
+// would compete with the FMAs for a port.
 GLUFUSE_INLINE Words LowHalves(Words words) {
   const Words picks = (Words)(LaneNumbers() % 4 * 0x04040000 + 0x01008080);
   return (Words)_mm256_shuffle_epi8((__m256i)words, (__m256i)picks);
@@ -58,7 +60,8 @@ GLUFUSE_INLINE void StoreFloat16(Floats values, void* to) {
   Store(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT), to);
 }
 
-// Less than a whole vector, in registers: a vector read back from narrower stores stalls.
+// Loads less than a whole vector without going through memory, because reading a vector back from
+// narrower stores stalls.
 #define GLUFUSE_HAS_MASKS
 GLUFUSE_INLINE Words LoadBytes(const void* from, size_t bytes) {
   const Ints lanes = LaneNumbers();
@@ -72,7 +75,7 @@ GLUFUSE_INLINE Words LoadBytes(const void* from, size_t bytes) {
   return words | ((Words)(lanes == whole) & last);
 }
 
-// In halving pieces, since a masked store is microcoded before Zen 4.
+// Stores 16, 8, 4, 2 and 1 bytes as needed, because a masked store is microcoded before Zen 4.
 GLUFUSE_INLINE void StoreBytes(Words words, void* to, size_t bytes) {
   char* out = static_cast<char*>(to);
   __m128i half = _mm256_castsi256_si128((__m256i)words);
@@ -109,7 +112,8 @@ GLUFUSE_INLINE Ints DotPairs(Ints sum, Ints weights, Ints values) {
   return sum;
 }
 
-// One group's products fit 16 bits: 16 of them, at most 15 * 127 each, in either half of a lane.
+// The sums of one group fit 16 bits, because each half of a lane adds 16 products of at most 15 *
+// 127.
 GLUFUSE_INLINE Ints DotBegin(Ints) { return Ints{}; }
 
 GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {

@@ -93,7 +93,8 @@ GLUFUSE_INLINE Ints DotPairs(Ints sum, Ints weights, Ints values) {
   return sum;
 }
 
-// One group's products fit 16 bits: 16 of them, at most 15 * 127 each, in either half of a lane.
+// The sums of one group fit 16 bits, because each half of a lane adds 16 products of at most 15 *
+// 127.
 GLUFUSE_INLINE Ints DotBegin(Ints) { return Ints{}; }
 
 GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {

@@ -9,7 +9,7 @@
 namespace glufuse {
 namespace {
 
-// 20 sums, 4 vectors of weights and 5 broadcasts in 32 registers.
+// The 32 registers hold 20 sums, 4 vectors of weights and 5 broadcast values.
 constexpr size_t kTileRows = 5;
 constexpr size_t kTileVectors = 4;
 constexpr size_t kDotRows = 4;
@@ -66,7 +66,8 @@ GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {
 
 GLUFUSE_INLINE Ints DotEnd(Ints sum, Ints) { return sum; }
 #else
-// One group's products fit 16 bits: 16 of them, at most 15 * 127 each, in either half of a lane.
+// The sums of one group fit 16 bits, because each half of a lane adds 16 products of at most 15 *
+// 127.
 GLUFUSE_INLINE Ints DotBegin(Ints) { return Ints{}; }
 
 GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {

@@ -1,4 +1,4 @@
-// Any width: baseline x86-64, and other processors.
+// Generic vector code of any SIMD width, for baseline x86-64 and for other processors.
 #pragma once
 
 #ifndef GLUFUSE_LANES
@@ -46,7 +46,8 @@ GLUFUSE_INLINE Floats LoadFloat16(const void* from) {
   const Words bits = Load16(from);
   const Words moved = (bits & 0x7fff) << 13;
   const Words normal = moved + ((127 - 15) << 23);
-  // A subnormal is read as a normal with the least exponent, less that one's leading bit.
+  // A subnormal is read as a normal number with the smallest exponent, and the implied leading bit
+  // is then subtracted.
   const Words subnormal = (Words)((Floats)(normal + (1 << 23)) - 0x1p-14f);
   const Words finite = (Ints)moved < (1 << 23) ? subnormal : normal;
   const Words magnitude = (Ints)moved >= (31 << 23) ? moved | 0x7f800000 : finite;
@@ -77,7 +78,8 @@ GLUFUSE_INLINE Ints DotPairs(Ints sum, Ints weights, Ints values) {
 #endif
 }
 
-// One group's products fit 16 bits: 16 of them, at most 15 * 127 each, in either half of a lane.
+// The sums of one group fit 16 bits, because each half of a lane adds 16 products of at most 15 *
+// 127.
 GLUFUSE_INLINE Ints DotBegin(Ints) { return Ints{}; }
 
 GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {

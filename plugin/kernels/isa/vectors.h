@@ -4,7 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
-// Every instruction set compiles the same names, so they must not reach the linker.
+// Every instruction set compiles the same names, so all vector code is in an anonymous namespace.
+// Otherwise the linker could keep a copy that this processor cannot run.
 namespace glufuse {
 namespace {
 
@@ -17,7 +18,7 @@ typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
 #define GLUFUSE_INLINE inline __attribute__((always_inline))
-// Test builds keep their loops: unrolled, they take many minutes to compile.
+// Test builds do not unroll their loops, which would take many minutes to compile.
 #ifdef GLUFUSE_ROLLED
 #define GLUFUSE_UNROLL _Pragma("GCC unroll 1")
 #else

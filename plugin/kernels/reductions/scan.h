@@ -1,5 +1,6 @@
-// Running sums. Every lane follows a sum of its own in the plain order, so rounding, overflow and
-// NaN fall exactly where they do in a scalar loop. A prefix tree within a vector would move them.
+// Running sums. Every SIMD lane computes a sum of its own in sequential order, so rounding,
+// overflow and NaN occur exactly where they do in a scalar loop. A parallel prefix sum within a
+// vector would change them.
 #pragma once
 
 #include "kernels/simd.h"
@@ -7,7 +8,8 @@
 namespace glufuse {
 namespace {
 
-// -0 is the one value that adds to any other without changing it.
+// An inclusive sum starts from -0, the only value that can be added to any other without changing
+// it.
 GLUFUSE_INLINE float EmptySum(const Scan& scan) { return scan.exclusive ? 0.0f : -0.0f; }
 
 template <class Sum>
@@ -25,7 +27,8 @@ GLUFUSE_INLINE void ForEachPiece(size_t length, size_t piece, Step step) {
   if (done < length) step(Reverse ? 0 : done, length % piece);
 }
 
-// One row in each lane: a square is transposed, summed vector by vector, and transposed back.
+// Scans one row in each SIMD lane. A square of values is transposed, summed vector by vector, and
+// transposed back.
 template <class Format, bool Reverse>
 void ScanRowsInLanes(const Scan scan, size_t first_row, size_t rows, size_t segment) {
   using Element = typename Format::Element;
@@ -57,7 +60,7 @@ void ScanRowsInLanes(const Scan scan, size_t first_row, size_t rows, size_t segm
   });
 }
 
-// Too few rows to fill the lanes: one addition after another.
+// Scans one row with scalar additions, for when there are too few rows to fill the SIMD lanes.
 template <class Format, bool Reverse>
 void ScanOneRow(const Scan scan, size_t row) {
   using Element = typename Format::Element;
@@ -82,8 +85,8 @@ struct LaneBefore {
   }
 };
 
-// Rows so short that a square would be mostly empty. Several lie in one vector, and each step
-// adds the lane before to those at one position in their rows.
+// For rows so short that a square would be mostly empty. Several rows lie in one vector. Step i
+// adds the previous lane to the lanes at position i of their rows.
 template <class Format, bool Reverse>
 void ScanShortRows(const Scan scan, size_t rows) {
   using Element = typename Format::Element;
@@ -94,7 +97,7 @@ void ScanShortRows(const Scan scan, size_t rows) {
   }
   for (size_t done = 0; done < count; done += step) {
     // Lanes past the last whole row are written again by the next step.
-    const size_t lanes = Least(kLanes, count - done);
+    const size_t lanes = Min(kLanes, count - done);
     Floats sums = Read<Format>(static_cast<const Element*>(scan.in) + done, lanes);
     if (scan.exclusive) sums = position == 0 ? Floats{} : Shuffle<LaneBefore<Reverse>>(sums, sums);
     for (int32_t at = 1; at < int32_t(length); ++at) {
@@ -107,10 +110,10 @@ void ScanShortRows(const Scan scan, size_t rows) {
 template <class Format, bool Reverse>
 void ScanRowsAs(const Scan& scan, size_t rows, size_t segment) {
   if (2 * scan.length <= kLanes) return ScanShortRows<Format, Reverse>(scan, rows);
-  constexpr size_t kFewestRowsForLanes = 3;
+  constexpr size_t kMinRowsForLanes = 3;
   size_t row = 0;
-  for (; row + kFewestRowsForLanes <= rows; row += kLanes) {
-    ScanRowsInLanes<Format, Reverse>(scan, row, Least(kLanes, rows - row), segment);
+  for (; row + kMinRowsForLanes <= rows; row += kLanes) {
+    ScanRowsInLanes<Format, Reverse>(scan, row, Min(kLanes, rows - row), segment);
   }
   for (; row < rows; ++row) ScanOneRow<Format, Reverse>(scan, row);
 }
@@ -131,13 +134,13 @@ void ScanColumnsAs(const Scan scan, size_t columns, float* sums) {
   const auto offset = [=](size_t step) {
     return (scan.reverse ? scan.length - 1 - step : step) * scan.stride;
   };
-  // The tail's sums stay in a register: reading back a partial store stalls.
+  // The tail's sums stay in a register, because reading back a partial store stalls.
   const size_t whole = columns / kLanes * kLanes;
   Floats tail_sums = {};
-  // The processor's own prefetch does not follow a strip from one row to the next. On a wide strip
-  // that is in the cache, ours would only get in its way.
-  const bool fetches = columns < scan.stride && (columns * sizeof(Element) <= kPageBytes ||
-                                                 scan.length * scan.stride > kCachedElements);
+  // The hardware prefetcher does not follow a strip from one row to the next, so we prefetch. On a
+  // wide strip that is already in the cache, that would only slow it down.
+  const bool prefetches = columns < scan.stride && (columns * sizeof(Element) <= kPageBytes ||
+                                                    scan.length * scan.stride > kCachedElements);
   const size_t ahead = (scan.reverse ? 0 - scan.stride : scan.stride) * sizeof(Element);
   for (size_t step = 0; step < scan.length; ++step) {
     Element* out = static_cast<Element*>(scan.out) + offset(step);
@@ -147,7 +150,7 @@ void ScanColumnsAs(const Scan scan, size_t columns, float* sums) {
     const float* previous = sums;
     if (kOutputHoldsSums && step > 0) previous = static_cast<float*>(scan.out) + offset(step - 1);
     for (size_t i = 0; i < whole; i += kLanes) {
-      if (fetches) {
+      if (prefetches) {
         Prefetch<2>(reinterpret_cast<uintptr_t>(in + i) + ahead);
         Prefetch<2>(reinterpret_cast<uintptr_t>(out + i) + ahead);
       }

@@ -6,7 +6,7 @@
 namespace glufuse {
 namespace {
 
-// At most this many elements keep a 32-bit lane from overflowing.
+// A 32-bit SIMD lane cannot overflow within this many 16-bit elements.
 constexpr size_t kXorSumSpan = 1 << 16;
 
 int64_t XorSumSpan(const int16_t* a, const int16_t* b, size_t count) {
@@ -23,10 +23,10 @@ int64_t XorSumSpan(const int16_t* a, const int16_t* b, size_t count) {
 }
 
 int64_t XorSum(const int16_t* a, const int16_t* b, size_t count, size_t tile) {
-  const size_t step = Least(tile, kXorSumSpan);
+  const size_t step = Min(tile, kXorSumSpan);
   int64_t total = 0;
   for (size_t start = 0; start < count; start += step) {
-    total += XorSumSpan(a + start, b + start, Least(step, count - start));
+    total += XorSumSpan(a + start, b + start, Min(step, count - start));
   }
   return total;
 }
