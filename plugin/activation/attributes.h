@@ -1,48 +1,32 @@
-// The gates. Each row gives a GLU, a packed GLU, and an activation of Linear and the MLPs.
+// Reads a node's activation. Every family with an activation in its epilogue uses this.
 #pragma once
 
-#include "host/op.h"
 #include "host/options.h"
+#include "kernels/activations.h"
 
 namespace glufuse {
 
-struct GateDefinition {
-  const char* name;
-  Gate gate;
-  size_t scratch_per_element;  // of a 16-bit tile, in bytes, as the workspace model counts it
-};
-
-constexpr GateDefinition kGates[] = {
-    {"SwiGLU", Gate::kSwish, 12},      {"ClampedSwiGLU", Gate::kClampedSwish, 12},
-    {"ReGLU", Gate::kRelu, 12},        {"GeGLU", Gate::kGelu, 8},
-    {"TanhGeGLU", Gate::kTanhGelu, 8},
-};
-
-inline Activation ReadActivation(Gate gate, const Attributes& attributes) {
-  Activation activation;
-  activation.gate = gate;
-  if (gate == Gate::kGelu) RejectOption(attributes, Effect::kApproximateGelu);
-  if (gate == Gate::kSwish || gate == Gate::kClampedSwish) {
-    activation.alpha = attributes.Scalar("alpha");
-  }
-  if (gate == Gate::kClampedSwish) {
-    activation.gate_max = attributes.Scalar("gate_max");
-    activation.value_min = attributes.Scalar("value_min");
-    activation.value_max = attributes.Scalar("value_max");
-    activation.value_offset = attributes.Scalar("value_offset");
+// Reads the parameters of this kind of activation.
+inline Activation ReadActivation(ActivationKind kind, const Attributes& attributes) {
+  const ActivationInfo& info = kActivations[size_t(kind)];
+  if (info.is_exact_gelu) RejectOption(attributes, Effect::kApproximateGelu);
+  Activation activation{kind};
+  for (size_t i = 0; i < kMaxActivationParams && info.parameters[i]; ++i) {
+    activation.params[i] = attributes.Scalar(info.parameters[i]);
   }
   return activation;
 }
 
-// The one that attribute `activation` names. A clamped gate needs a value.
-inline Activation ReadChosenActivation(const Attributes& attributes, bool has_value) {
-  const double code = attributes.Values("activation", Type::kInt64, 1)[0];
-  if (code == double(Gate::kNone)) return {};
-  for (const GateDefinition& row : kGates) {
-    const bool fits = has_value || row.gate != Gate::kClampedSwish;
-    if (fits && code == double(row.gate)) return ReadActivation(row.gate, attributes);
+// Reads the activation that the attribute `activation` names. `has_value` says whether the node
+// multiplies it by a value, as a GLU does.
+inline Activation ReadNamedActivation(const Attributes& attributes, bool has_value) {
+  std::vector<std::string> names;
+  for (const ActivationInfo& info : kActivations) names.push_back(info.name);
+  const size_t row = attributes.OneOf("activation", names);
+  if (kActivations[row].needs_value && !has_value) {
+    Fail("attribute 'activation' is " + names[row] + ", which only a gated op can have");
   }
-  Fail("attribute 'activation' names none that this op has");
+  return ReadActivation(ActivationKind(row), attributes);
 }
 
 }  // namespace glufuse

@@ -1,17 +1,22 @@
 // The elementwise ops: Swish, the GLUs with two inputs, and the GLUs with one packed input.
 #include "activation/attributes.h"
 #include "host/operands.h"
+#include "host/registry.h"
 #include "host/workers.h"
+#include "kernels/activation/table.h"
 
 namespace glufuse {
+
+GLUFUSE_DECLARE_KERNELS(ActivationKernels, activation)
+
 namespace {
 
 class Swish : public Kernel {
  public:
   Swish(const Attributes& attributes, const InstructionSet& set)
-      : kernels_(*set.floats),
+      : kernels_(ActivationKernelsFor(set)),
         plan_(attributes),
-        activation_(ReadActivation(Gate::kSwish, attributes)) {}
+        activation_(ReadActivation(ActivationKind::kSwish, attributes)) {}
 
   void Run(Context& context) const override {
     const Tensor x = context.Input(0);
@@ -24,27 +29,28 @@ class Swish : public Kernel {
   }
 
  private:
-  const FloatKernels& kernels_;
+  const ActivationKernels& kernels_;
   Plan plan_;
   Activation activation_;
 };
 
 class Glu : public Kernel {
  public:
-  Glu(const GateDefinition& gate, Type type, const Attributes& attributes,
-      const InstructionSet& set)
-      : kernels_(*set.floats),
+  Glu(ActivationKind kind, const Attributes& attributes, const InstructionSet& set)
+      : kernels_(ActivationKernelsFor(set)),
         plan_(attributes),
-        activation_(ReadActivation(gate.gate, attributes)),
-        type_(type) {
-    if (type != Type::kFloat32) plan_.RequireWorkspace(plan_.tile * gate.scratch_per_element);
+        activation_(ReadActivation(kind, attributes)),
+        type_(attributes.InputTypes()[0]) {
+    if (type_ == Type::kFloat32) return;
+    plan_.RequireWorkspace(plan_.tile * kActivations[size_t(kind)].scratch_per_element);
   }
 
   void Run(Context& context) const override {
     const Tensor gate = context.Input(0), value = context.Input(1);
     // ReLU on float32 needs no exponential and no conversion, so three of its elements count as one
     // when the work is divided.
-    const size_t group = activation_.gate == Gate::kRelu && type_ == Type::kFloat32 ? 3 : 1;
+    const size_t group =
+        activation_.kind == ActivationKind::kRelu && type_ == Type::kFloat32 ? 3 : 1;
     Compute(context, Operands::Broadcast(gate.shape, value.shape), gate.data, value.data, group);
   }
 
@@ -68,7 +74,7 @@ class Glu : public Kernel {
   }
 
  private:
-  const FloatKernels& kernels_;
+  const ActivationKernels& kernels_;
   Plan plan_;
   Activation activation_;
   Type type_;
@@ -76,9 +82,8 @@ class Glu : public Kernel {
 
 class PackedGlu : public Glu {
  public:
-  PackedGlu(const GateDefinition& gate, Type type, const Attributes& attributes,
-            const InstructionSet& set)
-      : Glu(gate, type, attributes, set),
+  PackedGlu(ActivationKind kind, const Attributes& attributes, const InstructionSet& set)
+      : Glu(kind, attributes, set),
         axis_(attributes.Int("axis", INT32_MIN, INT32_MAX)),
         gate_(ReadSlice(attributes, "gate_slice")),
         value_(ReadSlice(attributes, "value_slice")) {}
@@ -102,27 +107,39 @@ class PackedGlu : public Glu {
   Shape gate_, value_;
 };
 
+// Inputs of different shapes may broadcast, so the result's shape is then not certain.
+std::optional<SymbolicShape> GluShape(const ShapeContext& node, size_t) {
+  const SymbolicShape gate = node.InputShape(0);
+  return gate == node.InputShape(1) ? std::optional(gate) : std::nullopt;
+}
+
+std::optional<SymbolicShape> PackedGluShape(const ShapeContext& node, size_t) {
+  SymbolicShape shape = node.InputShape(0);
+  const std::optional<int64_t> attribute = node.FindInt("axis");
+  if (!attribute) return {};
+  const size_t axis = NormalizeAxis(*attribute, shape.sizes);
+  if (shape.sizes[axis] < 0) return {};
+  shape.Set(axis, shape.sizes[axis] / 2);
+  return shape;
+}
+
 }  // namespace
 
-void AddElementwiseOps(std::vector<OpDefinition>& ops) {
-  for (const Type type : kFloatTypes) {
-    ops.push_back(
-        {"Swish", {type}, {type}, OutputShape::kSameAsInputs, {{0, 0}}, Creator<Swish>()});
-    for (const GateDefinition& gate : kGates) {
-      const std::string name = gate.name;
-      ops.push_back({name,
-                     {type, type},
-                     {type},
-                     OutputShape::kSameAsInputs,
-                     {{0, 0}, {1, 0}},
-                     Creator<Glu>(gate, type)});
-      ops.push_back({"Packed" + name,
-                     {type},
-                     {type},
-                     OutputShape::kHalvedAxis,
-                     {},
-                     Creator<PackedGlu>(gate, type)});
-    }
+void RegisterActivation(Registry& registry) {
+  registry.Add("Swish", {.schema = SameFloatSchema(1),
+                         .output_shape = SameShapeAsInput,
+                         .in_place = {{0, 0}},
+                         .create = Creator<Swish>()});
+  for (size_t row = 0; row < std::size(kActivations); ++row) {
+    const std::string name = kActivations[row].glu;
+    if (name.empty()) continue;
+    registry.Add(name, {.schema = SameFloatSchema(2),
+                        .output_shape = GluShape,
+                        .in_place = {{0, 0}, {1, 0}},
+                        .create = Creator<Glu>(ActivationKind(row))});
+    registry.Add("Packed" + name, {.schema = SameFloatSchema(1),
+                                   .output_shape = PackedGluShape,
+                                   .create = Creator<PackedGlu>(ActivationKind(row))});
   }
 }
 

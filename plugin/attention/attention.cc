@@ -1,5 +1,6 @@
 // The Attention op, with or without a cache. Its inputs broadcast as in MatMul.
 #include "attention/driver.h"
+#include "attention/family.h"
 
 namespace glufuse {
 namespace {
@@ -47,29 +48,29 @@ size_t Broadcast(std::initializer_list<size_t> sizes, const char* what) {
 
 class Attention : public Kernel {
  public:
-  Attention(bool has_cache, const Attributes& attributes, const InstructionSet& set)
+  Attention(const Attributes& attributes, const InstructionSet& set)
       : driver_(attributes, set),
-        has_cache_(has_cache),
+        has_cache_(attributes.Int("has_cache", 0, 1)),
         axes_{ReadAxes(attributes, "query_axes"), ReadAxes(attributes, "key_axes"),
               ReadAxes(attributes, "value_axes")},
         output_axes_(ReadAxes(attributes, "output_axes")),
         rank_(output_axes_.size()),
         repeats_(size_t(attributes.Int("repeats", 0, kMaxTile))),
-        causal_(Causal(attributes.Choice("causal", kAtTheEnd))),
+        causal_(Causal(attributes.Int("causal", 0, kAtTheEnd))),
         merges_heads_(attributes.Int("merges_heads", 0, 1)),
         split_{ReadSplit(attributes, "query_shape", rank_),
                ReadSplit(attributes, "key_shape", rank_),
                ReadSplit(attributes, "value_shape", rank_)},
-        has_mask_{attributes.Int("has_bias", 0, 1) == 1, attributes.Choice("has_keep", 1) == 1,
+        has_mask_{attributes.Int("has_bias", 0, 1) == 1, attributes.Int("has_keep", 0, 1) == 1,
                   attributes.Int("has_mask", 0, 1) == 1} {
     for (const Shape& axes : axes_) {
       if (axes.size() != rank_) Fail("the attributes of the axes differ in length");
     }
     if (rank_ == 2 && repeats_ > 1) Fail("tensors of rank 2 have no heads to repeat");
     settings_.scale = attributes.Scalar("scale");
-    settings_.softcap = attributes.Choice("is_capped", 1) ? attributes.Scalar("softcap") : 0;
+    settings_.softcap = attributes.Int("is_capped", 0, 1) ? attributes.Scalar("softcap") : 0;
     settings_.fill = attributes.Scalar("fill");
-    settings_.guard = Guard(attributes.Choice("guard", int(Guard::kHiddenRows)));
+    settings_.guard = Guard(attributes.Int("guard", 0, int(Guard::kHiddenRows)));
   }
 
   void Run(Context& context) const override {
@@ -88,8 +89,8 @@ class Attention : public Kernel {
       problem.value = caches[1].present;
     }
     if (problem.query.head_dim != problem.key.head_dim)
-      Fail("the queries and keys differ in depth");
-    if (!problem.key.head_dim || !problem.value.head_dim) Fail("the heads have no depth");
+      Fail("the queries and keys differ in head_dim");
+    if (!problem.key.head_dim || !problem.value.head_dim) Fail("head_dim is 0");
     ResolveSizes(context, problem);
     Visibility& visibility = problem.visibility;
     visibility.is_causal = causal_ != kNotCausal;
@@ -194,23 +195,30 @@ class Attention : public Kernel {
   AttentionProblem settings_;
 };
 
+Signature TypesWithCaches(size_t caches, Type cache_type) {
+  constexpr Type kFloat = Type::kFloat32;
+  Signature types = {{kFloat, kFloat, kFloat, kFloat, Type::kBool, kFloat}, {kFloat}};
+  types.inputs.insert(types.inputs.end(), caches, cache_type);
+  types.outputs.insert(types.outputs.end(), caches, cache_type);
+  return types;
+}
+
+Signature NodeTypes(const Attributes& attributes) {
+  return TypesWithCaches(attributes.Int("has_cache", 0, 1) ? 2 : 0,
+                         InputTypeAmong(attributes, kPastKey, {Type::kFloat32, Type::kFloat16}));
+}
+
 }  // namespace
 
-void AddAttentionOps(std::vector<OpDefinition>& ops) {
-  constexpr Type kFloat = Type::kFloat32;
-  const std::vector<Type> inputs = {kFloat, kFloat, kFloat, kFloat, Type::kBool, kFloat};
-  ops.push_back(
-      {"Attention", inputs, {kFloat}, OutputShape::kUnstated, {}, Creator<Attention>(false)});
-  for (const Type cache : {kFloat, Type::kFloat16}) {
-    std::vector<Type> with_cache = inputs;
-    with_cache.resize(kPastValue + 1, cache);
-    ops.push_back({cache == kFloat ? "CachedAttention" : "CachedAttentionHalf",
-                   with_cache,
-                   {kFloat, cache, cache},
-                   OutputShape::kUnstated,
-                   {},
-                   Creator<Attention>(true)});
-  }
+// The inputs before the cache are declared one by one. That costs more than VariadicSchema, but
+// lets the runtime infer the type of the present from that of the past.
+OpDefinition AttentionOp() {
+  const Schema schema = {
+      .signatures = {TypesWithCaches(1, Type::kFloat32), TypesWithCaches(1, Type::kFloat16)},
+      .inputs = Variadic::kSameType,
+      .outputs = Variadic::kSameType,
+  };
+  return {.schema = schema, .node_types = NodeTypes, .create = Creator<Attention>()};
 }
 
 }  // namespace glufuse

@@ -10,9 +10,6 @@
 namespace glufuse {
 namespace {
 
-// In decode there are too few queries to occupy the threads, so the keys are divided into parts.
-// This limits the partial results of all parts together, which lie in the shared workspace.
-constexpr size_t kMaxPartials = 512;
 // Each part starts reading with a cold cache, so there are only as many parts as keep the memory
 // busy.
 constexpr size_t kWantedItems = 16, kMinPartKeys = 4 * kKeyTile;
@@ -46,7 +43,7 @@ void FillAll(Context& context, const AttentionKernels& kernels, const Cache (&ca
 class TaskSplit {
  public:
   TaskSplit(const InstructionSet& set, const AttentionProblem& problem, size_t tile_rows)
-      : set_(set), kernels_(*set.attention), problem_(problem), tile_rows_(tile_rows) {
+      : set_(set), kernels_(AttentionKernelsFor(set)), problem_(problem), tile_rows_(tile_rows) {
     const HeadsView& result = problem.result;
     group_ = std::gcd(result.heads / problem.key.heads, result.heads / problem.value.heads);
     units_ = result.batches * result.heads / group_;
@@ -241,7 +238,7 @@ void AttentionDriver::Run(Context& context, const AttentionProblem& problem,
                           const Cache (*caches)[2]) const {
   const HeadsView& result = problem.result;
   if (!result.batches || !result.heads || !result.positions || !result.head_dim) {
-    if (caches) FillAll(context, *set_.attention, *caches);
+    if (caches) FillAll(context, AttentionKernelsFor(set_), *caches);
     return;
   }
   const size_t rows = std::min(plan_.tile / kAttentionStep * kAttentionStep, kMaxQueryRows);
@@ -251,7 +248,7 @@ void AttentionDriver::Run(Context& context, const AttentionProblem& problem,
     Fail("these heads need a shared_workspace_bytes of " + std::to_string(split.SharedBytes()));
   }
   if (caches && !split.CanFill(*caches)) {
-    FillAll(context, *set_.attention, *caches);
+    FillAll(context, AttentionKernelsFor(set_), *caches);
     caches = nullptr;
   }
   Scratch shared(context, split.SharedBytes());

@@ -6,6 +6,10 @@
 
 namespace glufuse {
 
+// In decode there are too few queries to occupy the threads, so the keys are divided into parts.
+// This limits the partial results of all parts together, which lie in the shared workspace.
+constexpr size_t kMaxPartials = 512;
+
 class AttentionDriver {
  public:
   AttentionDriver(const Attributes& attributes, const InstructionSet& set);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "attention/driver.h"
+#include "attention/family.h"
 #include "host/options.h"
 
 namespace glufuse {
@@ -176,7 +177,7 @@ class GroupQueryAttention : public Kernel {
 
 }  // namespace
 
-void AddGroupQueryOps(std::vector<OpDefinition>& ops) {
+void AddGroupQueryOps(Registry& registry) {
   for (const Type type : {Type::kFloat32, Type::kFloat16}) {
     for (const Variant variant :
          {Variant{false, false}, {false, true}, {true, false}, {true, true}}) {
@@ -187,12 +188,11 @@ void AddGroupQueryOps(std::vector<OpDefinition>& ops) {
       std::vector<Type> inputs(later + kLastKeys, type);
       inputs.insert(inputs.end(), 2, Type::kInt32);
       inputs.insert(inputs.end(), variant.is_rotary ? 2 : 0, type);
-      ops.push_back({name,
-                     inputs,
-                     {type, type, type},
-                     OutputShape::kUnstated,
-                     {{later + kPastKey, 1}, {later + kPastValue, 2}},
-                     Creator<GroupQueryAttention>(variant)});
+      const Signature types = {inputs, {type, type, type}};
+      registry.Add(name, {.schema = VariadicSchema({type, Type::kInt32}, type),
+                          .node_types = [=](const Attributes&) { return types; },
+                          .in_place = {{later + kPastKey, 1}, {later + kPastValue, 2}},
+                          .create = Creator<GroupQueryAttention>(variant)});
     }
   }
 }

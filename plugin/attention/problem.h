@@ -5,8 +5,11 @@
 
 #include "host/host.h"
 #include "kernels/attention/table.h"
+#include "kernels/dispatch.h"
 
 namespace glufuse {
+
+GLUFUSE_DECLARE_KERNELS(AttentionKernels, attention)
 
 struct Span {
   size_t begin, end;

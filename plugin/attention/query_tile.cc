@@ -94,7 +94,7 @@ Layout QueryTile::LayoutFor(const AttentionKernels& kernels, const AttentionProb
 QueryTile::QueryTile(const InstructionSet& set, const AttentionProblem& problem,
                      const QueryRows& rows, Layout layout, float* scratch, bool keeps_keys,
                      bool has_all_keys)
-    : kernels_(*set.attention),
+    : kernels_(AttentionKernelsFor(set)),
       multiply_(set.floats->dense.multiply),
       problem_(problem),
       layout_(layout),

@@ -1,15 +1,13 @@
 // A convolution of channels-last images, with its bias, activation and residual.
-#include <cmath>
-
+#include "activation/attributes.h"
 #include "conv/convolvers.h"
-#include "host/op.h"
+#include "conv/family.h"
 #include "host/operands.h"
 
 namespace glufuse {
 namespace {
 
 enum Input : size_t { kWeights, kScales, kBias, kGate, kResidual, kFirstImage };
-constexpr int64_t kMaxUpsampling = 1024;
 
 // The channels of an input that are read, given as the start and end of a Slice.
 class ChannelRange {
@@ -36,30 +34,27 @@ class ChannelRange {
   size_t begin_, end_;
 };
 
-Bend ReadBend(const Attributes& attributes) {
-  const Curve activate = Curve(attributes.Choice("activation", int(Curve::kSigmoid)));
-  if (activate == Curve::kClip)
-    return {activate, 0, attributes.Scalar("low"), attributes.Scalar("high")};
-  return {activate, attributes.Scalar("alpha"), activate == Curve::kRelu ? 0 : -INFINITY, INFINITY};
+size_t ReadImageCount(const Attributes& attributes) {
+  return size_t(attributes.Int("images", 1, kMaxImages));
 }
 
 class ConvolutionKernel : public Kernel {
  public:
-  ConvolutionKernel(size_t images, const Attributes& attributes, const InstructionSet& set)
+  ConvolutionKernel(const Attributes& attributes, const InstructionSet& set)
       : set_(set),
-        window_(Window::Read(attributes)),
-        bend_(ReadBend(attributes)),
+        window_(Window::Read(attributes,
+                             Padding(attributes.Int("padding", 0, int(Padding::kSameLower))))),
+        activation_(ReadNamedActivation(attributes, /*has_value=*/false)),
         groups_(size_t(attributes.Int("group", 1, kMaxTile))),
-        is_gated_(attributes.Choice("is_gated", 1)),
-        adds_residual_(attributes.Choice("adds_residual", 1)),
+        is_gated_(attributes.Int("is_gated", 0, 1)),
+        adds_residual_(attributes.Int("adds_residual", 0, 1)),
         residual_range_(attributes, "residual_channels") {
     const Plan plan(attributes);
     const int64_t shared = attributes.Int("shared_workspace_bytes", 0, int64_t{1} << 46);
     limits_ = {plan.tile, plan.workspace_bytes, size_t(shared)};
-    for (size_t i = 0; i < images; ++i) {
+    for (size_t i = 0, images = ReadImageCount(attributes); i < images; ++i) {
       const std::string end = "_" + std::to_string(i);
-      const int64_t upsampling = attributes.Choice("upsampling" + end, kMaxUpsampling);
-      if (upsampling == 0) Fail("attribute 'upsampling" + end + "' is out of range");
+      const int64_t upsampling = attributes.Int("upsampling" + end, 1, kMaxUpsampling);
       sources_.push_back({ChannelRange(attributes, "channels" + end), size_t(upsampling)});
     }
     make_ = Choose(attributes.Int("winograd", 0, 1));
@@ -76,7 +71,7 @@ class ConvolutionKernel : public Kernel {
     Convolution convolution = ReadImage(context, prepared.channels);
     convolution.out_channels = prepared.out_channels;
     convolution.bias = prepared.bias.data();
-    convolution.bend = bend_;
+    convolution.activation = activation_;
     const Window& window = convolution.window;
     const Shape shape = {int64_t(convolution.batches), int64_t(window.y.output),
                          int64_t(window.x.output), int64_t(prepared.out_channels)};
@@ -183,7 +178,7 @@ class ConvolutionKernel : public Kernel {
 
   const InstructionSet& set_;
   Window window_;
-  Bend bend_;
+  Activation activation_;
   size_t groups_;
   bool is_gated_, adds_residual_;
   ChannelRange residual_range_;
@@ -193,17 +188,16 @@ class ConvolutionKernel : public Kernel {
   std::optional<Prepared> prepared_;  // Empty if a run can override the weights.
 };
 
+Signature NodeTypes(const Attributes& attributes) {
+  return {std::vector(kFirstImage + ReadImageCount(attributes), Type::kFloat32), {Type::kFloat32}};
+}
+
 }  // namespace
 
-void AddConvolutionOps(std::vector<OpDefinition>& ops) {
-  for (size_t images = 1; images <= kMaxImages; ++images) {
-    ops.push_back({images == 1 ? "Convolution" : "Convolution" + std::to_string(images),
-                   std::vector(kFirstImage + images, Type::kFloat32),
-                   {Type::kFloat32},
-                   OutputShape::kUnstated,
-                   {},
-                   Creator<ConvolutionKernel>(images)});
-  }
+OpDefinition ConvolutionOp() {
+  return {.schema = VariadicSchema({Type::kFloat32}, Type::kFloat32),
+          .node_types = NodeTypes,
+          .create = Creator<ConvolutionKernel>()};
 }
 
 }  // namespace glufuse

@@ -6,6 +6,12 @@
 
 namespace glufuse {
 
+// Up to this many output pixels, the time goes into reading the weights, of which Winograd's method
+// has four times as many. So the direct method is used.
+constexpr size_t kFewPixels = 25;
+// A task of Winograd's method takes at most this many tiles at a time, whatever the plan allows.
+constexpr size_t kMaxBlockTiles = 64;
+
 struct ConvLimits {
   size_t pixels, worker_bytes, shared_bytes;
 };

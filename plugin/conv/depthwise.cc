@@ -7,7 +7,7 @@ namespace {
 class Depthwise final : public Convolver {
  public:
   Depthwise(const Filters& filters, const InstructionSet& set)
-      : kernels_(*set.conv),
+      : kernels_(ConvKernelsFor(set)),
         tap_floats_(RoundUp(filters.out_channels, kLineFloats) | kLineFloats),
         weights_(filters.area * tap_floats_) {
     for (size_t channel = 0; channel < filters.out_channels; ++channel) {
@@ -48,7 +48,7 @@ class Depthwise final : public Convolver {
         const WindowLine windows = LineAt(convolution, line);
         slide(windows);
         kernels_.finish(
-            convolution.bend,
+            convolution.activation,
             convolution.EpilogueAt({windows.out, windows.channels}, line * windows.pixels,
                                    windows.pixels, 0, windows.channels));
       }
@@ -87,7 +87,7 @@ class Depthwise final : public Convolver {
       const size_t tap = windows.rows ? run.rows.begin * side + run.columns.begin : 0;
       windows.weights = WeightsAt(side, tap, channel);
       kernels_.depthwise(windows);
-      kernels_.finish(convolution.bend,
+      kernels_.finish(convolution.activation,
                       convolution.EpilogueAt({windows.out, windows.out_stride}, run.pixel,
                                              windows.pixels, channel, windows.channels));
     };

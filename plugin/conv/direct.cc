@@ -14,7 +14,7 @@ class ToPixels final : public Epilogue {
   void Finish(const OutputTile& tile, float* sums, const float*) const override {
     const size_t channel = tile.panel * kPanelColumns;
     const size_t channels = std::min(kPanelColumns, convolution_.out_channels - channel);
-    kernels_.finish(convolution_.bend,
+    kernels_.finish(convolution_.activation,
                     convolution_.EpilogueAt({sums, kPanelColumns}, first_pixel_ + tile.row,
                                             tile.rows, channel, channels));
   }
@@ -28,8 +28,8 @@ class ToPixels final : public Epilogue {
 }  // namespace
 
 Direct::Direct(const Filters& filters, const ConvLimits& limits, const InstructionSet& set)
-    : kernels_(*set.conv),
-      encoding_(set),
+    : kernels_(ConvKernelsFor(set)),
+      encoding_(Float32Rows(set)),
       limits_{limits.pixels, limits.worker_bytes},
       K_(filters.area * filters.channels),
       padded_K_(RoundUp(K_, kKStep)),
@@ -97,7 +97,7 @@ void Direct::RunRectangle(const Convolution& convolution, const Rectangle& part,
         {scratch, kPanelColumns, part.width * kPanelColumns}, part.first_pixel, part.width,
         panel * kPanelColumns, product.columns);
     pixel_epilogue.lines = part.height;
-    kernels_.finish(convolution.bend, pixel_epilogue);
+    kernels_.finish(convolution.activation, pixel_epilogue);
   }
 }
 

@@ -1,6 +1,6 @@
 // Pools on channels-last images.
 #include "conv/channelwise.h"
-#include "host/op.h"
+#include "conv/family.h"
 
 namespace glufuse {
 namespace {
@@ -10,9 +10,10 @@ enum class Pool { kMaximum, kAverage, kGlobalAverage };
 class Pooling : public Kernel {
  public:
   Pooling(Pool pool, const Attributes& attributes, const InstructionSet& set)
-      : kernels_(*set.conv), plan_(attributes), pool_(pool) {
+      : kernels_(ConvKernelsFor(set)), plan_(attributes), pool_(pool) {
     if (pool == Pool::kGlobalAverage) return;
-    window_ = Window::Read(attributes);
+    window_ =
+        Window::Read(attributes, Padding(attributes.Choice("padding", int(Padding::kSameLower))));
     counts_padding_ = pool == Pool::kAverage && attributes.Int("count_include_pad", 0, 1);
     for (const Axis& axis : {window_.y, window_.x}) {
       if (axis.dilation > 1 || window_.padding != Padding::kStated) {
@@ -90,17 +91,13 @@ class Pooling : public Kernel {
 
 }  // namespace
 
-void AddPoolingOps(std::vector<OpDefinition>& ops) {
+void AddPoolingOps(Registry& registry) {
+  const Signature types = {{Type::kFloat32}, {Type::kFloat32}};
   const std::pair<const char*, Pool> pools[] = {{"MaxPooling", Pool::kMaximum},
                                                 {"AveragePooling", Pool::kAverage},
                                                 {"GlobalAveragePooling", Pool::kGlobalAverage}};
   for (const auto& [name, pool] : pools) {
-    ops.push_back({name,
-                   {Type::kFloat32},
-                   {Type::kFloat32},
-                   OutputShape::kUnstated,
-                   {},
-                   Creator<Pooling>(pool)});
+    registry.Add(name, {.schema = {.signatures = {types}}, .create = Creator<Pooling>(pool)});
   }
 }
 

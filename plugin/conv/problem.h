@@ -4,12 +4,16 @@
 #include <memory>
 
 #include "conv/window.h"
+#include "kernels/activations.h"
 #include "kernels/conv/table.h"
 #include "kernels/dispatch.h"
 
 namespace glufuse {
 
+GLUFUSE_DECLARE_KERNELS(ConvKernels, conv)
+
 constexpr size_t kMaxImages = 8;
+constexpr int64_t kMaxUpsampling = 1024;
 constexpr size_t kLineFloats = kCacheLine / sizeof(float);
 
 // Some channels of a tensor, with each pixel repeated `upsampling` times along both sides.
@@ -50,7 +54,7 @@ struct Convolution {
   Window window;
   size_t out_channels = 0;  // N, in terms of a matrix product.
   const float* bias = nullptr;
-  Bend bend = {};
+  Activation activation;
   ImageSlice residual;  // It has no data, or else as many pixels as the output.
   float* out = nullptr;
 };

@@ -3,9 +3,6 @@
 namespace glufuse {
 namespace {
 
-// With this limit, no product of a window's side and an image's size can overflow.
-constexpr int64_t kMaxSide = 1024;
-
 Shape ReadSides(const Attributes& attributes, const std::string& name, size_t count, int64_t min) {
   const Shape sides = attributes.FindInts(name).value_or(Shape{});
   const auto is_valid = [=](int64_t side) { return side >= min && side <= kMaxSide; };
@@ -53,7 +50,7 @@ size_t Axis::EndOfRun(size_t window) const {
   return window >= whole.begin && window < whole.end ? whole.end : window + 1;
 }
 
-Window Window::Read(const Attributes& attributes) {
+Window Window::Read(const Attributes& attributes, Padding padding) {
   const Shape kernel = ReadSides(attributes, "kernel_shape", 2, 1);
   const Shape strides = ReadSides(attributes, "strides", 2, 1);
   const Shape dilations = ReadSides(attributes, "dilations", 2, 1);
@@ -62,7 +59,7 @@ Window Window::Read(const Attributes& attributes) {
     return Axis{size_t(kernel[i]), size_t(strides[i]), size_t(dilations[i]), size_t(pads[i]),
                 size_t(pads[i + 2])};
   };
-  return {axis(0), axis(1), Padding(attributes.Choice("padding", int(Padding::kSameLower)))};
+  return {axis(0), axis(1), padding};
 }
 
 Window Window::On(size_t height, size_t width, Overhang overhang) const {

@@ -7,6 +7,9 @@
 
 namespace glufuse {
 
+// With this limit, no product of a window's side and an image's size can overflow.
+constexpr int64_t kMaxSide = 1024;
+
 // The values are those of a node's attribute `padding`.
 enum class Padding { kStated = 0, kSameUpper = 1, kSameLower = 2 };
 
@@ -51,7 +54,9 @@ struct PixelRun {
 };
 
 struct Window {
-  static Window Read(const Attributes& attributes);
+  // Reads all the window's attributes but `padding`, which convolutions and pools store
+  // differently.
+  static Window Read(const Attributes& attributes, Padding padding);
 
   Window On(size_t height, size_t width, Overhang overhang) const;
   size_t Area() const { return y.kernel * x.kernel; }

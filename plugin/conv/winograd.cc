@@ -17,10 +17,6 @@ namespace {
 // cache sets.
 constexpr size_t kSkew = kCacheLine / sizeof(float);
 constexpr size_t kWantedTasks = 8;
-// Up to this many output pixels, the time goes into reading the weights, of which this method has
-// four times as many. So the direct method is used.
-constexpr size_t kFewPixels = 25;
-constexpr size_t kMaxBlockTiles = 64;
 
 // A tile, given by its first pixel in the output.
 struct Tile {
@@ -42,6 +38,7 @@ class Winograd final : public Convolver {
  public:
   Winograd(const Filters& filters, const ConvLimits& limits, const InstructionSet& set)
       : set_(set),
+        kernels_(ConvKernelsFor(set)),
         filters_(filters),
         direct_limits_{kFewPixels, limits.worker_bytes, limits.shared_bytes},
         K_(RoundUp(filters.channels, kKStep)),
@@ -197,7 +194,7 @@ class Winograd final : public Convolver {
   bool TransformInput(const Convolution& convolution, const Tile& tile, float* points) const {
     const Window& window = convolution.window;
     if (convolution.channels < K_) {
-      set_.conv->copy({nullptr, 0, points + K_ - kKStep, K_, kKStep, kPatchPoints});
+      kernels_.copy({nullptr, 0, points + K_ - kKStep, K_, kKStep, kPatchPoints});
     }
     PatchPixels patch;
     OutlierGuard::FindMiddle(window, tile.top, tile.left, patch);
@@ -215,7 +212,7 @@ class Winograd final : public Convolver {
       }
       patch.channels = image.channels;
       guard_.SetWeights(channel, patch);
-      set_.conv->winograd_input(patch, points + channel, K_, largest);
+      kernels_.winograd_input(patch, points + channel, K_, largest);
       channel += image.channels;
     }
     return guard_.Allows(largest);
@@ -246,16 +243,17 @@ class Winograd final : public Convolver {
     const size_t channel = panel * kPanelColumns;
     const size_t channels = std::min(kPanelColumns, convolution.out_channels - channel);
     alignas(kCacheLine) float pixels[kTileSide * kTileSide * kPanelColumns];
-    set_.conv->winograd_output(sums, point_stride, channels, pixels);
+    kernels_.winograd_output(sums, point_stride, channels, pixels);
     const Rectangle part = RectangleOf(convolution.window, tile);
     PixelEpilogue pixel_epilogue =
         convolution.EpilogueAt({pixels, kPanelColumns, kTileSide * kPanelColumns}, part.first_pixel,
                                part.width, channel, channels);
     pixel_epilogue.lines = part.height;
-    set_.conv->finish(convolution.bend, pixel_epilogue);
+    kernels_.finish(convolution.activation, pixel_epilogue);
   }
 
   const InstructionSet& set_;
+  const ConvKernels& kernels_;
   Filters filters_;
   ConvLimits direct_limits_;
   mutable std::mutex mutex_;

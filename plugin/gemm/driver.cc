@@ -3,13 +3,9 @@
 namespace glufuse {
 namespace {
 
-constexpr size_t kDecodedChunkBytes = kChunkK * kPanelRowBytes;
 // A K block has at most this many chunks. The float32 rows of a full group then take 132 * 6 * 512
 // bytes, or 396 KiB, which fits an L2 cache of 512 KiB.
 constexpr size_t kMaxKBlockChunks = 6;
-// How far ahead a streamed panel is prefetched, in bytes. Nearer, it fights the hardware's own,
-// but for pairs of integers in wide vectors, which were measured to stream a tenth faster so.
-constexpr size_t kStreamDistance = 8192, kWidePairStreamDistance = 3072;
 // A parallel step has at least kMinTasks tasks where its rows and panels allow, and aims for twice
 // that. It has fewer if each would have under kMinTaskWork multiply-adds.
 constexpr size_t kMinTasks = 16, kTasksPerStep = 2 * kMinTasks;
@@ -65,18 +61,18 @@ Rows RowBlock::Read(const Source& source, size_t columns) {
   if (const std::optional<Rows> own = Rows::InPlace(encoding_, source, first_row_, rereads))
     return *own;
   const Rows rows = TakeRows(source.K);
-  const size_t cost = encoding_.rows == RowLayout::kFloat ? CeilDiv(source.K, 2) : source.K;
+  const size_t cost = CeilDiv(source.K, encoding_.values_per_element);
   ForEachRows(cost, [&](size_t begin, size_t end) { rows.Load(source, first_row_, begin, end); });
   return rows;
 }
 
 void RowBlock::Complete(const Rows& rows, size_t K) const {
-  if (encoding_.rows != RowLayout::kInt16) return;
+  if (!encoding_.round_rows) return;
   ForEachRows(K, [&](size_t begin, size_t end) { rows.Round(K, begin, end); });
 }
 
 RowBlock::TaskSplit RowBlock::Divide(size_t matrices, size_t panels, size_t K) const {
-  const size_t tile_rows = encoding_.set.floats->tile_rows;
+  const size_t tile_rows = encoding_.floats->tile_rows;
   const size_t panel_weights = matrices * kPanelColumns * K;
   const size_t work = panels * panel_weights * std::max(rows_, kRowsOfOneRead);
   const bool is_parallel = workers_ && work >= kMinParallelWork;
@@ -138,7 +134,7 @@ void RowBlock::Multiply(const Rows& rows, size_t K, const Job* jobs, size_t coun
   size_t panels = 0;
   for (size_t i = 0; i < count; ++i) panels += jobs[i].panels;
   const TaskSplit split = Divide(jobs[0].count, panels, K);
-  const size_t padded_K = RoundUp(K, encoding_.KStep());
+  const size_t padded_K = RoundUp(K, encoding_.k_step);
 
   // Neighbouring tasks share their rows, so that a thread tends to read the rows that it wrote.
   // With very few rows they share their panels instead, which then take longer to load.
@@ -177,9 +173,7 @@ void RowBlock::Multiply(const Rows& rows, size_t K, const Job* jobs, size_t coun
 // For rows that fit one register tile: reads each panel once, from end to end.
 void RowBlock::Stream(const Task& task, const Job& job) const {
   alignas(kCacheLine) float own[kMaxJobMatrices * kMaxTileRows * kPanelColumns];
-  const bool is_wide = encoding_.set.floats->lanes * sizeof(float) == kCacheLine;
-  const size_t distance =
-      is_wide && encoding_.rows == RowLayout::kInt16 ? kWidePairStreamDistance : kStreamDistance;
+  const size_t distance = encoding_.prefetch_distance;
   for (size_t panel = task.first_panel; panel < task.end_panel; ++panel) {
     float* sums = job.totals ? job.totals + (panel * rows_ + task.row) * kPanelColumns : own;
     for (size_t i = 0; i < job.count; ++i) {
@@ -279,7 +273,7 @@ size_t GemmDriver::AllowedScratchBytes(size_t rows) const {
 // Returns how many rows a task should take through all the steps, with no barrier between them.
 // Returns 0 if the threads should share each step instead.
 size_t GemmDriver::RowsOfATask() const {
-  const size_t tile_rows = encoding_.set.floats->tile_rows;
+  const size_t tile_rows = encoding_.floats->tile_rows;
   const size_t tiles = shape_.rows / tile_rows / kMinTasks;
   // One short tile would not pay for the setup of each panel.
   const size_t min_tiles = kMaxTileRows / tile_rows;

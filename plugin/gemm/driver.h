@@ -8,6 +8,7 @@
 namespace glufuse {
 
 constexpr size_t kPanelRowBytes = kPanelColumns * sizeof(float);
+constexpr size_t kDecodedChunkBytes = kChunkK * kPanelRowBytes;
 // A job has one matrix, or two for the gate and the value of a GLU.
 constexpr size_t kMaxJobMatrices = 2;
 

@@ -45,10 +45,10 @@ void ToOutput::Prefetch(const OutputTile& tile) const {
 }
 
 void ToOutput::Finish(const OutputTile& tile, float* sums, const float*) const {
-  const FloatKernels& kernels = *matrix_->encoding->set.floats;
+  const FloatKernels& kernels = *matrix_->encoding->floats;
   const PanelAffine own(*matrix_, tile.panel);
   Affine affine = own;
-  if (activation_.gate != Gate::kNone) {
+  if (activation_.kind != ActivationKind::kNone) {
     kernels.activate(activation_, sums, affine, nullptr, {}, tile.rows, sums, kPanelColumns);
     affine = {1, kNoBias};
   }
@@ -58,9 +58,8 @@ void ToOutput::Finish(const OutputTile& tile, float* sums, const float*) const {
 }
 
 void ToOutput::DescribeDestination(const OutputTile& tile, Destination& to) const {
-  const bool is_plain = activation_.gate == Gate::kNone && output_.type == Type::kFloat32;
-  if (!is_plain || matrix_->encoding->int8() || matrix_->Columns(tile.panel) < kPanelColumns)
-    return;
+  const bool is_plain = activation_.kind == ActivationKind::kNone && output_.type == Type::kFloat32;
+  if (!is_plain || matrix_->encoding->int8 || matrix_->Columns(tile.panel) < kPanelColumns) return;
   const Output output = At(tile);
   to = {static_cast<float*>(output.data), output.residual, matrix_->N,
         PanelAffine(*matrix_, tile.panel)};
@@ -68,17 +67,17 @@ void ToOutput::DescribeDestination(const OutputTile& tile, Destination& to) cons
 
 void ToRows::Prefetch(const OutputTile& tile) const {
   const RowEncoding& encoding = *gate_.encoding;
-  const size_t k = KOf(tile), size = encoding.int8() ? 1 : sizeof(float);
+  const size_t k = KOf(tile), size = encoding.value_bytes;
   PrefetchRows<true>(Offset(rows_.At(k, tile.row), k % kChunkK * size), kPanelColumns * size,
-                     encoding.ChunkBytes(), tile.rows);
+                     encoding.chunk_bytes, tile.rows);
 }
 
 void ToRows::Finish(const OutputTile& tile, float* sums, const float* values) const {
   const PanelAffine gate(gate_, tile.panel), value(value_ ? *value_ : gate_, tile.panel);
   const size_t columns = gate_.Columns(tile.panel);
   rows_.StoreGroup(KOf(tile), tile.row, tile.rows, sums, [&](float* out, size_t stride) {
-    gate_.encoding->set.floats->activate(activation_, sums, gate, values, value, tile.rows, out,
-                                         stride);
+    gate_.encoding->floats->activate(activation_, sums, gate, values, value, tile.rows, out,
+                                     stride);
     // An infinite input would turn the padding's zero weights into NaN.
     for (size_t row = 0; row < tile.rows && columns < kPanelColumns; ++row) {
       std::fill(out + row * stride + columns, out + row * stride + kPanelColumns, 0.0f);

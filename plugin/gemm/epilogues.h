@@ -4,6 +4,7 @@
 
 #include "gemm/matrix.h"
 #include "gemm/rows.h"
+#include "kernels/activations.h"
 
 namespace glufuse {
 

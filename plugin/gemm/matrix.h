@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "gemm/formats.h"
+#include "gemm/row_encodings.h"
 
 namespace glufuse {
 
@@ -14,7 +14,7 @@ struct Matrix {
   static Matrix OfFloats(const RowEncoding& encoding, const float* panels, size_t K, size_t N) {
     Matrix matrix = {};
     matrix.encoding = &encoding;
-    matrix.multiply = encoding.set.floats->dense.multiply;
+    matrix.multiply = encoding.floats->dense.multiply;
     matrix.K = K;
     matrix.N = N;
     matrix.type = Type::kFloat32;
@@ -42,8 +42,8 @@ struct Matrix {
   size_t WeightBytes() const { return Panels() * K * bytes_per_k; }
 
   const RowEncoding* encoding;
-  const Format* format;
   Microkernel multiply;
+  decltype(Decoder::read_column) read_column;
   size_t K, N, block_size;
   Type type;  // The type of its weights or, if those are quantized, of its scales.
   const void* parts[kMaxParts];

@@ -8,7 +8,7 @@ namespace glufuse {
 std::optional<Rows> Rows::InPlace(const RowEncoding& encoding, const Source& source, size_t first,
                                   bool rereads) {
   const bool is_plain = source.type == Type::kFloat32 && !source.normalization.weights;
-  if (!is_plain || encoding.rows != RowLayout::kFloat || source.K % kKStep) return {};
+  if (!is_plain || !encoding.reads_in_place || source.K % kKStep) return {};
   if (Collide(source.K) && rereads) return {};
   return Plain(encoding, static_cast<const float*>(source.data) + first * source.K, source.K);
 }
@@ -17,7 +17,7 @@ void Rows::Load(const Source& source, size_t skipped, size_t begin, size_t end) 
   // Four rows of 2,048 floats fill an L1 cache of 32 KiB. So typical rows are still there when they
   // are copied, after their sum of squares.
   constexpr size_t kRowsAtOnce = 4;
-  const FloatKernels& kernels = *encoding_.set.floats;
+  const FloatKernels& kernels = *encoding_.floats;
   const size_t K = source.K, size = SizeOf(source.type);
   const auto [weights, epsilon] = source.normalization;
   for (size_t row = begin; row < end; row += kRowsAtOnce) {
@@ -30,7 +30,7 @@ void Rows::Load(const Source& source, size_t skipped, size_t begin, size_t end) 
     }
     for (size_t k = 0; k < K; k += kChunkK) {
       alignas(kCacheLine) FloatChunk staged[kRowsAtOnce];
-      const bool is_staged = encoding_.int8();
+      const bool is_staged = encoding_.int8;
       const size_t count = std::min(kChunkK, K - k);
       kernels.copy_rows({source.type, Offset(first, k * size), K, rows, count, factors,
                          weights ? weights + k : nullptr},
@@ -39,14 +39,14 @@ void Rows::Load(const Source& source, size_t skipped, size_t begin, size_t end) 
         Quantize(staged[0].values + done, kChunkK, k + done, row, rows);
       }
     }
-    if (encoding_.rows == RowLayout::kInt16) Round(K, row, row + rows);
+    if (encoding_.round_rows) Round(K, row, row + rows);
   }
 }
 
 void Rows::Round(size_t K, size_t begin, size_t end) const {
   for (size_t k = 0; k < K; k += kChunkK) {
-    encoding_.set.integers->round_rows(static_cast<FloatChunk*>(At(k, begin)), end - begin,
-                                       std::min(kChunkK, K - k));
+    encoding_.round_rows(static_cast<FloatChunk*>(At(k, begin)), end - begin,
+                         std::min(kChunkK, K - k));
   }
 }
 

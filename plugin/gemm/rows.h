@@ -1,7 +1,7 @@
 // The left operand of a product. Its rows are encoded once for all the products that read them.
 #pragma once
 
-#include "gemm/formats.h"
+#include "gemm/row_encodings.h"
 
 namespace glufuse {
 
@@ -22,7 +22,7 @@ class Rows {
  public:
   // `memory` must hold encoding.RowBytes(K) for each row.
   Rows(const RowEncoding& encoding, void* memory, size_t count)
-      : Rows(encoding, memory, encoding.ChunkBytes(), count * encoding.ChunkBytes()) {}
+      : Rows(encoding, memory, encoding.chunk_bytes, count * encoding.chunk_bytes) {}
 
   // Returns the source's own rows from `first` on, if the products can read them in place and a
   // copy would not pay. `rereads` says that several rows will be multiplied by several panels.
@@ -54,7 +54,7 @@ class Rows {
   template <class Fill>
   void StoreGroup(size_t k, size_t row, size_t rows, float* staging, Fill fill) const {
     static_assert(kGroupSize == kPanelColumns);
-    if (!encoding_.int8()) {
+    if (!encoding_.int8) {
       return fill(static_cast<float*>(At(k, row)) + k % kChunkK, kChunkK);
     }
     fill(staging, kPanelColumns);
@@ -73,7 +73,7 @@ class Rows {
         chunk_stride_(chunk_stride) {}
 
   void Quantize(const float* values, size_t stride, size_t k, size_t row, size_t rows) const {
-    encoding_.int8()->quantize(values, stride, rows, At(k, row), k % kChunkK);
+    encoding_.int8->quantize(values, stride, rows, At(k, row), k % kChunkK);
   }
 
   const RowEncoding& encoding_;

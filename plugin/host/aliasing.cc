@@ -24,8 +24,9 @@ struct Buffer {
 // Of two buffers that overlap, the one that the kernel asks for later is replaced by a temporary.
 class UnaliasedContext final : public Context {
  public:
-  UnaliasedContext(const OpDefinition& op, Context& host) : op_(op), host_(host) {
-    buffers_.reserve(op.inputs.size() + op.outputs.size());
+  UnaliasedContext(const OpDefinition& op, const Signature& types, Context& host)
+      : op_(op), types_(types), host_(host) {
+    buffers_.reserve(types.inputs.size() + types.outputs.size());
   }
 
   Tensor Input(size_t index) override {
@@ -39,7 +40,7 @@ class UnaliasedContext final : public Context {
 
   void* Output(const Shape& shape, size_t index) override {
     void* data = host_.Output(shape, index);
-    const size_t bytes = ElementCount(shape) * SizeOf(op_.outputs[index]);
+    const size_t bytes = ElementCount(shape) * SizeOf(types_.outputs[index]);
     if (TryUse({true, index, reinterpret_cast<uintptr_t>(data), bytes})) return data;
     pending_.push_back({Temporary(bytes), data, bytes});
     return pending_.back().from;
@@ -84,6 +85,7 @@ class UnaliasedContext final : public Context {
   void* Temporary(size_t bytes) { return temporaries_.emplace_back(host_, bytes).floats(); }
 
   const OpDefinition& op_;
+  const Signature& types_;
   Context& host_;
   std::vector<Buffer> buffers_;
   std::vector<Copy> pending_;
@@ -92,8 +94,9 @@ class UnaliasedContext final : public Context {
 
 }  // namespace
 
-void RunWithoutAliasing(const OpDefinition& op, const Kernel& kernel, Context& context) {
-  UnaliasedContext unaliased(op, context);
+void RunWithoutAliasing(const OpDefinition& op, const Signature& types, const Kernel& kernel,
+                        Context& context) {
+  UnaliasedContext unaliased(op, types, context);
   kernel.Run(unaliased);
   unaliased.CopyResults();
 }

@@ -7,6 +7,7 @@
 namespace glufuse {
 
 // Runs the kernel on outputs that overlap no input, except as the op allows.
-void RunWithoutAliasing(const OpDefinition& op, const Kernel& kernel, Context& context);
+void RunWithoutAliasing(const OpDefinition& op, const Signature& types, const Kernel& kernel,
+                        Context& context);
 
 }  // namespace glufuse

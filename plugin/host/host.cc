@@ -15,6 +15,14 @@ int64_t Attributes::Int(const std::string& name, int64_t min, int64_t max) const
   return *value;
 }
 
+size_t Attributes::OneOf(const std::string& name, const std::vector<std::string>& choices) const {
+  const auto found = std::find(choices.begin(), choices.end(), FindString(name));
+  if (found != choices.end()) return size_t(found - choices.begin());
+  std::string text;
+  for (const std::string& choice : choices) text += (text.empty() ? "" : ", ") + choice;
+  Fail("attribute '" + name + "' must be one of the strings " + text);
+}
+
 std::vector<double> Attributes::Values(const std::string& name, Type type, size_t count) const {
   const std::optional<std::vector<double>> values = FindTensor(name, type);
   if (!values || values->size() != count ||
@@ -51,6 +59,17 @@ std::string Describe(const Shape& shape) {
   std::string text;
   for (const int64_t size : shape) text += (text.empty() ? "" : ",") + std::to_string(size);
   return "[" + text + "]";
+}
+
+std::string Describe(Type type) {
+  constexpr std::pair<Type, const char*> kNames[] = {
+      {Type::kFloat32, "float32"}, {Type::kFloat16, "float16"}, {Type::kBfloat16, "bfloat16"},
+      {Type::kUint8, "uint8"},     {Type::kInt16, "int16"},     {Type::kInt32, "int32"},
+      {Type::kInt64, "int64"},     {Type::kBool, "bool"}};
+  for (const auto& [known, name] : kNames) {
+    if (type == known) return name;
+  }
+  return "of ONNX type " + std::to_string(int(type));
 }
 
 }  // namespace glufuse

@@ -25,20 +25,27 @@ class Attributes {
   virtual ~Attributes() = default;
   virtual std::optional<int64_t> FindInt(const std::string& name) const = 0;
   virtual std::optional<float> FindFloat(const std::string& name) const = 0;
+  virtual std::optional<std::string> FindString(const std::string& name) const = 0;
   // Reads a list of at most eight integers.
   virtual std::optional<Shape> FindInts(const std::string& name) const = 0;
   // Reads a tensor attribute, if it has this type and at most eight elements.
   virtual std::optional<std::vector<double>> FindTensor(const std::string& name,
                                                         Type type) const = 0;
+  virtual const std::vector<Type>& InputTypes() const = 0;
   // Returns an input if it is a constant that no run can override.
   virtual std::optional<Tensor> ConstantInput(size_t index) const = 0;
   // Returns a configuration entry of the session, if it is set and the runtime can tell us.
   virtual std::optional<std::string> SessionOption(const char* name) const = 0;
 
-  int64_t Int(const std::string& name, int64_t min, int64_t max) const;
+  // The functions below fail with the attribute's name if it is missing or not as required.
+  virtual int64_t Int(const std::string& name, int64_t min, int64_t max) const;
+  // Returns the index of a string attribute's value among `choices`.
+  size_t OneOf(const std::string& name, const std::vector<std::string>& choices) const;
+  // Reads a float32 or int64 tensor of `count` elements.
   std::vector<double> Values(const std::string& name, Type type, size_t count) const;
   // Reads an int64 scalar tensor that must be from 0 to `max`.
   int64_t Choice(const std::string& name, int64_t max) const;
+  // Reads a float32 scalar tensor.
   float Scalar(const std::string& name) const { return float(Values(name, Type::kFloat32, 1)[0]); }
 };
 
@@ -70,6 +77,7 @@ class Context {
 size_t ElementCount(const Shape& shape, size_t first_axis = 0, size_t end_axis = SIZE_MAX);
 size_t NormalizeAxis(int64_t axis, const Shape& shape);
 std::string Describe(const Shape& shape);
+std::string Describe(Type type);
 
 [[noreturn]] inline void Fail(const std::string& cause) { throw std::invalid_argument(cause); }
 

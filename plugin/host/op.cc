@@ -4,24 +4,52 @@
 
 namespace glufuse {
 
-const std::vector<OpDefinition>& AllOps() {
-  // Never destroyed: sessions may outlive this library's static destructors.
-  static const auto& all = *new std::vector<OpDefinition>([] {
-    std::vector<OpDefinition> ops;
-    AddElementwiseOps(ops);
-    AddLinearOps(ops);
-    AddMlpOps(ops);
-    AddMlpAliases(ops);
-    AddEmbeddingOps(ops);
-    AddAttentionOps(ops);
-    AddGroupQueryOps(ops);
-    AddConvolutionOps(ops);
-    AddPoolingOps(ops);
-    AddCumSumOps(ops);
-    AddXorSumOps(ops);
-    return ops;
-  }());
-  return all;
+Schema VariadicSchema(const std::vector<Type>& input_types, Type output_type) {
+  Schema schema{{}, Variadic::kMixedTypes, Variadic::kSameType};
+  for (const Type type : input_types) schema.signatures.push_back({{type}, {output_type}});
+  return schema;
+}
+
+Schema SameFloatSchema(size_t inputs) {
+  Schema schema;
+  for (const Type type : FloatTypes()) {
+    schema.signatures.push_back({std::vector(inputs, type), {type}});
+  }
+  return schema;
+}
+
+void RequireTypes(const std::vector<Type>& actual, const std::vector<Type>& expected,
+                  const std::string& what) {
+  if (actual.size() != expected.size()) {
+    Fail("the number of " + what + "s is " + std::to_string(actual.size()) + ", but must be " +
+         std::to_string(expected.size()));
+  }
+  for (size_t i = 0; i < actual.size(); ++i) {
+    if (actual[i] == expected[i]) continue;
+    Fail(what + " " + std::to_string(i) + " is " + Describe(actual[i]) + ", but must be " +
+         Describe(expected[i]));
+  }
+}
+
+Type InputTypeAmong(const Attributes& attributes, size_t index, const std::vector<Type>& allowed) {
+  const std::vector<Type>& types = attributes.InputTypes();
+  const bool fits =
+      index < types.size() && std::count(allowed.begin(), allowed.end(), types[index]);
+  return fits ? types[index] : allowed[0];
+}
+
+Signature OpDefinition::CheckInputs(const Attributes& attributes) const {
+  const std::vector<Type>& actual = attributes.InputTypes();
+  Signature expected = schema.signatures[0];
+  if (node_types) {
+    expected = node_types(attributes);
+  } else {
+    for (const Signature& signature : schema.signatures) {
+      if (signature.inputs == actual) expected = signature;
+    }
+  }
+  RequireTypes(actual, expected.inputs, "input");
+  return expected;
 }
 
 bool OpDefinition::AllowsInPlace(size_t input, size_t output) const {

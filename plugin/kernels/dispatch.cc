@@ -12,13 +12,10 @@
 
 namespace glufuse {
 
-// CMakeLists.txt defines those of the architecture that it builds for.
+// Only the tables of the architecture that is being built are defined.
 extern const FloatKernels float_portable16, float_baseline, float_avx2, float_avx512, float_neon;
 extern const IntegerKernels integer_portable16, integer_baseline, integer_avx2, integer_avx2vnni,
     integer_avx512, integer_avx512vnni, integer_neon, integer_neondot;
-extern const AttentionKernels attention_portable16, attention_baseline, attention_avx2,
-    attention_avx512, attention_neon;
-extern const ConvKernels conv_portable16, conv_baseline, conv_avx2, conv_avx512, conv_neon;
 
 namespace {
 
@@ -27,13 +24,13 @@ struct Features {
   bool avx2, avx_vnni, avx512, avx512_vnni;
 };
 
-// Not every target's runtime has __builtin_cpu_supports.
+// This reads CPUID itself, because not every platform's runtime has __builtin_cpu_supports.
 Features ReadFeatures() {
   const auto has_all = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
   unsigned eax, ebx, ecx, edx;
   if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx)) return {};
   if (!has_all(ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return {};
-  // Which registers the operating system saves.
+  // XGETBV tells which registers the operating system saves on a context switch.
   constexpr unsigned kYmm = 0x06, kZmmAndMasks = 0xe0;
   unsigned saved;
   __asm__ volatile("xgetbv" : "=a"(saved), "=d"(edx) : "c"(0));
@@ -53,33 +50,30 @@ Features ReadFeatures() {
 std::vector<InstructionSet> Detect() {
   std::vector<InstructionSet> sets;
 #ifdef GLUFUSE_PORTABLE16
-  sets.push_back({"portable16", &float_portable16, &integer_portable16, &attention_portable16,
-                  &conv_portable16});
+  sets.push_back({"portable16", Target::portable16, &float_portable16, &integer_portable16});
 #endif
 #if defined(__aarch64__)
-  sets.push_back({"neon", &float_neon, &integer_neon, &attention_neon, &conv_neon});
+  sets.push_back({"neon", Target::neon, &float_neon, &integer_neon});
 #if defined(__linux__)
   if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return sets;
 #endif
-  sets.push_back({"neondot", &float_neon, &integer_neondot, &attention_neon, &conv_neon});
+  sets.push_back({"neondot", Target::neon, &float_neon, &integer_neondot});
 #else
-  sets.push_back(
-      {"baseline", &float_baseline, &integer_baseline, &attention_baseline, &conv_baseline});
+  sets.push_back({"baseline", Target::baseline, &float_baseline, &integer_baseline});
 #endif
 #if defined(__x86_64__)
   const Features has = ReadFeatures();
   if (!has.avx2) return sets;
-  sets.push_back({"avx2", &float_avx2, &integer_avx2, &attention_avx2, &conv_avx2});
+  sets.push_back({"avx2", Target::avx2, &float_avx2, &integer_avx2});
 #ifdef GLUFUSE_AVXVNNI
   if (has.avx_vnni) {
-    sets.push_back({"avx2vnni", &float_avx2, &integer_avx2vnni, &attention_avx2, &conv_avx2});
+    sets.push_back({"avx2vnni", Target::avx2, &float_avx2, &integer_avx2vnni});
   }
 #endif
   if (!has.avx512) return sets;
-  sets.push_back({"avx512", &float_avx512, &integer_avx512, &attention_avx512, &conv_avx512});
+  sets.push_back({"avx512", Target::avx512, &float_avx512, &integer_avx512});
   if (has.avx512_vnni) {
-    sets.push_back(
-        {"avx512vnni", &float_avx512, &integer_avx512vnni, &attention_avx512, &conv_avx512});
+    sets.push_back({"avx512vnni", Target::avx512, &float_avx512, &integer_avx512vnni});
   }
 #endif
   return sets;

@@ -154,6 +154,20 @@ GLUFUSE_INLINE void ForEachVector(size_t count, Step step) {
   if (index < count) step(index, count % kLanes);
 }
 
+template <class Format>
+GLUFUSE_INLINE void WidenAs(const typename Format::Element* in, float* out, size_t count) {
+  // Each iteration takes several vectors. Otherwise the loop's own branch would make it slower than
+  // a memcpy.
+  constexpr size_t kUnrolledFloats = 4 * kLanes;
+  for (; count >= kUnrolledFloats;
+       count -= kUnrolledFloats, in += kUnrolledFloats, out += kUnrolledFloats) {
+    for (size_t i = 0; i < kUnrolledFloats; i += kLanes) Store(Format::Read(in + i), out + i);
+  }
+  ForEachVector(count, [=](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+    Write<Float32>(Read<Format>(in + i, lanes), out + i, lanes);
+  });
+}
+
 template <class Body>
 GLUFUSE_INLINE void WithFormat(Type type, Body body) {
   if (type == Type::kFloat32) return body(Float32{});

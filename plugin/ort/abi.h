@@ -20,13 +20,15 @@ struct MemoryInfo;
 struct SessionOptions;
 struct Status;
 struct TensorInfo;
+struct TypeInfo;
 struct Value;
 struct CustomOp;
 
 constexpr int kInvalidArgument = 2;
 constexpr int kArenaAllocator = 1;
 constexpr int kDefaultMemory = 0;
-constexpr int kRequiredInput = 0;
+constexpr int kRequired = 0;
+constexpr int kVariadic = 2;
 constexpr int kIntAttribute = 1;
 
 // Each row: index in the API's table of functions, name, result, parameters.
@@ -38,6 +40,7 @@ constexpr int kIntAttribute = 1;
   X(27, CustomOpDomain_Add, Status*, (Domain*, const CustomOp*))                                   \
   X(28, AddCustomOpDomain, Status*, (SessionOptions*, Domain*))                                    \
   X(51, GetTensorMutableData, Status*, (Value*, void**))                                           \
+  X(55, CastTypeInfoToTensorInfo, Status*, (const TypeInfo*, const TensorInfo**))                  \
   X(57, CreateTensorTypeAndShapeInfo, Status*, (TensorInfo**))                                     \
   X(58, SetTensorElementType, Status*, (TensorInfo*, int))                                         \
   X(59, SetDimensions, Status*, (TensorInfo*, const int64_t*, size_t))                             \
@@ -52,16 +55,22 @@ constexpr int kIntAttribute = 1;
   X(78, GetAllocatorWithDefaultOptions, Status*, (Allocator**))                                    \
   X(85, KernelInfoGetAttribute_float, Status*, (const KernelInfo*, const char*, float*))           \
   X(86, KernelInfoGetAttribute_int64, Status*, (const KernelInfo*, const char*, int64_t*))         \
+  X(87, KernelInfoGetAttribute_string, Status*, (const KernelInfo*, const char*, char*, size_t*))  \
   X(90, KernelContext_GetInput, Status*, (const KernelContext*, size_t, const Value**))            \
   X(91, KernelContext_GetOutput, Status*,                                                          \
     (KernelContext*, size_t, const int64_t*, size_t, Value**))                                     \
   X(93, ReleaseStatus, void, (Status*))                                                            \
   X(96, ReleaseValue, void, (Value*))                                                              \
+  X(98, ReleaseTypeInfo, void, (TypeInfo*))                                                        \
   X(99, ReleaseTensorTypeAndShapeInfo, void, (TensorInfo*))                                        \
   X(130, AddSessionConfigEntry, Status*, (SessionOptions*, const char*, const char*))              \
   X(132, ReleaseAllocator, void, (Allocator*))                                                     \
   X(163, KernelInfoGetAttributeArray_int64, Status*,                                               \
     (const KernelInfo*, const char*, int64_t*, size_t*))                                           \
+  X(230, KernelInfo_GetInputCount, Status*, (const KernelInfo*, size_t*))                          \
+  X(231, KernelInfo_GetOutputCount, Status*, (const KernelInfo*, size_t*))                         \
+  X(234, KernelInfo_GetInputTypeInfo, Status*, (const KernelInfo*, size_t, TypeInfo**))            \
+  X(235, KernelInfo_GetOutputTypeInfo, Status*, (const KernelInfo*, size_t, TypeInfo**))           \
   X(236, KernelInfoGetAttribute_tensor, Status*,                                                   \
     (const KernelInfo*, const char*, Allocator*, Value**))                                         \
   X(237, HasSessionConfigEntry, Status*, (const SessionOptions*, const char*, int*))               \
@@ -69,6 +78,7 @@ constexpr int kIntAttribute = 1;
     (const KernelInfo*, size_t, int*, const Value**))                                              \
   X(253, KernelContext_GetAllocator, Status*,                                                      \
     (const KernelContext*, const MemoryInfo*, Allocator**))                                        \
+  X(267, ShapeInferContext_GetInputCount, Status*, (const InferContext*, size_t*))                 \
   X(268, ShapeInferContext_GetInputTypeShape, Status*, (const InferContext*, size_t, TensorInfo**))\
   X(269, ShapeInferContext_GetAttribute, Status*,                                                  \
     (const InferContext*, const char*, const Attribute**))                                         \
@@ -127,7 +137,10 @@ struct CustomOp {
   int (*GetInputCharacteristic)(const CustomOp*, size_t);
   int (*GetOutputCharacteristic)(const CustomOp*, size_t);
   int (*GetInputMemoryType)(const CustomOp*, size_t);
-  Slot unused_3[4];
+  int (*GetVariadicInputMinArity)(const CustomOp*);
+  int (*GetVariadicInputHomogeneity)(const CustomOp*);
+  int (*GetVariadicOutputMinArity)(const CustomOp*);
+  int (*GetVariadicOutputHomogeneity)(const CustomOp*);
   Status* (*CreateKernelV2)(const CustomOp*, const Slot*, const KernelInfo*, void**);
   Status* (*KernelComputeV2)(void*, KernelContext*);
   Status* (*InferOutputShapeFn)(const CustomOp*, InferContext*);
@@ -135,7 +148,7 @@ struct CustomOp {
   int (*GetEndVersion)(const CustomOp*);
   size_t (*GetMayInplace)(int**, int**);
   void (*ReleaseMayInplace)(int*, int*);
-  Slot unused_4[2];
+  Slot unused_3[2];
 };
 
 }  // namespace glufuse::ort

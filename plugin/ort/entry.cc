@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "host/aliasing.h"
+#include "host/registry.h"
 #include "ort/host.h"
 #include "ort/system.h"
 
@@ -21,43 +22,53 @@ Status* Guard(const Api& api, const std::string& subject, Body body) noexcept {
   }
 }
 
+// One signature of one name.
 struct RegisteredOp : CustomOp {
-  RegisteredOp(const Runtime& host, const OpDefinition& op);
+  RegisteredOp(const Runtime& host, const NamedOp& op, const Signature& types);
   static const RegisteredOp& From(const CustomOp* op) {
     return *static_cast<const RegisteredOp*>(op);
   }
 
   const Runtime& runtime;
+  const std::string& name;
   const OpDefinition& definition;
+  const Signature& signature;
 };
 
 struct Node {
   const RegisteredOp& op;
+  Signature types;
   std::unique_ptr<Kernel> kernel;
 };
 
 Status* CreateNode(const CustomOp* self, const Slot*, const KernelInfo* info, void** node) {
   const RegisteredOp& op = RegisteredOp::From(self);
-  return Guard(op.runtime, op.definition.name, [&] {
-    *node = new Node{
-        op, op.definition.create(NodeAttributes(op.runtime, info), ChooseInstructionSet())};
+  return Guard(op.runtime, op.name, [&] {
+    const NodeAttributes attributes(op.runtime, info);
+    const Signature types = op.definition.CheckInputs(attributes);
+    RequireTypes(attributes.OutputTypes(), types.outputs, "output");
+    *node = new Node{op, types, op.definition.create(attributes, ChooseInstructionSet())};
   });
 }
 
 Status* RunNode(void* opaque, KernelContext* kernel_context) {
   const Node& node = *static_cast<const Node*>(opaque);
-  return Guard(node.op.runtime, node.op.definition.name, [&] {
+  return Guard(node.op.runtime, node.op.name, [&] {
     RunContext context(node.op.runtime, kernel_context);
-    RunWithoutAliasing(node.op.definition, *node.kernel, context);
+    RunWithoutAliasing(node.op.definition, node.types, *node.kernel, context);
   });
 }
 
-// ONNX Runtime drops the status. A node that cannot be inferred fails when it is created or run.
+// ONNX Runtime ignores the status. A node that cannot be inferred fails when it is created or run.
 Status* InferNode(const CustomOp* self, InferContext* context) {
   const RegisteredOp& op = RegisteredOp::From(self);
-  op.runtime.Succeeded(Guard(op.runtime, op.definition.name,
-                             [&] { InferOutput(op.runtime, op.definition, context); }));
+  op.runtime.Succeeded(
+      Guard(op.runtime, op.name, [&] { InferOutputs(op.runtime, op.definition, context); }));
   return nullptr;
+}
+
+int Characteristic(Variadic variadic, const std::vector<Type>& declared, size_t index) {
+  return variadic != Variadic::kNo && index + 1 == declared.size() ? kVariadic : kRequired;
 }
 
 size_t FirstInputIsOutput(int** inputs, int** outputs) {
@@ -66,29 +77,46 @@ size_t FirstInputIsOutput(int** inputs, int** outputs) {
   return 1;
 }
 
-RegisteredOp::RegisteredOp(const Runtime& host, const OpDefinition& op)
-    : CustomOp{}, runtime(host), definition(op) {
+RegisteredOp::RegisteredOp(const Runtime& host, const NamedOp& op, const Signature& types)
+    : CustomOp{}, runtime(host), name(op.name), definition(*op.definition), signature(types) {
   version = kApiVersion;
-  GetName = [](const CustomOp* self) { return From(self).definition.name.c_str(); };
+  GetName = [](const CustomOp* self) { return From(self).name.c_str(); };
   GetExecutionProviderType = [](const CustomOp*) { return "CPUExecutionProvider"; };
-  GetInputType = [](const CustomOp* self, size_t i) {
-    return int(From(self).definition.inputs[i]);
+
+  GetInputType = [](const CustomOp* self, size_t i) { return int(From(self).signature.inputs[i]); };
+  GetInputTypeCount = [](const CustomOp* self) { return From(self).signature.inputs.size(); };
+  GetInputCharacteristic = [](const CustomOp* self, size_t i) {
+    return Characteristic(From(self).definition.schema.inputs, From(self).signature.inputs, i);
   };
-  GetInputTypeCount = [](const CustomOp* self) { return From(self).definition.inputs.size(); };
+  GetVariadicInputMinArity = [](const CustomOp* self) {
+    return MinRepeats(From(self).signature.inputs);
+  };
+  GetVariadicInputHomogeneity = [](const CustomOp* self) {
+    return int(From(self).definition.schema.inputs == Variadic::kSameType);
+  };
+
   GetOutputType = [](const CustomOp* self, size_t i) {
-    return int(From(self).definition.outputs[i]);
+    return int(From(self).signature.outputs[i]);
   };
-  GetOutputTypeCount = [](const CustomOp* self) { return From(self).definition.outputs.size(); };
-  GetInputCharacteristic = [](const CustomOp*, size_t) { return kRequiredInput; };
-  GetOutputCharacteristic = GetInputCharacteristic;
+  GetOutputTypeCount = [](const CustomOp* self) { return From(self).signature.outputs.size(); };
+  GetOutputCharacteristic = [](const CustomOp* self, size_t i) {
+    return Characteristic(From(self).definition.schema.outputs, From(self).signature.outputs, i);
+  };
+  GetVariadicOutputMinArity = [](const CustomOp* self) {
+    return MinRepeats(From(self).signature.outputs);
+  };
+  GetVariadicOutputHomogeneity = [](const CustomOp* self) {
+    return int(From(self).definition.schema.outputs == Variadic::kSameType);
+  };
+
   GetInputMemoryType = [](const CustomOp*, size_t) { return kDefaultMemory; };
   GetStartVersion = [](const CustomOp*) { return 1; };
   GetEndVersion = [](const CustomOp*) { return int{INT32_MAX}; };
   CreateKernelV2 = CreateNode;
   KernelComputeV2 = RunNode;
   KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
-  InferOutputShapeFn = InferNode;
-  if (op.AllowsInPlace(0, 0)) {
+  if (definition.output_shape) InferOutputShapeFn = InferNode;
+  if (definition.AllowsInPlace(0, 0)) {
     GetMayInplace = FirstInputIsOutput;
     ReleaseMayInplace = [](int*, int*) {};
   }
@@ -97,8 +125,10 @@ RegisteredOp::RegisteredOp(const Runtime& host, const OpDefinition& op)
 struct Registration {
   Registration(const Slot* table, const char* version) : runtime(table, version) {
     runtime.Check(runtime.CreateCustomOpDomain("glufuse", &domain));
-    for (const OpDefinition& op : AllOps()) {
-      runtime.Check(runtime.CustomOpDomain_Add(domain, &ops.emplace_back(runtime, op)));
+    for (const NamedOp& op : Registry::Get().ops()) {
+      for (const Signature& types : op.definition->schema.signatures) {
+        runtime.Check(runtime.CustomOpDomain_Add(domain, &ops.emplace_back(runtime, op, types)));
+      }
     }
   }
 
@@ -107,7 +137,8 @@ struct Registration {
   Domain* domain = nullptr;
 };
 
-// Made once and never destroyed: sessions may outlive this library's static destructors.
+// A registration is made once for each copy of ONNX Runtime. It is never destroyed, because
+// sessions may outlive this library's static destructors.
 const Registration& RegistrationFor(const Slot* table, const char* version) {
   static std::mutex mutex;
   static auto& registrations = *new std::map<const Slot*, Registration>;
@@ -117,7 +148,8 @@ const Registration& RegistrationFor(const Slot* table, const char* version) {
 
 }  // namespace
 
-// Its name, or null if GLUFUSE_ISA asks for one that this processor lacks.
+// Returns the name of the instruction set in use, or null if GLUFUSE_ISA asks for one that this
+// processor lacks.
 GLUFUSE_EXPORT const char* GlufuseInstructionSet() noexcept {
   try {
     return ChooseInstructionSet().name;
@@ -131,7 +163,7 @@ GLUFUSE_EXPORT Status* RegisterCustomOps(SessionOptions* options, const ApiBase*
   const Slot* table = base->GetApi(kApiVersion);
   if (!table) {
     const auto create_status = reinterpret_cast<decltype(Api::CreateStatus)>(base->GetApi(1)[0]);
-    return create_status(kInvalidArgument, "glufuse needs ONNX Runtime 1.18 or newer");
+    return create_status(kInvalidArgument, "glufuse needs ONNX Runtime 1.20 or newer");
   }
   return Guard(Api(table), "library", [&] {
     ChooseInstructionSet();

@@ -64,6 +64,29 @@ Tensor Runtime::Read(const Value* value) const {
   return {TypeOf(info), ShapeOf(info), DataOf(value)};
 }
 
+NodeAttributes::NodeAttributes(const Runtime& runtime, const KernelInfo* info)
+    : runtime_(runtime), info_(info) {
+  const auto read_types = [&](const char* what, auto get_count, auto get_type) {
+    size_t count = 0;
+    runtime.Check(get_count(info, &count));
+    std::vector<Type> types;
+    for (size_t i = 0; i < count; ++i) {
+      TypeInfo* type = nullptr;
+      const bool exists = runtime.Succeeded(get_type(info, i, &type));
+      const Owned<TypeInfo> owned(type, runtime.ReleaseTypeInfo);
+      const TensorInfo* tensor = nullptr;
+      if (exists) runtime.Check(runtime.CastTypeInfoToTensorInfo(type, &tensor));
+      if (!tensor) Fail(what + std::to_string(i) + " is missing, or is not a tensor");
+      types.push_back(runtime.TypeOf(tensor));
+    }
+    return types;
+  };
+  types_.inputs =
+      read_types("input ", runtime.KernelInfo_GetInputCount, runtime.KernelInfo_GetInputTypeInfo);
+  types_.outputs = read_types("output ", runtime.KernelInfo_GetOutputCount,
+                              runtime.KernelInfo_GetOutputTypeInfo);
+}
+
 std::optional<int64_t> NodeAttributes::FindInt(const std::string& name) const {
   int64_t value = 0;
   if (!runtime_.Succeeded(runtime_.KernelInfoGetAttribute_int64(info_, name.c_str(), &value)))
@@ -75,6 +98,16 @@ std::optional<float> NodeAttributes::FindFloat(const std::string& name) const {
   float value = 0;
   Status* status = runtime_.KernelInfoGetAttribute_float(info_, name.c_str(), &value);
   return runtime_.Succeeded(status) ? std::optional(value) : std::nullopt;
+}
+
+std::optional<std::string> NodeAttributes::FindString(const std::string& name) const {
+  size_t size = 0;  // It includes the terminating zero.
+  Status* status = runtime_.KernelInfoGetAttribute_string(info_, name.c_str(), nullptr, &size);
+  if (!runtime_.Succeeded(status) || size == 0) return {};
+  std::string value(size, ' ');
+  runtime_.Check(runtime_.KernelInfoGetAttribute_string(info_, name.c_str(), value.data(), &size));
+  value.pop_back();
+  return value;
 }
 
 std::optional<Shape> NodeAttributes::FindInts(const std::string& name) const {

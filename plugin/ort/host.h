@@ -31,17 +31,21 @@ using Owned = std::unique_ptr<Object, void (*)(Object*)>;
 
 class NodeAttributes : public Attributes {
  public:
-  NodeAttributes(const Runtime& runtime, const KernelInfo* info) : runtime_(runtime), info_(info) {}
+  NodeAttributes(const Runtime& runtime, const KernelInfo* info);
   std::optional<int64_t> FindInt(const std::string& name) const override;
   std::optional<float> FindFloat(const std::string& name) const override;
+  std::optional<std::string> FindString(const std::string& name) const override;
   std::optional<Shape> FindInts(const std::string& name) const override;
   std::optional<std::vector<double>> FindTensor(const std::string& name, Type type) const override;
+  const std::vector<Type>& InputTypes() const override { return types_.inputs; }
+  const std::vector<Type>& OutputTypes() const { return types_.outputs; }
   std::optional<Tensor> ConstantInput(size_t index) const override;
   std::optional<std::string> SessionOption(const char* name) const override;
 
  private:
   const Runtime& runtime_;
   const KernelInfo* info_;
+  Signature types_;
 };
 
 class RunContext : public Context {
@@ -65,6 +69,11 @@ class RunContext : public Context {
   Owned<Allocator> allocator_;
 };
 
-void InferOutput(const Runtime& runtime, const OpDefinition& op, InferContext* context);
+// How often the variadic last entry of these inputs or outputs must occur. A node needs at least
+// one input and one output, and the op checks the rest.
+inline int MinRepeats(const std::vector<Type>& declared) { return declared.size() == 1 ? 1 : 0; }
+
+// Tells the runtime the shapes of a node's outputs, by the op's rule.
+void InferOutputs(const Runtime& runtime, const OpDefinition& op, InferContext* context);
 
 }  // namespace glufuse::ort

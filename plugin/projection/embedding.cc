@@ -1,17 +1,18 @@
-// Embeddings: rows of a 16-bit table, or columns of a matrix that a projection also reads.
+// Embeddings: rows of a plain table, or columns of a packed matrix that a projection also reads.
 #include "host/workers.h"
+#include "projection/family.h"
 #include "projection/weights.h"
 
 namespace glufuse {
 namespace {
 
-// The table has `width` entries of `depth` values each.
+// Looks up indices in a table of N entries, each of which has K values.
 class Lookup : public Kernel {
  protected:
-  Lookup(const StoredMatrix::Description& table, const Attributes& attributes, bool zeros_outside)
+  Lookup(const MatrixSpec& table, const Attributes& attributes, bool zeros_outside)
       : plan_(attributes), K_(table.K), N_(table.N), zeros_outside_(zeros_outside) {}
 
-  // Calls read(entry, out) for each index. `cost` is that of one, in elements.
+  // Calls read(entry, out) for each index. `cost` is the cost of one call, in elements.
   template <class Read>
   void ForEachIndex(Context& context, size_t cost, Read read) const {
     const Tensor indices = context.Input(0);
@@ -46,16 +47,17 @@ class Lookup : public Kernel {
     return size_t(index < 0 ? index + size : index);
   }
 
-  // As GatherBlockQuantized gives, where Gather fails.
+  // Whether an index outside the table gives zeros, as in GatherBlockQuantized, or an error, as in
+  // Gather.
   bool zeros_outside_;
 };
 
 class Embedding : public Lookup {
  public:
-  Embedding(Type type, const Attributes& attributes, const InstructionSet& set)
-      : Lookup(StoredMatrix::Describe(attributes, 0, 1, type), attributes, false),
+  Embedding(const MatrixSpec& table, const Attributes& attributes, const InstructionSet& set)
+      : Lookup(table, attributes, /*zeros_outside=*/false),
         kernels_(*set.floats),
-        type_(type),
+        type_(attributes.InputTypes()[1]),
         table_(attributes, 1, "rows", {int64_t(N_), int64_t(K_)}) {}
 
   void Run(Context& context) const override {
@@ -73,19 +75,16 @@ class Embedding : public Lookup {
 
 class TiedEmbedding : public Lookup {
  public:
-  TiedEmbedding(const Storage& storage, const Attributes& attributes, const InstructionSet& set)
-      : Lookup(StoredMatrix::Describe(attributes, 0, 1, storage.types[0]), attributes,
-               !storage.format->block_sizes.empty()),
-        encoding_(*storage.format, attributes, 1, set),
-        matrix_(attributes, encoding_, *storage.format,
-                StoredMatrix::Describe(attributes, 0, 1, storage.types[0])) {}
+  TiedEmbedding(const MatrixSpec& table, const Attributes& attributes, const InstructionSet& set)
+      : Lookup(table, attributes, /*zeros_outside=*/!table.format->block_sizes.empty()),
+        encoding_(ChooseRows(attributes, *table.format, 1, set).encoding),
+        matrix_(attributes, table, encoding_, set) {}
 
   void Run(Context& context) const override {
     const Matrix matrix = matrix_.Read(context);
-    const auto read_column = matrix.format->decoder(encoding_.set).read_column;
-    // A column brings its whole panel in from memory.
+    // Reading one column brings its whole panel in from memory, which sets the cost.
     ForEachIndex(context, K_ * kAdditionsPerElement, [&](size_t entry, float* out) {
-      read_column(matrix.PanelAt(entry / kPanelColumns), entry % kPanelColumns, K_, out);
+      matrix.read_column(matrix.PanelAt(entry / kPanelColumns), entry % kPanelColumns, K_, out);
     });
   }
 
@@ -94,29 +93,49 @@ class TiedEmbedding : public Lookup {
   StoredMatrix matrix_;
 };
 
+// Returns the format of a tied embedding's matrix, or null for a plain table.
+const Format* ReadTiedFormat(const Attributes& attributes) {
+  std::vector<std::string> names = {"table"};
+  std::vector<const Format*> formats = {nullptr};
+  for (const Format& format : AllFormats()) {
+    if (!format.allows_lookup) continue;
+    names.push_back(format.name);
+    formats.push_back(&format);
+  }
+  return formats[attributes.OneOf("format", names)];
+}
+
+Signature NodeTypes(const Attributes& attributes) {
+  std::vector<Type> inputs = {InputTypeAmong(attributes, 0, {Type::kInt64, Type::kInt32})};
+  if (const Format* format = ReadTiedFormat(attributes)) {
+    AppendPartTypes(attributes, *format, inputs);
+  } else {
+    inputs.push_back(InputTypeAmong(attributes, 1, FloatTypes()));
+  }
+  return {inputs, {Type::kFloat32}};
+}
+
+std::optional<SymbolicShape> OutputShape(const ShapeContext& node, size_t) {
+  SymbolicShape shape = node.InputShape(0);
+  shape.sizes.push_back(node.FindInt("K_0").value_or(-1));
+  shape.names.emplace_back();
+  return shape;
+}
+
+std::unique_ptr<Kernel> Create(const Attributes& attributes, const InstructionSet& set) {
+  const MatrixSpec table =
+      MatrixSpec::Read(attributes, ReadTiedFormat(attributes), /*number=*/0, /*first_input=*/1);
+  if (table.format) return std::make_unique<TiedEmbedding>(table, attributes, set);
+  return std::make_unique<Embedding>(table, attributes, set);
+}
+
 }  // namespace
 
-void AddEmbeddingOps(std::vector<OpDefinition>& ops) {
-  const std::vector<Type> outputs = {Type::kFloat32};
-  for (const Type index : {Type::kInt64, Type::kInt32}) {
-    for (const Storage& storage : AllStorages(1)) {
-      if (!storage.format->is_table) continue;
-      ops.push_back({"TiedEmbedding" + storage.Suffix(),
-                     storage.Inputs({index}, false),
-                     outputs,
-                     OutputShape::kEmbedded,
-                     {},
-                     Creator<TiedEmbedding>(storage)});
-    }
-    for (const Type type : {Type::kBfloat16, Type::kFloat16}) {
-      ops.push_back({type == Type::kFloat16 ? "EmbeddingHalf" : "Embedding",
-                     {index, type},
-                     outputs,
-                     OutputShape::kEmbedded,
-                     {},
-                     Creator<Embedding>(type)});
-    }
-  }
+OpDefinition EmbeddingOp() {
+  return {.schema = VariadicSchema(WithWeightTypes({Type::kInt64, Type::kInt32}), Type::kFloat32),
+          .node_types = NodeTypes,
+          .output_shape = OutputShape,
+          .create = Create};
 }
 
 }  // namespace glufuse

@@ -9,20 +9,43 @@ constexpr size_t kNormalizationInput = 1, kResidualInput = 2;
 
 }  // namespace
 
-ProjectionSpec ProjectionSpec::Read(const Attributes& attributes, const Storage& storage,
-                                    bool takes_residual) {
-  ProjectionSpec projections{storage.format, {}, {}};
-  size_t input = kResidualInput + takes_residual;
-  for (const Type type : storage.types) {
-    projections.matrices.push_back(
-        StoredMatrix::DescribeProjection(attributes, projections.matrices.size(), input, type));
-    input += storage.InputsOfAMatrix();
+Schema ProjectionSchema() { return VariadicSchema(WithWeightTypes({}), Type::kFloat32); }
+
+Signature ProjectionTypes(const Attributes& attributes, size_t matrices, size_t outputs) {
+  const Format& format = ReadFormat(attributes);
+  std::vector<Type> inputs(kResidualInput + (outputs == 1), Type::kFloat32);
+  for (size_t i = 0; i < matrices; ++i) {
+    AppendPartTypes(attributes, format, inputs);
+    inputs.push_back(Type::kFloat32);
   }
-  if (attributes.Values("normalizes", Type::kInt64, 1)[0] != 0) {
-    projections.epsilon = attributes.Scalar("epsilon");
+  return {inputs, std::vector(outputs, Type::kFloat32)};
+}
+
+std::optional<SymbolicShape> ProjectedShape(const ShapeContext& node, int64_t number,
+                                            bool takes_residual) {
+  SymbolicShape shape = node.InputShape(0);
+  shape.Set(shape.sizes.size() - 1, node.FindInt("N_" + std::to_string(number)).value_or(-1));
+  // A residual of another shape may broadcast the result.
+  const bool adds_residual = takes_residual && node.FindInt("adds_residual") != 0;
+  if (!adds_residual || node.InputShape(kResidualInput) == shape) return shape;
+  return {};
+}
+
+ProjectionSpec ProjectionSpec::Read(const Attributes& attributes, size_t matrices, size_t outputs) {
+  const Format& format = ReadFormat(attributes);
+  const bool takes_residual = outputs == 1;
+  ProjectionSpec spec;
+  for (size_t i = 0; i < matrices; ++i) {
+    const std::string end = "_" + std::to_string(i);
+    const size_t first_input = kResidualInput + takes_residual + i * (format.parts.size() + 1);
+    MatrixSpec matrix = MatrixSpec::Read(attributes, &format, i, first_input);
+    matrix.scale = attributes.Scalar("scale" + end);
+    if (attributes.Int("biased" + end, 0, 1)) matrix.bias_shape = {int64_t(matrix.N)};
+    spec.matrices.push_back(matrix);
   }
-  projections.adds_residual = takes_residual && attributes.Int("adds_residual", 0, 1);
-  return projections;
+  if (attributes.Int("normalizes", 0, 1)) spec.epsilon = attributes.Scalar("epsilon");
+  spec.adds_residual = takes_residual && attributes.Int("adds_residual", 0, 1);
+  return spec;
 }
 
 ProjectionOutput::ProjectionOutput(Context& context, size_t index, const Tensor& x, size_t N,
@@ -59,24 +82,25 @@ void ProjectionOutput::AddBroadcastResidual(Context& context) const {
       operands.ForEachRun(y, residual, sizeof(float), begin, end, add);
     });
   }
-  // The product is repeated. It lies at the output's start, so the last elements go first.
+  // The product itself is broadcast. It lies at the start of the output, so the last elements are
+  // written first.
   for (size_t out = count; out-- > 0;) {
     const auto [product, added] = operands.Sources(out);
     y[out] = y[product] + residual[added];
   }
 }
 
-ProjectionKernel::ProjectionKernel(const ProjectionSpec& projections, const Attributes& attributes,
+ProjectionKernel::ProjectionKernel(const ProjectionSpec& spec, const Attributes& attributes,
                                    const InstructionSet& set)
     : plan_(attributes),
-      encoding_(*projections.format, attributes, projections.matrices.size(), set),
-      activation_(projections.activation),
-      adds_residual_(projections.adds_residual),
-      epsilon_(projections.epsilon.value_or(0)) {
-  for (const StoredMatrix::Description& description : projections.matrices) {
-    matrices_.emplace_back(attributes, encoding_, *projections.format, description);
+      rows_(ChooseRows(attributes, *spec.matrices[0].format, spec.matrices.size(), set)),
+      activation_(spec.activation),
+      adds_residual_(spec.adds_residual),
+      epsilon_(spec.epsilon.value_or(0)) {
+  for (const MatrixSpec& matrix : spec.matrices) {
+    matrices_.emplace_back(attributes, matrix, rows_.encoding, set);
   }
-  if (projections.epsilon) {
+  if (spec.epsilon) {
     normalization_weights_.emplace(attributes, kNormalizationInput, "normalization weights",
                                    Shape{int64_t(matrices_[0].K())});
   }
@@ -84,12 +108,11 @@ ProjectionKernel::ProjectionKernel(const ProjectionSpec& projections, const Attr
 
 void ProjectionKernel::ReadLimits(const Attributes& attributes, size_t rows, size_t row_bytes) {
   plan_.RequireWorkspace(MinWorkerBytes(rows));
-  const int64_t min = encoding_.float_option ? 0 : int64_t(rows * row_bytes);
+  const int64_t min = rows_.float_option ? 0 : int64_t(rows * row_bytes);
   const size_t shared = size_t(attributes.Int("shared_workspace_bytes", min, int64_t{1} << 46));
   rows = std::min(rows, shared / row_bytes);
   if (rows == 0) {
-    Fail(std::string("the workspace is too small for the session option ") +
-         encoding_.float_option +
+    Fail(std::string("the workspace is too small for the session option ") + rows_.float_option +
          "; drop the option, or open the model with glufuse.InferenceSession");
   }
   limits_ = {rows, plan_.workspace_bytes};
@@ -100,7 +123,7 @@ Tensor ProjectionKernel::ReadInput(Context& context) const {
   Tensor x = context.Input(0);
   const size_t K = matrices_[0].K();
   if (x.shape.empty() || size_t(x.shape.back()) != K) {
-    Fail("the input's shape " + Describe(x.shape) + " does not end in the weights' depth, " +
+    Fail("the input's shape " + Describe(x.shape) + " does not end in the weights' K, " +
          std::to_string(K));
   }
   return x;
@@ -121,7 +144,7 @@ void ProjectionKernel::ForEachBlock(Context& context, const Tensor& x,
     gemm_shape.K = std::max(gemm_shape.K, matrices[i].K);
     gemm_shape.weight_bytes += matrices[i].WeightBytes();
   }
-  GemmDriver(context, encoding_, limits_, gemm_shape).ForEachBlock(body);
+  GemmDriver(context, rows_.encoding, limits_, gemm_shape).ForEachBlock(body);
 }
 
 }  // namespace glufuse

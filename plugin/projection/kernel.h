@@ -6,47 +6,55 @@
 
 namespace glufuse {
 
-// No node has more matrices.
+// No node has more matrices than this.
 constexpr size_t kMaxProjections = 3;
+constexpr int64_t kMaxRowBlock = int64_t{1} << 16;
 
-// A node's attributes, in terms that do not depend on its op's name.
+// A node's inputs are x, the normalization's weights, a residual if the node has only one output,
+// and then the parts and the bias of each matrix. These three functions describe such a node.
+Schema ProjectionSchema();
+Signature ProjectionTypes(const Attributes& attributes, size_t matrices, size_t outputs);
+// Returns the shape of the output that comes from matrix `number`.
+std::optional<SymbolicShape> ProjectedShape(const ShapeContext& node, int64_t number,
+                                            bool takes_residual);
+
+// What a node's attributes say about its projections.
 struct ProjectionSpec {
-  // Of a node whose inputs are x, the normalization's weights, a residual if `takes_residual`,
-  // and then its matrices.
-  static ProjectionSpec Read(const Attributes& attributes, const Storage& storage,
-                             bool takes_residual);
+  // Reads everything but the activation.
+  static ProjectionSpec Read(const Attributes& attributes, size_t matrices, size_t outputs);
 
-  const Format* format;
-  std::vector<StoredMatrix::Description> matrices;
-  Activation activation;
-  std::optional<float> epsilon = {};  // of the normalization, if there is one
+  std::vector<MatrixSpec> matrices;
+  Activation activation = {};
+  std::optional<float> epsilon = {};  // It is set if the input is normalized.
   bool adds_residual = false;
 };
 
-// One output. It takes a residual of its own shape in the epilogue, and any other afterwards.
+// One output of a node. A residual of the same shape is added in the epilogue, and one that
+// broadcasts is added afterwards.
 class ProjectionOutput {
  public:
   ProjectionOutput() = default;
   ProjectionOutput(Context& context, size_t index, const Tensor& x, size_t N, bool adds_residual);
 
-  // Whether there is anything to compute.
+  // An empty output needs no computing.
   bool is_empty() const { return count_ == 0; }
   Output From(size_t row) const { return output_.From(row * size_t(shape_.back())); }
   void AddBroadcastResidual(Context& context) const;
 
  private:
-  Shape shape_;       // of the product
-  size_t count_ = 0;  // of the output's elements
+  Shape shape_;       // The shape of the product, before any broadcast.
+  size_t count_ = 0;  // The number of elements in the output.
   Output output_;
   std::optional<Tensor> broadcast_;
 };
 
 class ProjectionKernel : public Kernel {
  protected:
-  ProjectionKernel(const ProjectionSpec& projections, const Attributes& attributes,
+  ProjectionKernel(const ProjectionSpec& spec, const Attributes& attributes,
                    const InstructionSet& set);
 
-  // The node's limits, given what a row takes of the shared workspace.
+  // Reads and checks the node's limits, for blocks of `rows` rows that each take `row_bytes` of the
+  // shared workspace.
   void ReadLimits(const Attributes& attributes, size_t rows, size_t row_bytes);
   Tensor ReadInput(Context& context) const;
   Source SourceOf(Context& context, const Tensor& x) const;
@@ -55,7 +63,7 @@ class ProjectionKernel : public Kernel {
                     const std::function<void(RowBlock&)>& body) const;
 
   Plan plan_;
-  RowEncoding encoding_;
+  RowChoice rows_;
   Activation activation_;
   bool adds_residual_;
   std::vector<StoredMatrix> matrices_;
@@ -66,7 +74,5 @@ class ProjectionKernel : public Kernel {
   GemmLimits limits_ = {};
   size_t row_bytes_ = 0;
 };
-
-constexpr int64_t kMaxRowBlock = int64_t{1} << 16;
 
 }  // namespace glufuse

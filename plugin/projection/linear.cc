@@ -1,19 +1,32 @@
 // Linear: one projection with its epilogues, or two or three of one input.
 #include "activation/attributes.h"
+#include "projection/family.h"
 #include "projection/kernel.h"
 
 namespace glufuse {
 namespace {
 
+size_t ReadMatrixCount(const Attributes& attributes) {
+  return size_t(attributes.Int("matrices", 1, kMaxProjections));
+}
+
+ProjectionSpec ReadSpec(const Attributes& attributes) {
+  const size_t matrices = ReadMatrixCount(attributes);
+  ProjectionSpec spec = ProjectionSpec::Read(attributes, matrices, /*outputs=*/matrices);
+  if (matrices == 1) spec.activation = ReadNamedActivation(attributes, /*has_value=*/false);
+  return spec;
+}
+
 class Linear : public ProjectionKernel {
  public:
-  Linear(const Storage& storage, const Attributes& attributes, const InstructionSet& set)
-      : ProjectionKernel(Describe(storage, attributes), attributes, set) {
+  Linear(const Attributes& attributes, const InstructionSet& set)
+      : ProjectionKernel(ReadSpec(attributes), attributes, set) {
     const size_t K = matrices_[0].K();
     for (const StoredMatrix& matrix : matrices_) {
-      if (matrix.K() != K) Fail("the matrices differ in depth");
+      if (matrix.K() != K) Fail("the matrices differ in K");
     }
-    ReadLimits(attributes, size_t(attributes.Int("tile", 1, kMaxRowBlock)), encoding_.RowBytes(K));
+    ReadLimits(attributes, size_t(attributes.Int("tile", 1, kMaxRowBlock)),
+               rows_.encoding.RowBytes(K));
   }
 
   void Run(Context& context) const override {
@@ -40,31 +53,24 @@ class Linear : public ProjectionKernel {
     });
     results[0].AddBroadcastResidual(context);
   }
-
- private:
-  static ProjectionSpec Describe(const Storage& storage, const Attributes& attributes) {
-    const bool is_alone = storage.types.size() == 1;
-    ProjectionSpec projections = ProjectionSpec::Read(attributes, storage, is_alone);
-    if (is_alone) projections.activation = ReadChosenActivation(attributes, false);
-    return projections;
-  }
 };
+
+Signature NodeTypes(const Attributes& attributes) {
+  const size_t matrices = ReadMatrixCount(attributes);
+  return ProjectionTypes(attributes, matrices, /*outputs=*/matrices);
+}
+
+std::optional<SymbolicShape> OutputShape(const ShapeContext& node, size_t output) {
+  return ProjectedShape(node, int64_t(output), /*takes_residual=*/node.FindInt("matrices") == 1);
+}
 
 }  // namespace
 
-void AddLinearOps(std::vector<OpDefinition>& ops) {
-  for (size_t count = 1; count <= kMaxProjections; ++count) {
-    const std::string family = count == 1 ? "Linear" : "Linear" + std::to_string(count);
-    const std::vector<Type> first(count == 1 ? 3 : 2, Type::kFloat32);
-    for (const Storage& storage : AllStorages(count)) {
-      ops.push_back({family + storage.Suffix(),
-                     storage.Inputs(first),
-                     std::vector(count, Type::kFloat32),
-                     OutputShape::kProjected,
-                     {},
-                     Creator<Linear>(storage)});
-    }
-  }
+OpDefinition LinearOp() {
+  return {.schema = ProjectionSchema(),
+          .node_types = NodeTypes,
+          .output_shape = OutputShape,
+          .create = Creator<Linear>()};
 }
 
 }  // namespace glufuse

@@ -1,18 +1,20 @@
 #include "projection/mlp.h"
 
 #include "activation/attributes.h"
+#include "projection/family.h"
 
 namespace glufuse {
 
-Mlp::Mlp(const ProjectionSpec& projections, const Attributes& attributes, const InstructionSet& set)
-    : ProjectionKernel(projections, attributes, set) {
+Mlp::Mlp(const ProjectionSpec& spec, const Attributes& attributes, const InstructionSet& set)
+    : ProjectionKernel(spec, attributes, set) {
   const StoredMatrix &gate = matrices_[0], &value = matrices_.end()[-2], &down = matrices_.back();
   if (value.K() != gate.K() || value.N() != gate.N() || down.K() != gate.N()) {
     Fail("the sizes of the matrices do not fit together");
   }
   if (plan_.tile % kChunkK) Fail("tile must be a multiple of " + std::to_string(kChunkK));
-  ReadLimits(attributes, size_t(attributes.Int("row_block", 1, kMaxRowBlock)),
-             encoding_.RowBytes(gate.K()) + encoding_.RowBytes(HiddenTile()) + TotalsRowBytes());
+  ReadLimits(
+      attributes, size_t(attributes.Int("row_block", 1, kMaxRowBlock)),
+      rows_.encoding.RowBytes(gate.K()) + rows_.encoding.RowBytes(HiddenTile()) + TotalsRowBytes());
 }
 
 size_t Mlp::TotalsRowBytes() const {
@@ -48,23 +50,38 @@ void Mlp::Run(Context& context) const {
   result.AddBroadcastResidual(context);
 }
 
-void AddMlpOps(std::vector<OpDefinition>& ops) {
-  for (const bool is_gated : {false, true}) {
-    for (const Storage& storage : AllStorages(is_gated ? 3 : 2)) {
-      const auto create = [=](const Attributes& attributes, const InstructionSet& set) {
-        ProjectionSpec projections = ProjectionSpec::Read(attributes, storage, true);
-        projections.activation = ReadChosenActivation(attributes, is_gated);
-        if (projections.activation.gate == Gate::kNone) Fail("attribute 'activation' is 0");
-        return std::make_unique<Mlp>(projections, attributes, set);
-      };
-      ops.push_back({(is_gated ? "GatedMLP" : "MLP") + storage.Suffix(),
-                     storage.Inputs(std::vector(3, Type::kFloat32)),
-                     {Type::kFloat32},
-                     OutputShape::kProjected,
-                     {},
-                     create});
-    }
+namespace {
+
+// A gated MLP has three matrices, and any other has two.
+size_t ReadMatrixCount(const Attributes& attributes) {
+  return size_t(attributes.Int("matrices", 2, 3));
+}
+
+Signature NodeTypes(const Attributes& attributes) {
+  return ProjectionTypes(attributes, ReadMatrixCount(attributes), /*outputs=*/1);
+}
+
+std::optional<SymbolicShape> OutputShape(const ShapeContext& node, size_t) {
+  return ProjectedShape(node, node.FindInt("matrices") == 3 ? 2 : 1, /*takes_residual=*/true);
+}
+
+std::unique_ptr<Kernel> Create(const Attributes& attributes, const InstructionSet& set) {
+  const size_t matrices = ReadMatrixCount(attributes);
+  ProjectionSpec spec = ProjectionSpec::Read(attributes, matrices, /*outputs=*/1);
+  spec.activation = ReadNamedActivation(attributes, /*has_value=*/matrices == 3);
+  if (spec.activation.kind == ActivationKind::kNone) {
+    Fail("attribute 'activation' is none, but an MLP needs one");
   }
+  return std::make_unique<Mlp>(spec, attributes, set);
+}
+
+}  // namespace
+
+OpDefinition MlpOp() {
+  return {.schema = ProjectionSchema(),
+          .node_types = NodeTypes,
+          .output_shape = OutputShape,
+          .create = Create};
 }
 
 }  // namespace glufuse

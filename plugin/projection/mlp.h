@@ -1,4 +1,5 @@
-// An MLP: one projection and an activation, or two and a gate, and then a projection down.
+// An MLP: an up projection and an activation, or two projections and a GLU, followed by a down
+// projection.
 #pragma once
 
 #include "projection/kernel.h"
@@ -7,13 +8,14 @@ namespace glufuse {
 
 class Mlp : public ProjectionKernel {
  public:
-  Mlp(const ProjectionSpec& projections, const Attributes& attributes, const InstructionSet& set);
+  Mlp(const ProjectionSpec& spec, const Attributes& attributes, const InstructionSet& set);
   void Run(Context& context) const override;
 
  private:
   size_t HiddenSize() const { return matrices_[0].N(); }
   size_t HiddenTile() const { return std::min(plan_.tile, HiddenSize()); }
-  // The output's sums have to be carried if the hidden layer takes several tiles.
+  // If the hidden layer takes several tiles, each row needs this much memory to carry the output's
+  // sums between them.
   size_t TotalsRowBytes() const;
 };
 

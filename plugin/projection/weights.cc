@@ -1,10 +1,42 @@
 #include "projection/weights.h"
 
+#include "host/options.h"
+
 namespace glufuse {
 namespace {
 
 bool HasAnyFloatType(const Part& part) { return part.type == Type::kUndefined; }
 Type TypeOf(const Part& part, Type floats) { return HasAnyFloatType(part) ? floats : part.type; }
+
+// Returns the float type that a node has chosen for the matrix whose parts start at `first_input`.
+Type FloatTypeOf(const Attributes& attributes, const Format& format, size_t first_input) {
+  for (size_t i = 0; i < format.parts.size(); ++i) {
+    if (HasAnyFloatType(format.parts[i]))
+      return InputTypeAmong(attributes, first_input + i, FloatTypes());
+  }
+  return Type::kFloat32;
+}
+
+size_t ReadBlockSize(const Attributes& attributes, const Format& format, size_t number) {
+  const std::vector<int64_t>& sizes = format.block_sizes;
+  if (sizes.empty()) return 0;
+  const std::string name = "block_size_" + std::to_string(number);
+  const int64_t size = attributes.Int(name, sizes.front(), sizes.back());
+  if (!std::count(sizes.begin(), sizes.end(), size)) {
+    Fail(name + " must be one of " + Describe(sizes));
+  }
+  return size_t(size);
+}
+
+const Coding& ReadCoding(const Attributes& attributes, const Format& format, size_t number) {
+  if (format.block_sizes.empty()) return format.codings[0];
+  const std::string name = "bits_" + std::to_string(number);
+  const size_t bits = size_t(attributes.Int(name, 1, 8));
+  for (const Coding& coding : format.codings) {
+    if (coding.bits == bits) return coding;
+  }
+  Fail("attribute '" + name + "' is " + std::to_string(bits) + ", for which there is no kernel");
+}
 
 }  // namespace
 
@@ -26,97 +58,93 @@ const void* StoredInput::Checked(const Tensor& tensor) const {
        ", but the attributes need " + Describe(shape_));
 }
 
-StoredMatrix::Description StoredMatrix::Describe(const Attributes& attributes, size_t number,
-                                                 size_t first_input, Type type) {
+MatrixSpec MatrixSpec::Read(const Attributes& attributes, const Format* format, size_t number,
+                            size_t first_input) {
   const std::string end = "_" + std::to_string(number);
-  const int64_t K = attributes.Int("depth" + end, 1, kMaxMatrixSize);
-  const int64_t N = attributes.Int("width" + end, 1, kMaxMatrixSize);
+  const int64_t K = attributes.Int("K" + end, 1, kMaxMatrixSize);
+  const int64_t N = attributes.Int("N" + end, 1, kMaxMatrixSize);
   const std::vector<double> shape = {double(K), double(N)};
   if (attributes.Values("shape" + end, Type::kInt64, 2) != shape) {
-    Fail("attribute 'shape" + end + "' disagrees with depth" + end + " and width" + end);
+    Fail("attribute 'shape" + end + "' disagrees with the matrix's K and N, " + Describe({K, N}));
   }
-  return {"matrix " + std::to_string(number), number, first_input, type, size_t(K), size_t(N)};
+  return {"matrix " + std::to_string(number), format, number, first_input, size_t(K), size_t(N)};
 }
 
-StoredMatrix::Description StoredMatrix::DescribeProjection(const Attributes& attributes,
-                                                           size_t number, size_t first_input,
-                                                           Type type) {
-  const std::string end = "_" + std::to_string(number);
-  Description description = Describe(attributes, number, first_input, type);
-  description.scale = attributes.Scalar("scale" + end);
-  if (attributes.Int("biased" + end, 0, 1)) description.bias_shape = {int64_t(description.N)};
-  return description;
-}
-
-StoredMatrix::StoredMatrix(const Attributes& attributes, const RowEncoding& encoding,
-                           const Format& named, const Description& description)
-    : matrix_{}, position_(description.position), neighbours_(description.neighbours) {
-  const auto [format, sizes] = ReadFormat(named, attributes, description.number, description.K);
+StoredMatrix::StoredMatrix(const Attributes& attributes, const MatrixSpec& spec,
+                           const RowEncoding& encoding, const InstructionSet& set)
+    : matrix_{}, locate_(spec.locate) {
+  const Format& format = *spec.format;
+  const size_t block_size = ReadBlockSize(attributes, format, spec.number);
+  const Coding& coding = ReadCoding(attributes, format, spec.number);
+  const Decoder decoder = coding.decoder(set);
   matrix_.encoding = &encoding;
-  matrix_.format = format;
-  matrix_.multiply = encoding.MicrokernelFor(*format);
-  matrix_.K = description.K;
-  matrix_.N = description.N;
-  matrix_.type = description.type;
-  matrix_.block_size = sizes.block_size ? sizes.block_size : size_t(kMaxMatrixSize);
-  matrix_.bytes_per_k = kPanelColumns * (sizes.bits ? sizes.bits : 8 * SizeOf(matrix_.type)) / 8;
-  matrix_.scale = description.scale;
-  matrix_.bias_stride = neighbours_ * kPanelColumns;
-  size_t index = description.first_input;
-  for (const Part& part : format->parts) {
-    Shape shape = part.panel_shape(sizes);
-    const size_t bytes = ElementCount(shape) * SizeOf(TypeOf(part, description.type));
-    matrix_.part_strides[parts_.size()] = neighbours_ * bytes;
-    if (neighbours_ > 1) shape.insert(shape.begin(), int64_t(neighbours_));
+  matrix_.multiply = encoding.int8 ? encoding.int8->*coding.int8_microkernel : decoder.multiply;
+  matrix_.read_column = decoder.read_column;
+  matrix_.K = spec.K;
+  matrix_.N = spec.N;
+  matrix_.type = FloatTypeOf(attributes, format, spec.first_input);
+  matrix_.block_size = block_size ? block_size : size_t(kMaxMatrixSize);
+  matrix_.bytes_per_k = kPanelColumns * (coding.bits ? coding.bits : 8 * SizeOf(matrix_.type)) / 8;
+  matrix_.scale = spec.scale;
+  matrix_.bias_stride = kPanelColumns;
+  size_t index = spec.first_input;
+  for (const Part& part : format.parts) {
+    Shape shape = part.panel_shape({spec.K, coding.bits, block_size});
+    matrix_.part_strides[parts_.size()] = ElementCount(shape) * SizeOf(TypeOf(part, matrix_.type));
     shape.insert(shape.begin(), int64_t(matrix_.Panels()));
-    parts_.emplace_back(attributes, index++, description.name + " " + part.name, shape);
+    parts_.emplace_back(attributes, index++, spec.name + " " + part.name, shape);
   }
-  if (!description.bias_shape.empty()) {
-    bias_.emplace(attributes, index, description.name + " biases", description.bias_shape);
+  if (!spec.bias_shape.empty()) {
+    bias_.emplace(attributes, index, spec.name + " biases", spec.bias_shape);
   }
 }
 
 Matrix StoredMatrix::Read(Context& context) const {
   Matrix matrix = matrix_;
-  for (size_t part = 0; part < parts_.size(); ++part) {
-    matrix.parts[part] =
-        Offset(parts_[part].Read(context), position_ * matrix.part_strides[part] / neighbours_);
-  }
-  if (bias_) {
-    matrix.bias = static_cast<const float*>(bias_->Read(context)) + position_ * kPanelColumns;
-  }
+  for (size_t i = 0; i < parts_.size(); ++i) matrix.parts[i] = parts_[i].Read(context);
+  if (bias_) matrix.bias = static_cast<const float*>(bias_->Read(context));
+  if (locate_) locate_(matrix);
   return matrix;
 }
 
-std::string Storage::Suffix() const {
-  const bool has_float16 = std::count(types.begin(), types.end(), Type::kFloat16);
-  return std::string(format->suffix) + (has_float16 ? "Half" : "");
+const Format& ReadFormat(const Attributes& attributes) {
+  std::vector<std::string> names;
+  for (const Format& format : AllFormats()) names.push_back(format.name);
+  return AllFormats()[attributes.OneOf("format", names)];
 }
 
-std::vector<Type> Storage::Inputs(std::vector<Type> inputs, bool with_biases) const {
-  for (const Type type : types) {
-    for (const Part& part : format->parts) inputs.push_back(TypeOf(part, type));
-    if (with_biases) inputs.push_back(Type::kFloat32);
-  }
-  return inputs;
+void AppendPartTypes(const Attributes& attributes, const Format& format,
+                     std::vector<Type>& inputs) {
+  const Type floats = FloatTypeOf(attributes, format, inputs.size());
+  for (const Part& part : format.parts) inputs.push_back(TypeOf(part, floats));
 }
 
-std::vector<Storage> AllStorages(size_t matrices, const std::vector<Format>& formats) {
-  std::vector<Storage> all;
-  if (matrices == 0) {
-    for (const Format& format : formats) {
-      if (all.empty() || all.back().Suffix() != format.suffix) all.push_back({&format, {}});
-    }
-    return all;
+std::vector<Type> WithWeightTypes(std::vector<Type> types) {
+  const auto add = [&](Type type) {
+    if (!std::count(types.begin(), types.end(), type)) types.push_back(type);
+  };
+  for (const Type type : FloatTypes()) add(type);
+  for (const Format& format : AllFormats()) {
+    for (const Part& part : format.parts) add(TypeOf(part, Type::kFloat32));
   }
-  for (const Storage& fewer : AllStorages(matrices - 1, formats)) {
-    const std::vector<Part>& parts = fewer.format->parts;
-    const bool varies = std::any_of(parts.begin(), parts.end(), HasAnyFloatType);
-    for (const Type type : kFloatTypes) {
-      if (varies || type == Type::kFloat32) all.emplace_back(fewer).types.push_back(type);
-    }
+  return types;
+}
+
+RowChoice ChooseRows(const Attributes& attributes, const Format& format, size_t matrices,
+                     const InstructionSet& set) {
+  if (!format.codings[0].int8_microkernel ||
+      attributes.Int("accuracy_level", 0, kIntegerAccuracyLevel) != kIntegerAccuracyLevel) {
+    return {format.rows(set)};
   }
-  return all;
+  const char* option = FindOption(attributes, Effect::kFloatActivations);
+  if (!option && format.is_from_dequantizer) {
+    option = FindOption(attributes, Effect::kFloatBeforeDequantizer);
+  }
+  if (option) return {format.rows(set), option};
+  for (size_t number = 0; number < matrices; ++number) {
+    if (ReadBlockSize(attributes, format, number) == kFineGroupSize) return {FineInt8Rows(set)};
+  }
+  return {Int8Rows(set)};
 }
 
 }  // namespace glufuse

@@ -1,12 +1,16 @@
-// The inputs of a node that hold its weights, and the names and types that they lead to.
+// The inputs of a node that hold its weights, and the attributes that describe them.
 #pragma once
 
+#include "gemm/formats.h"
 #include "gemm/matrix.h"
 #include "host/op.h"
 
 namespace glufuse {
 
+// The limit on K and on N.
 constexpr int64_t kMaxMatrixSize = int64_t{1} << 24;
+// At this accuracy level of MatMulNBits, rows are quantized to 8 bits.
+constexpr int64_t kIntegerAccuracyLevel = 4;
 
 // An input whose shape the attributes fix. A constant one is checked once, and not on each run.
 class StoredInput {
@@ -23,29 +27,28 @@ class StoredInput {
   bool is_checked_ = false;
 };
 
+// Where one matrix of a node lies, and what its attributes say.
+struct MatrixSpec {
+  // Reads the sizes of the node's matrix `number`, from the attributes that end in that number.
+  static MatrixSpec Read(const Attributes& attributes, const Format* format, size_t number,
+                         size_t first_input);
+
+  std::string name;  // It appears in errors.
+  const Format* format;
+  size_t number, first_input;
+  size_t K, N;
+  float scale = 1;
+  Shape bias_shape = {};  // It is empty if the matrix has no bias.
+  // If the tensors hold more than this matrix, this moves its pointers to its own part of them.
+  void (*locate)(Matrix&) = nullptr;
+};
+
 // A matrix as a node holds it: the parts of its format, and then its bias.
 class StoredMatrix {
  public:
-  struct Description {
-    std::string name;
-    size_t number, first_input;
-    Type type;  // of its float part
-    size_t K, N;
-    float scale = 1;
-    Shape bias_shape = {};  // empty, if it has no bias
-    // The tensors may hold the panels of several matrices in turn, along a second axis.
-    size_t position = 0, neighbours = 1;
-  };
-
-  // The `number`th matrix of a node, from the attributes that end in that number.
-  static Description Describe(const Attributes& attributes, size_t number, size_t first_input,
-                              Type type);
-  // The same, with its scale and bias.
-  static Description DescribeProjection(const Attributes& attributes, size_t number,
-                                        size_t first_input, Type type);
-
-  StoredMatrix(const Attributes& attributes, const RowEncoding& encoding, const Format& named,
-               const Description& description);
+  // The encoding must outlive this object.
+  StoredMatrix(const Attributes& attributes, const MatrixSpec& spec, const RowEncoding& encoding,
+               const InstructionSet& set);
 
   size_t K() const { return matrix_.K; }
   size_t N() const { return matrix_.N; }
@@ -53,25 +56,28 @@ class StoredMatrix {
 
  private:
   Matrix matrix_;
-  size_t position_, neighbours_;
+  void (*locate_)(Matrix&);
   std::vector<StoredInput> parts_;
   std::optional<StoredInput> bias_;
 };
 
-// The first format with an op's suffix, and the float type of each of a node's matrices.
-struct Storage {
-  // ONNX Runtime widens a node's float16 inputs, weights included, if its name has a kernel for
-  // the widened types. So a node that has any gets a name of its own.
-  std::string Suffix() const;
-  // `first`, and then the inputs of the matrices.
-  std::vector<Type> Inputs(std::vector<Type> first, bool with_biases = true) const;
-  size_t InputsOfAMatrix() const { return format->parts.size() + 1; }
+// Reads the attribute `format`.
+const Format& ReadFormat(const Attributes& attributes);
 
-  const Format* format;
-  std::vector<Type> types;
+// Appends to `inputs` the types that the parts of a matrix must have if they come next in the node.
+void AppendPartTypes(const Attributes& attributes, const Format& format, std::vector<Type>& inputs);
+
+// Returns these types, the float types, and those of every format's parts, each once.
+std::vector<Type> WithWeightTypes(std::vector<Type> types);
+
+struct RowChoice {
+  RowEncoding encoding;
+  // The session option that keeps the rows in float32, although the node was planned for 8 bits.
+  const char* float_option = nullptr;
 };
 
-std::vector<Storage> AllStorages(size_t matrices,
-                                 const std::vector<Format>& formats = AllFormats());
+// Chooses how a node with this many matrices of this format encodes its rows.
+RowChoice ChooseRows(const Attributes& attributes, const Format& format, size_t matrices,
+                     const InstructionSet& set);
 
 }  // namespace glufuse

@@ -1,6 +1,6 @@
 // CumSum. The input is viewed as [outer, length, inner], where length is the scanned axis.
-#include "host/op.h"
 #include "host/workers.h"
+#include "reductions/family.h"
 
 namespace glufuse {
 namespace {
@@ -8,7 +8,7 @@ namespace {
 class CumSum : public Kernel {
  public:
   CumSum(const Attributes& attributes, const InstructionSet& set)
-      : kernels_(*set.floats),
+      : kernels_(ReductionKernelsFor(set)),
         plan_(attributes),
         axis_(int64_t(std::clamp(attributes.Values("axis", Type::kInt64, 1)[0], -0x1p53, 0x1p53))),
         exclusive_(attributes.Int("exclusive", 0, 1)),
@@ -63,9 +63,7 @@ class CumSum : public Kernel {
     });
   }
 
-  static constexpr size_t kRowsPerVector = 16;
-
-  const FloatKernels& kernels_;
+  const ReductionKernels& kernels_;
   Plan plan_;
   int64_t axis_;
   bool exclusive_, reverse_;
@@ -74,10 +72,9 @@ class CumSum : public Kernel {
 
 }  // namespace
 
-void AddCumSumOps(std::vector<OpDefinition>& ops) {
-  for (const Type type : kFloatTypes) {
-    ops.push_back({"CumSum", {type}, {type}, OutputShape::kSameAsInputs, {}, Creator<CumSum>()});
-  }
+OpDefinition CumSumOp() {
+  return {
+      .schema = SameFloatSchema(1), .output_shape = SameShapeAsInput, .create = Creator<CumSum>()};
 }
 
 }  // namespace glufuse

@@ -1,9 +1,9 @@
 // ReduceXorSum: the sum of a XOR b, as the runtime's own ReduceSum would give it.
 #include <atomic>
 
-#include "host/op.h"
 #include "host/operands.h"
 #include "host/workers.h"
+#include "reductions/family.h"
 
 namespace glufuse {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 class XorSum : public Kernel {
  public:
   XorSum(Type output, const Attributes& attributes, const InstructionSet& set)
-      : kernels_(*set.floats),
+      : kernels_(ReductionKernelsFor(set)),
         plan_(attributes),
         output_(output),
         sum_(output == Type::kInt16
@@ -52,26 +52,25 @@ class XorSum : public Kernel {
   }
 
  private:
-  const FloatKernels& kernels_;
+  const ReductionKernels& kernels_;
   Plan plan_;
   Type output_, sum_;
   bool keep_dimensions_;
 };
 
+std::optional<SymbolicShape> XorSumShape(const ShapeContext& node, size_t) {
+  const size_t rank = node.InputShape(0).sizes.size();
+  if (node.FindInt("keepdims") != 1 || node.InputShape(1).sizes.size() != rank) return {};
+  return SymbolicShape{Shape(rank, 1), std::vector<std::string>(rank)};
+}
+
 }  // namespace
 
-void AddXorSumOps(std::vector<OpDefinition>& ops) {
-  const std::pair<const char*, Type> variants[] = {{"SaturatedReduceXorSum", Type::kInt16},
-                                                   {"ReduceXorSum32", Type::kInt32},
-                                                   {"ReduceXorSum64", Type::kInt64}};
-  for (const auto& [name, output] : variants) {
-    ops.push_back({name,
-                   {Type::kInt16, Type::kInt16},
-                   {output},
-                   OutputShape::kAllReduced,
-                   {},
-                   Creator<XorSum>(output)});
-  }
+OpDefinition XorSumOp(Type output) {
+  const Signature types = {{Type::kInt16, Type::kInt16}, {output}};
+  return {.schema = {.signatures = {types}},
+          .output_shape = XorSumShape,
+          .create = Creator<XorSum>(output)};
 }
 
 }  // namespace glufuse

@@ -44,6 +44,10 @@ CHECK_CALLBACK(KernelDestroy)
 CHECK_CALLBACK(GetInputCharacteristic)
 CHECK_CALLBACK(GetOutputCharacteristic)
 CHECK_CALLBACK(GetInputMemoryType)
+CHECK_CALLBACK(GetVariadicInputMinArity)
+CHECK_CALLBACK(GetVariadicInputHomogeneity)
+CHECK_CALLBACK(GetVariadicOutputMinArity)
+CHECK_CALLBACK(GetVariadicOutputHomogeneity)
 CHECK_CALLBACK(CreateKernelV2)
 CHECK_CALLBACK(KernelComputeV2)
 CHECK_CALLBACK(InferOutputShapeFn)
@@ -57,7 +61,8 @@ static_assert(kApiVersion <= ORT_API_VERSION);
 static_assert(kInvalidArgument == ORT_INVALID_ARGUMENT);
 static_assert(kArenaAllocator == OrtArenaAllocator);
 static_assert(kDefaultMemory == OrtMemTypeDefault);
-static_assert(kRequiredInput == INPUT_OUTPUT_REQUIRED);
+static_assert(kRequired == INPUT_OUTPUT_REQUIRED);
+static_assert(kVariadic == INPUT_OUTPUT_VARIADIC);
 static_assert(kIntAttribute == ORT_OP_ATTR_INT);
 
 }  // namespace glufuse::ort

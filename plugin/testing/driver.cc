@@ -1,9 +1,12 @@
 // Hosts the ops without ONNX Runtime, so that tests can run them on every instruction set, under
 // emulation and sanitizers, and count their allocations. tests/support/driver.py is the client.
 //
-// It first prints the instruction sets that run here. Then, for each request
+// With --describe it prints facts about the library as JSON, and exits.
+//
+// Otherwise it first prints the instruction sets that run here. Then, for each request
 //   <op> <instruction set> <threads> <records>
 //   int <name> <value> | real <name> <value> | ints <name> <count> <values> |
+//   string <name> <length>\n<bytes> |
 //   tensor <name> <type> <count> <values> | input <type> <rank> <sizes>\n<data>
 // it answers "error <message>", or
 //   ok <peak scratch> <largest block> <outputs> <the tasks of each parallel step>\n
@@ -17,7 +20,8 @@
 #include <map>
 #include <mutex>
 
-#include "host/op.h"
+#include "host/registry.h"
+#include "testing/describe.h"
 
 namespace glufuse {
 namespace {
@@ -48,6 +52,10 @@ class Request : public Attributes, public Context {
       } else if (kind == "real") {
         in >> name >> text;
         reals_[name] = float(std::stod(text));
+      } else if (kind == "string") {
+        in >> name >> count;
+        strings_[name].resize(count);
+        in.ignore().read(strings_[name].data(), std::streamsize(count));
       } else if (kind == "ints") {
         in >> name >> count;
         lists_[name].resize(count);
@@ -63,6 +71,7 @@ class Request : public Attributes, public Context {
         Block& data = data_.emplace_back(ElementCount(shape) * SizeOf(Type(type)));
         in.ignore().read(data.data(), std::streamsize(data.size()));
         inputs_.push_back({Type(type), shape, data.data()});
+        input_types_.push_back(Type(type));
       }
     }
     return true;
@@ -71,8 +80,8 @@ class Request : public Attributes, public Context {
   void Answer(std::ostream& out) {
     try {
       const OpDefinition& op = FindOp();
-      output_types_ = op.outputs;
-      outputs_.resize(op.outputs.size());
+      output_types_ = op.CheckInputs(*this).outputs;
+      outputs_.resize(output_types_.size());
       setenv("GLUFUSE_ISA", set_.c_str(), 1);
       op.create(*this, ChooseInstructionSet())->Run(*this);
       if (!scratch_.empty()) Fail("scratch was not freed");
@@ -81,7 +90,7 @@ class Request : public Attributes, public Context {
       out.put('\n');
       for (size_t i = 0; i < outputs_.size(); ++i) {
         const auto& [shape, data] = outputs_[i];
-        out << int(op.outputs[i]) << ' ' << shape.size();
+        out << int(output_types_[i]) << ' ' << shape.size();
         for (const int64_t size : shape) out << ' ' << size;
         out.put('\n').write(data.data(), std::streamsize(data.size()));
       }
@@ -97,6 +106,9 @@ class Request : public Attributes, public Context {
   std::optional<float> FindFloat(const std::string& name) const override {
     return Find(reals_, name);
   }
+  std::optional<std::string> FindString(const std::string& name) const override {
+    return Find(strings_, name);
+  }
   std::optional<Shape> FindInts(const std::string& name) const override {
     return Find(lists_, name);
   }
@@ -107,6 +119,7 @@ class Request : public Attributes, public Context {
     return found->second.second;
   }
 
+  const std::vector<Type>& InputTypes() const override { return input_types_; }
   std::optional<Tensor> ConstantInput(size_t) const override { return {}; }
   std::optional<std::string> SessionOption(const char*) const override { return {}; }
   Tensor Input(size_t index) override { return inputs_.at(index); }
@@ -151,23 +164,22 @@ class Request : public Attributes, public Context {
 
  private:
   const OpDefinition& FindOp() const {
-    std::vector<Type> types;
-    for (const Tensor& input : inputs_) types.push_back(input.type);
-    for (const OpDefinition& op : AllOps()) {
-      if (op.name == op_ && op.inputs == types) return op;
+    for (const NamedOp& op : Registry::Get().ops()) {
+      if (op.name == op_) return *op.definition;
     }
-    Fail("no kernel for " + op_ + " with these types");
+    Fail("there is no op " + op_);
   }
 
   std::string op_, set_;
   size_t threads_ = 1;
   std::map<std::string, int64_t> ints_;
   std::map<std::string, float> reals_;
+  std::map<std::string, std::string> strings_;
   std::map<std::string, Shape> lists_;
   std::map<std::string, std::pair<Type, std::vector<double>>> tensors_;
   std::vector<Block> data_;
   std::vector<Tensor> inputs_;
-  std::vector<Type> output_types_;
+  std::vector<Type> input_types_, output_types_;
   std::vector<std::pair<Shape, Block>> outputs_;
   std::vector<size_t> steps_;
   std::mutex mutex_;
@@ -178,7 +190,11 @@ class Request : public Attributes, public Context {
 }  // namespace
 }  // namespace glufuse
 
-int main() {
+int main(int argc, char** argv) {
+  if (argc > 1 && std::string(argv[1]) == "--describe") {
+    std::cout << glufuse::DescribeLibrary() << std::endl;
+    return 0;
+  }
   std::ios::sync_with_stdio(false);
   for (const auto& set : glufuse::AvailableInstructionSets()) std::cout << set.name << ' ';
   std::cout << std::endl;

@@ -48,4 +48,5 @@ def test_a_model_for_one_class_of_cpu_runs_there_and_nowhere_else(block, plugin)
 
 
 def test_every_op_of_the_library_has_one():
-    assert {path.stem.split(".")[0] for path in frozen.PATHS} == op_names()
+    unpooled = {name for name in op_names() if not name.rpartition("_")[2].isdigit()}
+    assert {path.stem.split(".")[0] for path in frozen.PATHS} == unpooled

@@ -257,7 +257,7 @@ def test_sixteen_threads_have_work(any_kernel, lengths):
 @pytest.mark.parametrize(
     ("name", "shape", "cause"),
     [
-        ("q", (2, 2, 5, 23), "differ in depth"),
+        ("q", (2, 2, 5, 23), "differ in head_dim"),
         ("q", (2, 5, 24), "needs rank 4"),
         ("q", (3, 2, 5, 24), "batches are 3 and 2"),
         ("q", (2, 3, 5, 24), "heads are 3 and 2"),
@@ -277,5 +277,5 @@ def test_shapes_that_do_not_fit(any_kernel, name, shape, cause):
 
 def test_keys_without_depth_are_not_counted_through(any_kernel):
     feeds = {"q": (1, 1, 1, 0), "k": (1, 1, 1 << 40, 0), "v": (1, 1, 1, 24)}
-    with pytest.raises(KernelError, match="no depth"):
+    with pytest.raises(KernelError, match="head_dim is 0"):
         Spelled().run(any_kernel, {name: np.ones(x, np.float32) for name, x in feeds.items()})

@@ -2,6 +2,7 @@
 
 import fcntl
 import functools
+import json
 import os
 import platform
 import shutil
@@ -79,16 +80,25 @@ def build_for_arm():
     return build("aarch64", *_CROSS)
 
 
+def _build_for_this_machine():
+    return build_sanitized() if SANITIZE else build("native")
+
+
+@functools.cache
+def describe():
+    """The library's ops, pools, activations, formats and constants."""
+    command = [_build_for_this_machine(), "--describe"]
+    return json.loads(subprocess.check_output(command, env=_environment()))
+
+
 @functools.cache
 def _process(emulated):
     if emulated:
         tools = shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")
         require(tools, "g++-aarch64-linux-gnu and qemu-user")
         command = ["qemu-aarch64", "-cpu", "max", build_for_arm()]
-    elif SANITIZE:
-        command = [build_sanitized()]
     else:
-        command = [build("native")]
+        command = [_build_for_this_machine()]
     pipe = subprocess.PIPE
     process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=_environment())
     _started.append(process)
@@ -129,6 +139,8 @@ class Driver:
                 records.append(f"int {name} {value}\n".encode())
             elif isinstance(value, float):
                 records.append(f"real {name} {value}\n".encode())
+            elif isinstance(value, bytes):
+                records.append(f"string {name} {len(value)}\n".encode() + value)
             elif isinstance(value, list):
                 records.append(f"ints {name} {len(value)} {' '.join(map(str, value))}\n".encode())
             elif isinstance(value, np.ndarray):

@@ -1,38 +1,18 @@
 // Swish and the GLUs over contiguous runs, a tile at a time.
 #pragma once
 
+#include "kernels/activation/table.h"
 #include "kernels/activations.h"
 
 namespace glufuse {
 namespace {
-
-template <class Format>
-GLUFUSE_INLINE void WidenAs(const typename Format::Element* in, float* out, size_t count) {
-  // Each iteration takes several vectors. Otherwise the loop's own branch would make it slower than
-  // a memcpy.
-  constexpr size_t kUnrolledFloats = 4 * kLanes;
-  for (; count >= kUnrolledFloats;
-       count -= kUnrolledFloats, in += kUnrolledFloats, out += kUnrolledFloats) {
-    for (size_t i = 0; i < kUnrolledFloats; i += kLanes) Store(Format::Read(in + i), out + i);
-  }
-  ForEachVector(count, [=](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
-    Write<Float32>(Read<Format>(in + i, lanes), out + i, lanes);
-  });
-}
-
-void Widen(Type type, const void* in, float* out, size_t count) {
-  WithFormat(type, [=](auto format) {
-    using Format = decltype(format);
-    WidenAs<Format>(static_cast<const typename Format::Element*>(in), out, count);
-  });
-}
 
 void Swish(const Activation& activation, Type type, const void* input, void* output, size_t count,
            size_t tile) {
   WithFormat(type, [&](auto format) {
     using Format = decltype(format);
     using Element = typename Format::Element;
-    const SwishGate swish(activation);
+    const auto swish = MakeSwish(activation.params);
     for (size_t start = 0; start < count; start += tile) {
       const Element* in = static_cast<const Element*>(input) + start;
       Element* out = static_cast<Element*>(output) + start;
@@ -99,7 +79,7 @@ void GluTiles(const Function function, const GluRun run) {
 }
 
 void Glu(const Activation& activation, const GluRun& run) {
-  WithGate(activation, [&](auto function) {
+  WithGatedActivation</*OnlyGlus=*/true>(activation, [&](auto function) {
     WithFormat(run.type, [&](auto format) { GluTiles<decltype(format)>(function, run); });
   });
 }

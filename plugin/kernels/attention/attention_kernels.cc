@@ -7,13 +7,23 @@
 
 namespace glufuse {
 
-extern const AttentionKernels GLUFUSE_TABLE = {
-    kLanes,          kMaxFewRows,    kValueVectors * kLanes,
-    CopyRows,        TransposeRows,  Score,
-    Softcap,         Mask,           ApplyWindows,
-    Softmax,         MultiplyValues, MultiplyValuesTransposed,
-    UntransposeSums, StoreRows,      RangeOf,
-    Largest,
+extern const AttentionKernels GLUFUSE_TABLE(attention) = {
+    .lanes = kLanes,
+    .max_few_rows = kMaxFewRows,
+    .min_row_major_head_dim = kValueVectors * kLanes,
+    .copy = CopyRows,
+    .transpose = TransposeRows,
+    .score = Score,
+    .softcap = Softcap,
+    .mask = Mask,
+    .apply_windows = ApplyWindows,
+    .softmax = Softmax,
+    .multiply_values = MultiplyValues,
+    .multiply_values_transposed = MultiplyValuesTransposed,
+    .untranspose = UntransposeSums,
+    .store = StoreRows,
+    .range = RangeOf,
+    .largest = Largest,
 };
 
 }  // namespace glufuse

@@ -1,8 +1,8 @@
 // The streaming softmax, which takes a row's scores one tile at a time.
 #pragma once
 
-#include "kernels/activations.h"
 #include "kernels/attention/table.h"
+#include "kernels/math.h"
 
 namespace glufuse {
 namespace {

@@ -6,15 +6,15 @@
 
 namespace glufuse {
 
-extern const ConvKernels GLUFUSE_TABLE = {
-    CopyPixels,
-    FinishPixels,
-    ReduceRun<Reduction::kWeighted>,
-    SlideFor,
-    ReduceRun<Reduction::kMaximum>,
-    ReduceRun<Reduction::kAverage>,
-    WinogradInput,
-    WinogradOutput,
+extern const ConvKernels GLUFUSE_TABLE(conv) = {
+    .copy = CopyPixels,
+    .finish = FinishPixels,
+    .depthwise = ReduceRun<Reduction::kWeighted>,
+    .slide_for = SlideFor,
+    .maximum = ReduceRun<Reduction::kMaximum>,
+    .average = ReduceRun<Reduction::kAverage>,
+    .winograd_input = WinogradInput,
+    .winograd_output = WinogradOutput,
 };
 
 }  // namespace glufuse

@@ -33,24 +33,6 @@ void CopyPixels(const PixelCopy& copy) {
   });
 }
 
-template <class Body>
-GLUFUSE_INLINE void WithCurve(const Bend& bend, Body body) {
-  const Floats low = Splat(bend.low), high = Splat(bend.high);
-  switch (bend.activate) {
-    case Curve::kSwish:
-      return body(SwishGate({Gate::kSwish, bend.alpha}));
-    case Curve::kSigmoid:
-      return body(
-          [](Floats x) { return x != x ? x : DivideByOnePlusExp2(Splat(1), x * float(-kLog2e)); });
-    case Curve::kHardSwish:
-      return body([](Floats x) {
-        return x * AtMost(AtLeast(Fma(x, Splat(1.0f / 6), Splat(0.5f)), Floats{}), Splat(1));
-      });
-    default:
-      return body([=](Floats x) { return AtMost(AtLeast(x, low), high); });
-  }
-}
-
 // Runs the epilogue on a strip of channels, along a line of pixels. An activation is one long
 // dependency chain, so any further instruction in this loop delays the start of the next chain.
 template <size_t Vectors, bool AddsResidual, class Function>
@@ -89,13 +71,18 @@ GLUFUSE_INLINE void FinishLine(Function activate, const PixelEpilogue& f, size_t
   }
 }
 
-void FinishPixels(const Bend& bend, const PixelEpilogue& f) {
-  WithCurve(bend, [&f](const auto activate) GLUFUSE_INLINE_LAMBDA {
-    for (size_t line = 0; line < f.lines; ++line) {
-      f.residual.data ? FinishLine<true>(activate, f, line, 0)
-                      : FinishLine<false>(activate, f, line, 0);
-    }
-  });
+// Each activation gets a function of its own, since one function for all is slow to compile.
+template <class Function>
+__attribute__((noinline)) void FinishLines(const Function activate, const PixelEpilogue& f) {
+  for (size_t line = 0; line < f.lines; ++line) {
+    f.residual.data ? FinishLine<true>(activate, f, line, 0)
+                    : FinishLine<false>(activate, f, line, 0);
+  }
+}
+
+void FinishPixels(const Activation& activation, const PixelEpilogue& f) {
+  WithActivation(activation,
+                 [&f](auto activate) GLUFUSE_INLINE_LAMBDA { FinishLines(activate, f); });
 }
 
 }  // namespace

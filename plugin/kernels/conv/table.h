@@ -6,14 +6,7 @@
 
 namespace glufuse {
 
-// The values are those of a convolution's attribute `activation`.
-enum class Curve { kNone = 0, kSwish = 1, kRelu = 2, kClip = 3, kHardSwish = 4, kSigmoid = 5 };
-
-struct Bend {
-  Curve activate;
-  float alpha;      // of Swish
-  float low, high;  // of Clip, and also set for no curve and for ReLU
-};
+struct Activation;
 
 // Lines of pixels, each of which has some adjacent channels.
 template <class Float>
@@ -93,7 +86,7 @@ struct Magnitudes {
 
 struct ConvKernels {
   void (*copy)(const PixelCopy&);
-  void (*finish)(const Bend&, const PixelEpilogue&);
+  void (*finish)(const Activation&, const PixelEpilogue&);
   void (*depthwise)(const WindowRun&);
   // Returns the kernel for windows of this width and stride, or null if `depthwise` must be used.
   Slide (*slide_for)(size_t side, size_t stride);

@@ -31,9 +31,9 @@ void MultiplyAs(const Product& product) {
 }
 
 template <class Chunk>
-void ReadColumn(const Panel& panel, size_t column, size_t k_count, float* out) {
-  for (size_t done = 0; done < k_count; done += kChunkK) {
-    const size_t count = Min(kChunkK, k_count - done);
+void ReadColumn(const Panel& panel, size_t column, size_t K, float* out) {
+  for (size_t done = 0; done < K; done += kChunkK) {
+    const size_t count = Min(kChunkK, K - done);
     const Chunk chunk(panel, done, count);
     for (size_t k = 0; k < count; ++k) {
       const size_t j = k % kKStep, lane = column % kLanes;
@@ -50,9 +50,9 @@ constexpr Decoder kDenseDecoder = {
       WithFormat(product.panel.type,
                  [&](auto format) { MultiplyAs<DenseChunk<decltype(format)>>(product); });
     },
-    [](const Panel& panel, size_t column, size_t k_count, float* out) {
+    [](const Panel& panel, size_t column, size_t K, float* out) {
       WithFormat(panel.type, [&](auto format) {
-        ReadColumn<DenseChunk<decltype(format)>>(panel, column, k_count, out);
+        ReadColumn<DenseChunk<decltype(format)>>(panel, column, K, out);
       });
     },
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/activations.h"
+#include "kernels/gemm/table.h"
 
 namespace glufuse {
 namespace {
@@ -12,7 +13,7 @@ GLUFUSE_INLINE Floats Apply(Affine affine, const float* sums, size_t column) {
 
 void Activate(const Activation& activation, const float* gate, Affine gate_affine,
               const float* value, Affine value_affine, size_t rows, float* out, size_t out_stride) {
-  WithGate(activation, [=](const auto function) {
+  WithGatedActivation(activation, [=](const auto function) {
     for (size_t row = 0; row < rows; ++row) {
       for (size_t column = 0; column < kPanelColumns; column += kLanes) {
         const Floats gates = Apply(gate_affine, gate + row * kPanelColumns, column);

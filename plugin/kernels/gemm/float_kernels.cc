@@ -1,30 +1,22 @@
 // Compiled once for each instruction set.
-#include "kernels/activation/elementwise.h"
 #include "kernels/gemm/decoders.h"
 #include "kernels/gemm/epilogues.h"
 #include "kernels/gemm/rows.h"
-#include "kernels/reductions/scan.h"
-#include "kernels/reductions/xor_sum.h"
 
 namespace glufuse {
 
-extern const FloatKernels GLUFUSE_TABLE = {
-    kLanes,
-    kTileRows,
-    Swish,
-    Glu,
-    Widen,
-    SumSquares,
-    CopyRows,
-    kDenseDecoder,
-    kDecoder<DequantizedChunk<4, uint32_t>>,
-    kDecoder<DequantizedChunk<4, float>>,
-    kDecoder<DequantizedChunk<8, uint32_t>>,
-    Activate,
-    Finish,
-    ScanRows,
-    ScanColumns,
-    XorSum,
+extern const FloatKernels GLUFUSE_TABLE(float) = {
+  .lanes = kLanes,
+  .tile_rows = kTileRows,
+  .widen = Widen,
+  .sum_squares = SumSquares,
+  .copy_rows = CopyRows,
+  .dense = kDenseDecoder,
+  .four_bit = kDecoder<DequantizedChunk<4, uint32_t>>,
+  .four_bit_with_float_zeros = kDecoder<DequantizedChunk<4, float>>,
+  .eight_bit = kDecoder<DequantizedChunk<8, uint32_t>>,
+  .activate = Activate,
+  .finish = Finish,
 };
 
 }  // namespace glufuse

@@ -7,8 +7,6 @@
 namespace glufuse {
 namespace {
 
-// Rounding adds at most sqrt(128) / 2 to the norm.
-constexpr float kInt16MaxNorm = 46300, kInt16MaxValue = 32767;
 // A row's scale is stored multiplied by this, which keeps the scale of a tiny row from
 // underflowing.
 constexpr float kRowScaleBoost = 0x1p11f;
@@ -155,10 +153,10 @@ void MultiplyPairs(const Product& product) {
   });
 }
 
-void ReadPairedColumn(const Panel& panel, size_t column, size_t k_count, float* out) {
+void ReadPairedColumn(const Panel& panel, size_t column, size_t K, float* out) {
   const auto* pairs = static_cast<const int16_t*>(panel.weights) + 2 * column;
   const auto* scales = static_cast<const float*>(panel.scales) + column;
-  for (size_t k = 0; k < k_count; ++k) {
+  for (size_t k = 0; k < K; ++k) {
     out[k] = pairs[k / 2 * 2 * kPanelColumns + k % 2] * scales[k / kChunkK * kPanelColumns];
   }
 }

@@ -4,11 +4,11 @@
 
 namespace glufuse {
 
-extern const IntegerKernels GLUFUSE_TABLE = {
-    kInt8Kernels<kGroupSize>,
-    kInt8Kernels<kFineGroupSize>,
-    RoundRows,
-    {MultiplyPairs<>, ReadPairedColumn},
+extern const IntegerKernels GLUFUSE_TABLE(integer) = {
+    .coarse = kInt8Kernels<kGroupSize>,
+    .fine = kInt8Kernels<kFineGroupSize>,
+    .round_rows = RoundRows,
+    .sixteen_bit = {MultiplyPairs<>, ReadPairedColumn},
 };
 
 }  // namespace glufuse

@@ -1,6 +1,7 @@
 // Reads one chunk of a weight panel, in each stored format. docs/ops.md has the layouts.
 #pragma once
 
+#include "kernels/gemm/table.h"
 #include "kernels/simd.h"
 
 namespace glufuse {

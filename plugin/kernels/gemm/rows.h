@@ -1,10 +1,18 @@
 // Copies a product's input rows into chunks of float32.
 #pragma once
 
+#include "kernels/gemm/table.h"
 #include "kernels/simd.h"
 
 namespace glufuse {
 namespace {
+
+void Widen(Type type, const void* in, float* out, size_t count) {
+  WithFormat(type, [=](auto format) {
+    using Format = decltype(format);
+    WidenAs<Format>(static_cast<const typename Format::Element*>(in), out, count);
+  });
+}
 
 float SumSquares(const float* in, size_t count) {
   constexpr size_t kChains = 4;

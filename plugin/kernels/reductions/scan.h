@@ -3,6 +3,7 @@
 // vector would change them.
 #pragma once
 
+#include "kernels/reductions/table.h"
 #include "kernels/simd.h"
 
 namespace glufuse {
@@ -19,12 +20,12 @@ GLUFUSE_INLINE Sum Advance(Sum& sum, Sum next, bool exclusive) {
   return exclusive ? before : sum;
 }
 
-// Calls step(start, count) on the pieces of [0, length), in the direction of the scan.
+// Calls step(start, count) on the segments of [0, length), in the direction of the scan.
 template <bool Reverse, class Step>
-GLUFUSE_INLINE void ForEachPiece(size_t length, size_t piece, Step step) {
+GLUFUSE_INLINE void ForEachSegment(size_t length, size_t size, Step step) {
   size_t done = 0;
-  for (; done + piece <= length; done += piece) step(Reverse ? length - done - piece : done, piece);
-  if (done < length) step(Reverse ? 0 : done, length % piece);
+  for (; done + size <= length; done += size) step(Reverse ? length - done - size : done, size);
+  if (done < length) step(Reverse ? 0 : done, length % size);
 }
 
 // Scans one row in each SIMD lane. A square of values is transposed, summed vector by vector, and
@@ -53,10 +54,10 @@ void ScanRowsInLanes(const Scan scan, size_t first_row, size_t rows, size_t segm
       if (row < rows) Write<Format>(square[row], out + row * scan.stride + start, columns);
     }
   };
-  ForEachPiece<Reverse>(scan.length, segment, [&](size_t base, size_t length) {
-    ForEachPiece<Reverse>(length, kLanes, [&](size_t start, size_t columns) GLUFUSE_INLINE_LAMBDA {
-      scan_square(base + start, columns);
-    });
+  ForEachSegment<Reverse>(scan.length, segment, [&](size_t base, size_t length) {
+    ForEachSegment<Reverse>(length, kLanes,
+                            [&](size_t start, size_t columns)
+                                GLUFUSE_INLINE_LAMBDA { scan_square(base + start, columns); });
   });
 }
 
@@ -67,15 +68,17 @@ void ScanOneRow(const Scan scan, size_t row) {
   const Element* in = static_cast<const Element*>(scan.in) + row * scan.stride;
   Element* out = static_cast<Element*>(scan.out) + row * scan.stride;
   float sum = EmptySum(scan);
-  ForEachPiece<Reverse>(scan.length, kLanes, [&](size_t start, size_t lanes) GLUFUSE_INLINE_LAMBDA {
-    Floats values = Read<Format>(in + start, lanes);
-    GLUFUSE_UNROLL
-    for (size_t step = 0; step < kLanes; ++step) {
-      const size_t lane = Reverse ? kLanes - 1 - step : step;
-      if (lane < lanes) values[lane] = Advance<float>(sum, values[lane], scan.exclusive);
-    }
-    Write<Format>(values, out + start, lanes);
-  });
+  ForEachSegment<Reverse>(scan.length, kLanes,
+                          [&](size_t start, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+                            Floats values = Read<Format>(in + start, lanes);
+                            GLUFUSE_UNROLL
+                            for (size_t step = 0; step < kLanes; ++step) {
+                              const size_t lane = Reverse ? kLanes - 1 - step : step;
+                              if (lane < lanes)
+                                values[lane] = Advance<float>(sum, values[lane], scan.exclusive);
+                            }
+                            Write<Format>(values, out + start, lanes);
+                          });
 }
 
 template <bool Reverse>

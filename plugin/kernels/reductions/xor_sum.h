@@ -1,6 +1,7 @@
 // The exact sum of a XOR b over signed 16-bit integers.
 #pragma once
 
+#include "kernels/reductions/table.h"
 #include "kernels/simd.h"
 
 namespace glufuse {

@@ -1,0 +1,21 @@
+#include "conv/family.h"
+
+#include "conv/convolvers.h"
+
+namespace glufuse {
+
+void RegisterConv(Registry& registry) {
+  registry.AddPool("Convolution", 48, ConvolutionOp());
+  AddPoolingOps(registry);
+  registry.AddConstant("conv_max_images", kMaxImages);
+  registry.AddConstant("conv_max_upsampling", kMaxUpsampling);
+  registry.AddConstant("conv_max_window_side", kMaxSide);
+  registry.AddConstant("conv_line_floats", kLineFloats);
+  registry.AddConstant("winograd_tile_pixels", kTileSide * kTileSide);
+  registry.AddConstant("winograd_points", kPatchPoints);
+  registry.AddConstant("winograd_taps", kFilterSide * kFilterSide);
+  registry.AddConstant("winograd_few_pixels", kFewPixels);
+  registry.AddConstant("winograd_max_tiles", kMaxBlockTiles);
+}
+
+}  // namespace glufuse

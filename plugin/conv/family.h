@@ -1,0 +1,11 @@
+// The convolutions and pools.
+#pragma once
+
+#include "host/registry.h"
+
+namespace glufuse {
+
+OpDefinition ConvolutionOp();
+void AddPoolingOps(Registry& registry);
+
+}  // namespace glufuse

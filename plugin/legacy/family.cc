@@ -1,0 +1,10 @@
+#include "legacy/family.h"
+
+namespace glufuse {
+
+void RegisterLegacy(Registry& registry) {
+  AddVersion1Ops(registry);
+  AddVersion2Ops(registry);
+}
+
+}  // namespace glufuse

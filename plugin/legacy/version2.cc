@@ -1,0 +1,133 @@
+// The names of format version 2 that pools have replaced. Such a name tells the node's format and
+// its number of matrices or images. It ends in "Half" if any input is float16.
+#include <algorithm>
+
+#include "attention/family.h"
+#include "conv/family.h"
+#include "legacy/family.h"
+#include "legacy/translation.h"
+#include "projection/family.h"
+
+namespace glufuse {
+namespace {
+
+constexpr Type kFloat = Type::kFloat32, kHalf = Type::kFloat16, kBfloat = Type::kBfloat16;
+
+struct StoredFormat {
+  const char* suffix;
+  const char* name;
+  std::vector<Type> types;  // The types of its tensors in a name without "Half".
+  bool has_half;
+  bool has_embedding;
+};
+
+std::vector<StoredFormat> StoredFormats() {
+  const std::vector<Type> quantized = {kFloat, kBfloat, Type::kUint8};
+  return {
+      {"", "float", {kFloat, kBfloat}, true, true},
+      {"Q", "Q", quantized, true, true},
+      {"QZ", "QZ", quantized, true, true},
+      {"QF", "QF", quantized, true, false},
+      {"DQ", "DQ", quantized, true, false},
+      {"I16", "I16", {kFloat, Type::kInt16}, false, true},
+  };
+}
+
+std::vector<Type> Joined(std::vector<Type> first, const std::vector<Type>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+// Adds a name whose inputs have these types, and whose outputs are exactly these.
+void Add(Registry& registry, const std::string& name, OpDefinition op,
+         const Translation& translation, const std::vector<Type>& input_types,
+         const std::vector<Type>& outputs = {kFloat}) {
+  op.schema = {.signatures = {}, .inputs = Variadic::kMixedTypes};
+  for (const Type type : input_types) op.schema.signatures.push_back({{type}, outputs});
+  const bool is_half = std::count(input_types.begin(), input_types.end(), kHalf);
+  op.node_types = [is_half, current = op.node_types](const Attributes& attributes) {
+    const Signature types = current(attributes);
+    const bool has_half = std::count(types.inputs.begin(), types.inputs.end(), kHalf);
+    if (has_half != is_half)
+      Fail("the op's name must end in Half if and only if it stores float16");
+    return types;
+  };
+  registry.Add(name, Translated(op, translation));
+}
+
+Translation ProjectionTranslation(const char* format, int64_t matrices) {
+  Translation translation = {
+      .ints = {{"matrices", matrices}},
+      .strings = {{"format", format}},
+      .tensor_ints = {"normalizes"},
+      .activation_codes = {"none", "Swish", "ClampedSwish", "ReLU", "GELU", "TanhGELU"},
+  };
+  for (int64_t i = 0; i < matrices; ++i) {
+    translation.renamed_ints["K_" + std::to_string(i)] = "depth_" + std::to_string(i);
+    translation.renamed_ints["N_" + std::to_string(i)] = "width_" + std::to_string(i);
+  }
+  return translation;
+}
+
+void AddProjections(Registry& registry) {
+  const OpDefinition linear = LinearOp(), mlp = MlpOp(), embedding = EmbeddingOp();
+  const std::vector<Type> indices = {Type::kInt64, Type::kInt32};
+  for (const StoredFormat& format : StoredFormats()) {
+    const auto add = [&](const std::string& stem, const OpDefinition& op, int64_t matrices,
+                         size_t output_count, const std::vector<Type>& types) {
+      const Translation translation = ProjectionTranslation(format.name, matrices);
+      const std::vector<Type> outputs(output_count, kFloat);
+      const std::string name = stem + format.suffix;
+      Add(registry, name, op, translation, types, outputs);
+      if (format.has_half)
+        Add(registry, name + "Half", op, translation, Joined(types, {kHalf}), outputs);
+    };
+    add("Linear", linear, 1, 1, format.types);
+    add("Linear2", linear, 2, 2, format.types);
+    add("Linear3", linear, 3, 3, format.types);
+    add("MLP", mlp, 2, 1, format.types);
+    add("GatedMLP", mlp, 3, 1, format.types);
+    if (format.has_embedding) add("TiedEmbedding", embedding, 1, 1, Joined(indices, format.types));
+  }
+  const Translation table = ProjectionTranslation("table", 1);
+  Add(registry, "Embedding", embedding, table, Joined(indices, {kBfloat}));
+  Add(registry, "EmbeddingHalf", embedding, table, Joined(indices, {kHalf}));
+}
+
+void AddAttention(Registry& registry) {
+  const OpDefinition op = AttentionOp();
+  const std::vector<Type> types = {kFloat, Type::kBool};
+  Translation translation = {
+      .ints = {{"has_cache", 0}},
+      .tensor_ints = {"causal", "guard", "has_keep", "is_capped"},
+  };
+  Add(registry, "Attention", op, translation, types);
+  translation.ints["has_cache"] = 1;
+  Add(registry, "CachedAttention", op, translation, types, {kFloat, kFloat, kFloat});
+  Add(registry, "CachedAttentionHalf", op, translation, Joined(types, {kHalf}),
+      {kFloat, kHalf, kHalf});
+}
+
+void AddConvolutions(Registry& registry) {
+  const OpDefinition op = ConvolutionOp();
+  Translation translation = {
+      .tensor_ints = {"adds_residual", "is_gated", "padding"},
+      .activation_codes = {"none", "Swish", "ReLU", "Clip", "HardSwish", "Sigmoid"},
+  };
+  for (int64_t images = 1; images <= 8; ++images) {
+    translation.ints["images"] = images;
+    translation.tensor_ints.insert("upsampling_" + std::to_string(images - 1));
+    Add(registry, "Convolution" + (images > 1 ? std::to_string(images) : ""), op, translation,
+        {kFloat});
+  }
+}
+
+}  // namespace
+
+void AddVersion2Ops(Registry& registry) {
+  AddProjections(registry);
+  AddAttention(registry);
+  AddConvolutions(registry);
+}
+
+}  // namespace glufuse
