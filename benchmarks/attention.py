@@ -14,8 +14,8 @@ import harness
 from attention_models import Sizes
 
 from glufuse import files
-from glufuse.runtime.footprints import in_fresh_process
-from glufuse.runtime.inputs import make_inputs
+from glufuse.compare.footprints import in_fresh_process
+from glufuse.compare.inputs import make_inputs
 
 # Heads of queries, heads of keys, and depth: SmolLM2-135M's and Llama 3 8B's.
 HEADS = [(9, 3, 64), (32, 8, 128)]

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from glufuse.shapes.known import Array
+from glufuse.graph.shapes.known import Array
 
 Case = tuple[onnx.ModelProto, dict[str, Array]]
 

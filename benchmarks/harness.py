@@ -15,8 +15,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnx
 
 import glufuse
-from glufuse.runtime import bench, library, timing
-from glufuse.shapes.known import Array
+from glufuse import library
+from glufuse.compare import bench, timing
+from glufuse.graph.shapes.known import Array
 
 THREADS = int(os.environ.get("THREADS", "2"))
 SECONDS = float(os.environ.get("BENCH_SECONDS", "3"))

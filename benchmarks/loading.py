@@ -12,7 +12,7 @@ import harness
 import onnxruntime
 
 import glufuse
-from glufuse.runtime.footprints import in_fresh_process
+from glufuse.compare.footprints import in_fresh_process
 
 MODELS = ["modernbert", "minilm", "smollm2-genai-int4", "yolov8n"]
 ROUNDS = 5

@@ -12,7 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 # Even as 4 bits, a stack this large does not fit a 32 MB cache.
-LEAST_WEIGHTS = 160_000_000
+MIN_WEIGHTS = 160_000_000
 # name: bytes for a weight in the fused model
 FORMATS = {
     "bfloat16-exact": 2,
@@ -71,7 +71,7 @@ def build(size: tuple[int, int], layers: int, options: argparse.Namespace) -> on
 
 def measure(size: tuple[int, int], options: argparse.Namespace, limits: harness.Limits) -> None:
     per_layer = 3 * math.prod(size)
-    layers = -(-LEAST_WEIGHTS // per_layer)
+    layers = -(-MIN_WEIGHTS // per_layer)
     count, integer = layers * per_layer, options.format == "4-bit" and options.level == 4
     peak = limits.integer_operations if integer else limits.float_operations
     stored = count * FORMATS[options.format]

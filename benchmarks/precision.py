@@ -10,8 +10,8 @@ import numpy as np
 from whole_models import BUILT, CASES, Case, runner
 
 from glufuse import files
-from glufuse.runtime.inputs import make_inputs
-from glufuse.shapes.known import Array
+from glufuse.compare.inputs import make_inputs
+from glufuse.graph.shapes.known import Array
 
 WORKS = {
     "minilm": {"sequence_length": 128},

@@ -20,22 +20,23 @@ import onnx_ir as ir
 import sweep_models
 
 import glufuse
-from glufuse.runtime import library, timing
+from glufuse import library
+from glufuse.compare import timing
 
 FLOOR = 0.95
-MOST_ROWS, MOST_WIDTH = 2048, 8192
+MAX_ROWS, MAX_WIDTH = 2048, 8192
 # Multiply-adds of one projection, so that a run stays below a tenth of a second.
-MOST_WORK = 1 << 31
+MAX_WORK = 1 << 31
 RERUNS = 2
 # Rows and three widths, beside the drawn ones: the corners, narrow widths, and layers that stay
 # in the cache.
-FIXED = [(1, 2, 2, 2), (MOST_ROWS, 2, 2, 2), (1, MOST_WIDTH, 2, 2), (MOST_ROWS, 2, MOST_WIDTH, 2)]
-FIXED += [(MOST_ROWS, MOST_WIDTH, 2, 2), (1024, 3, 5, 3), (512, 6, 17, 6), (128, 64, 128, 64)]
+FIXED = [(1, 2, 2, 2), (MAX_ROWS, 2, 2, 2), (1, MAX_WIDTH, 2, 2), (MAX_ROWS, 2, MAX_WIDTH, 2)]
+FIXED += [(MAX_ROWS, MAX_WIDTH, 2, 2), (1024, 3, 5, 3), (512, 6, 17, 6), (128, 64, 128, 64)]
 FIXED += [
     (1, 384, 1536, 384),
     (3, 576, 576, 192),
     (100, 384, 384, 384),
-    (300, 384, MOST_WIDTH, 384),
+    (300, 384, MAX_WIDTH, 384),
 ]
 
 
@@ -43,11 +44,11 @@ def shapes(name: str, count: int, seed: int) -> Iterator[tuple[int, ...]]:
     yield from FIXED
     random = np.random.default_rng([seed, zlib.crc32(name.encode())])
     while count:
-        rows = round(2 ** random.uniform(0, math.log2(MOST_ROWS)))
-        widths = [round(2 ** random.uniform(1, math.log2(MOST_WIDTH))) for _ in range(3)]
+        rows = round(2 ** random.uniform(0, math.log2(MAX_ROWS)))
+        widths = [round(2 ** random.uniform(1, math.log2(MAX_WIDTH))) for _ in range(3)]
         if random.random() < 0.5:  # as real models have them
             widths = [width if width < 32 else width // 32 * 32 for width in widths]
-        if rows * widths[1] * max(widths[0], widths[2]) <= MOST_WORK:
+        if rows * widths[1] * max(widths[0], widths[2]) <= MAX_WORK:
             count -= 1
             yield rows, *widths
 

@@ -13,7 +13,7 @@ import onnx
 from attention_models import Case, Sizes
 from onnx import helper, numpy_helper
 
-from glufuse.shapes.known import Array
+from glufuse.graph.shapes.known import Array
 
 ACTIVATIONS = {
     "Swish": "s = Sigmoid(a) t = Mul(a, s)",

@@ -10,9 +10,8 @@ from pathlib import Path
 import harness
 import whole_models
 
-from glufuse import files
-from glufuse.runtime import library
-from glufuse.runtime.inputs import make_inputs
+from glufuse import files, library
+from glufuse.compare.inputs import make_inputs
 
 MODELS = ["smollm2-genai", "smollm2-genai-int4", "minilm", "yolov8n", "efficientnet-b0"]
 

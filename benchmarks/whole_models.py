@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import harness
 
 from glufuse import files
-from glufuse.runtime.footprints import footprint
-from glufuse.runtime.inputs import make_inputs
+from glufuse.compare.footprints import footprint
+from glufuse.compare.inputs import make_inputs
 
 
 class Case(NamedTuple):

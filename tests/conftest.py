@@ -2,7 +2,13 @@ import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+import copy
+import hashlib
+
 import hypothesis
+import pytest
+from support import models
+from support.driver import INSTRUCTION_SETS, INTEGER_ONLY, Driver, stop_all
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -13,3 +19,57 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name == "plugin" or item.path.name.startswith("test_kernel"):
+        item.add_marker(pytest.mark.native)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _drivers_exit_cleanly():
+    yield
+    stop_all()
+
+
+@pytest.fixture(scope="session")
+def _fused_models():
+    return {}
+
+
+@pytest.fixture(autouse=True)
+def _fuse_once_for_all_instruction_sets(request, monkeypatch, _fused_models):
+    """Fusing a model, with its check, takes far longer than running its kernel."""
+    fuse = models.fuse
+
+    def fuse_once(model, **options):
+        key = hashlib.sha256(model.SerializeToString()).digest(), repr(options)
+        if key not in _fused_models:
+            _fused_models[key] = fuse(model, **options)
+        return copy.deepcopy(_fused_models[key])
+
+    if {"kernel", "integer_kernel"} & set(request.fixturenames):
+        monkeypatch.setattr(models, "fuse", fuse_once)
+
+
+def _driver(name):
+    driver = Driver(name)
+    if not driver.runs_here:
+        pytest.skip(f"this processor lacks {name}")
+    return driver
+
+
+@pytest.fixture(scope="session", params=[s for s in INSTRUCTION_SETS if s not in INTEGER_ONLY])
+def kernel(request):
+    """Runs a fused node, on each instruction set in turn."""
+    return _driver(request.param)
+
+
+@pytest.fixture(scope="session", params=INSTRUCTION_SETS)
+def integer_kernel(request):
+    return _driver(request.param)
+
+
+@pytest.fixture(scope="session")
+def any_kernel():
+    return _driver("portable16")

@@ -4,9 +4,9 @@ from glufuse import tiling
 from glufuse.api import optimize, restore
 from glufuse.errors import GlufuseError
 from glufuse.fuse import FusePass
+from glufuse.library import library_path
 from glufuse.report import Report
-from glufuse.runtime.library import library_path
-from glufuse.session import InferenceSession
+from glufuse.session.inference_session import InferenceSession
 
 __all__ = [
     "FusePass",

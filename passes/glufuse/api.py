@@ -6,17 +6,17 @@ import os
 from pathlib import Path
 from typing import Unpack
 
-import onnx_ir as ir
-
-from glufuse import files, records, session_options
-from glufuse.clients import advice, genai
-from glufuse.errors import OptionError
-from glufuse.folder_work import FolderWork, naming
-from glufuse.fuse import fuse
-from glufuse.graphs import holds_fused_nodes
-from glufuse.options import Keywords, Options
-from glufuse.report import KEEP_THE_ORIGINAL, Progress, Report, silent, total_of
-from glufuse.rewrite.restore import restore_model
+from glufuse import files
+from glufuse.families import FAMILIES
+from glufuse.folders import advice, genai
+from glufuse.folders.work import FolderWork, naming
+from glufuse.fuse import fuse_loaded
+from glufuse.fusion.options import Options
+from glufuse.fusion.restoring import restore_model
+from glufuse.graph.editing import holds_fused_nodes
+from glufuse.options import Keywords, parse_options
+from glufuse.progress import Progress, silent
+from glufuse.report import KEEP_THE_ORIGINAL, Report, total_of
 
 StrPath = str | os.PathLike[str]
 
@@ -43,7 +43,7 @@ def optimize(
     Raises:
         GlufuseError: For a bad file or option. No model is lost.
     """
-    options, target = Options(**keywords), None if destination is None else Path(destination)
+    options, target = parse_options(**keywords), None if destination is None else Path(destination)
     if Path(source).is_dir():
         work = FolderWork(Path(source), target, progress, options, force=force)
         return _optimize_folder(work, options)
@@ -53,7 +53,7 @@ def optimize(
     loaded = files.load(Path(source))
     options = _for_genai(options, Path(source), target)
     report = fuse_loaded(loaded.model, options, progress)
-    if holds_fused_nodes(loaded.model):
+    if report.is_worthwhile:
         report.next_step = advice.for_file(Path(source), target)
     if target:
         report.warnings += files.save_like(loaded, target, progress)
@@ -86,43 +86,27 @@ def _optimize_folder(work: FolderWork, options: Options) -> Report:
 def _optimize_member(work: FolderWork, model: Path, options: Options) -> Report:
     loaded, config = work.load(model), work.config_of(model)
     if config and config.obstacle:
-        report = fuse_loaded(loaded.model, options.skipping_all())
+        report = fuse_loaded(loaded.model, options.skipping(FAMILIES.kinds))
         report.why_nothing = f"It is left as it is: {config.obstacle}"
         report.warnings += work.save(model, loaded, has_changed=False)
         return report
     options = _for_genai(
         options, work.tree.root / model, work.destination and work.destination / model
     )
-    is_redone = bool(session_options.find_conflict(loaded.model, options.effects))
+    is_redone = bool(FAMILIES.find_conflict(loaded.model, options.effects))
     report = fuse_loaded(loaded.model, options, work.progress_of(model))
     has_changed = bool(report.sites) or is_redone
-    if holds_fused_nodes(loaded.model):
+    adds_library = holds_fused_nodes(loaded.model) and (bool(report.sites) or work.is_writing)
+    if config and adds_library:
+        work.add_library(config)  # first, so that genai never runs the model without it
+    if report.is_worthwhile:
         if config is None:
             report.next_step = advice.for_folder(work.tree.root)
-        elif report.sites or work.is_writing:
+        elif adds_library:
             report.next_step = advice.GENAI_IS_READY
-            work.add_library(config)  # first, so that genai never runs the model without it
         else:
             report.next_step = advice.for_file(work.tree.root / model, None)
     report.warnings += work.save(model, loaded, has_changed=has_changed)
-    return report
-
-
-def fuse_loaded(model: ir.Model, options: Options, progress: Progress = silent) -> Report:
-    """A model whose fused nodes do not follow its session's options is first restored."""
-    if ignored := options.overridden.intersection(records.absorbed_constants(model)):
-        raise OptionError(
-            f"shared_initializers cannot replace '{min(ignored)}', which this optimized model "
-            "holds in a fused node; optimize the original model instead"
-        )
-    if conflict := session_options.find_conflict(model, options.effects):
-        restore_model(model, progress)
-    was_fused = holds_fused_nodes(model)
-    report = fuse(model, options, progress)
-    if conflict:
-        report.warnings.append(f"it was restored and optimized again, for the option {conflict}")
-    if was_fused and options.precision:
-        report.warnings.append("nodes that were already fused keep their precision; restore first")
     return report
 
 
@@ -140,7 +124,7 @@ def restore(
     files.require_writable(Path(destination))
     progress("Loading", 0, 0)
     loaded = files.load(Path(source))
-    count = restore_model(loaded.model, progress)
+    count = restore_model(loaded.model, FAMILIES, progress)
     files.save_like(loaded, Path(destination), progress)
     return count
 
@@ -151,7 +135,7 @@ def _restore_folder(work: FolderWork) -> int:
         for model in work.tree.models:
             with naming(model):
                 loaded = work.load(model)
-                count = restore_model(loaded.model, work.progress_of(model))
+                count = restore_model(loaded.model, FAMILIES, work.progress_of(model))
                 work.save(model, loaded, has_changed=count > 0)
                 total += count
         work.remove_libraries()

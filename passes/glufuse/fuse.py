@@ -1,4 +1,4 @@
-"""The pass: match, plan, check, rewrite."""
+"""The pass on a model in memory, and its report."""
 
 from __future__ import annotations
 
@@ -10,33 +10,25 @@ from typing import Unpack
 
 import onnx_ir as ir
 
-from glufuse import coverage, ops, versions
-from glufuse.check import Checker, Verdict
-from glufuse.errors import reading_a_model
-from glufuse.facts import Facts
-from glufuse.families.site import Site
-from glufuse.formats.store import Store
-from glufuse.graphs import count_nodes, holds_fused_nodes
-from glufuse.inlining import inline
-from glufuse.match import functions
-from glufuse.match.finder import Lessons, Matches, find_sites
-from glufuse.options import Keywords, Options
-from glufuse.refusals import Code
-from glufuse.report import REGISTER, FusedSite, LeftAlone, Progress, Report, silent
-from glufuse.rewrite.apply import apply
-from glufuse.rewrite.float16 import library_hazard
-from glufuse.rewrite.nodes import Replacement, prepare
-from glufuse.rewrite.traces import Traces
-from glufuse.runtime.library import load_warnings
-from glufuse.shapes.inference import dimension_names
-from glufuse.spelling import Spelling
+from glufuse.errors import OptionError, reading_a_model
+from glufuse.families import FAMILIES
+from glufuse.fusion import coverage, functions, records
+from glufuse.fusion.float16 import library_hazard
+from glufuse.fusion.left_alone import LeftAloneList
+from glufuse.fusion.options import Options
+from glufuse.fusion.restoring import restore_model
+from glufuse.graph import ops, versions
+from glufuse.graph.editing import count_nodes, holds_fused_nodes
+from glufuse.graph.refusals import SKIPPED, Code, Refused
+from glufuse.graph.shapes.inference import dimension_names
+from glufuse.library import load_warnings
+from glufuse.options import Keywords, parse_options
+from glufuse.progress import Progress, silent
+from glufuse.report import REGISTER, Report
+from glufuse.rounds import Rounds
 
-# Two or three are usual. The limit keeps the time linear on a graph that would take more.
-_MOST_TURNS = 8
-# As a share of a site's largest result. A tenth of this is usual.
-_MOST_INT16_ERROR = 2e-3
-
-_Verdicts = list[tuple[Replacement, Verdict]]
+# With less than this share of its weights' bytes left, a model gains even if it is no faster.
+_WORTHWHILE_SIZE = 0.9
 
 
 @reading_a_model()
@@ -46,66 +38,71 @@ def fuse(model: ir.Model, options: Options, progress: Progress = silent) -> Repo
     count = count_nodes(model)
     report = Report(options.target.name, count, count)
     report.weight_bytes_before = report.weight_bytes_after = coverage.weight_bytes(model)
-    opset = model.opset_imports.get("", 0)
-    if opset < ops.OLDEST_OPSET:
-        report.warnings.append(f"nothing is fused below opset {ops.OLDEST_OPSET}; this is {opset}")
-        report.why_nothing = f"Its opset is {opset}; convert it to {ops.OLDEST_OPSET} or newer"
-        return report
-    if not options.everywhere and not holds_fused_nodes(model) and (harm := library_hazard(model)):
-        report.why_nothing = f"It is left as it is: {harm}"
+    if obstacle := _obstacle(model, options, report):
+        work = coverage.measure(FAMILIES.facts(model), FAMILIES)
+        report.left_alone = LeftAloneList().finish([], [], work, lambda kind: obstacle)
+        report.multiply_adds = work.total
         return report
     unknown = sorted(options.dims.keys() - dimension_names(model))
     report.warnings += [f"the model has no dimension named '{name}'" for name in unknown]
     report.warnings += functions.warnings(model)
 
-    # One fusion can clear the way for another, and an MLP that fails leaves its parts.
-    # Going on until nothing is found also means that a second run changes nothing.
-    lessons, has_changed = Lessons(), False
-    spelling, traces = Spelling(model), Traces(model)
+    causes = FAMILIES.kinds_skipped_for(options.effects)
+    options = options.skipping(causes)
+
+    def why_skipped(kind: str) -> Refused | None:
+        if kind in causes:
+            return Refused(Code.SKIPPED, f"no kernel follows the session option {causes[kind]}")
+        return SKIPPED if kind in options.skip else None
+
+    rounds = Rounds(model, options, report, progress)
     with (
-        spelling.putting_back(),
+        rounds.decomposer.putting_back(),
         versions.weights_as_constants(model),
         _overridable(model, options.overridden),
     ):
-        for _ in range(_MOST_TURNS):
-            progress("Matching", 0, 0)
-            store = Store(opset, options.weights)
-            facts, matches = _match(model, options, store, spelling, lessons)
-            if not has_changed:
-                report.left_alone = [
-                    LeftAlone(
-                        refusal.kind, refusal.output.name or "", refusal.reason, refusal.code.value
-                    )
-                    for refusal in matches.refusals
-                ]
-            if not matches.sites:
-                break
-            replacements = _plan(facts, matches.sites, options, store, progress)
-            checker = Checker(model, facts)
-            verdicts = _check(checker, replacements, progress)
-            # Other sites may share those weights, so all are matched anew before any is applied.
-            if imprecise := _imprecise_weights(verdicts):
-                lessons.imprecise |= imprecise
-                continue
-            report.checks += checker.count
-            passed = _passed(verdicts, report, lessons)
-            traces.note(facts, [replacement.site for replacement in passed])
-            apply(model, facts, passed)
-            has_changed = True
-        else:
-            facts = Facts(model)
-        work = coverage.measure_work(facts)
+        last = rounds.run()
+        work = coverage.measure(last.facts, FAMILIES)
+        report.left_alone = rounds.left_alone.finish(report.sites, last.refusals, work, why_skipped)
+    rounds.finish()
     if report.sites:
-        traces.finish()
-
-    fused = {(site.kind, site.output) for site in report.sites}
-    report.left_alone = [
-        near for near in report.left_alone if (near.kind, near.output) not in fused
-    ]
-    if report.sites:
-        report.warnings += filter(None, [*load_warnings(model), library_hazard(model)])
+        hazard = library_hazard(model, FAMILIES.shape_rules)
+        report.warnings += filter(None, [*load_warnings(model), hazard])
     _sum_up(report, model, options, work)
     return report
+
+
+def fuse_loaded(model: ir.Model, options: Options, progress: Progress = silent) -> Report:
+    """A model whose fused nodes do not follow its session's options is first restored."""
+    if ignored := options.overridden.intersection(records.absorbed_constants(model)):
+        raise OptionError(
+            f"shared_initializers cannot replace '{min(ignored)}', which this optimized model "
+            "holds in a fused node; optimize the original model instead"
+        )
+    if conflict := FAMILIES.find_conflict(model, options.effects):
+        restore_model(model, FAMILIES, progress)
+    was_fused = holds_fused_nodes(model)
+    report = fuse(model, options, progress)
+    if conflict:
+        report.warnings.append(f"it was restored and optimized again, for the option {conflict}")
+    if was_fused and options.precision:
+        report.warnings.append("nodes that were already fused keep their precision; restore first")
+    return report
+
+
+def _obstacle(model: ir.Model, options: Options, report: Report) -> Refused | None:
+    """Why nothing at all may be fused. It also says so in the report."""
+    opset = model.opset_imports.get("", 0)
+    if opset < ops.OLDEST_OPSET:
+        report.warnings.append(f"nothing is fused below opset {ops.OLDEST_OPSET}; this is {opset}")
+        report.why_nothing = f"Its opset is {opset}; convert it to {ops.OLDEST_OPSET} or newer"
+        return Refused(Code.VARIANT, f"the model's opset is below {ops.OLDEST_OPSET}")
+    if options.everywhere or holds_fused_nodes(model):
+        return None
+    if hazard := library_hazard(model, FAMILIES.shape_rules):
+        report.why_nothing = f"It is left as it is: {hazard}"
+        return Refused(Code.RUNTIME, "the library would harm this model in this ONNX Runtime")
+    return None
 
 
 @contextlib.contextmanager
@@ -121,115 +118,34 @@ def _overridable(model: ir.Model, names: Collection[str]) -> Iterator[None]:
             model.graph.inputs.remove(value)
 
 
-def _sum_up(report: Report, model: ir.Model, options: Options, work: coverage.Work) -> None:
+def _sum_up(report: Report, model: ir.Model, options: Options, work: coverage.Coverage) -> None:
     report.nodes_after = count_nodes(model)
     report.weight_bytes_after = coverage.weight_bytes(model)
     report.multiply_adds = work.total
     report.coverage = work.fused / work.total if work.total else 0.0
     if is_fused := holds_fused_nodes(model):
+        is_smaller = report.weight_bytes_after < _WORTHWHILE_SIZE * report.weight_bytes_before
+        report.is_worthwhile = work.is_worthwhile or is_smaller
+    if report.is_worthwhile:
         report.next_step = REGISTER
     if report.sites:
         return
     if is_fused:
         report.why_nothing = "The model is optimized already"
-    elif report.left_alone:
-        code = Counter(near.code for near in report.left_alone).most_common(1)[0][0]
-        near = next(near for near in report.left_alone if near.code == code)
-        report.why_nothing = f"Each candidate is left alone, such as a {near.kind}: {near.reason}"
-    elif options.skip:
+    elif options.skip and all(place.code == Code.SKIPPED for place in report.left_alone):
         report.why_nothing = "It has no site but of the kinds that were skipped"
     else:
-        report.why_nothing = (
-            "It has no float or weight-quantized projection, no attention, and no Swish or GLU"
-        )
+        report.why_nothing = _why_nothing(report)
 
 
-def _match(
-    model: ir.Model,
-    options: Options,
-    store: Store,
-    spelling: Spelling,
-    lessons: Lessons,
-) -> tuple[Facts, Matches]:
-    survey = None
-    if functions.local_functions(model):
-        needed, survey = functions.survey(model, options)
-        inline(model, needed)
-    spelling.spell_out()
-    facts = Facts(model)
-    matches = find_sites(facts, options, store, lessons=lessons)
-    return facts, Matches(matches.sites, (survey or matches).refusals)
-
-
-def _plan(
-    facts: Facts, sites: list[Site], options: Options, store: Store, progress: Progress
-) -> list[Replacement]:
-    replacements: list[Replacement] = []
-    for site in sites:
-        replacements.append(prepare(facts, site, options, store))
-        progress("Planning", len(replacements), len(sites))
-    return replacements
-
-
-def _check(checker: Checker, replacements: list[Replacement], progress: Progress) -> _Verdicts:
-    verdicts: _Verdicts = []
-    for replacement in reversed(replacements):
-        progress("Checking", len(verdicts), len(replacements))
-        verdicts.append((replacement, checker.judge(replacement)))
-    return verdicts
-
-
-def _imprecise_weights(verdicts: _Verdicts) -> dict[ir.Value, str]:
-    found: dict[ir.Value, str] = {}
-    for replacement, verdict in verdicts:
-        if replacement.site.is_approximate and verdict.error > _MOST_INT16_ERROR:
-            reason = f"16-bit integers would move its results by {verdict.error:.0e} of the largest"
-            found |= {matrix.stored[0].source: reason for matrix in replacement.site.matrices}
-    return found
-
-
-def _passed(verdicts: _Verdicts, report: Report, lessons: Lessons) -> list[Replacement]:
-    """Also enters each verdict in the report."""
-    passed = []
-    # Regions of images pay only as a whole, so the next turn takes those that had no fault.
-    waiting = {r.site.kind for r, verdict in verdicts if verdict.fault and r.site.OUTPUT_AXES}
-    for replacement, verdict in verdicts:
-        site = replacement.site
-        name = site.output.name or ""
-        if verdict.fault:
-            lessons.failed.update((site.kind, output) for output in site.outputs)
-            report.left_alone.append(
-                LeftAlone(site.kind, name, "it did not pass the check", Code.CHECK.value)
-            )
-            report.warnings.append(f"the {site.kind} at '{name}' is left alone: {verdict.fault}")
-            continue
-        if site.kind in waiting:
-            continue
-        passed.append(replacement)
-        report.sites.append(_describe(replacement))
-        report.worst_error = max(report.worst_error, verdict.error)
-        if verdict.rounding_error is not None:
-            report.rounding_error = max(report.rounding_error or 0.0, verdict.rounding_error)
-        if site.is_approximate:
-            report.precision = ops.INT16_PRECISION
-    return passed[::-1]
-
-
-def _describe(replacement: Replacement) -> FusedSite:
-    site, form, plan = replacement.site, replacement.form, replacement.plan
-    return FusedSite(
-        site.kind,
-        form.op,
-        site.output.name or "",
-        ops.type_name(site.dtype),
-        plan.tile,
-        plan.workspace_bytes,
-        plan.workspace_min,
-        plan.workspace_max,
-        plan.attributes.get("shared_workspace_bytes", 0),
-        form.description,
-        "; ".join(filter(None, [plan.note, form.note])) or None,
-    )
+def _why_nothing(report: Report) -> str:
+    if not report.left_alone:
+        return f"It has no site of any kind: {', '.join(FAMILIES.kinds)}"
+    place = report.left_alone[0]
+    if not place.share:
+        code = Counter(place.code for place in report.left_alone).most_common(1)[0][0]
+        place = next(place for place in report.left_alone if place.code == code)
+    return f"Each candidate is left alone, such as a {place.kind}: {place.reason}"
 
 
 @dataclass
@@ -245,7 +161,7 @@ class FusePass(ir.passes.InPlacePass):
 
     def __init__(self, **keywords: Unpack[Keywords]) -> None:
         super().__init__()
-        self._options = Options(**keywords)
+        self._options = parse_options(**keywords)
 
     def call(self, model: ir.Model) -> FuseResult:
         existing, function_count = set(model.graph.initializers), len(model.functions)

@@ -1,16 +1,17 @@
-"""What the caller may choose, validated once."""
+"""The keywords that a caller may give, and their validation."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Mapping
 from typing import TypedDict, Unpack
 
 import onnx_ir as ir
 
-from glufuse import ops, session_options
 from glufuse.errors import GlufuseError
-from glufuse.tiling.targets import CPU, find_target
+from glufuse.families import FAMILIES
+from glufuse.fusion.options import Options
+from glufuse.graph import ops
+from glufuse.workspace.targets import CPU, find_target
 
 _ROUNDED_TYPES = {"bfloat16": ops.BFLOAT16, "float16": ops.FLOAT16}
 
@@ -37,41 +38,25 @@ class Keywords(TypedDict, total=False):
     precision: str | None
 
 
-class Options:
-    def __init__(self, **given: Unpack[Keywords]) -> None:
-        if unknown := sorted(given.keys() - Keywords.__optional_keys__):
-            raise TypeError(f"unexpected keyword argument '{unknown[0]}'")
-        self.everywhere = given.get("everywhere", False)
-        self.skip = _kinds(given.get("skip", ()))
-        self.target = find_target(given.get("target", CPU.name))
-        self.workspace_budget = _budget(given.get("workspace_budget"))
-        self.dims = _bounds(given.get("dims") or {})
-        self.weights = _rounded_type(given.get("weights"))
-        self.precision = _precision(given.get("precision"), self.weights)
-        # What the session that will run the model does to it.
-        self.effects: session_options.Effects = {}
-        self.overridden: frozenset[str] = frozenset()  # the weights that it supplies itself
-
-    def for_session(
-        self, effects: session_options.Effects, overridden: Iterable[str] = ()
-    ) -> Options:
-        options = copy.copy(self)
-        options.effects, options.overridden = effects, frozenset(overridden)
-        options.skip |= {
-            kind for effect, kind in session_options.SKIPPED_KINDS.items() if effect in effects
-        }
-        return options
-
-    def skipping_all(self) -> Options:
-        options = copy.copy(self)
-        options.skip = frozenset(ops.KINDS)
-        return options
+def parse_options(**given: Unpack[Keywords]) -> Options:
+    if unknown := sorted(given.keys() - Keywords.__optional_keys__):
+        raise TypeError(f"unexpected keyword argument '{unknown[0]}'")
+    weights = _rounded_type(given.get("weights"))
+    return Options(
+        everywhere=given.get("everywhere", False),
+        skip=_kinds(given.get("skip", ())),
+        target=find_target(given.get("target", CPU.name)),
+        workspace_budget=_budget(given.get("workspace_budget")),
+        dims=_bounds(given.get("dims") or {}),
+        weights=weights,
+        precision=_precision(given.get("precision"), weights),
+    )
 
 
 def _kinds(skip: Iterable[str]) -> frozenset[str]:
     kinds = frozenset([skip] if isinstance(skip, str) else skip)
-    if unknown := sorted(kinds - set(ops.KINDS)):
-        raise GlufuseError(f"cannot skip '{unknown[0]}': the kinds are {', '.join(ops.KINDS)}")
+    if unknown := sorted(kinds - set(FAMILIES.kinds)):
+        raise GlufuseError(f"cannot skip '{unknown[0]}': the kinds are {', '.join(FAMILIES.kinds)}")
     return kinds
 
 

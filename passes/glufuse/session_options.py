@@ -10,10 +10,6 @@ import enum
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import onnx_ir as ir
-
-from glufuse import ops
-
 
 class Effect(enum.Enum):
     # No product with quantized weights rounds its activations to 8 bits.
@@ -69,8 +65,6 @@ OPTIONS = (
     ),
     Option("session.gqa_value_layout", lambda value: value == "BNHS", Effect.TRANSPOSED_VALUES),
 )
-# No kernel has these effects, so such sites are left to ONNX Runtime.
-SKIPPED_KINDS = {Effect.APPROXIMATE_GELU: "GeGLU", Effect.TRANSPOSED_VALUES: "Attention"}
 
 
 def effects_of(read: Callable[[str], str | None]) -> Effects:
@@ -81,25 +75,3 @@ def effects_of(read: Callable[[str], str | None]) -> Effects:
         if value is not None and option.applies(value):
             effects.setdefault(option.effect, option.name)
     return effects
-
-
-def find_conflict(model: ir.Model, effects: Effects) -> str | None:
-    """The name of an option that one of the model's fused nodes does not follow."""
-    for node in model.graph.all_nodes():
-        for effect, name in effects.items():
-            if node.domain == ops.DOMAIN and _ignores(node, effect):
-                return name
-    return None
-
-
-def _ignores(node: ir.Node, effect: Effect) -> bool:
-    attributes = node.attributes
-    if effect is Effect.TRANSPOSED_VALUES:
-        return "kv_num_heads" in attributes
-    if effect is Effect.APPROXIMATE_GELU:
-        chosen = attributes.get_tensor("activation") if "normalizes" in attributes else None
-        if chosen is not None:
-            return bool((chosen.numpy() == ops.GEGLU.code).any())
-        return node.op_type.removeprefix("Packed").startswith(ops.GEGLU.name)
-    rounds = attributes.get_int("accuracy_level") == ops.INTEGER_ACCURACY_LEVEL
-    return rounds and (effect is Effect.FLOAT_ACTIVATIONS or "quantizes_rows" in attributes)

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from families.projection.blocks import Block
 from support import ROOT, cli, models, module, require
-from support.blocks import Block
 
 import glufuse
 

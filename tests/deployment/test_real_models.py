@@ -1,7 +1,8 @@
 """The full-size models. The figures that these print are those in docs/benchmarks.md."""
 
-import functools
-import re
+import fcntl
+import os
+import pickle
 
 import numpy as np
 import onnx
@@ -10,10 +11,9 @@ import pytest
 from support import cli, language, models, module
 
 import glufuse
-from glufuse import files
-from glufuse.runtime import library
-from glufuse.runtime.inputs import make_inputs
-from glufuse.runtime.slots import slots_of
+from glufuse import files, library
+from glufuse.compare.inputs import make_inputs
+from glufuse.compare.model_inputs import model_inputs_of
 
 PROMPT = "The most important idea in computer science is"
 OPENINGS = ["Once upon a time", "The history of navigation", "To bake bread, first", "In physics,"]
@@ -26,19 +26,27 @@ def encode(path, text):
 
 @pytest.fixture(scope="module")
 def optimized(exported, tmp_path_factory):
-    """Gives a model's optimized file and its report, made once for all the tests."""
+    """Gives a model's optimized file and its report, made once for all tests and all workers."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
 
-    @functools.cache
     def optimize(name, *skip, precision=None):
-        path = tmp_path_factory.mktemp(name) / "fused.onnx"
-        return path, glufuse.optimize(exported(name), path, skip=skip, precision=precision)
+        folder = shared / "-".join(["optimized", name, *skip, precision or "float"])
+        folder.mkdir(exist_ok=True)
+        path, saved = folder / "fused.onnx", folder / "report.pickle"
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not saved.exists():
+                report = glufuse.optimize(exported(name), path, skip=skip, precision=precision)
+                saved.write_bytes(pickle.dumps(report))
+        return path, pickle.loads(saved.read_bytes())
 
     return optimize
 
 
 def sessions(original, fused):
     stock = library.open_session(original, library.session_options(plugin=False))
-    return stock, library.open_session(fused, library.session_options(plugin=True))
+    return stock, library.open_session(fused, library.session_options(plugin=True, threads=2))
 
 
 # Besides its MLP and attention, a layer of SmolLM2 has two nodes. Then come embedding and head.
@@ -98,7 +106,9 @@ def test_verify_finds_one_broken_layer_in_4_bits(exported, optimized, layer, tmp
 
 def test_bench_binds_genais_cache_as_one_buffer(exported, optimized):
     for path in (exported("smollm2-genai-int4"), optimized("smollm2-genai-int4")[0]):
-        assert sum(slot.grows_in_place for slot in slots_of(files.load(path).model)) == 2 * 30
+        assert (
+            sum(slot.grows_in_place for slot in model_inputs_of(files.load(path).model)) == 2 * 30
+        )
 
 
 @pytest.mark.parametrize(
@@ -192,9 +202,10 @@ def test_int16(exported, optimized, name, limit):
     path, (fused_path, _) = exported(name), optimized(name, precision="int16")
     stock, fused = sessions(path, fused_path)
     graph = onnx.load(fused_path, load_external_data=False)
-    assert all(
-        re.search("I16|Embedding|Attention", node.op_type) for node in models.fused_nodes(graph)
-    )
+    nodes = [
+        node for node in models.fused_nodes(graph) if node.op_type.startswith(("MLP", "Linear"))
+    ]
+    assert {models.attributes(node)["format"] for node in nodes} == {b"I16"}
     dims = {"seq": 128} if name == "modernbert" else {"sequence_length": 128}
     dims |= {"past_sequence_length": 0} if "genai" in name else {}
     feeds = make_inputs(files.load(path).model, None, dims, 0)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, decoders, frozen, require
 
-from glufuse.runtime import library
+from glufuse import library
 
 PYTHON = "3.11"  # later ones ask Windows about itself in a way that Wine 8 lacks
 
@@ -117,7 +117,7 @@ def test_windows_under_wine(windows):
 
 def test_the_commands_under_wine(windows, tmp_path):
     folder = decoders.genai_folder(tmp_path / "in")
-    before = (folder / "genai_config.json").read_bytes()
+    before = json.loads((folder / "genai_config.json").read_bytes())
     shutil.copy(decoders.LLAMA, folder / "decoder.onnx")
 
     def glufuse(*arguments):
@@ -131,7 +131,7 @@ def test_the_commands_under_wine(windows, tmp_path):
     timed = glufuse("bench", "in/model.onnx", "out/model.onnx", "--seconds", "0")
     assert timed["b_resident_bytes"] > 1e7
     assert glufuse("restore", "out", "out")["restored"]
-    assert (tmp_path / "out/genai_config.json").read_bytes() == before
+    assert json.loads((tmp_path / "out/genai_config.json").read_bytes()) == before
 
 
 def test_the_library_outlives_its_options_under_wine(windows, tmp_path):

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from support import gates, models
-from support.attention import GroupQuery, Spelled
-from support.blocks import Block
-from support.projections import Layer
+from families.activation import gates
+from families.attention.attention import GroupQuery, Spelled
+from families.projection.blocks import Block
+from families.projection.projections import Layer
+from support import models
 
 SCAN = models.parse("(T[N,40] x) => (T[N,40] y)", "y = CumSum<exclusive=1>(x, axis)", {"axis": 0})
 ORIGINALS = {

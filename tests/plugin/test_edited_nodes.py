@@ -5,15 +5,16 @@ import functools
 import numpy as np
 import onnx
 import pytest
+from families.activation import gates
+from families.attention.attention import GroupQuery, Spelled
+from families.convolution.convolutions import ConvLayer
+from families.projection.blocks import Block
+from families.projection.projections import Layer, embedding_model
+from families.reductions.reductions import scan_model, xor_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import numpy_helper
-from support import ROOT, frozen, gates, models
-from support.attention import GroupQuery, Spelled
-from support.blocks import Block
-from support.convolutions import ConvLayer
-from support.projections import Layer, embedding_model
-from support.reductions import scan_model, xor_model
+from support import ROOT, frozen, models
 
 GATED = ConvLayer((12, 5), 20, (3, 2), gated=True, residual=True)
 ORIGINALS = {
@@ -27,7 +28,7 @@ ORIGINALS = {
     "four_bit": lambda: Block((70, 70, 40), block_size=32, zero_points=True, level=4).model(),
     "dequantized": lambda: Layer(70, dequantized="signed", bits=8).model(),
     "int16": lambda: Block((140, 70, 40)).model(),
-    "linear": lambda: Layer(activation="GeGLU", norm="op", residual=True, biased=True).model(),
+    "linear": lambda: Layer(activation="GELU", norm="op", residual=True, biased=True).model(),
     "three": lambda: Layer(widths=(40, 70, 9), block_size=32).model(),
     "table": lambda: embedding_model("alone"),
     "tied": lambda: embedding_model("gemm"),

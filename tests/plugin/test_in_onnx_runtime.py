@@ -12,15 +12,16 @@ from functools import partial
 import numpy as np
 import onnx
 import pytest
+from families.activation import gates
+from families.projection.blocks import Block
+from families.projection.projections import Layer, embedding_model
+from families.reductions.reductions import scan_model, xor_model
 from onnx import numpy_helper
-from support import gates, models
-from support.blocks import Block
-from support.driver import SANITIZE
-from support.projections import Layer, embedding_model
-from support.reductions import scan_model, xor_model
+from support import models
+from support.driver import ARM, IS_X86, SANITIZE
 
 import glufuse
-from glufuse.runtime import library
+from glufuse import library
 
 
 def planned(model, folder):
@@ -100,10 +101,8 @@ def test_unavailable_instruction_set_is_an_error(monkeypatch):
 
 def test_forced_instruction_set_is_the_one_that_runs(kernel, monkeypatch):
     monkeypatch.setenv("GLUFUSE_ISA", kernel.name)
-    try:
-        library.session_options(plugin=True)
-    except Exception:
-        pytest.skip("only the driver has this instruction set")
+    if kernel.name == "portable16" or (IS_X86 and kernel.name in ARM):
+        pytest.skip("only the test host has this instruction set")
     block = Block((200, 300, 40))
     model, x = models.fuse(block.model())[0], block.rows(1)
     assert models.run(model, {"x": x}, plugin=True)[0].tobytes() == kernel(model, x).tobytes()

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import tokenizers
+from families.projection.blocks import Block
 
 import glufuse
-from glufuse.runtime import library
+from glufuse import library
 from support import ROOT, models
-from support.blocks import Block
 
 LLAMA, GPT2 = (ROOT / f"models/attention/{name}.optimum.onnx" for name in ("llama", "gpt2"))
 LIBRARY = Path(glufuse.library_path()).name

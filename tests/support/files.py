@@ -2,11 +2,11 @@
 
 import numpy as np
 import onnx
+from families.projection.blocks import Block
 from onnx import helper, numpy_helper
 
-from glufuse.runtime import library
+from glufuse import library
 from support import models
-from support.blocks import Block
 
 # About the smallest that is fused by default.
 BLOCK = Block((32, 64, 32))

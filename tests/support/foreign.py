@@ -1,6 +1,6 @@
 """Runs each frozen model through its kernels, in a Python for another system. Prints the count."""
 
-from glufuse.runtime import library
+from glufuse import library
 from support import frozen, models
 
 for path in frozen.PATHS:

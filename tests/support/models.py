@@ -1,5 +1,7 @@
 """Making, fusing and running small models."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -9,7 +11,7 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import glufuse
-from glufuse.runtime import library
+from glufuse import library
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = ["float32", "float16", "bfloat16"]
@@ -51,8 +53,13 @@ def fused_nodes(model):
     return [node for node in all_nodes(model.graph) if node.domain == "glufuse"]
 
 
+def unnumbered(op_type):
+    """Without the number that the op has in its pool."""
+    return re.sub(r"_\d+$", "", op_type)
+
+
 def op_types(model):
-    return [node.op_type for node in all_nodes(model.graph)]
+    return [unnumbered(node.op_type) for node in all_nodes(model.graph)]
 
 
 def attributes(node):

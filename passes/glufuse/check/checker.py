@@ -11,32 +11,32 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from glufuse import ops
-from glufuse.check import reference, samples
+from glufuse.check import samples, standard_ops
 from glufuse.check.estimates import MARGIN, Estimate
-from glufuse.check.probes import Probe, make_probe
+from glufuse.check.probes import make_probe
+from glufuse.check.reference import evaluate
 from glufuse.check.runners import Runners
-from glufuse.check.strips import in_strips
 from glufuse.errors import GlufuseError, first_line
-from glufuse.facts import CASTS, Facts
-from glufuse.families.elementwise import Elementwise
-from glufuse.rewrite.nodes import Replacement
-from glufuse.shapes.known import Array
+from glufuse.fusion.family import Families, ReferenceRule
+from glufuse.fusion.probe import Probe
+from glufuse.fusion.replacement import Replacement
+from glufuse.graph import ops
+from glufuse.graph.facts import Facts
+from glufuse.graph.shapes.known import Array
 
-# Where rounding errors line up, all float32 arithmetic strays further than estimated. A result may
-# then stray this many times as far as the original's, as long as that stays within the second.
+# An error ratio is a result's largest error over the rounding error that is estimated for it.
+# Where rounding errors line up, all float32 arithmetic has a ratio above 1. Ours may then be this
+# many times the original's, as long as the original's is at most _MAX_ERROR_RATIO.
 _TIMES_THE_ORIGINAL = 4
-_MOST_STRAY = 25
+_MAX_ERROR_RATIO = 25
 _PIECE = 1 << 16
-# An op that changes its input's shape cannot derive a GLU's value from its gate.
-_DERIVING_OPS = {*reference.ELEMENTWISE, *CASTS} - {"com.microsoft.SwiGLU"}
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class _Inconclusive(_Failed):
 
 
 class Checker:
-    def __init__(self, model: ir.Model, facts: Facts) -> None:
-        self._facts, self._runners = facts, Runners(model)
+    def __init__(self, facts: Facts, families: Families) -> None:
+        self._facts, self._families, self._runners = facts, families, Runners(facts.model)
         self._verdicts: dict[object, Verdict] = {}
         self._proved_forms: set[object] = set()
 
@@ -69,14 +69,15 @@ class Checker:
     def judge(self, replacement: Replacement) -> Verdict:
         identity: object = replacement.site
         try:
-            probe = make_probe(self._facts, replacement.site, _DERIVING_OPS)
-            replacement, probe = samples.shorten(replacement, probe)
+            probe = make_probe(self._facts, replacement.site)
+            site, spec, probe = replacement.site.shortened(replacement.spec, probe)
+            replacement = dataclasses.replace(replacement, site=site, spec=spec)
             shape = replacement.site.sample_shape(self._facts)
             form = _form(replacement, probe, shape)
             identity = (form, *(constant.identity for constant in probe.constants))
             if identity not in self._verdicts:
                 # A fallback only moves a site's weights, so it runs for one site of each form.
-                is_new = not replacement.form.weights or form not in self._proved_forms
+                is_new = not replacement.spec.weights or form not in self._proved_forms
                 self._verdicts[identity] = self._try(replacement, probe, shape, is_new)
                 self._proved_forms.add(form)
         except (GlufuseError, MemoryError, OSError):
@@ -90,11 +91,17 @@ class Checker:
     def _try(
         self, replacement: Replacement, probe: Probe, shape: tuple[int, ...], with_fallback: bool
     ) -> Verdict:
-        strips = in_strips(replacement, probe)
+        strips = []
+        for site, spec, narrow in replacement.site.strips(replacement.spec, probe):
+            strips.append((dataclasses.replace(replacement, site=site, spec=spec), narrow))
         verdicts = self._try_strips(strips, shape, with_fallback)
         if strips and len(verdicts) == len(strips):
             return _join(verdicts)
-        return _Trial(self._runners, replacement, probe, shape).run(with_fallback=with_fallback)
+        return self._trial(replacement, probe, shape).run(with_fallback=with_fallback)
+
+    def _trial(self, replacement: Replacement, probe: Probe, shape: tuple[int, ...]) -> _Trial:
+        rules = {**standard_ops.RULES, **self._families.of_kind(replacement.site.kind).reference}
+        return _Trial(self._runners, rules, replacement, probe, shape)
 
     def _try_strips(
         self, strips: list[tuple[Replacement, Probe]], shape: tuple[int, ...], with_fallback: bool
@@ -104,7 +111,7 @@ class Checker:
         for index, strip in enumerate(strips):
             # The first has many panels to put in order, and the last has the ragged edge.
             runs_fallback = with_fallback and index in (0, len(strips) - 1)
-            trial = _Trial(self._runners, *strip, shape)
+            trial = self._trial(*strip, shape)
             with contextlib.suppress(_Inconclusive):
                 verdicts.append(trial.run(with_fallback=runs_fallback))
         return verdicts
@@ -129,10 +136,9 @@ def _form(replacement: Replacement, probe: Probe, shape: tuple[int, ...]) -> obj
         (name, value if isinstance(value, int | float | str | tuple) else value.tobytes())
         for name, value in replacement.attributes.items()
     ]
-    weights = [(tensor.dtype, tensor.shape.numpy()) for tensor in replacement.form.weights.values()]
+    weights = [(tensor.dtype, tensor.shape.numpy()) for tensor in replacement.spec.weights.values()]
     order = [probe.operands.index(v) if v in probe.operands else None for v in site.operands]
-    scale = site.gate_scale if isinstance(site, Elementwise) else None
-    fused = (replacement.form.op, site.dtype, scale, *attributes, *weights, *order)
+    fused = (replacement.op, site.dtype, site.check_key, *attributes, *weights, *order)
     return fused, probe.steps, probe.results, shape
 
 
@@ -154,10 +160,18 @@ class _Trial:
     """One site's runs. Memory holds either its original weights or its packed ones."""
 
     def __init__(
-        self, runners: Runners, replacement: Replacement, probe: Probe, shape: tuple[int, ...]
+        self,
+        runners: Runners,
+        rules: Mapping[str, ReferenceRule],
+        replacement: Replacement,
+        probe: Probe,
+        shape: tuple[int, ...],
     ) -> None:
         self._runners, self._replacement, self._probe = runners, replacement, probe
-        self._site = replacement.site
+        self._site, self._evaluate = (
+            replacement.site,
+            functools.partial(evaluate, rules, probe.steps),
+        )
         self._inputs = list(samples.draw(self._site, probe, shape))
 
     def run(self, *, with_fallback: bool) -> Verdict:
@@ -167,22 +181,22 @@ class _Trial:
         cases = [self._case(inputs, constants, with_fallback) for inputs in self._inputs]
         if not any(np.isfinite(case.exact.noise).any() for case in cases):
             raise _Inconclusive("the original gives no finite result to compare with")
-        if isinstance(self._site, Elementwise):
-            self._try_infinities(constants)
+        if infinite := self._site.with_infinities(self._inputs[0]):
+            self._try_infinities(infinite, constants)
         del constants
 
-        strays, errors = self._run_fused(cases, with_fallback)
-        if with_fallback or max(strays.values()) > 1:
-            allowed = max(1, _TIMES_THE_ORIGINAL * self._stray_of_original())
-            for subject, stray in strays.items():
-                if not stray <= allowed:
-                    raise _Failed(_too_far(subject, stray))
+        ratios, errors = self._run_fused(cases, with_fallback)
+        if with_fallback or max(ratios.values()) > 1:
+            allowed = max(1, _TIMES_THE_ORIGINAL * self._error_ratio_of_original())
+            for subject, ratio in ratios.items():
+                if not ratio <= allowed:
+                    raise _Failed(_too_far(subject, ratio))
         error = max(each.share for each in errors)
         moved = error if self._site.is_approximate else self._rounding_error(cases[0])
         return Verdict(None, error, moved, errors[0].largest_result)
 
     def _read_constants(self, *, rounded: bool) -> list[Array]:
-        types = self._replacement.form.rounded if rounded else {}
+        types = self._replacement.spec.rounded if rounded else {}
         arrays = []
         for constant in self._probe.constants:
             array, dtype = constant.read(), types.get(constant.source)
@@ -191,20 +205,19 @@ class _Trial:
 
     def _case(self, inputs: list[Array], constants: list[Array], with_fallback: bool) -> _Case:
         probe = self._probe
-        evaluate = functools.partial(reference.evaluate, probe.steps, [*inputs, *constants])
+        compute = functools.partial(self._evaluate, [*inputs, *constants])
         rounds_rows = any(matrix.row_group for matrix in self._site.matrices)
-        exact = unquantized = evaluate(probe.results, quantize=rounds_rows)
+        exact = unquantized = compute(probe.results, quantize=rounds_rows)
         if with_fallback and rounds_rows:
-            unquantized = evaluate(probe.results)
+            unquantized = compute(probe.results)
         given = dict(zip(probe.operands, inputs, strict=True))
         if probe.derived is not None:
             with np.errstate(over="ignore"):
-                given[self._site.operands[1]] = evaluate([probe.derived]).value.astype(np.float32)
+                given[self._site.operands[1]] = compute([probe.derived]).value.astype(np.float32)
         return _Case(inputs, [given[value] for value in self._site.operands], exact, unquantized)
 
     def _in_type(self, dtype: ir.DataType) -> Replacement:
-        attributes = {**self._replacement.attributes, "T": int(dtype)}
-        return dataclasses.replace(self._replacement, attributes=attributes)
+        return dataclasses.replace(self._replacement, output_type=dtype)
 
     def _typed_nodes(self) -> list[tuple[Replacement, ir.DataType]]:
         """The node in float32, and as the model will have it."""
@@ -216,8 +229,8 @@ class _Trial:
             return [wide]
         return [wide, (self._replacement, self._site.dtype)]
 
-    def _try_infinities(self, constants: list[Array]) -> None:
-        case = self._case(samples.with_infinities(self._inputs[0]), constants, False)
+    def _try_infinities(self, inputs: list[Array], constants: list[Array]) -> None:
+        case = self._case(inputs, constants, False)
         actual = self._runners.kernel(self._in_type(ops.FLOAT32), case.operands, [])
         is_finite = np.abs(case.exact.value) < ops.FLOAT32_MAX / 2
         if actual.shape != is_finite.shape or not np.isfinite(actual[is_finite]).all():
@@ -226,12 +239,12 @@ class _Trial:
     def _run_fused(
         self, cases: list[_Case], with_fallback: bool
     ) -> tuple[dict[str, float], list[_Error]]:
-        """How far the kernel and the fallback stray, and the error of each run of the kernel."""
-        weights = [tensor.numpy() for tensor in self._replacement.form.weights.values()]
-        strays, errors = {"its kernel": 0.0, "its fallback": 0.0}, []
+        """The error ratios of the kernel and the fallback, and the error of each kernel run."""
+        weights = [tensor.numpy() for tensor in self._replacement.spec.weights.values()]
+        ratios, errors = {"its kernel": 0.0, "its fallback": 0.0}, []
 
         def note(subject: str, actual: Array, exact: Estimate, dtype: ir.DataType) -> None:
-            strays[subject] = max(strays[subject], _stray(actual, exact, dtype))
+            ratios[subject] = max(ratios[subject], _error_ratio(actual, exact, dtype))
 
         for case, (replacement, dtype) in itertools.product(cases, self._typed_nodes()):
             operands = [
@@ -247,23 +260,21 @@ class _Trial:
             if with_fallback:
                 actual = self._runners.fallback(replacement, operands, weights)
                 note("its fallback", actual, case.unquantized, dtype)
-        return strays, errors
+        return ratios, errors
 
-    def _stray_of_original(self) -> float:
+    def _error_ratio_of_original(self) -> float:
         constants, worst = self._read_constants(rounded=True), 0.0
         for inputs in self._inputs:
             actual = self._runners.original(self._probe, [*inputs, *constants])
             if actual is not None:
-                exact = reference.evaluate(
-                    self._probe.steps, [*inputs, *constants], self._probe.results
-                )
-                worst = max(worst, _stray(actual, exact, ops.FLOAT32))
-        if not worst <= _MOST_STRAY:
+                exact = self._evaluate([*inputs, *constants], self._probe.results)
+                worst = max(worst, _error_ratio(actual, exact, ops.FLOAT32))
+        if not worst <= _MAX_ERROR_RATIO:
             raise _Inconclusive(_too_far("the original itself", worst))
         return worst
 
     def _rounding_error(self, case: _Case) -> float | None:
-        if not self._replacement.form.rounded:
+        if not self._replacement.spec.rounded:
             return None
         before = self._case(case.inputs, self._read_constants(rounded=False), False).exact
         return _error(case.exact.value, before, ops.FLOAT32).share
@@ -289,10 +300,10 @@ def _first_row(rows: Array) -> Array:
     return rows[..., :1, :]
 
 
-def _too_far(subject: str, stray: float) -> str:
-    if math.isinf(stray):
+def _too_far(subject: str, ratio: float) -> str:
+    if math.isinf(ratio):
         return f"{subject} differs from the exact result in shape or in being finite"
-    return f"{subject} differs from the exact result by {stray:.3g} times what rounding explains"
+    return f"{subject} differs from the exact result by {ratio:.3g} times what rounding explains"
 
 
 def _differences(
@@ -312,7 +323,7 @@ def _differences(
         yield np.nan_to_num(errors[held], nan=np.inf, posinf=np.inf), tolerances[held], sizes[held]
 
 
-def _stray(actual: Array, exact: Estimate, dtype: ir.DataType) -> float:
+def _error_ratio(actual: Array, exact: Estimate, dtype: ir.DataType) -> float:
     """The largest error, as a multiple of its tolerance."""
     if actual.shape != exact.value.shape:
         return math.inf

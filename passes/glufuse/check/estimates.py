@@ -12,17 +12,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glufuse import ops
-from glufuse.shapes.known import Array
+from glufuse.graph import ops
+from glufuse.graph.shapes.known import Array
 
 EPSILON = 2.0**-23
 # A result passes within this many times its noise.
 MARGIN = 8
-_LEAST_NOISE = 1e-37
+_MIN_NOISE = 1e-37
 _INT8_STEPS = 127
 # In 16 bits, each run of this many values has a norm and a largest value of at most so many steps.
 _INT16_RUN, _INT16_NORM, _INT16_STEPS = 128, 46300, 32767
-_LEAST_INT16_STEP = 2.0**-100
+_MIN_INT16_STEP = 2.0**-100
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ class Estimate:
     @classmethod
     def rounded(cls, value: Array, noise: Array) -> Estimate:
         """Nothing is claimed of a result near the end of float32's range, or past it."""
-        noise = noise + EPSILON * np.abs(value) + _LEAST_NOISE
+        noise = noise + EPSILON * np.abs(value) + _MIN_NOISE
         return cls(np.asarray(value), np.where(np.abs(value) < ops.FLOAT32_MAX / 4, noise, np.inf))
 
     def moved(self, select: Callable[[Array], Array]) -> Estimate:
         return Estimate(select(self.value), select(self.noise))
 
-    def blurred(self, noise: Array | float) -> Estimate:
+    def add_error(self, noise: Array | float) -> Estimate:
         return Estimate(self.value, self.noise + noise)
 
     def __add__(self, other: Estimate | float) -> Estimate:
@@ -69,7 +69,7 @@ def apply(function: Callable[[Array], Array], x: Estimate) -> Estimate:
 
 def curve(function: Callable[[Array], Array], x: Estimate) -> Estimate:
     """Sigmoid, tanh or erf. Their approximations have an absolute error, also in the tails."""
-    return apply(function, x).blurred(EPSILON)
+    return apply(function, x).add_error(EPSILON)
 
 
 def erf(x: Estimate) -> Estimate:
@@ -87,12 +87,12 @@ def _variance_in_16_bits(squares: Array) -> Array:
     """Of the rounding error, for each run along the last axis."""
     by_norm = _runs(np.add, squares) / _INT16_NORM**2
     variance: Array = np.maximum(by_norm, _runs(np.maximum, squares) / _INT16_STEPS**2)
-    return (variance + _LEAST_INT16_STEP**2) / 12
+    return (variance + _MIN_INT16_STEP**2) / 12
 
 
 def in_16_bits(x: Estimate) -> Estimate:
     noise = np.sqrt(_variance_in_16_bits(x.value**2))
-    return x.blurred(np.repeat(noise, _INT16_RUN, axis=-1)[..., : x.value.shape[-1]])
+    return x.add_error(np.repeat(noise, _INT16_RUN, axis=-1)[..., : x.value.shape[-1]])
 
 
 def product(
@@ -113,8 +113,8 @@ def product(
         variance = squares @ np.square(matrix, out=matrix)
         if is_16_bit:
             variance += run_squares @ _variance_in_16_bits(matrix.T).T
-        stray = np.sqrt(variance) + rounding * np.abs(sums)
-        value[..., strip], noise[..., strip] = sums, Estimate.rounded(sums, stray).noise
+        error = np.sqrt(variance) + rounding * np.abs(sums)
+        value[..., strip], noise[..., strip] = sums, Estimate.rounded(sums, error).noise
     return Estimate(value, noise)
 
 
@@ -156,7 +156,7 @@ def quantized(x: Estimate, group: int) -> Estimate:
         return np.pad(array, padding).reshape(*rows, -1, group)
 
     value, noise = grouped(x.value), grouped(x.noise)
-    step = np.maximum(np.abs(value).max(-1, keepdims=True) / _INT8_STEPS, _LEAST_NOISE)
+    step = np.maximum(np.abs(value).max(-1, keepdims=True) / _INT8_STEPS, _MIN_NOISE)
     steps = value / step
     # The scale moves with the group's largest value.
     noise_of_step = noise.max(-1, keepdims=True) / _INT8_STEPS + EPSILON * step

@@ -1,77 +1,21 @@
-"""A site's original nodes, cut out of the model as a list of steps in float32.
-
-Constants and weights are inputs of the steps, so sites that differ only in those share them.
-"""
+"""Cutting a site's original nodes out of the model, as a probe."""
 
 from __future__ import annotations
-
-import math
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from glufuse import ops
-from glufuse.facts import CASTS, DEQUANTIZERS, Facts
-from glufuse.families.attention import Attention
-from glufuse.families.elementwise import Elementwise
-from glufuse.families.site import Site
-from glufuse.graphs import op_name
-from glufuse.shapes.constants import stored_tensor
-from glufuse.shapes.known import Array
-
-_MOST_DERIVING_NODES = 32
-# Up to powers of two and reciprocals, which exporters move in and out of them.
-_GELU_CONSTANTS = (math.sqrt(2), ops.GELU_SCALE, ops.GELU_CUBIC, ops.GELU_SCALE * ops.GELU_CUBIC)
+from glufuse.fusion.probe import Constant, Probe, Step, Stored
+from glufuse.fusion.site import Site
+from glufuse.graph import ops
+from glufuse.graph.editing import op_name
+from glufuse.graph.facts import CASTS, DEQUANTIZERS, Facts
+from glufuse.graph.shapes.constants import stored_tensor
+from glufuse.graph.shapes.known import Array
 
 
-@dataclass(frozen=True)
-class Step:
-    op: str
-    # Indices among the operands, the constants, and then the outputs of the steps.
-    inputs: tuple[int | None, ...]
-    outputs: int
-    attributes: tuple[tuple[str, Any], ...]
-    rounding: tuple[tuple[str, int], ...] = ()  # that the fused node adds, as further attributes
-
-
-@dataclass(frozen=True)
-class Stored:
-    tensor: ir.TensorProtocol
-    convert: Callable[[Array], Array] = np.asarray  # from any block of it to that of a constant
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.tensor.shape.numpy())
-
-
-@dataclass(frozen=True)
-class Constant:
-    source: ir.Value
-    identity: object  # equal for equal contents
-    read: Callable[[], Array]
-    stored: Stored | None = None
-
-    def then(self, value: ir.Value, step: Callable[[Array], Array]) -> Constant:
-        """After a step that applies to any block as it does to the whole."""
-        stored = self.stored
-        moved = stored and Stored(stored.tensor, lambda block: step(stored.convert(block)))
-        return Constant(self.source, value, lambda: step(self.read()), moved)
-
-
-@dataclass(frozen=True)
-class Probe:
-    operands: tuple[ir.Value, ...]  # the site's, each once, but for a value derived from the gate
-    constants: tuple[Constant, ...]
-    steps: tuple[Step, ...]
-    results: tuple[int, ...]  # the indices of the site's outputs
-    derived: int | None  # and of that value
-
-
-def make_probe(facts: Facts, site: Site, elementwise: Collection[str]) -> Probe:
-    derived = site.operands[1] if _value_follows_gate(facts, site, elementwise) else None
+def make_probe(facts: Facts, site: Site) -> Probe:
+    derived = site.derived_operand(facts)
     operands = tuple(value for value in dict.fromkeys(site.operands) if value is not derived)
     computed, nodes = set(operands), []
     for node in facts.between(operands, *site.outputs):
@@ -81,12 +25,11 @@ def make_probe(facts: Facts, site: Site, elementwise: Collection[str]) -> Probe:
 
     constants: dict[ir.Value, Constant] = {}
     targets: dict[ir.Node, ir.Value] = {}
-    gelu_nodes = site.gelu_nodes(facts)
+    exact = site.exact_constants(facts)
     for node in nodes:
-        is_gelu_factor = node in gelu_nodes and node.op_type in ("Mul", "Div")
         for value in facts.data_inputs(node):
             if value not in computed and value not in constants:
-                constants[value] = _constant(facts, value, site, is_gelu_factor)
+                constants[value] = _constant(facts, value, site, exact.get(value))
         if target := _target(node, site):
             targets[node], constants[target.source] = target.source, target
 
@@ -99,36 +42,11 @@ def make_probe(facts: Facts, site: Site, elementwise: Collection[str]) -> Probe:
     )
 
 
-def _value_follows_gate(facts: Facts, site: Site, elementwise: Collection[str]) -> bool:
-    """As in a squared ReLU. The activation may pass through such a value, so it is not free."""
-    if (
-        not isinstance(site, Elementwise)
-        or len(site.inputs) != 2
-        or site.inputs[0] is site.inputs[1]
-    ):
-        return False
-    pending, reaches_gate = [site.inputs[1]], False
-    for _ in range(_MOST_DERIVING_NODES):
-        if not pending:
-            return reaches_gate
-        value = pending.pop()
-        node = value.producer()
-        if value is site.inputs[0]:
-            reaches_gate = True
-        elif facts.scalar(value) is None:
-            if node is None or op_name(node) not in elementwise:
-                return False
-            if facts.dtype(value) not in ops.FLOAT_TYPES:
-                return False
-            pending += facts.data_inputs(node)
-    return False
-
-
 def _target(node: ir.Node, site: Site) -> Constant | None:
     """A Reshape's or an Expand's own target is for the model's sizes, not for the samples'."""
-    if not isinstance(site, Attention) or op_name(node) not in ("Expand", "Reshape"):
+    sizes = site.sample_target(node) if op_name(node) in ("Expand", "Reshape") else None
+    if sizes is None:
         return None
-    sizes = site.sample_target(node.outputs[0], only_repeats=node.op_type == "Expand")
     return Constant(ir.Value(), sizes, lambda: np.array(sizes, np.int64))
 
 
@@ -157,18 +75,18 @@ def _step(
     )
 
 
-def _constant(facts: Facts, value: ir.Value, site: Site, is_gelu_factor: bool) -> Constant:
+def _constant(facts: Facts, value: ir.Value, site: Site, exact: float | None = None) -> Constant:
     """It follows the steps to a weight itself, to repeat no mistake of the matcher."""
     array, node = facts.constant(value), value.producer()
     if array is not None and (array.size == 1 or not site.matrices):
-        if is_gelu_factor and array.size == 1:
-            array = np.full(array.shape, _unrounded(array.item(), site.dtype), np.float32)
+        if exact is not None:
+            array = np.full(array.shape, exact, np.float32)
         small = array
         return Constant(value, (small.dtype, small.shape, small.tobytes()), lambda: small)
     if (tensor := stored_tensor(value)) is not None:
         return Constant(value, value, tensor.numpy, Stored(tensor))
     if node is not None and op_name(node) in DEQUANTIZERS:
-        parts = [_constant(facts, part, site, False) for part in facts.data_inputs(node)]
+        parts = [_constant(facts, part, site) for part in facts.data_inputs(node)]
         axis, block = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
         return Constant(value, value, lambda: _dequantize(axis, block, *(p.read() for p in parts)))
     is_copy = node is not None and op_name(node) == "Max" and len(node.inputs) == 1
@@ -176,7 +94,7 @@ def _constant(facts: Facts, value: ir.Value, site: Site, is_gelu_factor: bool) -
         if (known := facts.constant(value)) is None:
             raise ValueError(f"it reads '{value.name}', which is neither an operand nor a constant")
         return Constant(value, value, lambda: known)
-    inner = _constant(facts, facts.data_inputs(node)[0], site, False)
+    inner = _constant(facts, facts.data_inputs(node)[0], site)
     if is_copy:
         return inner
     if node.op_type == "Transpose":
@@ -204,19 +122,3 @@ def _dequantize(
     weights -= 0 if zeros is None else spread(zeros)
     weights *= spread(scales)
     return weights
-
-
-def _unrounded(number: float, dtype: ir.DataType) -> float:
-    """GELU's own constant, if `number` is one that a 16-bit model has rounded.
-
-    In bfloat16 that rounding moves the result as far as erf's GELU lies from tanh's.
-    """
-    if dtype.itemsize != 2 or not 0 < abs(number) < math.inf:
-        return number
-    candidates = []
-    for exact in (x for constant in _GELU_CONSTANTS for x in (constant, 1 / constant)):
-        candidates.append(
-            math.copysign(exact * 2.0 ** round(math.log2(abs(number) / exact)), number)
-        )
-    nearest = min(candidates, key=lambda candidate: abs(candidate - number))
-    return nearest if abs(nearest - number) <= ops.epsilon(dtype) * abs(number) else number

@@ -13,13 +13,13 @@ import onnx_ir as ir
 import onnxruntime as ort
 from onnx import helper
 
-from glufuse import ops
-from glufuse.check.probes import Probe
+from glufuse import library
 from glufuse.check.reference import side_by_side
 from glufuse.errors import GlufuseError, first_line
-from glufuse.rewrite.nodes import Replacement, fused_among
-from glufuse.runtime import library
-from glufuse.shapes.known import Array
+from glufuse.fusion.probe import Probe
+from glufuse.fusion.replacement import Replacement, fused_among
+from glufuse.graph import ops
+from glufuse.graph.shapes.known import Array
 
 _KEPT_SESSIONS = 16
 
@@ -70,8 +70,9 @@ class Runners:
         for entry in function.opset_import:
             entry.version = self._opset if entry.domain == "" else entry.version
         if "accuracy_level" in replacement.attributes:
-            attributes = {**replacement.attributes, "accuracy_level": 0}
-            replacement = dataclasses.replace(replacement, attributes=attributes)
+            attributes = {**replacement.spec.attributes, "accuracy_level": 0}
+            spec = dataclasses.replace(replacement.spec, attributes=attributes)
+            replacement = dataclasses.replace(replacement, spec=spec)
         return self._fused(replacement, operands, weights, [function])
 
     def _fused(
@@ -83,7 +84,7 @@ class Runners:
     ) -> Array:
         arrays = [*operands, *weights]
         inputs = [ir.val(f"v{index}") for index in range(len(arrays))]
-        by_role = dict(zip(replacement.form.weights, inputs[len(operands) :], strict=True))
+        by_role = dict(zip(replacement.spec.weights, inputs[len(operands) :], strict=True))
         nodes = replacement.make_nodes(inputs[: len(operands)], by_role)
         site, dtype = replacement.site, ir.DataType(fused_among(nodes).attributes.get_int("T", 0))
         types = [site.dtype if output in site.unwidened else dtype for output in site.outputs]

@@ -11,13 +11,19 @@ import typer
 
 from glufuse import api, tiling
 from glufuse.cli import comparisons, display
+from glufuse.compare import bench as benching
+from glufuse.compare import texts
+from glufuse.compare import verify as verifying
+from glufuse.compare.pairs import find_pairs
 from glufuse.errors import GlufuseError
-from glufuse.runtime import bench as benching
-from glufuse.runtime import texts
-from glufuse.runtime import verify as verifying
-from glufuse.runtime.library import copy_library, library_path
-from glufuse.runtime.pairs import find_pairs
-from glufuse.tiling.planner import fold_rows
+from glufuse.families import FAMILIES
+from glufuse.library import copy_library, library_path
+
+_SHAPE_HELP = " ".join(
+    f"For {kind}: {','.join(axes)}."
+    for family in FAMILIES
+    for kind, axes in family.shape_axes.items()
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -147,30 +153,17 @@ app.command()(inspect)
 def workspace(
     op: Annotated[
         str,
-        typer.Argument(
-            help="Swish, SwiGLU, ReGLU, GeGLU, MLP, Linear, Attention, Conv, CumSum or "
-            "ReduceXorSum."
-        ),
+        typer.Argument(help=f"One of {', '.join(FAMILIES.kinds)}."),
     ],
-    shape: Annotated[
-        str,
-        typer.Option(
-            metavar="A,B,...",
-            help="For MLP: rows,input,hidden,output. For Linear: rows,input,output. "
-            "For Attention: queries,key depth,value depth. "
-            "For Conv: pixels,values in a window,output.",
-        ),
-    ],
-    dtype: Annotated[
-        str | None, typer.Option(help="float32 unless given; int16 for ReduceXorSum.")
-    ] = None,
+    shape: Annotated[str, typer.Option(metavar="A,B,...", help=_SHAPE_HELP)],
+    dtype: Annotated[str | None, typer.Option(help="The op's usual type, unless given.")] = None,
     target: Target = "cpu",
     workspace_budget: Budget = None,
     last_axis: Annotated[
-        bool, typer.Option("--last-axis/--first-axis", help="CumSum's axis.")
+        bool, typer.Option("--last-axis/--first-axis", help="The axis of a scan.")
     ] = True,
     reuse_source: Annotated[
-        bool, typer.Option("--reuse-source", help="ReduceXorSum may overwrite an input.")
+        bool, typer.Option("--reuse-source", help="The op may overwrite an input.")
     ] = False,
     json: Json = False,
 ) -> None:
@@ -178,11 +171,11 @@ def workspace(
     if not all(size.strip().isdecimal() for size in shape.split(",")):
         raise GlufuseError(f"--shape takes sizes such as 512,11008, not '{shape}'")
     sizes = [int(size) for size in shape.split(",")]
-    dtype = dtype or ("int16" if op == "ReduceXorSum" else "float32")
+    family = FAMILIES.of_kind(op)
+    dtype = dtype or family.dtypes[0]
     forms = {"last_axis": last_axis, "reuse_source": reuse_source}
     plan = tiling.plan(op, sizes, dtype, target=target, workspace_budget=workspace_budget, **forms)
-    bounded = fold_rows(sizes, dtype) if op == "CumSum" else sizes
-    bounds = tiling.workspace_bounds(op, bounded, dtype, **forms)
+    bounds = tiling.workspace_bounds(op, family.shape_for_bounds(sizes, dtype), dtype, **forms)
     facts = {"op": op, "shape": sizes, "dtype": dtype, "target": target, **bounds._asdict()}
     facts |= {
         "tile": plan.tile,

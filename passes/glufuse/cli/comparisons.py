@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, TypeVar
 
-from glufuse.report_text import table
-from glufuse.runtime.bench import Measurement, Shapes
-from glufuse.runtime.pairs import Pair
-from glufuse.runtime.predictions import Predictions
-from glufuse.runtime.timing import Comparison
-from glufuse.runtime.verify import Verdict
+from glufuse.compare.bench import Measurement, Shapes
+from glufuse.compare.pairs import Pair
+from glufuse.compare.predictions import Predictions
+from glufuse.compare.timing import Comparison
+from glufuse.compare.verify import Verdict
+from glufuse.report.text import table
 
-_MOST_PASSING_OUTPUTS = 8
+_MAX_PASSING_OUTPUTS = 8
 
 _Result = TypeVar("_Result")
 
@@ -64,10 +64,10 @@ def _verdict_lines(verdict: Verdict) -> Iterator[str]:
     failed = [output for output in verdict.outputs if not output.passed]
     passed = [output for output in verdict.outputs if output.passed]
     rows = []
-    for own in failed + passed[:_MOST_PASSING_OUTPUTS]:
+    for own in failed + passed[:_MAX_PASSING_OUTPUTS]:
         result = "ok" if own.passed else f"DIFFERS {own.note or ''}"
         rows.append((own.name, f"{own.error:.1e}", f"{own.tolerance:.1e}", result))
-    if rest := passed[_MOST_PASSING_OUTPUTS:]:
+    if rest := passed[_MAX_PASSING_OUTPUTS:]:
         rows.append((f"{len(rest)} more", f"{max(output.error for output in rest):.1e}", "", "ok"))
     yield from table([("Output", "Error", "Tolerance", ""), *rows])
     yield from (f"Warning: {warning}" for warning in verdict.warnings)

@@ -14,8 +14,8 @@ import rich.progress
 
 from glufuse import tiling
 from glufuse.errors import plain
-from glufuse.report import Progress, silent
-from glufuse.report_text import table
+from glufuse.progress import Progress, silent
+from glufuse.report.text import table
 
 
 def show(as_json: bool, facts: Mapping[str, Any], lines: Iterable[str]) -> None:

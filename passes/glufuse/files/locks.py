@@ -14,7 +14,7 @@ from pathlib import Path
 from glufuse.errors import GlufuseError
 
 # Any program may lock a folder, for as long as it likes. A reader then goes on without.
-_MOST_READER_SECONDS, _MOST_WRITER_SECONDS = 5, 600
+_MAX_READER_SECONDS, _MAX_WRITER_SECONDS = 5, 600
 _POLL_SECONDS = 0.01
 
 if sys.platform == "win32":
@@ -81,7 +81,7 @@ def claiming(path: Path, *, create: bool) -> Iterator[bool | None]:
 
 
 def _lock(descriptor: int, exclusive: bool) -> bool:
-    deadline = time.monotonic() + (_MOST_WRITER_SECONDS if exclusive else _MOST_READER_SECONDS)
+    deadline = time.monotonic() + (_MAX_WRITER_SECONDS if exclusive else _MAX_READER_SECONDS)
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):
             _try_lock(descriptor, exclusive)

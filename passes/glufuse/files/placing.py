@@ -21,7 +21,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from glufuse.errors import GlufuseError
-from glufuse.files import folders
+from glufuse.files import paths
 from glufuse.files.readers import Readers
 from glufuse.files.reading import Loaded
 
@@ -56,17 +56,17 @@ class Placement:
 
     def __init__(self, path: Path, source: Loaded | None, reserved: Collection[Path] = ()) -> None:
         """`reserved` are entries that must not be written, besides those that other files read."""
-        self._path, self._folder = folders.entry(path), folders.entry(path).parent
+        self._path, self._folder = paths.entry(path), paths.entry(path).parent
         self._source_data = sorted(source.data_files) if source else []
-        chain = folders.link_chain(source.path) if source and source.path else []
+        chain = paths.link_chain(source.path) if source and source.path else []
         self._source_files, self._is_in_place = [*self._source_data, *chain], self._path in chain
-        self._replaced = folders.data_of(self._path)
+        self._replaced = paths.data_of(self._path)
         self.warnings: list[str] = []
 
         inside = {file for file in self._replaced if file.is_relative_to(self._folder)}
         readers = Readers({self._folder, *(file.parent for file in inside)})
         others = readers.files_of_others(self._path)
-        read = {link for file in self._source_data for link in folders.link_chain(file)}
+        read = {link for file in self._source_data for link in paths.link_chain(file)}
         if self._path in read or self._path in others:
             raise GlufuseError(f"cannot write '{path}': it holds a model's weights")
         self._needed = {self._path, *others, *reserved}
@@ -152,7 +152,7 @@ class Placement:
 
 def is_unfinished(model: Path) -> bool:
     """Whether a save of this model was cut short, so that saving it again would tidy up."""
-    data = folders.data_of(model)
+    data = paths.data_of(model)
     if any(_before_interim(file) != file for file in data):
         return True
     leftovers = _leftovers(data)

@@ -10,11 +10,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from glufuse.files import folders, references, scratch
+from glufuse.files import paths, references, scratch
 
 
 class Readers:
-    """Those of the files in some folders. All paths are entries, as `folders.entry` gives them."""
+    """Those of the files in some folders. All paths are entries, as `paths.entry` gives them."""
 
     def __init__(self, places: Iterable[Path]) -> None:
         self._by_file: dict[Path, set[Path]] = defaultdict(set)
@@ -41,7 +41,7 @@ class Readers:
             self.are_all_known &= ".onnx" not in candidate.name
             return
         for name in names:
-            for link in folders.link_chain(candidate.parent / name):
+            for link in paths.link_chain(candidate.parent / name):
                 self._by_file[link].add(candidate)
 
     def of(self, file: Path) -> set[Path]:
@@ -51,7 +51,7 @@ class Readers:
         """Those that are read by any but this model, or by a link to it."""
         needed = set()
         for file, readers in self._by_file.items():
-            if any(model not in folders.link_chain(reader) for reader in readers):
+            if any(model not in paths.link_chain(reader) for reader in readers):
                 needed.add(file)
         return needed
 

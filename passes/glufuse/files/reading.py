@@ -12,7 +12,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from glufuse.errors import GlufuseError, reading_a_model
-from glufuse.files import folders, locks, protos, structure
+from glufuse.files import locks, paths, protos, structure
 from glufuse.files.tensors import LFS_POINTER, locate, map_tensors
 
 # (offset, bytes): what people mistake for an ONNX file.
@@ -57,7 +57,7 @@ def linked_folders(path: Path | None, folder: Path) -> list[Path]:
     Such a cache has <repository>/snapshots and <repository>/blobs, and may share one more blobs
     between its repositories.
     """
-    allowed = [folder, *(link.parent for link in (folders.link_chain(path) if path else ()))]
+    allowed = [folder, *(link.parent for link in (paths.link_chain(path) if path else ()))]
     for snapshots in (parent for parent in folder.parents if parent.name == "snapshots"):
         allowed += [(root / "blobs").resolve() for root in snapshots.parents[:2]]
     return allowed
@@ -73,7 +73,7 @@ def _parse(data: bytes, subject: str) -> onnx.ModelProto:
             return proto
     except DecodeError as error:
         if "depth" in str(error).lower():
-            problem = f"nested more than {structure.MOST_NESTING} levels deep"
+            problem = f"nested more than {structure.MAX_NESTING} levels deep"
     for (offset, mark), description in _OTHER_FORMATS.items():
         if data.startswith(mark, offset):
             problem = description
@@ -111,7 +111,7 @@ def _finish(proto: onnx.ModelProto, path: Path | None, folder: Path) -> Loaded:
                     np.zeros(tensor.shape.numpy(), tensor.dtype.numpy()), name=tensor.name
                 )
             stored = locate(tensor, folder, allowed)
-            data_files.add(folders.entry(folder / tensor.location))
+            data_files.add(paths.entry(folder / tensor.location))
             return stored
         if not _is_whole(tensor):
             raise GlufuseError(f"tensor '{tensor.name}' does not hold the values that it declares")

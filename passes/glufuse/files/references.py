@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
-import mmap
 import os
-import re
-from collections.abc import Iterator
+import warnings
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import onnx
-from google.protobuf import text_encoding
 from google.protobuf.message import DecodeError
 
 # A model opens with its IR version.
 _MODEL_START = b"\x08"
-# A model in JSON, protobuf's text or ONNX's, and genai's configuration, have one of these early on.
-_TEXT_MARK, _TEXT_START_BYTES = re.compile(rb'ir_?[vV]ersion|"graph"|"decoder"'), 1 << 16
-# genai's `shared_initializers` are ranges of a `data_file`.
-_LOCATION_IN_TEXT = re.compile(
-    rb'"(?:location|data_file)"[\s,:]*(?:"?value"?\s*:\s*)?("(?:[^"\\]|\\.)*")'
-)
+# Only a file that has one of these early on is parsed: as a model, or as genai's configuration.
+_MODEL_MARKS, _CONFIG_MARK = (b"ir_version", b"irVersion", b'"graph"'), b'"shared_initializers"'
+_TEXT_START_BYTES = 1 << 16
 _HOLD_TENSORS = {"AttributeProto", "FunctionProto", "GraphProto", "NodeProto"}
 _HOLD_TENSORS |= {"SparseTensorProto", "TensorProto"}
 _VARINT, _DELIMITED = 0, 2
@@ -46,15 +41,37 @@ def in_stream(file: BinaryIO) -> set[str]:
 
 
 def in_any_format(path: Path) -> set[str]:
-    """It goes by the content, whatever the file is called. In text it may find too many."""
+    """It goes by the content, whatever the file is called."""
     with path.open("rb") as file:
         start = file.read(_TEXT_START_BYTES)
         file.seek(0)
-        if start.startswith(_MODEL_START) or not _TEXT_MARK.search(start):
+        if start.startswith(_MODEL_START):
             return in_stream(file)
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-            quoted = set(_LOCATION_IN_TEXT.findall(text))
-    return {name for string in quoted for name in _unquoted(string) if is_a_path(name)}
+        if _CONFIG_MARK in start:
+            return _in_config(file.read())
+    return _in_text_model(path) if any(mark in start for mark in _MODEL_MARKS) else set()
+
+
+def _in_text_model(path: Path) -> set[str]:
+    for text_format in ("json", "textproto", "onnxtxt"):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # that onnxtxt is experimental
+                model = onnx.load(path, text_format, load_external_data=False)
+        except OSError:
+            raise
+        except Exception:  # the parsers' errors share no base class
+            continue
+        return in_stream(io.BytesIO(model.SerializeToString()))
+    return set()
+
+
+def _in_config(text: bytes) -> set[str]:
+    """genai's `shared_initializers` are ranges of a `data_file`."""
+    objects: list[dict[str, Any]] = []
+    with contextlib.suppress(RecursionError, ValueError):
+        json.loads(text, object_hook=objects.append)
+    names = (entry.get("data_file") for entry in objects)
+    return {name for name in names if isinstance(name, str) and is_a_path(name)}
 
 
 def is_a_path(name: str) -> bool:
@@ -63,14 +80,6 @@ def is_a_path(name: str) -> bool:
         return b"\0" not in os.fsencode(name)
     except UnicodeError:
         return False
-
-
-def _unquoted(string: bytes) -> Iterator[str]:
-    """As JSON spells it, and as protobuf's text does, with octal escapes."""
-    with contextlib.suppress(ValueError):
-        yield json.loads(string)
-    with contextlib.suppress(ValueError):
-        yield os.fsdecode(text_encoding.CUnescape(os.fsdecode(string[1:-1])))
 
 
 def _walk(file: BinaryIO, end: int, message: Any, found: set[str]) -> None:

@@ -12,9 +12,9 @@ from glufuse.errors import GlufuseError
 from glufuse.files.protos import graphs_of
 
 # Subgraphs and function calls together. Protobuf itself stops at about 32 subgraphs.
-MOST_NESTING = 30
+MAX_NESTING = 30
 # A few functions that each call the next twice can stand for more nodes than memory holds.
-MOST_INLINED_NODES = 2_000_000
+MAX_INLINED_NODES = 2_000_000
 
 _Name = tuple[str, str, str]
 
@@ -32,8 +32,8 @@ def require_supported(model: onnx.ModelProto) -> None:
         for node, depth in nodes:
             inner_depth, inner_count = measures.get(_name(node), (-1, 0))
             deepest, count = max(deepest, depth + 1 + inner_depth), count + 1 + inner_count
-        if deepest > MOST_NESTING:
-            raise GlufuseError(f"the model is nested more than {MOST_NESTING} levels deep")
+        if deepest > MAX_NESTING:
+            raise GlufuseError(f"the model is nested more than {MAX_NESTING} levels deep")
         return deepest, count
 
     try:
@@ -42,10 +42,8 @@ def require_supported(model: onnx.ModelProto) -> None:
     except graphlib.CycleError as error:
         raise GlufuseError(f"function '{error.args[1][0][1]}' is recursive") from error
     count = measure(_walk_graph(model.graph, 0))[1]
-    if bodies and count > MOST_INLINED_NODES:
-        raise GlufuseError(
-            f"the model's functions expand to more than {MOST_INLINED_NODES:,} nodes"
-        )
+    if bodies and count > MAX_INLINED_NODES:
+        raise GlufuseError(f"the model's functions expand to more than {MAX_INLINED_NODES:,} nodes")
 
 
 def _name(node: onnx.NodeProto) -> _Name:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glufuse.errors import GlufuseError
-from glufuse.shapes.known import Array
+from glufuse.graph.shapes.known import Array
 
 LFS_POINTER = b"version https://git-lfs"
 _PIECE = 1 << 24

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glufuse.errors import GlufuseError, writing
-from glufuse.files import copying, folders, references, scratch
+from glufuse.files import copying, paths, references, scratch
 from glufuse.files.reading import linked_folders
 
 # These describe the original's files, and can hold a second copy of them.
@@ -29,20 +29,20 @@ class Tree:
     @classmethod
     def read(cls, root: Path, without: Path | None = None) -> Tree:
         try:
-            paths = sorted(_walk(root, without))
+            found = sorted(_walk(root, without))
         except OSError as error:
             raise GlufuseError(f"cannot read '{error.filename}': {error.strerror}") from error
         # macOS leaves its own ._NAME beside each file on a foreign disk.
-        models = [p for p in paths if p.suffix.lower() == ".onnx" and not p.name.startswith("._")]
+        models = [p for p in found if p.suffix.lower() == ".onnx" and not p.name.startswith("._")]
         data: set[Path] = set()
         for model in models:
-            data |= folders.data_of(model)
-        rest = [path for path in paths if path not in models]
+            data |= paths.data_of(model)
+        rest = [path for path in found if path not in models]
         # A model's backup, or genai's configuration, is carried over with the data that it reads.
-        for other in [path for path in rest if folders.entry(path) not in data]:
+        for other in [path for path in rest if paths.entry(path) not in data]:
             data -= read_by(other)
-        others = [path for path in rest if folders.entry(path) not in data]
-        kinds = models, others, [path for path in rest if folders.entry(path) in data]
+        others = [path for path in rest if paths.entry(path) not in data]
+        kinds = models, others, [path for path in rest if paths.entry(path) in data]
         return cls(root, *([path.relative_to(root) for path in kind] for kind in kinds))
 
     def require_models(self) -> Tree:
@@ -73,7 +73,7 @@ class Tree:
                 copying.copy(real, target)
                 return
             if real.is_relative_to(root):
-                real = Path(os.path.relpath(real, folders.entry(source).parent))
+                real = Path(os.path.relpath(real, paths.entry(source).parent))
             with copying.replacing(target) as staged:
                 staged.symlink_to(real)
 
@@ -84,7 +84,7 @@ def read_by(file: Path) -> set[Path]:
         names = references.in_any_format(file) if file.is_file() else set()
     except OSError:  # which shows when it is carried over
         return set()
-    return {folders.entry(file.parent / name) for name in names}
+    return {paths.entry(file.parent / name) for name in names}
 
 
 def is_cache(folder: Path) -> bool:
@@ -101,7 +101,7 @@ def _walk(folder: Path, without: Path | None) -> Iterator[Path]:
     for path in folder.iterdir():
         if path.name in _BOOKKEEPING or scratch.is_scratch(path.name):
             continue
-        if without and folders.entry(path) == without.resolve():
+        if without and paths.entry(path) == without.resolve():
             continue
         if path.is_symlink() or path.is_file():
             yield path

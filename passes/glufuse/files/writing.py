@@ -18,12 +18,12 @@ from glufuse.files.placing import Placement, sync
 from glufuse.files.reading import Loaded
 from glufuse.files.strips import Stacked
 from glufuse.files.tensors import map_tensors, moved
-from glufuse.report import Progress, silent
+from glufuse.progress import Progress, silent
 
 # Protobuf stops at 2 GiB; the rest is room for the graph itself.
-_MOST_INLINE_BYTES = 2**31 - 2**26
+_MAX_INLINE_BYTES = 2**31 - 2**26
 # Shape inference reads small tensors, and cannot if they are external.
-_LEAST_LARGE_BYTES = 1024
+_MIN_LARGE_BYTES = 1024
 # ONNX Runtime maps a data file, so this aligns the weights in memory too.
 _ALIGNMENT = 4096
 
@@ -41,7 +41,7 @@ def save_like(
 
 
 def fits_inline(model: ir.Model) -> bool:
-    return _large_bytes(model) <= _MOST_INLINE_BYTES
+    return _large_bytes(model) <= _MAX_INLINE_BYTES
 
 
 @reading_a_model()
@@ -56,7 +56,7 @@ def save(
 ) -> list[str]:
     """Returns warnings. The long part of the work is done aside, before the folder is locked."""
     model, total = model.clone(), _large_bytes(model)
-    external = total > 0 and (external or total > _MOST_INLINE_BYTES)
+    external = total > 0 and (external or total > _MAX_INLINE_BYTES)
     scratch.remove_abandoned(path.parent)
     with writing(path), scratch.folder_in(path.parent) as staging:
         staged = staging / "weights"
@@ -94,7 +94,7 @@ def _large_bytes(model: ir.Model) -> int:
 
 
 def _is_large(tensor: ir.TensorProtocol) -> bool:
-    return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _LEAST_LARGE_BYTES
+    return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _MIN_LARGE_BYTES
 
 
 def _write_data(model: ir.Model, file: BinaryIO, total: int, progress: Progress) -> None:

@@ -4,13 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+from families.activation import generator as activation
+from families.attention import generator as attention
+from families.convolution import generator as convolution
+from families.projection import generator as projection
+from families.reductions import generator as reductions
 from onnx import helper
 
-from support.generator import attention, convolutions, disguises, projections, sites
+from support.generator import disguises, sites
 from support.generator.scope import Plan, Scope, code
 
-MOST_DEPTH = 2
-STAGES = [*sites.STAGES, *projections.STAGES, *attention.STAGES, *convolutions.STAGES]
+MAX_DEPTH = 2
+FAMILIES = (activation, reductions, projection, attention, convolution)
+STAGES = [stage for family in FAMILIES for stage in family.STAGES]
 BOOL, INT64 = onnx.TensorProto.BOOL, onnx.TensorProto.INT64
 
 
@@ -22,7 +28,7 @@ def rows_info(scope, name, declared=True):
 def chain(scope, x, length):
     plan = scope.plan
     for index in range(length):
-        if scope.depth < MOST_DEPTH and plan.chance(0.3):
+        if scope.depth < MAX_DEPTH and plan.chance(0.3):
             x = plan.pick(branch, loop, scan, call, call, mapped)(scope, x)
             continue
         # ONNX Runtime computes nothing in bfloat16.
@@ -34,7 +40,7 @@ def chain(scope, x, length):
             x = plan.pick(*disguises.STAGES)(scope, x)
         # Only an activation right between the Casts is a bfloat16 site.
         is_bare = own == "bfloat16" and plan.chance(0.25)
-        x = (sites.swish if is_bare else plan.pick(*STAGES))(scope, x)
+        x = (activation.swish if is_bare else plan.pick(*STAGES))(scope, x)
         if plan.chance(0.3):
             x = disguises.divided_by_rows(scope, x)
         # Products of products would grow without bound.
@@ -88,7 +94,7 @@ def scan(scope, x):
         return x
     inner = Scope(scope.plan, scope)
     row = inner.name()
-    result = inner.op("Tanh", sites.gated(inner, row, inner.op("Neg", row)))
+    result = inner.op("Tanh", activation.gated(inner, row, inner.op("Neg", row)))
     # ONNX Runtime has to know the rank of the result: from a declaration, or else by inference.
     declared = scope.plan.pick([row], [result], [row, result], [row, result], [])
     ends = [
@@ -105,7 +111,8 @@ def mapped(scope, x):
     inner = Scope(scope.plan, scope)
     element = inner.name()
     body = inner.graph(
-        [rows_info(inner, element, False)], [rows_info(inner, sites.swish(inner, element), False)]
+        [rows_info(inner, element, False)],
+        [rows_info(inner, activation.swish(inner, element), False)],
     )
     results = scope.op("SequenceMap", scope.op("SequenceConstruct", x, x), body=body)
     return scope.op("ConcatFromSequence", results, axis=0)

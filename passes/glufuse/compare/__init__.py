@@ -1,0 +1,1 @@
+"""Comparing two models: their results for `verify`, and their speed for `bench`."""

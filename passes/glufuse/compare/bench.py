@@ -1,0 +1,151 @@
+"""Which of two whole models is faster, and what each takes to load."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from glufuse import library
+from glufuse.compare import timing
+from glufuse.compare.footprints import Footprint, footprint
+from glufuse.compare.inputs import Feeds
+from glufuse.compare.language import Language
+from glufuse.compare.model_inputs import Role
+from glufuse.compare.pairs import Opened, Pair
+from glufuse.errors import GlufuseError
+from glufuse.folders import advice, genai
+from glufuse.progress import Progress
+
+_CONTEXT, _PROMPT = 64, 128
+
+Shapes = dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class Throughput:
+    tokens: int  # of each text, in one run
+    cached_tokens: int
+    a_tokens_per_second: float
+    b_tokens_per_second: float
+    timing: timing.Comparison
+    shapes: Shapes
+
+
+@dataclass(frozen=True)
+class Measurement:
+    timing: timing.Comparison
+    shapes: Shapes
+    phases: dict[str, Throughput]  # of a decoder
+    footprints: list[Footprint]
+    threads: int
+    instruction_set: str
+    warnings: list[str]
+
+
+def bench(pair: Pair, threads: int, seconds: float, progress: Progress) -> Measurement:
+    progress("Loading", 0, 0)
+    language, feeds = pair.a.language, pair.a.inputs.make(pair.given)
+    runs = [subject.open(threads) for subject in (pair.a, pair.b)]
+    works = _works(language, pair.given) if language and language.caches else {}
+    seconds /= 1 + len(works)
+    a, b = (functools.partial(run, feeds) for run in runs)
+    comparison, phases, warnings = timing.compare(a, b, seconds, progress), {}, []
+    config = genai.config_of(pair.b.path)
+    if pair.b.is_fused and config and not config.has_library:
+        warnings.append(f"genai will not get B's speed: {advice.for_file(pair.b.path, None)}")
+    for name, (length, past) in works.items():
+        assert language is not None
+        try:
+            own = _fitting(language, runs[0], language.context(feeds), length, past)
+        except GlufuseError as error:
+            warnings.append(f"{name} is not timed: {error}")
+        else:
+            phases[name] = _throughput(language, runs, own, seconds, progress)
+    del a, b, runs
+    progress("Measuring memory", 0, 0)
+    sizes = [footprint(subject.path, feeds, threads) for subject in (pair.a, pair.b)]
+    setting = threads or library.default_threads(), library.instruction_set()
+    return Measurement(comparison, _shapes(feeds), phases, sizes, *setting, warnings)
+
+
+def _works(language: Language, given: Feeds) -> dict[str, tuple[int, int]]:
+    """New and cached tokens. The user's sizes choose the context, and the length of the prompt."""
+    tokens, cache = given.get(language.tokens.name), given.get(language.caches[0].name)
+    length = language.inputs.stated(Role.TOKENS) if tokens is None else tokens.shape[1]
+    past = language.inputs.stated(Role.CACHE) if cache is None else cache.shape[-2]
+    works = {"decode": (1, past or _CONTEXT)}
+    if not language.takes_one_token and (language.predicts_each_token or not _is_second(language)):
+        works["prefill"] = (length if length and length > 1 else _PROMPT), 0
+    return works
+
+
+def _is_second(language: Language) -> bool:
+    """Whether another model has to run the first tokens, and give it its encoder's cache."""
+    return any(not cache.present for cache in language.inputs.with_role(Role.ENCODER_CACHE))
+
+
+def _fitting(language: Language, run: Opened, context: Feeds, length: int, past: int) -> Feeds:
+    """A model does not say how many positions it has, so a small one gets fewer."""
+    while True:
+        feeds = language.inputs.make(context, length=length, past=past)
+        try:
+            run(feeds)
+        except GlufuseError:
+            if length + past <= 2:
+                raise
+            length, past = max(length // 2, 1), past // 2
+        else:
+            return feeds
+
+
+def _throughput(
+    language: Language, runs: Sequence[Opened], feeds: Feeds, seconds: float, progress: Progress
+) -> Throughput:
+    (batch, length), past = (
+        feeds[language.tokens.name].shape,
+        feeds[language.caches[0].name].shape[-2],
+    )
+    bound = []
+    for run in runs:
+        caches = run.subject.inputs.with_role(Role.CACHE)
+        shared = {slot.name: slot.present or "" for slot in caches if slot.grows_in_place}
+        with run.subject.running():
+            bound.append(bound_runner(run.session, feeds, shared, past + length))
+            bound[-1]()
+    found = timing.compare(bound[0], bound[1], seconds, progress)
+    rates = (batch * length / run_seconds for run_seconds in (found.a_seconds, found.b_seconds))
+    return Throughput(length, past, next(rates), next(rates), found, _shapes(feeds))
+
+
+def bound_runner(
+    session: Any, feeds: Feeds, shared: dict[str, str], total_length: int
+) -> Callable[[], object]:
+    """As onnxruntime-genai binds them: each cache in `shared` is one buffer with that output."""
+    binding, buffers = session.io_binding(), {}
+    for name, array in feeds.items():
+        if name in shared:
+            padded = np.pad(array, [(0, 0), (0, 0), (0, total_length - array.shape[2]), (0, 0)])
+            # From ONNX Runtime's allocator, as genai's are: numpy's do not start on a cache line.
+            buffers[name] = ort.OrtValue.ortvalue_from_shape_and_type(padded.shape, padded.dtype)
+            buffers[name].update_inplace(padded)
+            binding.bind_ortvalue_output(shared[name], buffers[name])
+        else:
+            buffers[name] = library.ort_value(array)
+        binding.bind_ortvalue_input(name, buffers[name])
+    for output in session.get_outputs():
+        if output.name not in shared.values():
+            binding.bind_output(output.name)
+
+    def run(kept: object = buffers) -> None:  # a binding does not keep them alive
+        session.run_with_iobinding(binding)
+
+    return run
+
+
+def _shapes(feeds: Feeds) -> Shapes:
+    return {name: list(array.shape) for name, array in feeds.items()}

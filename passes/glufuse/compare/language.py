@@ -1,0 +1,90 @@
+"""Running a language model through a text, as a program that generates would."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse.compare.inputs import Feeds, Inputs
+from glufuse.compare.model_inputs import ModelInput, Role
+from glufuse.graph.shapes.known import Array
+
+LOGITS = "logits"
+
+Run = Callable[[Feeds], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Language:
+    inputs: Inputs
+    tokens: ModelInput
+    caches: list[ModelInput]  # that its outputs renew; none if it reads the whole text each time
+    predicts_each_token: bool  # or only the last of a run's
+
+    @property
+    def takes_one_token(self) -> bool:
+        return self.tokens.static_length == 1
+
+    def context(self, feeds: Feeds) -> Feeds:
+        """What stays the same throughout a text, such as an encoder's results."""
+        kept = {}
+        for name, array in feeds.items():
+            slot = self.inputs.slots[name]
+            follows_tokens = self.tokens.length_symbol in slot.symbols or "position" in name
+            if slot.role is Role.ENCODER_CACHE or (slot.role is Role.OTHER and not follows_tokens):
+                kept[name] = array
+        return kept
+
+    def first_rows(self, feeds: Feeds) -> Feeds:
+        """Of a batch whose size is dynamic."""
+        batch, slots = self.tokens.symbol(0), self.inputs.slots
+        return {name: x[:1] if slots[name].symbol(0) == batch else x for name, x in feeds.items()}
+
+
+def language_of(model: ir.Model, inputs: Inputs) -> Language | None:
+    """None unless it predicts tokens, and takes texts of any length."""
+    tokens = [slot for slot in inputs.with_role(Role.TOKENS) if len(slot.dims or ()) == 2]
+    logits = next((value for value in model.graph.outputs if value.name == LOGITS), None)
+    if len(tokens) != 1 or logits is None or (logits.shape and len(logits.shape) != 3):
+        return None
+    caches = inputs.with_role(Role.CACHE)
+    if not all(cache.present and cache.static_length is None for cache in caches):
+        return None
+    if tokens[0].static_length not in (None, 1 if caches else None):
+        return None
+    # A classifier of tokens has logits too.
+    gives_cache = any("present" in (value.name or "") for value in model.graph.outputs)
+    if not gives_cache and not (logits.shape and logits.shape[-1] == tokens[0].table_size):
+        return None
+    caches += [cache for cache in inputs.with_role(Role.ENCODER_CACHE) if caches and cache.present]
+    return Language(inputs, tokens[0], caches, not logits.shape or str(logits.shape[1]) != "1")
+
+
+class DecodeState:
+    """One model on its way through one batch of texts."""
+
+    def __init__(self, language: Language, run: Run, context: Feeds) -> None:
+        self._language, self._run = language, run
+        self.state = dict(context)  # and later the cache
+        self._earlier: list[Array] = []
+
+    def read(self, tokens: Array) -> Array:
+        """The first text's logits at these next tokens, or at the last ones if it gives no more."""
+        language, count = self._language, tokens.shape[1]
+        if language.takes_one_token and count > 1:
+            return np.concatenate([self.read(tokens[:, [index]]) for index in range(count)])
+        if not language.caches:
+            self._earlier.append(tokens)
+            tokens = np.concatenate(self._earlier, axis=1)
+        assert language.tokens.dtype is not None
+        fresh = {language.tokens.name: tokens.astype(language.tokens.dtype.numpy())}
+        results = self._run(language.inputs.make(self.state | fresh, past=0))
+        for cache in language.caches:
+            # Once a merged decoder has its encoder's cache, it gives an empty one in its place.
+            if results[cache.present or ""].size:
+                self.state[cache.name] = results[cache.present or ""]
+        return np.asarray(results[LOGITS])[0, -count:]

@@ -1,0 +1,161 @@
+"""Whether two language models predict alike, in prefill and in cached decode."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from glufuse.compare.differences import relative_error
+from glufuse.compare.inputs import Feeds
+from glufuse.compare.language import DecodeState, Language, Run
+from glufuse.errors import GlufuseError
+from glufuse.graph.shapes.known import Array
+from glufuse.progress import Progress
+
+_GENERATED_TOKENS, _DECODED_TOKENS, _WINDOW = 128, 32, 256
+# Without a cache, each token takes a run of all those before it.
+_UNCACHED_TOKENS = 48
+# A few tokens may all be close choices, so two are not held against a model.
+_MIN_AGREEMENT, _FORGIVEN_TOKENS = 0.75, 2
+# The divergence may be this share of the first model's own from guessing evenly. That suits a
+# trained model, where the latter is about 8, and one whose logits are all small.
+_MAX_DIVERGENCE = 0.0025
+
+
+@dataclass
+class Tally:
+    """Sums over the tokens of one phase."""
+
+    tokens: int = 0
+    agreements: int = 0
+    divergence: float = 0.0
+    confidence: float = 0.0  # the first model's divergence from guessing evenly
+    logit_error: float = 0.0  # the largest
+    predicted: int = 0  # the tokens whose successor is known
+    losses: list[float] = field(default_factory=lambda: [0.0, 0.0])
+
+    def add(self, expected: Array, actual: Array, following: Sequence[int]) -> None:
+        if actual.shape != expected.shape:
+            raise GlufuseError(f"the logits have the shapes {expected.shape} and {actual.shape}")
+        self.logit_error = max(self.logit_error, relative_error(actual, expected))
+        for index, pair in enumerate(zip(expected, actual, strict=True)):
+            a, b = map(_log_softmax, pair)
+            self.tokens += 1
+            self.agreements += int(a.argmax() == b.argmax())
+            possible = a != -np.inf
+            weights = np.exp(a[possible])
+            self.divergence += float(weights @ (a[possible] - b[possible]))
+            self.confidence += float(weights @ a[possible]) + math.log(len(a))
+            if index < len(following) and following[index] < len(a):
+                self.predicted += 1
+                self.losses[0] -= float(a[following[index]])
+                self.losses[1] -= float(b[following[index]])
+
+
+@dataclass(frozen=True)
+class Phase:
+    tokens: int
+    top1_agreement: float
+    kl_divergence: float  # of the second model from the first, in nats for each token
+    kl_limit: float
+    logit_error: float
+    passed: bool
+
+    @classmethod
+    def of(cls, tally: Tally) -> Phase:
+        agreement, divergence = tally.agreements / tally.tokens, tally.divergence / tally.tokens
+        divergence = math.inf if math.isnan(divergence) else max(divergence, 0)
+        limit = _MAX_DIVERGENCE * tally.confidence / tally.tokens + 1e-9
+        agrees = tally.agreements + _FORGIVEN_TOKENS >= _MIN_AGREEMENT * tally.tokens
+        passed = agrees and divergence <= limit
+        return cls(tally.tokens, agreement, divergence, limit, tally.logit_error, passed)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    phases: dict[str, Phase]
+    perplexities: tuple[float, ...]  # of both models, if the text is the user's
+
+    def mean(self, measure: str) -> float:
+        phases = self.phases.values()
+        total: float = sum(getattr(phase, measure) * phase.tokens for phase in phases)
+        return total / sum(phase.tokens for phase in phases)
+
+
+def _log_softmax(logits: Array) -> Array:
+    with np.errstate(all="ignore"):
+        shifted = logits.astype(np.float64) - float(logits.max())
+        return np.asarray(shifted - np.log(np.exp(shifted).sum()))
+
+
+class PredictionComparer:
+    def __init__(
+        self, language: Language, runs: Sequence[Run], context: Feeds, progress: Progress
+    ) -> None:
+        self._language, self._runs = language, runs
+        self._context, self._progress = context, progress
+        batch = (language.tokens.dims or ())[0]
+        self._batch = batch if isinstance(batch, int) else 1
+
+    def generate(self, prompt: list[int], seed: int) -> list[int]:
+        """Sampled from the first model, since a greedy text soon repeats and is then too easy."""
+        count = _GENERATED_TOKENS if self._language.caches else _UNCACHED_TOKENS
+        text, random = prompt[: count // 2], np.random.default_rng(seed)
+        reading = DecodeState(self._language, self._runs[0], self._context)
+        logits = self._read(reading, text)[-1, : self._language.tokens.table_size]
+        while len(text) < count:
+            self._progress("Generating", len(text), count)
+            token = int(np.argmax(logits.astype(np.float64) + random.gumbel(size=len(logits))))
+            try:
+                logits = self._read(reading, [token])[-1, : len(logits)]
+            except GlufuseError:
+                if len(text) < 2:
+                    raise
+                break  # it has no more positions
+            text.append(token)
+        return text
+
+    def compare(self, text: list[int], *, with_perplexity: bool) -> Predictions:
+        tallies = {"prefill": Tally(), "decode": Tally()}
+        window = self._longest_window(text)
+        for start in range(0, len(text), window):
+            part = text[start : start + window]
+            readings = [DecodeState(self._language, run, self._context) for run in self._runs]
+            for begin, end in self._steps(len(part), is_first=start == 0, of_all=with_perplexity):
+                self._progress("Comparing predictions", start + begin, len(text))
+                expected, actual = (self._read(reading, part[begin:end]) for reading in readings)
+                following = text[start + end - len(expected) + 1 : start + end + 1]
+                is_cached = begin > 0 and self._language.caches
+                tallies["decode" if is_cached else "prefill"].add(expected, actual, following)
+        phases = {name: Phase.of(tally) for name, tally in tallies.items() if tally.tokens}
+        predicted = sum(tally.predicted for tally in tallies.values())
+        losses = np.sum([tally.losses for tally in tallies.values()], axis=0)
+        with np.errstate(all="ignore"):
+            return Predictions(phases, tuple(np.exp(losses / predicted).tolist()) * with_perplexity)
+
+    def _read(self, reading: DecodeState, tokens: list[int]) -> Array:
+        return reading.read(np.tile(tokens, (self._batch, 1)))
+
+    def _longest_window(self, text: list[int]) -> int:
+        """A model does not say how many positions it has."""
+        window = min(_WINDOW, len(text))
+        while window > 2:
+            try:
+                self._read(DecodeState(self._language, self._runs[0], self._context), text[:window])
+            except GlufuseError:
+                window //= 2
+            else:
+                break
+        return window
+
+    def _steps(self, count: int, *, is_first: bool, of_all: bool) -> Iterator[tuple[int, int]]:
+        """A prompt, and then one token at a time."""
+        language = self._language
+        decoded = min(_DECODED_TOKENS, count // 2) if is_first and language.caches else 0
+        if language.takes_one_token or (of_all and not language.predicts_each_token):
+            decoded = count - 1
+        yield 0, count - decoded
+        yield from ((index, index + 1) for index in range(count - decoded, count))

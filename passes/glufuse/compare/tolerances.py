@@ -1,0 +1,34 @@
+"""How far a model's own arithmetic lets an equal model stray from it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from glufuse.families import FAMILIES
+from glufuse.fusion.op_info import INT8_TOLERANCE
+from glufuse.graph import ops
+
+_FLOAT32_TOLERANCE = 1e-4
+_16_BIT_TOLERANCES = {ops.FLOAT16: 1e-2, ops.BFLOAT16: 5e-2}
+
+
+class Arithmetic(NamedTuple):
+    """Tolerances, as a share of an output's largest value."""
+
+    own: float  # by its narrowest arithmetic, whatever the type of its outputs
+    added: float  # by what a fused node states, and its original does not
+
+
+def arithmetic_of(model: ir.Model) -> Arithmetic:
+    values = (*model.graph.inputs, *model.graph.outputs, *model.graph.initializers.values())
+    found = (limit for t, limit in _16_BIT_TOLERANCES.items() if any(v.dtype == t for v in values))
+    own, added = max(found, default=_FLOAT32_TOLERANCE), 0.0
+    for node in model.graph.all_nodes():
+        level = node.attributes.get_int("accuracy_level")
+        if level == ops.INTEGER_ACCURACY_LEVEL or node.op_type in ops.DYNAMIC_QUANTIZERS:
+            own = INT8_TOLERANCE
+        if info := FAMILIES.info(node):
+            added = max(added, info.tolerance(node))
+    return Arithmetic(own, added)

@@ -1,0 +1,1 @@
+"""Activations and GLUs, however they are spelled. Other families use its table and matcher."""

@@ -1,0 +1,240 @@
+"""The ops that are attention by themselves. Whatever of them has no kernel here is refused."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+import onnx_ir as ir
+
+from glufuse.families.attention.dot_product import HEAD_ROLES, PAST_ROLES, Mask, MaskEncoding
+from glufuse.families.attention.fallback import Causal, Guard
+from glufuse.families.attention.group_query import ROLES, ROTARY_ROLES, GroupQuery
+from glufuse.families.attention.heads import DEPTH, HEAD, POSITION, Heads
+from glufuse.families.attention.layout_ops import (
+    Core,
+    absorb_layout_ops,
+    require_sizes,
+    require_type,
+)
+from glufuse.families.attention.plan import KIND
+from glufuse.families.attention.site import AttentionSite
+from glufuse.graph import ops
+from glufuse.graph.editing import op_name
+from glufuse.graph.facts import Facts
+from glufuse.graph.refusals import Code, Refusal, Refused
+from glufuse.graph.shapes.known import Sizes
+from glufuse.graph.shapes.symbols import ONE
+
+_MERGED_AXES = (0, 2, 1, 3)
+_MAX_ABSORBED = 1e30  # by the lowest float
+_Inputs = Mapping[str, ir.Value]
+
+
+def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[AttentionSite | Refusal]:
+    if KIND in skip:
+        return
+    try:
+        yield _RULES[op_name(root)](facts, root)
+    except Refused as refusal:
+        yield refusal.at(KIND, root.outputs[0])
+
+
+def _read_inputs(node: ir.Node, roles: Sequence[str], needed: Collection[str]) -> _Inputs:
+    for index, value in enumerate(node.inputs[len(roles) :], len(roles)):
+        if value is not None:
+            raise Refused(Code.VARIANT, f"no kernel takes input {index} of {node.op_type}")
+    inputs = {role: value for role, value in zip(roles, node.inputs, strict=False) if value}
+    if missing := [role for role in needed if role not in inputs]:
+        raise Refused(Code.VARIANT, f"no kernel takes a {node.op_type} without {missing[0]}")
+    return inputs
+
+
+def _require_attributes(
+    node: ir.Node, free: Collection[str], fixed: Mapping[str, Collection[object]]
+) -> None:
+    for name, attribute in node.attributes.items():
+        if name not in free and attribute.value not in fixed.get(name, ()):
+            raise Refused(Code.VARIANT, f"no kernel takes this value of {node.op_type}'s {name}")
+
+
+def _presents(facts: Facts, node: ir.Node, *, has_past: bool) -> tuple[ir.Value, ...]:
+    if any(output.name for output in node.outputs[3:]):
+        raise Refused(Code.READ_ELSEWHERE, "it also gives its scores or probabilities")
+    presents = tuple(output for output in node.outputs[1:3] if output.name)
+    is_needed = has_past or any(v.is_graph_output() or facts.readers(v) for v in presents)
+    if is_needed and len(presents) != 2:
+        raise Refused(Code.VARIANT, "it has a cache, but does not give both keys and values back")
+    return presents if is_needed else ()
+
+
+def _sizes(facts: Facts, value: ir.Value, role: str, ranks: Collection[int]) -> Sizes:
+    sizes = facts.symbols.shape(value)
+    if sizes is None or len(sizes) not in ranks:
+        raise Refused(Code.SHAPE, f"its {role} is not known to have a rank that a kernel takes")
+    return tuple(size.number for size in sizes)
+
+
+def _per_head(width: int | None, heads: int) -> int | None:
+    return width // heads if width and heads > 0 and width % heads == 0 else None
+
+
+def _finite(node: ir.Node, name: str, default: float) -> float:
+    value = float(node.attributes.get_float(name, default))
+    if not math.isfinite(value):
+        raise Refused(Code.MALFORMED, f"its {name} is not finite")
+    return value
+
+
+def _group_query(facts: Facts, node: ir.Node) -> GroupQuery:
+    inputs = _read_inputs(node, (*ROLES, *ROTARY_ROLES), ("query", *ROLES[3:]))
+    defaults = {"num_heads": 0, "kv_num_heads": 0, "local_window_size": -1, "rotary_interleaved": 0}
+    fixed: dict[str, Collection[object]] = {"smooth_softmax": (-1, 0), "causal": (1,)}
+    fixed |= dict.fromkeys(("qk_output", "sliding_window_cache", "kv_cache_bit_width"), (0,))
+    fixed |= dict.fromkeys(("k_quant_type", "v_quant_type"), ("NONE",))
+    # Nothing reads these epsilons without the inputs that they belong to.
+    idle = ("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
+    _require_attributes(node, (*defaults, "scale", "softcap", "do_rotary", *idle), fixed)
+    integers = {name: node.attributes.get_int(name, value) for name, value in defaults.items()}
+    heads, shared = integers["num_heads"], integers["kv_num_heads"]
+    window, interleaved = integers["local_window_size"], integers["rotary_interleaved"]
+    tables = sum(role in inputs for role in ROTARY_ROLES)
+    is_sound = 0 < shared <= heads and heads % shared == 0 and interleaved in (0, 1)
+    if not is_sound or ("key" in inputs) != ("value" in inputs):
+        raise Refused(Code.MALFORMED, "its heads do not fit together")
+    if tables != 2 * node.attributes.get_int("do_rotary", 0):
+        raise Refused(Code.VARIANT, "its rotary tables do not go with its do_rotary")
+    if not (window == -1 or 0 < window < 1 << 31):
+        raise Refused(Code.VARIANT, f"versions of ONNX Runtime differ on a window of {window}")
+    dtype = require_type(facts, inputs["past_key"])
+    if facts.dtype(inputs["query"]) not in (dtype, None):
+        raise Refused(Code.TYPE, "its cache has another type than its queries")
+    width = (facts.shape(inputs["query"]) or (None,))[-1]
+    depth = _per_head(width, heads + (0 if "key" in inputs else 2 * shared))
+    depth = depth or (facts.shape(inputs["past_key"]) or (None,))[-1]
+    require_sizes(heads, depth)
+    return GroupQuery(
+        {role: facts.through_casts(value) for role, value in inputs.items()},
+        node.outputs[0],
+        _presents(facts, node, has_past=True),
+        dtype,
+        depth or 0,
+        integers,
+        {name: _finite(node, name, 0) for name in ("scale", "softcap")},
+    )
+
+
+def _core(facts: Facts, node: ir.Node, inputs: _Inputs, heads: int, shared: int) -> Core:
+    """`heads` and `shared` count those of the queries and the keys, where they are merged."""
+    if ("past_key" in inputs) != ("past_value" in inputs):
+        raise Refused(Code.MALFORMED, "it has half a cache")
+    parts: dict[str, tuple[ir.Value, ir.Node] | Heads] = {}
+    sizes: dict[str, Sizes] = {}
+    for role in (role for role in (*HEAD_ROLES, *PAST_ROLES) if role in inputs):
+        value = inputs[role]
+        sizes[role] = _sizes(facts, value, role, (4,) if role in PAST_ROLES else (3, 4))
+        parts[role] = value, node
+        if len(sizes[role]) == 3:
+            (batch, length, width), count = sizes[role], heads if role == "query" else shared
+            sizes[role] = batch, count, length, _per_head(width, count)
+            parts[role] = Heads(facts.through_casts(value), _MERGED_AXES, sizes[role], True)
+    repeats = _per_head(sizes["query"][HEAD], sizes["key"][HEAD] or 0)
+    if not repeats and any(isinstance(part, Heads) for part in parts.values()):
+        raise Refused(Code.SHAPE, "its numbers of heads are not known to fit together")
+    depth, value_depth = sizes["key"][DEPTH] or sizes["query"][DEPTH], sizes["value"][DEPTH]
+    require_sizes(sizes["query"][HEAD] or 1, depth, value_depth)
+    result: ir.Value | Heads = node.outputs[0]
+    if isinstance(parts["query"], Heads):
+        result = Heads(node.outputs[0], _MERGED_AXES, (*sizes["query"][:DEPTH], value_depth), True)
+    return Core(
+        parts,
+        result,
+        require_type(facts, inputs["query"]),
+        presents=_presents(facts, node, has_past="past_key" in inputs),
+        scale=_finite(node, "scale", 0) or (depth or 1) ** -0.5,
+        repeats=repeats or 0,
+        has_fixed_heads=bool(repeats),
+    )
+
+
+def _mask(facts: Facts, value: ir.Value, ranks: Collection[int], encoding: MaskEncoding) -> Mask:
+    return Mask(facts.through_casts(value), _sizes(facts, value, "mask", ranks), encoding)
+
+
+def _standard(facts: Facts, node: ir.Node) -> AttentionSite:
+    inputs = _read_inputs(node, (*HEAD_ROLES, "mask", *PAST_ROLES), HEAD_ROLES)
+    fixed: dict[str, Collection[object]] = {"is_causal": (0, 1)}
+    fixed |= {"left_window_size": (-1,), "right_window_size": (-1,)}
+    fixed["softmax_precision"] = (0, ops.FLOAT32, facts.dtype(inputs["query"]))
+    free = ("q_num_heads", "kv_num_heads", "scale", "softcap", "qk_matmul_output_mode")
+    _require_attributes(node, free, fixed)
+    heads, shared = (node.attributes.get_int(name, 0) for name in ("q_num_heads", "kv_num_heads"))
+    core, softcap = _core(facts, node, inputs, heads, shared), _finite(node, "softcap", 0)
+    if len({isinstance(core.inputs[role], Heads) for role in HEAD_ROLES}) > 1:
+        raise Refused(Code.MALFORMED, "its queries, keys and values differ in rank")
+    if facts.dtype(inputs["value"]) != core.dtype:
+        raise Refused(Code.TYPE, "its values have another type than its queries")
+    if softcap < 0 or node.attributes.get_float("scale", 1) <= 0:
+        raise Refused(Code.VARIANT, "its scale or its cap is not positive")
+    masks = {}
+    if mask := inputs.get("mask"):
+        dtype = facts.dtype(mask)
+        if dtype not in (ir.DataType.BOOL, core.dtype):
+            raise Refused(Code.TYPE, "its mask is neither boolean nor of its own type")
+        encoding = MaskEncoding.LOWEST_HIDES if dtype == ops.FLOAT16 else MaskEncoding.AS_IT_IS
+        masks["keep" if dtype == ir.DataType.BOOL else "mask"] = _mask(
+            facts, mask, (2, 3, 4), encoding
+        )
+    causal = Causal.AFTER_PAST if node.attributes.get_int("is_causal") else Causal.NO
+    core = dataclasses.replace(core, masks=masks, softcap=softcap, fill=-math.inf, causal=causal)
+    return absorb_layout_ops(
+        facts, dataclasses.replace(core, guard=Guard.HIDDEN_ROWS if masks else Guard.NONE)
+    )
+
+
+def _multi_head(facts: Facts, node: ir.Node) -> AttentionSite:
+    roles = (*HEAD_ROLES, "input_bias", "padding", "bias", *PAST_ROLES)
+    inputs = _read_inputs(node, roles, HEAD_ROLES)
+    _require_attributes(
+        node, ("num_heads", "scale", "mask_filter_value"), {"unidirectional": (0, 1)}
+    )
+    heads = node.attributes.get_int("num_heads", 0)
+    core = _core(facts, node, inputs, heads, heads)
+    query, key, value = (isinstance(core.inputs[role], Heads) for role in HEAD_ROLES)
+    if not query or key != value or core.repeats != 1 or (not key and core.presents):
+        raise Refused(Code.VARIANT, "no kernel takes this layout of its queries, keys and values")
+    masks = {}
+    if bias := inputs.get("bias"):
+        masks["bias"] = _mask(facts, bias, (4,), MaskEncoding.AS_IT_IS)
+    if padding := inputs.get("padding"):
+        masks["mask"] = _mask(facts, padding, (2, 3), MaskEncoding.PADDING)
+    input_bias = inputs.get("input_bias")
+    core = dataclasses.replace(
+        core,
+        masks=masks,
+        fill=_finite(node, "mask_filter_value", -10000),
+        causal=Causal.AT_THE_END if node.attributes.get_int("unidirectional") else Causal.NO,
+        input_bias=input_bias and facts.through_casts(input_bias),
+    )
+    if core.causal and not _queries_end_with_keys(facts, inputs["query"], inputs["key"]):
+        reason = "it is unidirectional, and may have other numbers of queries and new keys"
+        raise Refused(Code.SHAPE, reason)
+    # For a later key it takes the lowest float instead of this number. We add the two.
+    if padding and core.causal and abs(core.fill) > _MAX_ABSORBED:
+        raise Refused(Code.VARIANT, "it is unidirectional, with a huge mask_filter_value")
+    return absorb_layout_ops(facts, core)
+
+
+def _queries_end_with_keys(facts: Facts, query: ir.Value, key: ir.Value) -> bool:
+    """Otherwise versions of ONNX Runtime differ on which keys a query sees."""
+    queries, keys = ((facts.symbols.shape(value) or ())[POSITION] for value in (query, key))
+    return queries in (keys, ONE)
+
+
+_RULES: dict[str, Callable[[Facts, ir.Node], AttentionSite]] = {
+    "Attention": _standard,
+    f"{ops.MICROSOFT}.GroupQueryAttention": _group_query,
+    f"{ops.MICROSOFT}.MultiHeadAttention": _multi_head,
+}
+ROOTS = tuple(_RULES)

@@ -1,0 +1,81 @@
+"""The ops of attention that the report lists if they are not fused, and any Softmax like theirs."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+
+import onnx_ir as ir
+
+from glufuse.families.attention.plan import KIND
+from glufuse.families.projection.stock_ops import STOCK_OPS as PRODUCTS
+from glufuse.fusion.op_info import StockOp, Use
+from glufuse.graph import ops
+from glufuse.graph.editing import op_name
+from glufuse.graph.refusals import Code, Refused
+
+# A Softmax counts as attention if a product is within this many nodes on either side.
+_MAX_VISITS = 64
+
+# ONNX Runtime's ops, each with the inputs that are the weights of its projections.
+_MICROSOFT_OPS = {
+    "Attention": (1,),
+    "DecoderAttention": (2, 3),
+    "DecoderMaskedMultiHeadAttention": (),
+    "DecoderMaskedSelfAttention": (1,),
+    "DynamicSparseAttention": (),
+    "GroupQueryAttention": (),
+    "LongformerAttention": (1,),
+    "MultiHeadAttention": (),
+    "PackedAttention": (1,),
+    "PackedMultiHeadAttention": (),
+    "PagedAttention": (),
+    "QAttention": (1,),
+    "QOrderedAttention": (5, 6, 7),
+    "QOrderedLongformerAttention": (2,),
+    "SparseAttention": (),
+    "SparsePagedAttention": (),
+}
+
+
+def _path_to_product(
+    start: ir.Node, neighbours: Callable[[ir.Node], Iterable[ir.Node]]
+) -> list[str]:
+    """The ops on the shortest way to a matrix product, which comes last. Empty if there is none."""
+    paths: dict[ir.Node, list[str]] = {start: []}
+    pending = collections.deque([start])
+    while pending and len(paths) <= _MAX_VISITS:
+        node = pending.popleft()
+        for other in neighbours(node):
+            if other in paths or op_name(other) in ("Constant", "Shape", "Size"):
+                continue
+            paths[other] = [*paths[node], other.op_type]
+            if op_name(other) in PRODUCTS:
+                return paths[other]
+            pending.append(other)
+    return []
+
+
+def _chain(use: Use) -> list[str]:
+    """The ops from the product before a Softmax to the one after it. Empty unless it has both."""
+    before = _path_to_product(use.node, ir.Node.predecessors)
+    after = _path_to_product(use.node, ir.Node.successors)
+    return [*reversed(before), use.node.op_type, *after] if before and after else []
+
+
+def _why_softmax(use: Use) -> Refused:
+    return Refused(Code.VARIANT, f"no kernel takes this chain of {', '.join(_chain(use))}")
+
+
+def _projections(indices: Sequence[int]) -> StockOp:
+    return StockOp(KIND, lambda use: sum(map(use.size, indices)))
+
+
+_SOFTMAX = StockOp(KIND, lambda use: 0 if _chain(use) else None, _why_softmax)
+STOCK_OPS = {
+    "Attention": _projections(()),
+    "Softmax": _SOFTMAX,
+    f"{ops.MICROSOFT}.BiasSoftmax": _SOFTMAX,
+    f"{ops.MICROSOFT}.QLinearSoftmax": _SOFTMAX,
+    **{f"{ops.MICROSOFT}.{name}": _projections(at) for name, at in _MICROSOFT_OPS.items()},
+}

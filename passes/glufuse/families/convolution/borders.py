@@ -1,0 +1,124 @@
+"""Keeping ONNX Runtime's transpose optimizer away from the ops beside a region of convolutions.
+
+It pushes a Transpose down through the following nodes if another waits below. For some ops it gets
+that wrong, such as a Resize or Pad with `axes`, and the model then fails or gives other results.
+So a border that could reach any but the plainest ops gets a barrier: Reshape(Flatten(x), Shape(x)),
+which copies nothing. A lone Reshape is none, since the optimizer drops it or moves through it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+import onnx_ir as ir
+
+from glufuse.families.convolution import layouts
+from glufuse.families.convolution.nodes import OP_INFOS
+from glufuse.graph import ops
+from glufuse.graph.body import Body
+from glufuse.graph.editing import Names, bypass, op_name, remove_unused, substitute
+from glufuse.graph.facts import Facts, optional
+
+_PUSHED_THROUGH = {*layouts.POINTWISE, "Concat", "Slice", "Split", "Transpose"}
+_NOT_PUSHED_THROUGH = {"Constant", "Conv", "ConvTranspose", "Flatten", "Shape"}
+
+
+def shield_borders(facts: Facts, original: Collection[ir.Node]) -> None:
+    """The borders are the Transposes of images that are not among the original nodes."""
+    model = facts.model
+    above_hazard = _reaching_hazards(reversed(facts.nodes), model, is_downward=True)
+    below_hazard = _reaching_hazards(facts.nodes, model, is_downward=False)
+    names = Names(model)
+    for node in facts.nodes:
+        if node in original or op_name(node) != "Transpose":
+            continue
+        if facts.dtype(node.outputs[0]) != ops.FLOAT32:  # it has come out of a function
+            continue
+        order = tuple(node.attributes.get_ints("perm", ()))
+        if order == layouts.TO_FIRST and node in above_hazard:
+            _shield_output(facts, node, names)
+        elif order == layouts.TO_LAST and node in below_hazard:
+            _shield_input(facts, node, names)
+
+
+def remove_barriers(model: ir.Model) -> list[ir.Node]:
+    """Returns those of their nodes that stay as copies, since they give a graph's output."""
+    reshapes = [node for node in model.graph.all_nodes() if _behind_barrier(node)]
+    leftovers: list[ir.Value] = []
+    for node in reshapes:
+        source = _behind_barrier(node)
+        assert source is not None
+        leftovers += [*filter(None, node.inputs), *node.outputs]
+        node.replace_input_with(1, None)
+        node.resize_inputs(1)
+        bypass(node, source)
+    remove_unused(model, leftovers)
+    return [node for node in reshapes if node.graph]
+
+
+def _reaching_hazards(
+    nodes: Iterable[ir.Node], model: ir.Model, *, is_downward: bool
+) -> set[ir.Node]:
+    """The nodes from which plain ops lead to a hazard. Each node's neighbours must come first."""
+    reaching: set[ir.Node] = set()
+    for node in nodes:
+        values = node.outputs if is_downward else list(filter(None, node.inputs))
+        for value in values:
+            neighbours = value.consumers() if is_downward else filter(None, [value.producer()])
+            # ONNX Runtime inlines an If whose condition is constant.
+            is_exit = is_downward and value.is_graph_output() and value.graph is not model.graph
+            if is_exit or any(_is_hazard(other, reaching) for other in neighbours):
+                reaching.add(node)
+    return reaching
+
+
+def _is_hazard(node: ir.Node, reaching: Collection[ir.Node]) -> bool:
+    if op_name(node) in _PUSHED_THROUGH:
+        return node in reaching
+    if node.domain == ops.DOMAIN:
+        return node.op_type not in OP_INFOS
+    return op_name(node) not in _NOT_PUSHED_THROUGH and not _behind_barrier(node)
+
+
+def _behind_barrier(node: ir.Node) -> ir.Value | None:
+    """The barrier's input, if this is the Reshape that ends one."""
+    if op_name(node) != "Reshape":
+        return None
+    flatten, shape = (value.producer() if (value := optional(node, i)) else None for i in (0, 1))
+    if not flatten or not shape or (op_name(flatten), op_name(shape)) != ("Flatten", "Shape"):
+        return None
+    source = optional(flatten, 0)
+    return source if source is optional(shape, 0) and not shape.attributes else None
+
+
+def _barrier(facts: Facts, image: ir.Value, names: Names) -> Body:
+    op = Body(facts.opsets[""])
+    result = op.reshape_to(op.Flatten(image), op.Shape(image))
+    names.assign(op.nodes, f"{image.name}.border")
+    result.dtype = ops.FLOAT32
+    result.shape = ir.Shape(facts.shape(image) or [None] * layouts.RANK)
+    return op
+
+
+def _shield_input(facts: Facts, transpose: ir.Node, names: Names) -> None:
+    image = transpose.inputs[0]
+    assert image is not None and transpose.graph is not None
+    nodes = _barrier(facts, image, names).nodes
+    transpose.graph.insert_before(transpose, nodes)
+    transpose.replace_input_with(0, nodes[-1].outputs[0])
+
+
+def _shield_output(facts: Facts, transpose: ir.Node, names: Names) -> None:
+    """The barrier's result takes the place and the name of the Transpose's."""
+    image = transpose.outputs[0]
+    assert transpose.graph is not None
+    nodes = _barrier(facts, image, names).nodes
+    result = nodes[-1].outputs[0]
+    proved, inner_name = result.shape, result.name
+    substitute(image, result)
+    for node in nodes[:-1]:
+        node.replace_input_with(0, image)
+    image.name = inner_name
+    if result.shape is None and not result.is_graph_output():
+        result.dtype, result.shape = ops.FLOAT32, proved
+    transpose.graph.insert_after(transpose, nodes)

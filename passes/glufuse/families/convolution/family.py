@@ -1,0 +1,63 @@
+"""The family of convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import onnx_ir as ir
+
+from glufuse.families.activation import reference as activation_reference
+from glufuse.families.convolution import layouts, plan, reference
+from glufuse.families.convolution.borders import remove_barriers, shield_borders
+from glufuse.families.convolution.match import Regions
+from glufuse.families.convolution.nodes import OP_INFOS
+from glufuse.families.convolution.stock_ops import STOCK_OPS
+from glufuse.families.convolution.transposes import cancel_transposes
+from glufuse.fusion.family import Family
+from glufuse.fusion.search import Search
+from glufuse.fusion.site import Site
+from glufuse.graph.editing import remove_unused
+from glufuse.graph.facts import Facts
+from glufuse.graph.no_ops import drop_no_ops
+from glufuse.graph.refusals import Refusal
+from glufuse.workspace.plan import Bounds, Plan, PlanRequest
+
+
+class ConvolutionFamily(Family):
+    kinds = (plan.KIND,)
+    ops = OP_INFOS
+    reference = activation_reference.RULES | reference.RULES
+    stock_ops = STOCK_OPS
+    dtypes = ("float32",)
+    plan_flags = ("winograd",)
+    shape_axes: Mapping[str, Sequence[str]] = {plan.KIND: plan.AXES}
+
+    def match(self, search: Search) -> Iterator[Site | Refusal]:
+        regions = Regions(search)
+        search.claimed |= regions.claimed
+        yield from regions.sites
+        yield from regions.refusals
+
+    def plan(self, request: PlanRequest) -> Plan:
+        return plan.plan_convolution(request)
+
+    def bounds(self, request: PlanRequest) -> Bounds:
+        return plan.convolution_bounds(request)
+
+    def after_round(self, facts: Facts) -> None:
+        cancel_transposes(facts.renewed(), layouts.TO_FIRST)
+
+    def after_pass(self, facts: Facts, original: Collection[ir.Node]) -> None:
+        shield_borders(facts.renewed(), original)
+
+    def after_restore(self, facts: Facts) -> None:
+        """Turns the images back to channels-first."""
+        model = facts.model
+        moves = remove_barriers(model)
+        moves += [node for node in model.graph.all_nodes() if node.op_type == "Transpose"]
+        cancel_transposes(facts.renewed(), layouts.TO_LAST)
+        # Those that gave an output of the graph have become copies.
+        copies = [node for node in moves if node.graph and node.op_type == "Identity"]
+        sources = [value.producer() for node in copies for value in node.inputs if value]
+        drop_no_ops(facts.renewed(), copies, renamable=filter(None, sources))
+        remove_unused(model, [node.outputs[0] for node in copies])

@@ -1,0 +1,94 @@
+"""Reading an image where its channels lie: past Concat, Split, Slice and a Resize that repeats."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from glufuse.families.activation.halves import part_of
+from glufuse.families.convolution import layouts
+from glufuse.families.convolution.conv import MAX_PIECES, Piece
+from glufuse.families.convolution.layouts import RANK
+from glufuse.graph.editing import op_name
+from glufuse.graph.facts import Facts, operands
+
+_CHANNEL_AXIS = 1 - RANK
+_MAX_NODES = 32
+# The check's samples grow with these.
+_MAX_WIDTH, _MAX_UPSAMPLING = 1 << 13, 4
+# The transformations and roundings under which a whole scale repeats each pixel.
+_REPEATING = {("asymmetric", "floor")} | {
+    (transformation, rounding)
+    for transformation in ("half_pixel", "pytorch_half_pixel")
+    for rounding in ("round_prefer_floor", "round_prefer_ceil")
+}
+
+
+def pieces_of(facts: Facts, whole: Piece, *, only_slices: bool) -> tuple[Piece, ...]:
+    """With `only_slices` there is one, whose pixels are not repeated."""
+    pending, found, visits = [whole], list[Piece](), 0
+    while pending:
+        piece, visits = pending.pop(), visits + 1
+        earlier = list(_earlier(facts, piece, only_slices)) if visits <= _MAX_NODES else []
+        if earlier:
+            pending += reversed(earlier)
+        elif found and _continues(found[-1], piece):
+            channels = range(found[-1].channels.start, piece.channels.stop)
+            found[-1] = dataclasses.replace(piece, channels=channels)
+        else:
+            found.append(piece)
+    scales = {piece.value: piece.upsampling for piece in found}
+    is_consistent = all(scales[piece.value] == piece.upsampling for piece in found)
+    return tuple(found) if len(found) <= MAX_PIECES and is_consistent else (whole,)
+
+
+def _continues(first: Piece, second: Piece) -> bool:
+    is_alike = (first.value, first.upsampling) == (second.value, second.upsampling)
+    return is_alike and first.channels.stop == second.channels.start
+
+
+def _earlier(facts: Facts, piece: Piece, only_slices: bool) -> Iterator[Piece]:
+    """What it is made of, if its node only moves values."""
+    node, chosen = piece.value.producer(), piece.channels
+    if node is None or op_name(node) not in ("Concat", "Resize", "Slice", "Split"):
+        return
+    # A Resize keeps no proved size, but its width is that of its input.
+    if node.op_type != "Resize" and width_of(facts, piece.value) != piece.width:
+        return
+    if part := part_of(facts, piece.value):
+        if part.axis == _CHANNEL_AXIS and part.indices.step == 1 and part.size <= _MAX_WIDTH:
+            channels = part.indices[chosen.start : chosen.stop]
+            yield Piece(part.whole, part.size, channels, piece.upsampling)
+    elif only_slices:
+        return
+    elif node.op_type == "Resize":
+        source = facts.through_casts(operands(node, 1)[0])
+        upsampling = piece.upsampling * _repeats(facts, node)
+        if 0 < upsampling <= _MAX_UPSAMPLING and width_of(facts, source) == piece.width:
+            yield Piece(source, piece.width, chosen, upsampling)
+    # Taking a part of a Concat would leave some of its inputs unread, and their sizes unchecked.
+    elif op_name(node) == "Concat" and len(chosen) == piece.width:
+        widths = [(value, width_of(facts, value) or 0) for value in facts.data_inputs(node)]
+        if node.attributes.get_int("axis") in (1, _CHANNEL_AXIS) and all(n for _, n in widths):
+            yield from (Piece(value, n, range(n), piece.upsampling) for value, n in widths)
+
+
+def width_of(facts: Facts, value: ir.Value) -> int | None:
+    """An image's proved number of channels."""
+    sizes = facts.shape(value)
+    return sizes[1] if sizes and len(sizes) == RANK else None
+
+
+def _repeats(facts: Facts, resize: ir.Node) -> int:
+    """How often it repeats each pixel along both sides, or 0."""
+    scales = layouts.nearest_scales(facts, resize) or [0] * RANK
+    modes = (
+        resize.attributes.get_string("coordinate_transformation_mode", "half_pixel"),
+        resize.attributes.get_string("nearest_mode", "round_prefer_floor"),
+    )
+    # Dividing by these is exact.
+    if modes in _REPEATING and scales in ([1, 1, 2, 2], [1, 1, 4, 4]):
+        return int(scales[-1])
+    return 0

@@ -1,0 +1,76 @@
+"""The pools among convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse.families.convolution.layouts import TO_FIRST, TO_LAST
+from glufuse.families.convolution.site import (
+    NO_SCRATCH,
+    ChannelsLastSite,
+    Padding,
+    Window,
+    references,
+)
+from glufuse.fusion.options import Options
+from glufuse.fusion.site import Attribute, Inputs, NodeSpec, Shape
+from glufuse.graph.body import Body, Reference
+from glufuse.graph.facts import Facts
+from glufuse.graph.shapes.known import Array
+from glufuse.weights.store import Store
+from glufuse.workspace.plan import Plan
+
+GLOBAL = "GlobalAveragePool"
+# Our op for each standard one.
+OP_TYPES = {
+    "AveragePool": "AveragePooling",
+    "MaxPool": "MaxPooling",
+    GLOBAL: "GlobalAveragePooling",
+}
+# Strips of each width, and a tail.
+_SAMPLED_CHANNELS = 125
+
+
+@dataclass(frozen=True, eq=False)
+class Pooling(ChannelsLastSite):
+    op_type: str  # of the standard op
+    x: ir.Value
+    result: ir.Value
+    window: Window
+    counts_padding: bool = False
+
+    @property
+    def operands(self) -> tuple[ir.Value, ...]:
+        return (self.x,)
+
+    def spec(self, store: Store) -> NodeSpec:
+        attributes: dict[str, Attribute] = {}
+        if self.op_type != GLOBAL:
+            attributes = {**self.window.attributes, "padding": np.array(Padding.NOTSET, np.int64)}
+        if self.op_type == "AveragePool":
+            attributes["count_include_pad"] = int(self.counts_padding)
+        return NodeSpec(OP_TYPES[self.op_type], attributes, ["x"])
+
+    def connect(self, op: Body, operands: Sequence[ir.Value]) -> Inputs:
+        return {"x": op.Transpose(operands[0], perm=TO_LAST)}
+
+    def plan(self, facts: Facts, options: Options) -> Plan:
+        return NO_SCRATCH
+
+    def body(self, op: Body, inputs: Inputs) -> Sequence[ir.Value]:
+        attributes = {} if self.op_type == GLOBAL else references("kernel_shape", "strides", "pads")
+        if self.op_type == "AveragePool":
+            attributes["count_include_pad"] = Reference("count_include_pad")
+        image = op.Transpose(inputs["x"], perm=TO_FIRST)
+        return [op.Transpose(getattr(op, self.op_type)(image, **attributes), perm=TO_LAST)]
+
+    def sample_shape(self, facts: Facts) -> Shape:
+        return (2, _SAMPLED_CHANNELS, *self.window.sample_sides())
+
+    def draw(self, random: np.random.Generator, shape: Shape) -> Iterator[dict[ir.Value, Array]]:
+        # Mostly negative, so that padding would win a maximum.
+        yield {self.x: random.standard_normal(shape) - 2}

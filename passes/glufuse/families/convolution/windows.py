@@ -1,0 +1,130 @@
+"""Reading one Conv or one pool."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse.families.convolution.conv import Convolution, Piece
+from glufuse.families.convolution.layouts import RANK
+from glufuse.families.convolution.pooling import GLOBAL, Pooling
+from glufuse.families.convolution.site import Padding, Window
+from glufuse.graph import ops
+from glufuse.graph.editing import op_name
+from glufuse.graph.facts import Facts, operands, optional
+from glufuse.graph.refusals import Code, Refused
+from glufuse.weights.stored import read_weight
+
+POOLS = ("AveragePool", "MaxPool", GLOBAL, "ReduceMean")
+# Of a window, a stride and a pad. The check's samples grow with them.
+_MAX_SIDE = 32
+
+
+def is_convolution(facts: Facts, node: ir.Node) -> bool:
+    weight = optional(node, 1) if op_name(node) == "Conv" and len(node.outputs) == 1 else None
+    return weight is not None and len(facts.shape(weight) or ()) == RANK
+
+
+def read_convolution(facts: Facts, node: ir.Node) -> Convolution:
+    x, filters = operands(node, 2)
+    if facts.dtype(filters) != ops.FLOAT32:
+        raise Refused(Code.TYPE, "its kernel takes only float32")
+    weight, group = read_weight(facts, filters), node.attributes.get_int("group", 1)
+    width, channels, *sides = weight.shape
+    if not weight.size:
+        raise Refused(Code.SHAPE, "it is statically empty")
+    if group != 1 and (group, 1) != (width, channels):
+        raise Refused(Code.VARIANT, "its groups are neither one nor single channels")
+    given = optional(node, 2)
+    bias = np.zeros(width) if given is None else read_weight(facts, given, "bias").read()
+    window = _read_window(node, tuple(sides))
+    if bias.shape != (width,) or window.kernel_shape != tuple(sides):
+        raise Refused(Code.MALFORMED, "its bias or its kernel_shape does not fit its weights")
+    # ONNX Runtime's own kernels differ on whether these meet the padding.
+    if not all(np.isfinite(piece).all() for piece in weight.pieces()):
+        raise Refused(Code.VARIANT, "a weight is not finite")
+    return Convolution(
+        pieces=(Piece.whole(facts.through_casts(x), channels * group),),
+        weight=weight,
+        scales=np.ones(width),
+        bias=bias.astype(np.float64),
+        window=window,
+        is_depthwise=group > 1,
+        result=node.outputs[0],
+    )
+
+
+def read_pool(facts: Facts, node: ir.Node) -> Pooling | None:
+    """Of a float32 image. None for a mean along other axes."""
+    x, result = facts.through_casts(operands(node, 1)[0]), node.outputs[0]
+    if node.op_type == "ReduceMean":
+        given = optional(node, 1)
+        axes = facts.integers(given) if given else node.attributes.get_ints("axes")
+        is_global = sorted(axis + RANK * (axis < 0) for axis in axes or ()) == [2, 3]
+        if not is_global or not node.attributes.get_int("keepdims", 1):
+            return None
+    if node.op_type in ("ReduceMean", GLOBAL):
+        return Pooling(GLOBAL, x, result, Window((1, 1)))
+    window = _read_window(node, ())
+    if node.attributes.get_int("ceil_mode") or window.padding or window.dilations != (1, 1):
+        raise Refused(Code.VARIANT, "its pool has ceil_mode, auto_pad or dilations")
+    if len(node.outputs) > 1:
+        raise Refused(Code.VARIANT, "its pool also gives indices")
+    if any(pad >= side for pad, side in zip(window.pads, window.kernel_shape * 2, strict=True)):
+        raise Refused(Code.MALFORMED, "a pad is as long as its pool's window")
+    counts_padding = bool(node.attributes.get_int("count_include_pad"))
+    return Pooling(node.op_type, x, result, window, counts_padding)
+
+
+def padded(facts: Facts, node: ir.Node, window: Window) -> Window | None:
+    """The window that does this node's work too, if it is a Pad of zeros around the pixels."""
+    given, fill, named_axes = (optional(node, index) for index in (1, 2, 3))
+    if op_name(node) != "Pad" or given is None or window.padding:
+        return None
+    if node.attributes.get_string("mode", "constant") != "constant":
+        return None
+    counts = facts.integers(given)
+    axes = range(RANK) if named_axes is None else facts.integers(named_axes)
+    if counts is None or axes is None or (fill is not None and facts.scalar(fill) != 0):
+        return None
+    if len(counts) != 2 * len(axes) or not all(-RANK <= axis < RANK for axis in axes):
+        return None
+    if len({axis % RANK for axis in axes}) != len(axes):
+        return None
+    ends = np.zeros((2, RANK), np.int64)
+    ends[:, list(axes)] = np.reshape(counts, (2, -1))
+    room = _MAX_SIDE - np.reshape(window.pads, (2, 2))
+    if ends[:, :2].any() or (ends < 0).any() or (ends[:, 2:] > room).any():
+        return None
+    return dataclasses.replace(window, pads=tuple((ends[:, 2:].ravel() + window.pads).tolist()))
+
+
+def _read_window(node: ir.Node, kernel: tuple[int, ...]) -> Window:
+    def sides(name: str, default: tuple[int, ...], count: int, least: int) -> tuple[int, ...]:
+        values = tuple(node.attributes.get_ints(name, default))
+        if len(values) != count or min(values) < least:
+            raise Refused(Code.MALFORMED, f"its {name} is not that of an image")
+        return values
+
+    mode = node.attributes.get_string("auto_pad", "NOTSET")
+    window = Window(
+        sides("kernel_shape", kernel, 2, 1),
+        sides("strides", (1, 1), 2, 1),
+        sides("dilations", (1, 1), 2, 1),
+        sides("pads", (0,) * 4, 4, 0),
+        Padding.__members__.get(mode, Padding.NOTSET),
+    )
+    if mode not in ("VALID", *Padding.__members__) or (mode != "NOTSET" and any(window.pads)):
+        raise Refused(Code.MALFORMED, "its auto_pad is unknown, or comes with pads")
+    if window.padding and window.dilations != (1, 1):
+        raise Refused(Code.VARIANT, "ONNX Runtime takes no dilations with its auto_pad")
+    gaps = [stride - side for stride, side in zip(window.strides, window.kernel_shape, strict=True)]
+    if window.padding and max(gaps) > 1:
+        raise Refused(
+            Code.VARIANT, "with its auto_pad, ONNX Runtime would pad by less than nothing"
+        )
+    if max(*window.reaches, *window.strides, *window.dilations, *window.pads) > _MAX_SIDE:
+        raise Refused(Code.SHAPE, f"its window, a stride or a pad is longer than {_MAX_SIDE}")
+    return window

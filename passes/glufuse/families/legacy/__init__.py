@@ -1,0 +1,1 @@
+"""What only the models of earlier releases need. It is closed: new ops add nothing here."""

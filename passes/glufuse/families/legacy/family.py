@@ -1,0 +1,55 @@
+"""The family of the ops that earlier releases wrote. It matches and plans nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+
+from glufuse.errors import GlufuseError
+from glufuse.families.legacy import nodes
+from glufuse.fusion.family import Family
+from glufuse.fusion.search import Search
+from glufuse.fusion.site import Site
+from glufuse.graph.editing import subgraphs, substitute
+from glufuse.graph.refusals import Refusal
+from glufuse.graph.shapes.constants import stored_tensor
+from glufuse.workspace.plan import Bounds, Plan, PlanRequest
+
+
+class LegacyFamily(Family):
+    kinds = ()
+    ops = nodes.op_infos()
+
+    def match(self, search: Search) -> Iterator[Site | Refusal]:
+        return iter(())
+
+    def plan(self, request: PlanRequest) -> Plan:
+        raise GlufuseError(f"unknown op '{request.kind}'")
+
+    def bounds(self, request: PlanRequest) -> Bounds:
+        raise GlufuseError(f"unknown op '{request.kind}'")
+
+    def before_unpacking(self, inlined: Sequence[ir.Node]) -> None:
+        """The bodies of format version 2 chose their steps with Ifs."""
+        for node in inlined:
+            if subgraphs(node):
+                _take_branch(node)
+
+
+def _take_branch(choice: ir.Node) -> None:
+    """A body's If tests whether an attribute equals a number."""
+    test = choice.inputs[0].producer() if choice.op_type == "If" and choice.inputs[0] else None
+    sides = [stored_tensor(value) for value in test.inputs if value] if test else []
+    if test is None or test.op_type != "Equal" or choice.graph is None or None in sides:
+        return
+    first, second = (side.numpy() for side in sides if side is not None)
+    branch = choice.attributes["then_branch" if first == second else "else_branch"].as_graph()
+    nodes, result = list(branch), branch.outputs.pop()
+    branch.remove(nodes)
+    choice.graph.insert_before(choice, nodes)
+    substitute(choice.outputs[0], result)
+    for node in (node for body in subgraphs(choice) for node in body):
+        for index in range(len(node.inputs)):
+            node.replace_input_with(index, None)
+    choice.graph.remove(choice, safe=True)

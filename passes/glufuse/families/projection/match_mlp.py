@@ -1,0 +1,146 @@
+"""Growing an activation into an MLP, down(act(x Wgate) * (x Wvalue)). It is legal if:
+
+1. the gate, and the value if there is one, are projections of one input, or the halves of one
+   projection's columns;
+2. the activation's only reader is another projection;
+3. all have constant weights and biases, in one format;
+4. nothing else reads a result inside the MLP.
+
+Without a value, the hidden layer may be reshaped for the activation and back, if both projections
+take matrices: their widths then make the two Reshapes cancel.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Container
+
+import onnx_ir as ir
+
+from glufuse.families.activation import spellings
+from glufuse.families.activation.family import ActivationFamily
+from glufuse.families.activation.site import ActivationSite
+from glufuse.families.projection.mlp import Mlp
+from glufuse.graph import ops
+from glufuse.graph.editing import op_name
+from glufuse.graph.facts import CASTS, Facts, operands
+from glufuse.graph.patterns import next_reader
+from glufuse.graph.refusals import Code, Refused
+from glufuse.weights import affine
+from glufuse.weights.affine import AffineMap
+
+_LINEAR_OPS = {*CASTS, "Add", "Gather", "Reshape", "SequenceAt", "Slice", "Split", "Sum"}
+_LINEAR_OPS |= {"SplitToSequence"}
+_OTHER_OPS = {"Div", "Erf", "Exp", "HardSigmoid", "Min", "Neg", "Pow", "Reciprocal", "Sub", "Tanh"}
+_OTHER_OPS |= {*spellings.ACTIVATION_OPS, *spellings.GLU_OPS, *spellings.LONE_OPS}
+_OTHER_OPS |= {f"{ops.DOMAIN}.{name}" for name in ActivationFamily.ops}
+_MAX_HIDDEN_NODES = 128
+
+
+def grow(facts: Facts, activation: ActivationSite, claimed: Container[ir.Node]) -> Mlp | None:
+    """None if no projection feeds the activation; a refusal if it cannot be fused with them."""
+    reshape = None if activation.has_value else _reshape_before(facts, activation)
+    ups = ups_of(facts, activation, reshape)
+    if not ups:
+        return None
+    down = _down(facts, activation.result, claimed, reshape is not None)
+    sizes = {(up.matrix.depth, up.matrix.width) for up in ups}
+    if len(sizes) > 1 or down.matrix.depth != ups[0].matrix.width:
+        raise Refused(Code.SHAPE, "the sizes of its projections do not fit together")
+    if reshape and any(len(facts.shape(p.output) or ()) != 2 for p in (*ups, down)):
+        raise Refused(Code.INCOMPLETE, "its hidden layer is reshaped")
+    if facts.dtype(ups[0].input) != activation.dtype:
+        raise Refused(Code.TYPE, "its projections compute in another type")
+    if len({projection.matrix.format for projection in (*ups, down)}) > 1:
+        raise Refused(Code.FORMAT, "its projections mix weight formats")
+    site = Mlp(
+        projections=(*ups, down),
+        results=(down.output,),
+        dtype=activation.dtype,
+        activation=activation,
+        reshape=reshape,
+    )
+    facts.require_exclusive(site)
+    return site
+
+
+def _reshape_before(facts: Facts, activation: ActivationSite) -> ir.Node | None:
+    node = activation.inputs[0].producer()
+    return node if op_name(node) == "Reshape" and activation.gate_bias is None else None
+
+
+def ups_of(facts: Facts, activation: ActivationSite, reshape: ir.Node | None) -> list[AffineMap]:
+    """The projections that give the gate and any value, with what the activation adds to them."""
+    inputs = operands(reshape, 2)[:1] if reshape else activation.inputs
+    found = [affine.ending_in(facts, operand) for operand in inputs]
+    ups = list(filter(None, found))
+    if not ups:
+        return []
+    if len(ups) < len(found):
+        raise Refused(Code.INCOMPLETE, "only one of gate and value is a projection")
+    if halves := activation.halves:
+        if halves.axis != -1:
+            raise Refused(
+                Code.SHAPE, "gate and value divide the projection's rows, not its columns"
+            )
+        return [_columns(ups[0], halves.gate), _columns(ups[0], halves.value)]
+    if ups[0].input is not ups[-1].input:
+        raise Refused(Code.INCOMPLETE, "gate and value are projections of different inputs")
+    if activation.gate_bias:
+        ups[0] = affine.with_bias(facts, ups[0], activation.gate_bias)
+    return [affine.scaled(ups[0], activation.gate_scale), *ups[1:]]
+
+
+def _columns(projection: AffineMap, columns: slice) -> AffineMap:
+    matrix = dataclasses.replace(projection.matrix, columns=projection.matrix.columns[columns])
+    bias = None if projection.bias is None else projection.bias[columns]
+    return dataclasses.replace(projection, matrix=matrix, bias=bias)
+
+
+def _down(
+    facts: Facts, hidden: ir.Value, claimed: Container[ir.Node], is_reshaped: bool
+) -> AffineMap:
+    if is_reshaped:
+        readers = facts.data_readers(hidden)
+        if len(readers) != 1 or op_name(readers[0]) != "Reshape":
+            raise Refused(Code.INCOMPLETE, "its hidden layer is reshaped")
+        hidden = readers[0].outputs[0]
+    if facts.sole_reader(hidden) is None and facts.readers(hidden):
+        raise Refused(Code.READ_ELSEWHERE, "its hidden layer is read elsewhere")
+    reader = next_reader(facts, hidden)
+    down = affine.read_product(facts, reader)
+    if down is None or down.input is not hidden:
+        raise Refused(Code.INCOMPLETE, "no down projection reads its result")
+    if reader in claimed:
+        raise Refused(Code.INCOMPLETE, "what reads its result is part of another site")
+    return affine.extend(facts, down, claimed)
+
+
+def products_in_mlps(facts: Facts) -> set[ir.Node]:
+    """The products on either side of a hidden layer, whether or not its activation is fused."""
+    found: set[ir.Node] = set()
+    for node in facts.nodes:
+        if op_name(node) in affine.PRODUCTS and (ups := _products_before(facts, node)):
+            found.update([node, *ups])
+    return found
+
+
+def _products_before(facts: Facts, down: ir.Node) -> list[ir.Node]:
+    """None, unless they alone give its input, through some activation."""
+    ups, seen, pending = [], set[ir.Node](), list(filter(None, down.inputs[:1]))
+    while pending:
+        value = pending.pop()
+        node, dtype = value.producer(), facts.dtype(value)
+        if node in seen or facts.is_constant(value) or (dtype and dtype.is_integer()):
+            continue
+        name = op_name(node)
+        if node is None or len(seen) > _MAX_HIDDEN_NODES:
+            return []
+        seen.add(node)
+        if name in affine.PRODUCTS:
+            ups.append(node)
+        elif name in _LINEAR_OPS or name in _OTHER_OPS:
+            pending += facts.data_inputs(node)
+        else:
+            return []
+    return ups if any(op_name(node) in _OTHER_OPS for node in seen) else []

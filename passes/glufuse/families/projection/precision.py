@@ -1,0 +1,62 @@
+"""The arithmetic of a site's products, where the caller's options change it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from glufuse.families.projection.site import ProjectionSite
+from glufuse.fusion.options import Options
+from glufuse.graph.facts import Facts
+from glufuse.session_options import Effect
+from glufuse.weights.codes import Codes
+from glufuse.weights.dense import Dense
+from glufuse.weights.dequantized import Dequantized
+from glufuse.weights.int16 import Int16
+from glufuse.weights.matrix import Matrix
+from glufuse.weights.store import Store
+
+_Kind = TypeVar("_Kind", bound=ProjectionSite)
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    facts: Facts
+    options: Options
+    store: Store
+    imprecise: Mapping[ir.Value, str]  # stored tensors that the check keeps in float, and why
+
+    def applied_to(self, site: _Kind) -> _Kind:
+        if self._keeps_float_rows(site.matrices[0]):
+            return _with_matrices(site, _at_level_zero)
+        if self.options.precision is None or not isinstance(site.matrices[0], Dense):
+            return site
+        lowered = _with_matrices(site, self.store.int16)
+        reason = self._why_float(lowered)
+        return dataclasses.replace(site, note=f"stays in float: {reason}") if reason else lowered
+
+    def _keeps_float_rows(self, matrix: Matrix) -> bool:
+        effects = self.options.effects
+        if isinstance(matrix, Dequantized) and Effect.FLOAT_BEFORE_DEQUANTIZER in effects:
+            return True
+        return isinstance(matrix, Codes) and Effect.FLOAT_ACTIVATIONS in effects
+
+    def _why_float(self, lowered: ProjectionSite) -> str | None:
+        for matrix in lowered.matrices:
+            assert isinstance(matrix, Int16)
+            if reason := self.imprecise.get(matrix.stored[0].source) or matrix.why_unfit:
+                return reason
+        return None if self.options.everywhere else lowered.why_unprofitable(self.facts)
+
+
+def _with_matrices(site: _Kind, change: Callable[[Matrix], Matrix]) -> _Kind:
+    changed = (dataclasses.replace(p, matrix=change(p.matrix)) for p in site.projections)
+    return dataclasses.replace(site, projections=tuple(changed))
+
+
+def _at_level_zero(matrix: Matrix) -> Matrix:
+    assert isinstance(matrix, Codes)
+    return dataclasses.replace(matrix, accuracy_level=0)

@@ -1,0 +1,221 @@
+"""What Linear and the MLPs share: projections, a normalization before them and a residual after."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse.families.activation.site import ActivationSite, epilogue_attributes
+from glufuse.families.projection import costs
+from glufuse.families.projection.plan import MIN_WORKSPACE, plan_product
+from glufuse.fusion.options import Options
+from glufuse.fusion.site import Attribute, Inputs, NodeSpec, Pool, Shape, Site, upper_bounds
+from glufuse.graph import ops
+from glufuse.graph.body import Body, number
+from glufuse.graph.facts import Facts
+from glufuse.graph.shapes.known import Array
+from glufuse.weights.affine import AffineMap
+from glufuse.weights.layout import GROUP
+from glufuse.weights.matrix import Matrix
+from glufuse.weights.store import Packed, Store
+from glufuse.workspace.plan import Plan, product
+
+# Whatever the size of the weights, some of these rows reach the bend of an activation.
+_ROW_SCALES = 2.0 ** np.array([0, *range(-12, 14)])
+# This stands for an absent input, so that the others keep their places.
+_ABSENT = number(0)
+
+
+@dataclass(frozen=True, eq=False)
+class Normalization:
+    """output = input / sqrt(mean(input^2) + epsilon) * weights, along the last axis"""
+
+    input: ir.Value
+    output: ir.Value
+    weights: Array
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ProjectionSite(Site):
+    HAS_ROWS = True
+
+    projections: tuple[AffineMap, ...]
+    results: tuple[ir.Value, ...]
+    dtype: ir.DataType
+    activation: ActivationSite | None = None
+    normalization: Normalization | None = None
+    residual: ir.Value | None = None
+    note: str | None = None  # for the report
+
+    @property
+    @abstractmethod
+    def pool(self) -> Pool: ...
+
+    @property
+    def has_epilogue(self) -> bool:
+        """Whether its op takes an activation and a residual."""
+        return len(self.results) == 1
+
+    @property
+    def x(self) -> ir.Value:
+        return (self.normalization or self.projections[0]).input
+
+    @property
+    def operands(self) -> tuple[ir.Value, ...]:
+        return (self.x, self.residual) if self.residual else (self.x,)
+
+    @property
+    def outputs(self) -> tuple[ir.Value, ...]:
+        return self.results
+
+    @property
+    def matrices(self) -> Sequence[Matrix]:
+        return [projection.matrix for projection in self.projections]
+
+    @property
+    def measured(self) -> Collection[ir.Value]:
+        return [self.normalization.output] if self.normalization else []
+
+    def measure(self, op: Body, value: ir.Value) -> ir.Value:
+        return op.Shape(self.x)
+
+    def spec(self, store: Store) -> NodeSpec:
+        norm = self.normalization
+        attributes: dict[str, Attribute] = {
+            "matrices": len(self.projections),
+            "normalizes": int(norm is not None),
+            "epsilon": number(norm.epsilon if norm else 0),
+            "weight_type": int(self.dtype),
+        }
+        weights = {"norm_weights": store.vector(norm.weights if norm else _ABSENT)}
+        roles = ["x", "norm_weights"]
+        if self.has_epilogue:
+            attributes |= epilogue_attributes(self.activation)
+            attributes["adds_residual"] = int(self.residual is not None)
+            roles.append("residual")
+            if self.residual is None:
+                weights["residual"] = store.vector(_ABSENT)
+        all_packed = list(map(store.matrix, self.matrices))
+        for index, (projection, packed) in enumerate(
+            zip(self.projections, all_packed, strict=True)
+        ):
+            attributes |= matrix_attributes(projection.matrix, index)
+            attributes[f"scale_{index}"] = number(projection.scale)
+            attributes[f"biased_{index}"] = int(projection.bias is not None)
+            bias = store.vector(_ABSENT if projection.bias is None else projection.bias)
+            for part, tensor in {**packed.parts, "bias": bias}.items():
+                roles.append(f"{part}_{index}")
+                weights[roles[-1]] = tensor
+        attributes["format"] = self.matrices[0].format_name
+        spec = packed_spec(self.pool, attributes, roles, weights, self.matrices, all_packed)
+        return dataclasses.replace(spec, note=spec.note or self.note)
+
+    def connect(self, op: Body, operands: Sequence[ir.Value]) -> Inputs:
+        return dict(zip(("x", "residual"), operands, strict=False))
+
+    def needs_float32(self, facts: Facts) -> bool:
+        return self.dtype != ops.FLOAT32
+
+    def why_unprofitable(self, facts: Facts) -> str | None:
+        widths = []  # of each elementwise node that ONNX Runtime would run
+        for projection in self.projections:
+            widths += [projection.matrix.width] * (projection.bias is not None)
+        first, last = self.matrices[0].width, self.matrices[-1].width
+        widths += [last] * (self.residual is not None)
+        columns = 0
+        if self.activation:
+            widths += [first] * (1 + self.activation.has_value)
+            columns += 0 if self.activation.function.is_cheap else first
+        # Each projection of a group would read the input anew.
+        columns += sum(matrix.width for matrix in self.matrices) * (not self.has_epilogue)
+        sizes = facts.shape(self.x)
+        rows = None if sizes is None else product(sizes[:-1])
+        nodes = len(widths) + (self.normalization is not None)
+        return costs.why_slower(
+            self.matrices, rows, columns + sum(widths), nodes, facts.stored_size
+        )
+
+    @property
+    def min_workspace(self) -> int:
+        return MIN_WORKSPACE
+
+    def _rows(self, facts: Facts, options: Options) -> int | None:
+        shape = upper_bounds(facts, self.x, options)
+        return None if shape is None else product(shape[:-1])
+
+    def _plan_products(self, shape: Sequence[int | None], options: Options) -> Plan:
+        """Rows in smaller groups take more room, so they are given that of float rows."""
+        is_compact = all(matrix.row_group == GROUP for matrix in self.matrices)
+        return plan_product(self._request(shape, options, integer=is_compact))
+
+    def _record_input(self, op: Body, inputs: Inputs) -> ir.Value:
+        if self.normalization is None:
+            return inputs["x"]
+        return op.normalize(inputs["x"], inputs["norm_weights"], op.parameter("epsilon"))
+
+    def _record_projection(self, op: Body, x: ir.Value, inputs: Inputs, index: int) -> ir.Value:
+        *parts, bias = (value for role, value in inputs.items() if role.endswith(f"_{index}"))
+        projection = self.projections[index]
+        result = projection.matrix.multiply(op, x, parts, index)
+        if projection.scale != 1:
+            result = op.Mul(result, op.parameter(f"scale_{index}"))
+        return result if projection.bias is None else op.Add(result, bias)
+
+    def _record_activation(self, op: Body, *gate_and_value: ir.Value) -> ir.Value:
+        if self.activation is None:
+            return gate_and_value[0]
+        return self.activation.function.record(op, *gate_and_value)
+
+    def _record_residual(self, op: Body, result: ir.Value, inputs: Inputs) -> ir.Value:
+        return result if self.residual is None else op.Add(result, inputs["residual"])
+
+    def exact_constants(self, facts: Facts) -> Mapping[ir.Value, float]:
+        return self.activation.exact_constants(facts) if self.activation else {}
+
+    def sample_shape(self, facts: Facts) -> Shape:
+        sizes = facts.shape(self.x)
+        rank = 2 if sizes is None else len(sizes)
+        return (*[1] * (rank - 2), len(_ROW_SCALES), self.matrices[0].depth)[-rank:]
+
+    def draw(self, random: np.random.Generator, shape: Shape) -> Iterator[dict[ir.Value, Array]]:
+        spread = _ROW_SCALES[:, None] if len(shape) > 1 else 1
+        arrays = {self.x: spread * random.standard_normal(shape)}
+        if self.residual and self.residual is not self.x:
+            # Large enough to be missed, and too small to hide the product in its rounding.
+            values = random.standard_normal((*shape[:-1], self.matrices[-1].width))
+            arrays[self.residual] = spread * values / 16
+        yield arrays
+
+
+def matrix_attributes(matrix: Matrix, index: int) -> dict[str, Attribute]:
+    """A kernel and MatMulNBits read integers; a function can only compute with a tensor."""
+    shape = np.array([matrix.depth, matrix.width], np.int64)
+    sizes = {f"K_{index}": matrix.depth, f"N_{index}": matrix.width}
+    return {**sizes, f"shape_{index}": shape, **matrix.attributes(index)}
+
+
+def packed_spec(
+    pool: Pool,
+    attributes: dict[str, Attribute],
+    roles: Sequence[str],
+    weights: dict[str, ir.TensorProtocol],
+    matrices: Sequence[Matrix],
+    all_packed: Sequence[Packed],
+) -> NodeSpec:
+    types = dict.fromkeys(packed.dtype for packed in all_packed)
+    names = " and ".join(map(ops.type_name, types))
+    description = "; ".join(dict.fromkeys(matrix.describe(names) for matrix in matrices))
+    rounded, note = {}, None
+    for matrix, packed in zip(matrices, all_packed, strict=True):
+        if packed.is_rounded and matrix.floats:
+            rounded[matrix.floats.source] = packed.dtype
+        if packed.why_unrounded:
+            note = f"not rounded: {packed.why_unrounded}"
+    description += ", rounded" if any(packed.is_rounded for packed in all_packed) else ""
+    return NodeSpec(pool, attributes, roles, weights, description, note, rounded)

@@ -1,0 +1,88 @@
+"""A site of one wide matrix, as several that each have a strip of its columns.
+
+No result depends on another column's weights. Each strip runs on its share of the node's own
+packed tensor, against the same columns of the original.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse.families.projection.site import matrix_attributes
+from glufuse.files.strips import Stacked, has_strips, strip_of
+from glufuse.fusion.probe import Constant, Probe
+from glufuse.fusion.site import NodeSpec
+from glufuse.weights.layout import PANEL, ceil_div
+from glufuse.weights.matrix import Matrix
+
+# These name columns by their number.
+_CUTS = ("Slice", "Split", "SplitToSequence")
+
+
+class Strip(NamedTuple):
+    matrix: Matrix
+    spec: NodeSpec
+    probe: Probe
+
+
+def in_strips(matrices: Sequence[Matrix], spec: NodeSpec, probe: Probe) -> list[Strip]:
+    """Empty unless the strips stand for the whole node."""
+    stacks = [
+        (role, tensor) for role, tensor in spec.weights.items() if isinstance(tensor, Stacked)
+    ]
+    if not stacks or len(matrices) > 1 or not _divides(matrices[0], probe):
+        return []
+    ((role, stack),) = stacks
+    depth, width, stated = matrices[0].depth, matrices[0].width, spec.attributes
+    if [stated["K_0"], stated["N_0"], *np.ravel(stated["shape_0"])] != [depth, width] * 2:
+        return []
+    if stated.get("biased_0") and spec.weights["bias_0"].shape.numpy() != (width,):
+        return []
+    entry_columns = 1 if len(stack.shape) == 2 else PANEL  # of a table, or of packed panels
+    if stack.shape[0] != ceil_div(width, entry_columns):
+        return []
+    strips, start = [], 0
+    for part in stack.parts:
+        columns = range(start, min(start + part.shape.numpy()[0] * entry_columns, width))
+        constants = tuple(_narrow_constant(each, width, columns) for each in probe.constants)
+        matrix = dataclasses.replace(matrices[0], columns=columns)
+        narrow = _narrow_spec(spec, matrix, {role: part})
+        strips.append(Strip(matrix, narrow, dataclasses.replace(probe, constants=constants)))
+        start = columns.stop
+    return strips
+
+
+def _divides(matrix: Matrix, probe: Probe) -> bool:
+    """The columns' axis is known by its size."""
+    if matrix.depth == matrix.width or any(step.op in _CUTS for step in probe.steps):
+        return False
+    sizes = sorted([matrix.depth, matrix.width])
+    return any(
+        each.stored and has_strips(each.stored.tensor) and sorted(each.stored.shape) == sizes
+        for each in probe.constants
+    )
+
+
+def _narrow_constant(constant: Constant, width: int, columns: range) -> Constant:
+    stored = constant.stored
+    if stored and has_strips(stored.tensor) and width in stored.shape:
+        strip = strip_of(stored.tensor, stored.shape.index(width), columns)
+        return dataclasses.replace(constant, read=lambda: stored.convert(strip.numpy()))
+    array = constant.read()
+    if array.shape[-1:] == (width,):
+        array = array[..., columns.start : columns.stop]
+    return dataclasses.replace(constant, read=lambda: array)
+
+
+def _narrow_spec(spec: NodeSpec, matrix: Matrix, parts: dict[str, ir.TensorProtocol]) -> NodeSpec:
+    weights = {**spec.weights, **parts}
+    if spec.attributes.get("biased_0"):
+        bias = weights["bias_0"].numpy()
+        weights["bias_0"] = ir.tensor(bias[matrix.columns.start : matrix.columns.stop])
+    attributes = {**spec.attributes, **matrix_attributes(matrix, 0)}
+    return dataclasses.replace(spec, attributes=attributes, weights=weights)

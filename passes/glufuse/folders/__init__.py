@@ -1,0 +1,1 @@
+"""Optimizing and restoring whole folders, and what the programs that load them need."""

@@ -1,0 +1,49 @@
+"""The one next step, by the program that a folder is for."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from glufuse.folders import genai
+from glufuse.report import REGISTER
+
+GENAI_IS_READY = (
+    "load the optimized folder with onnxruntime-genai as before: it holds the library, "
+    f"and {genai.CONFIG} names it"
+)
+_LOADERS = {
+    "modules.json": (
+        'SentenceTransformer(FOLDER, backend="onnx", model_kwargs={"session_options": options})'
+    ),
+    "config.json": "Optimum's from_pretrained(FOLDER, session_options=options)",
+}
+
+
+def for_file(source: Path, destination: Path | None) -> str:
+    result = destination or source
+    config = genai.config_of(result) or genai.config_of(source)
+    if config is None:
+        return for_folder(source.parent)
+    if config.obstacle:
+        return f"keep the original, since this one would be slower: {config.obstacle}"
+    if config.names(result) and config.has_library:
+        return GENAI_IS_READY
+    folder = shlex.quote(str(config.folder))
+    if config.links_to_library:
+        return (
+            f"run `glufuse optimize {folder} NEW_FOLDER`, or download it with `--local-dir`: "
+            "onnxruntime-genai refuses a library that is a link out of its folder"
+        )
+    return (
+        f"run `glufuse optimize {folder} {folder}`. Until {genai.CONFIG} names the library as "
+        "custom_ops_library, onnxruntime-genai runs an optimized model more slowly than its "
+        "original"
+    )
+
+
+def for_folder(folder: Path) -> str:
+    for mark, loader in _LOADERS.items():
+        if (folder / mark).is_file():
+            return f"{REGISTER}, and pass those to {loader}"
+    return REGISTER

@@ -1,0 +1,1 @@
+"""The steps of the pass, and the interface through which they reach the families."""

@@ -1,0 +1,88 @@
+"""How much of a model's work is fused, which nodes do the rest, and how large its weights are.
+
+Work is in multiply-adds with weights, for one token or one pixel of the model's input.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from glufuse.fusion import other_products
+from glufuse.fusion.family import Families
+from glufuse.fusion.op_info import StockOp, Use, pooled_rows, strided_rows
+from glufuse.graph.editing import op_name, subgraphs
+from glufuse.graph.facts import Facts, optional
+
+_GLOBAL_POOLS = {"GlobalAveragePool", "GlobalMaxPool", "QLinearGlobalAveragePool", "ReduceMean"}
+# Below this share of the work, even a kernel that took no time would gain less than noise hides.
+_MIN_WORTHWHILE_SHARE = 0.02
+
+
+class Unfused(NamedTuple):
+    use: Use
+    op: StockOp
+    multiply_adds: float
+
+
+@dataclass
+class Coverage:
+    fused: float = 0.0
+    other_fused: float = 0.0  # the fused work without weights, as multiply-adds that take as long
+    unfused: list[Unfused] = field(default_factory=list)
+
+    @property
+    def total(self) -> float:
+        return self.fused + sum(node.multiply_adds for node in self.unfused)
+
+    @property
+    def is_worthwhile(self) -> bool:
+        return self.fused + self.other_fused >= _MIN_WORTHWHILE_SHARE * self.total
+
+
+def measure(facts: Facts, families: Families) -> Coverage:
+    coverage, stock_ops = Coverage(), other_products.STOCK_OPS | families.stock_ops
+    rows: dict[ir.Value, float] = {}  # of each value, for one row of the model's input
+    stored: set[ir.Value] = set()
+    for node in facts.nodes:
+        inputs = list(filter(None, node.inputs))
+        stored.update(value for value in inputs if value.is_initializer())
+        if stored.issuperset(inputs) and not subgraphs(node):
+            stored.update(node.outputs)
+            continue
+        input_rows = [rows.get(x, 1.0) if x and x not in stored else 0.0 for x in node.inputs]
+        use = Use(facts, node, stored, input_rows if inputs else [1.0])
+        if info := families.info(node):
+            count = info.rows(use)
+            coverage.fused += count * info.multiply_adds(use)
+            coverage.other_fused += info.other_work(use) * count if count else 0
+        elif op := stock_ops.get(op_name(node)) or other_products.unknown_op(facts, node):
+            count = _rows(use) if op.rows is strided_rows else op.rows(use)
+            if (multiply_adds := op.multiply_adds(use)) is not None:
+                coverage.unfused.append(Unfused(use, op, count * multiply_adds))
+        else:
+            count = _rows(use)
+        rows |= dict.fromkeys(node.outputs, count)
+    return coverage
+
+
+def _rows(use: Use) -> float:
+    node = use.node
+    if op_name(node) in ("Shape", "Size"):
+        return 0
+    if node.op_type in _GLOBAL_POOLS:
+        return pooled_rows(use)
+    given = optional(node, 2) if op_name(node) == "Resize" else None
+    scales = None if given is None else use.facts.constant(given)
+    return strided_rows(use) * (1 if scales is None else float(scales.prod()))
+
+
+def weight_bytes(model: ir.Model) -> int:
+    tensors = [v.const_value for graph in model.graphs() for v in graph.initializers.values()]
+    for node in model.graph.all_nodes():
+        if op_name(node) == "Constant":
+            tensors.append(node.attributes.get_tensor("value"))
+    distinct = {id(tensor): tensor for tensor in tensors if tensor is not None}
+    return sum(t.nbytes for t in distinct.values() if t.dtype != ir.DataType.STRING)

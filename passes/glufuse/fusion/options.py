@@ -1,0 +1,34 @@
+"""The validated options of one run of the pass."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from glufuse.session_options import Effects
+from glufuse.workspace.targets import CPU, Target
+
+
+@dataclass(frozen=True)
+class Options:
+    """`glufuse.options.Keywords` describes the fields that a caller chooses."""
+
+    everywhere: bool = False
+    skip: frozenset[str] = frozenset()
+    target: Target = CPU
+    workspace_budget: int | None = None
+    dims: Mapping[str, int] = field(default_factory=dict)
+    weights: ir.DataType | None = None
+    precision: str | None = None
+    # How the session that will run the model changes its results, and which weights it replaces.
+    effects: Effects = field(default_factory=dict)
+    overridden: frozenset[str] = frozenset()
+
+    def for_session(self, effects: Effects, overridden: Iterable[str] = ()) -> Options:
+        return dataclasses.replace(self, effects=effects, overridden=frozenset(overridden))
+
+    def skipping(self, kinds: Iterable[str]) -> Options:
+        return dataclasses.replace(self, skip=self.skip.union(kinds))

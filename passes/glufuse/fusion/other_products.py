@@ -1,0 +1,102 @@
+"""The ops that multiply by weights and that no family takes, with their work for one row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from glufuse.fusion.op_info import StockOp, Use, weights_at
+from glufuse.graph import ops
+from glufuse.graph.editing import op_name
+from glufuse.graph.facts import Facts, optional
+from glufuse.graph.refusals import Code, Refused
+
+# In an op that we do not know, a stored tensor with more elements than this may be a weight.
+_MAX_PARAMETER_SIZE = 64
+
+# ONNX Runtime's ops that may read large stored tensors, but only as tables, scales or biases.
+_WITHOUT_PRODUCTS = """
+    BiasAdd BiasDropout BiasGelu BiasSplitGelu DequantizeLinear EmbedLayerNormalization FastGelu
+    GatedRMSNorm GatherBlockQuantized GatherND GridSample GroupNorm MRotaryEmbedding Pad
+    QEmbedLayerNormalization QLinearAdd QLinearConcat QLinearMul QLinearWhere QuantizeLinear
+    RelativePositionBias RotaryEmbedding SkipGroupNorm SkipLayerNormalization
+    SkipSimplifiedLayerNormalization TorchEmbedding
+"""
+_KNOWN = {f"{ops.MICROSOFT}.{name}" for name in _WITHOUT_PRODUCTS.split()}
+_KNOWN |= {"LayerNormalization", "SimplifiedLayerNormalization"}
+
+
+def _chosen_experts(use: Use, weights: Sequence[int], per_element: Sequence[float]) -> float:
+    """A row meets k of the experts, which lie along the first axis of each weight."""
+    total = 0.0
+    for index, count in zip(weights, per_element, strict=True):
+        value = optional(use.node, index)
+        if value and (sizes := use.facts.shape(value)) and sizes[0]:
+            total += use.size(index) / sizes[0] * count
+    return use.attribute("k", 1) * total
+
+
+def _float_experts(use: Use) -> float:
+    return _chosen_experts(use, (2, 4, 6), (1, 1, 1))
+
+
+def _quantized_experts(use: Use) -> float:
+    bits = use.attribute("expert_weight_bits", 4)
+    each = [use.attribute(f"fc{number}_expert_weight_bits") or bits for number in (1, 2, 3)]
+    return _chosen_experts(use, (2, 5, 8), [8 / max(bits, 1) for bits in each])
+
+
+def _in_attribute(name: str) -> Callable[[Use], float]:
+    return lambda use: len(use.node.attributes.get_floats(name, ()))
+
+
+_COUNTS: dict[str, Callable[[Use], float | None]] = {
+    "GRU": weights_at(1, 2),
+    "LSTM": weights_at(1, 2),
+    "RNN": weights_at(1, 2),
+    "ai.onnx.ml.LinearClassifier": _in_attribute("coefficients"),
+    "ai.onnx.ml.LinearRegressor": _in_attribute("coefficients"),
+    "ai.onnx.ml.SVMClassifier": _in_attribute("support_vectors"),
+    "ai.onnx.ml.SVMRegressor": _in_attribute("support_vectors"),
+    f"{ops.MICROSOFT}.AttnLSTM": weights_at(1, 2, 8, 13),
+    f"{ops.MICROSOFT}.CDist": weights_at(0, 1),
+    f"{ops.MICROSOFT}.DynamicQuantizeLSTM": weights_at(1, 2),
+    f"{ops.MICROSOFT}.GatedRelativePositionBias": lambda use: (
+        use.size(3) * use.attribute("num_heads")
+    ),
+    f"{ops.MICROSOFT}.MoE": _float_experts,
+    f"{ops.MICROSOFT}.QMoE": _quantized_experts,
+}
+# Their kind is the op's own name.
+STOCK_OPS = {name: StockOp(name.rpartition(".")[2], count) for name, count in _COUNTS.items()}
+
+
+def unknown_op(facts: Facts, node: ir.Node) -> StockOp | None:
+    """For an op that is not ONNX's own, which may multiply by whatever large tensors it holds."""
+    is_standard = node.domain == "" and onnx.defs.has(node.op_type)
+    if is_standard or op_name(node) in _KNOWN:
+        return None
+    is_call = node.domain != ops.DOMAIN and node.op_identifier() in facts.functions
+    return StockOp(node.op_type, _count_call if is_call else _count_unknown, _why_unknown)
+
+
+def _count_unknown(use: Use) -> float | None:
+    sizes = [use.size(index) for index in range(len(use.node.inputs)) if use.is_weight(index)]
+    for attribute in use.node.attributes.values():
+        if attribute.type == ir.AttributeType.TENSOR:
+            sizes.append(attribute.as_tensor().size)
+    return sum(size for size in sizes if size > _MAX_PARAMETER_SIZE) or None
+
+
+def _count_call(use: Use) -> float:
+    """A call is still there only if its function could not be inlined, so it may hold anything."""
+    return _count_unknown(use) or 0
+
+
+def _why_unknown(use: Use) -> Refused:
+    if use.node.domain != ops.DOMAIN and use.node.op_identifier() in use.facts.functions:
+        return Refused(Code.UNKNOWN_OP, "its function has another opset, so it was not searched")
+    reason = f"{op_name(use.node)} is an unknown op, so its work is a guess from its weights' size"
+    return Refused(Code.UNKNOWN_OP, reason)

@@ -1,0 +1,1 @@
+"""Reading and editing ONNX graphs: proved facts, shapes, inlining and function bodies."""

@@ -1,0 +1,91 @@
+"""Recording standard ops: a fused op's function, and the few nodes that go beside a fused node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse.graph import ops
+from glufuse.graph.shapes.known import Array
+
+# From these opsets on, an op takes its axes as an input.
+_AXES_AS_INPUT = {"ReduceMax": 18, "ReduceMean": 18, "Unsqueeze": 13}
+_FIRST_OPSET_WITH_ALLOWZERO = 14
+
+
+class Reference(NamedTuple):
+    """An attribute of the node that calls the function."""
+
+    name: str
+    type: ir.AttributeType = ir.AttributeType.INT
+
+
+def number(value: float) -> Array:
+    """A float attribute. It is a tensor, because a function body at opset 11 can read no other."""
+    return np.array(value, np.float32)
+
+
+class Body(ir.tape.Tape):
+    """`body.Mul(a, b)` adds a node and returns its output."""
+
+    def __init__(self, opset: int) -> None:
+        super().__init__()
+        self.opset = opset
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        def add(*inputs: ir.Value | None, domain: str = "", **attributes: Any) -> ir.Value:
+            return self.op(op_type, inputs, self.resolve(attributes), domain=domain)
+
+        return add
+
+    @staticmethod
+    def resolve(attributes: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: ir.RefAttr(name, *value) if isinstance(value, Reference) else value
+            for name, value in attributes.items()
+        }
+
+    def parameter(self, name: str) -> ir.Value:
+        return self.Constant(value=Reference(name, ir.AttributeType.TENSOR))
+
+    def number(self, value: float) -> ir.Value:
+        return self.Constant(value=ir.tensor(number(value)))
+
+    def integers(self, values: int | Sequence[int]) -> ir.Value:
+        return self.Constant(value=ir.tensor(np.array(values, np.int64)))
+
+    def entry(self, vector: ir.Value, index: int) -> ir.Value:
+        """One element, as a vector."""
+        return self.Gather(vector, self.integers([index]))
+
+    def along(self, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+        if self.opset < _AXES_AS_INPUT[op_type]:
+            return self.op(op_type, [x], {"axes": list(axes)})
+        return self.op(op_type, [x, self.integers(axes)])
+
+    def reshape_to(self, x: ir.Value, shape: ir.Value) -> ir.Value:
+        """A zero in the shape means an empty axis, where the opset can say so."""
+        zeros = {"allowzero": 1} if self.opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
+        return self.Reshape(x, shape, **zeros)
+
+    def widen(self, x: ir.Value) -> ir.Value:
+        return self.Cast(x, to=int(ops.FLOAT32))
+
+    def widen_weights(self, weights: ir.Value, stored: ir.DataType | None) -> ir.Value:
+        """Casts 16-bit weights to the model's own type, which `restore` keeps, then to float32."""
+        if stored == ops.FLOAT32:
+            return weights
+        return self.widen(self.Cast(weights, to=Reference("weight_type")))
+
+    def narrow(self, x: ir.Value) -> ir.Value:
+        """A function must not end in a Cast. If the model casts the result back, ONNX Runtime
+        drops both, and gives a subgraph the body's own name, which a call in there also has."""
+        return self.Identity(self.Cast(x, to=Reference("T")))
+
+    def normalize(self, x: ir.Value, weights: ir.Value, epsilon: ir.Value) -> ir.Value:
+        """By the root of the mean square, in the spelling that ONNX Runtime fuses."""
+        mean = self.along("ReduceMean", self.Pow(x, self.number(2)), [-1])
+        return self.Mul(self.Div(x, self.Sqrt(self.Add(mean, epsilon))), weights)

@@ -1,1 +1,0 @@
-"""Finding sites. Nothing here changes the model: the result is sites, and refusals with reasons."""

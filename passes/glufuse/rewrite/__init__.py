@@ -1,1 +1,0 @@
-"""Turning sites into nodes, and back. Only this package changes a graph."""

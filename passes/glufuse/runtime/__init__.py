@@ -1,1 +1,0 @@
-"""Everything that runs a model in ONNX Runtime."""

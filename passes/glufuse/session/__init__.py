@@ -1,0 +1,1 @@
+"""glufuse's InferenceSession, with its cache."""

@@ -1,0 +1,227 @@
+"""An ONNX Runtime session that optimizes its model as it loads."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from glufuse import files
+from glufuse.errors import GlufuseError, OptionError
+from glufuse.families import FAMILIES
+from glufuse.fuse import fuse_loaded
+from glufuse.fusion import records
+from glufuse.fusion.float16 import library_hazard
+from glufuse.graph import ops
+from glufuse.graph.editing import constant_names
+from glufuse.library import library_path
+from glufuse.options import parse_options
+from glufuse.report import REGISTER, Report
+from glufuse.session.cache import MODEL, Cache, Entry
+from glufuse.session.caller_options import CallerOptions
+from glufuse.session.held import HeldModel, temporary_folder
+
+_ORT_FORMAT_MARK = b"ORTM"
+_REGISTERED = "glufuse.registered"  # by the library, in the options
+
+Source = str | bytes | os.PathLike[str]
+
+
+class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
+    """`onnxruntime.InferenceSession`, with glufuse's rewrite and library.
+
+    Where the options could make fusing unsafe, it warns and runs the model as it is. If a provider
+    other than the CPU's is there and chosen, the library is not registered either, so that the
+    fused nodes of an optimized model run on that provider, through their functions.
+
+    `precision` is as in `optimize`. With a `cache_dir`, the fused model is kept there for later
+    sessions and other processes.
+
+    Attributes:
+        report: What was fused, or None if the model runs as it is without having been searched.
+
+    Raises:
+        GlufuseError: If the model is optimized already, and would ignore one of the options.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Source,
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
+        *,
+        precision: str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.report: Report | None = None
+        self._held: HeldModel | None = None
+        caller, obstacle = CallerOptions(sess_options or ort.SessionOptions()), None
+        arguments = caller.options, providers, provider_options
+        with caller.lock, contextlib.ExitStack() as until_loaded:
+            effects = caller.effects(kwargs.get("disabled_optimizers"))
+            self._fusing = parse_options(precision=precision).for_session(effects)
+            if caller.runs_on_cpu(providers, provider_options):
+                folder = Path(cache_dir).expanduser().absolute() if cache_dir else None
+                try:
+                    self._held = self._optimize(path_or_bytes, caller, folder, until_loaded)
+                except OptionError:
+                    raise
+                except (GlufuseError, OSError) as error:
+                    obstacle = str(error)
+            else:
+                caller.require_none_replaced(_absorbed_constants(path_or_bytes, caller))
+            held = self._held
+            try:
+                super().__init__(str(held.path) if held else path_or_bytes, *arguments, **kwargs)
+            except Exception:
+                if held is None or held.path.exists():
+                    raise
+                with held.copy() as path:  # another process has just dropped it from the cache
+                    super().__init__(str(path), *arguments, **kwargs)
+        if obstacle:
+            warnings.warn(f"glufuse left the model as it is: {obstacle}", stacklevel=2)
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """ONNX Runtime reads the model's files again for this, and those may have no name now."""
+        with contextlib.ExitStack() as stack:
+            if self._held:
+                self._model_path = str(stack.enter_context(self._held.copy()))
+            super().set_providers(providers, provider_options)
+
+    def _optimize(
+        self,
+        source: Source,
+        caller: CallerOptions,
+        cache_dir: Path | None,
+        until_loaded: contextlib.ExitStack,
+    ) -> HeldModel | None:
+        """Gives the fused model, if there is one."""
+        readable = _readable(source, caller)
+        if readable is None:
+            _register(caller)
+            return None
+        cache = self._cache(readable, caller, cache_dir) if cache_dir else None
+        if cache and (entry := cache.find()):
+            caller.require_none_replaced(entry.absorbed_names)
+            if entry.was_fused:
+                _register(caller)
+            with _following(entry.conflict):
+                caller.require_model_as_read(entry.constant_names, cache.data_files)
+        else:
+            loaded = _load(readable, caller)
+            conflict = FAMILIES.find_conflict(loaded.model, self._fusing.effects)
+            with _following(conflict):
+                entry = self._fuse(loaded, caller, conflict)
+                entry = _keep(loaded, entry, cache)
+                if entry.has_changed and not entry.model:
+                    path = until_loaded.enter_context(temporary_folder()) / MODEL
+                    # Our data file would be looked for where the options say that the model's is.
+                    external = bool(loaded.data_files) and caller.data_folder is None
+                    files.save(loaded.model, path, external=external)
+                    entry = dataclasses.replace(entry, model=HeldModel(path))
+        if entry.needs_library:
+            _register(caller)
+        self.report = entry.report
+        return entry.model
+
+    def _cache(self, source: Path | bytes, caller: CallerOptions, folder: Path) -> Cache | None:
+        if not caller.writes_model:
+            with contextlib.suppress(OSError):  # loading will say what is wrong with the model
+                return Cache(folder, source, caller.data_folder, self._fusing)
+        return None
+
+    def _fuse(self, loaded: files.Loaded, caller: CallerOptions, conflict: str | None) -> Entry:
+        model = loaded.model
+        names, absorbed = constant_names(model), records.absorbed_constants(model)
+        caller.require_none_replaced(absorbed)
+        _require_library_harmless(model, caller)
+        if was_fused := ops.DOMAIN in model.opset_imports:
+            _register(caller)
+        caller.require_model_as_read(names, loaded.data_files)
+        report = fuse_loaded(model, self._fusing)
+        entry = Entry(
+            report, names, was_fused, absorbed, conflict, ops.DOMAIN in model.opset_imports
+        )
+        if entry.has_changed and caller.data_folder and not files.fits_inline(model):
+            raise GlufuseError("its weights come from the options' folder, and exceed 2 GB")
+        if report.next_step == REGISTER:
+            report.next_step = "run the session, which has the library"
+        return entry
+
+
+def _keep(loaded: files.Loaded, entry: Entry, cache: Cache | None) -> Entry:
+    try:
+        return (cache.keep(loaded, entry) if cache else None) or entry
+    except (GlufuseError, OSError) as error:
+        warnings.warn(f"glufuse cannot write to its cache: {error}", stacklevel=4)
+        return entry
+
+
+@contextlib.contextmanager
+def _following(conflict: str | None) -> Iterator[None]:
+    """A model whose fused nodes ignore an option must not run as it is."""
+    try:
+        yield
+    except (GlufuseError, OSError) as error:
+        if conflict is None or isinstance(error, OptionError):
+            raise
+        raise OptionError(f"the model cannot follow the option {conflict}: {error}") from error
+
+
+def _register(caller: CallerOptions) -> None:
+    """Only where it is needed, since it stays in the caller's options."""
+    caller.options.register_custom_ops_library(library_path())
+
+
+def _require_library_harmless(model: ir.Model, caller: CallerOptions) -> None:
+    saves = "with the library, ONNX Runtime saves fused nodes without their functions"
+    harm = saves if caller.writes_model else library_hazard(model, FAMILIES.shape_rules)
+    if harm is None:
+        return
+    fused = {node.op_identifier() for node in model.graph.all_nodes() if node.domain == ops.DOMAIN}
+    if not fused <= model.functions.keys():  # it cannot run without
+        _register(caller)
+    if caller.entry(_REGISTERED):
+        harm += "; and these options hold the library"
+    raise GlufuseError(harm)
+
+
+def _readable(source: Source, caller: CallerOptions) -> Path | bytes | None:
+    """None for ONNX Runtime's own format, and for what only it can say what is wrong with."""
+    if caller.entry("session.load_model_format") == "ORT":
+        return None
+    if isinstance(source, bytes):
+        return source if source[4:8] != _ORT_FORMAT_MARK else None
+    if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() == ".ort":
+        return None
+    return Path(source)
+
+
+def _absorbed_constants(source: Source, caller: CallerOptions) -> list[str]:
+    with contextlib.suppress(GlufuseError):  # ONNX Runtime will say what is wrong with the model
+        if readable := _readable(source, caller):
+            return records.absorbed_constants(_read(readable, caller).model)
+    return []
+
+
+def _read(source: Path | bytes, caller: CallerOptions) -> files.Loaded:
+    if isinstance(source, bytes):
+        return files.load_bytes(source, caller.data_folder)
+    return files.load(source, caller.data_folder)
+
+
+def _load(source: Path | bytes, caller: CallerOptions) -> files.Loaded:
+    try:
+        return _read(source, caller)
+    except GlufuseError:
+        _register(caller)  # a model that we cannot read may still hold fused nodes
+        raise

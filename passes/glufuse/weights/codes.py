@@ -1,0 +1,106 @@
+"""Integer codes in blocks, each with a scale and a zero point. Packing changes no value."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from glufuse.graph import ops
+from glufuse.graph.body import Body
+from glufuse.graph.refusals import Code, Refused
+from glufuse.graph.shapes.known import Array
+from glufuse.weights.layout import GROUP, K_STEP, round_up
+from glufuse.weights.matrix import Matrix, by_column
+from glufuse.weights.stored import Weight
+
+BYTE = ir.DataType.UINT8
+BLOCK_SIZES = (16, 32, 64, 128, 256, 512, 1024)
+_WORD = 4  # bytes
+
+
+@dataclass(frozen=True)
+class Codes(Matrix):
+    COST = 1.15
+
+    codes: Weight
+    scales: Weight
+    zero_points: Weight | None
+    bits: int
+    block_size: int  # 0 if one block has the whole depth
+    accuracy_level: int = field(default=0, compare=False)  # the packed bytes do not depend on it
+
+    @abstractmethod
+    def _code_bytes(self) -> Array:
+        """[column, byte] to the padded depth. Of two codes in a byte, the first is the low one."""
+
+    @abstractmethod
+    def _block_scales(self) -> Array:
+        """[block, column]"""
+
+    @abstractmethod
+    def _zero_point_part(self) -> ir.TensorProtocol | None: ...
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.depth // self.block_size) if self.block_size else 1
+
+    @property
+    def padded_depth(self) -> int:
+        return round_up(self.depth, self.block_size or GROUP)
+
+    @property
+    def zero_point_bytes(self) -> int:
+        """Of one column."""
+        return -(-self.blocks * self.bits // 8)
+
+    @property
+    def floats(self) -> Weight:
+        return self.scales
+
+    @property
+    def row_group(self) -> int | None:
+        is_integer = self.accuracy_level == ops.INTEGER_ACCURACY_LEVEL
+        return min(self.block_size or GROUP, GROUP) if is_integer else None
+
+    @property
+    def format(self) -> object:
+        return self.format_name, self.accuracy_level
+
+    def attributes(self, index: int) -> Mapping[str, int | Array]:
+        own = {f"bits_{index}": self.bits, f"block_size_{index}": self.block_size}
+        return {**own, "accuracy_level": self.accuracy_level}
+
+    def describe(self, float_types: str) -> str:
+        return f"{self.bits}-bit, {float_types} scales"
+
+    def pack(self, dtype: ir.DataType) -> dict[str, ir.TensorProtocol]:
+        steps = (self.padded_depth // K_STEP, self.bits // 4)
+        parts = {
+            "weights": self._panels(self._words, BYTE, steps, _WORD),
+            "scales": self._panels(self._block_scales, dtype, [self.blocks]),
+        }
+        if (zero_points := self._zero_point_part()) is not None:
+            parts["zero_points"] = zero_points
+        return parts
+
+    def _words(self) -> Array:
+        """Eight depths of 8 bits are two words, the even depths and the odd, as nibbles unpack."""
+        by_step = self._code_bytes().reshape(self.stored_width, -1, _WORD, self.bits // 4)
+        return by_step.transpose(1, 3, 0, 2).reshape(-1, self.stored_width, _WORD)
+
+
+def by_columns(op: Body, parts: Sequence[ir.Value]) -> list[ir.Value]:
+    """Undo `pack`: each tensor as [column, the rest], but for the padding."""
+    codes = op.Flatten(op.Transpose(parts[0], perm=[0, 3, 1, 4, 2]), axis=2)
+    return [codes, *(by_column(op, part) for part in parts[1:])]
+
+
+def require_block_size(block_size: int) -> None:
+    if block_size not in BLOCK_SIZES:
+        sizes = f"a power of two from {BLOCK_SIZES[0]} to {BLOCK_SIZES[-1]}"
+        raise Refused(
+            Code.FORMAT, f"its quantization blocks hold {block_size} weights, not {sizes}"
+        )

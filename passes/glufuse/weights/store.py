@@ -1,0 +1,63 @@
+"""The tensors that fused nodes read, each made once however many nodes read it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from glufuse.files.strips import stacked
+from glufuse.graph import ops
+from glufuse.graph.shapes.known import Array
+from glufuse.weights.int16 import Int16
+from glufuse.weights.matrix import Matrix
+from glufuse.weights.stored import Weight, narrowest_type, why_not_roundable
+
+
+@dataclass(frozen=True)
+class Packed:
+    parts: Mapping[str, ir.TensorProtocol]
+    dtype: ir.DataType  # of its floats
+    is_rounded: bool = False
+    why_unrounded: str | None = None  # if that was asked for
+
+
+class Store:
+    def __init__(self, opset: int, round_to: ir.DataType | None) -> None:
+        self._opset, self._round_to = opset, round_to
+        self._vectors: dict[object, ir.TensorProtocol] = {}
+        self.narrowest_type = functools.cache(functools.partial(narrowest_type, opset=opset))
+        self.matrix = functools.cache(self._pack)
+        self.int16 = functools.cache(Int16.of)  # so that each measures its weights once
+        self.copy = functools.cache(self._copy)
+        self.table = functools.cache(self._narrow)
+
+    def _pack(self, matrix: Matrix) -> Packed:
+        if matrix.floats is None:
+            return Packed(matrix.pack(ops.FLOAT32), ops.FLOAT32, is_rounded=matrix.IS_APPROXIMATE)
+        dtype = self.narrowest_type(matrix.floats)
+        if dtype != ops.FLOAT32 or self._round_to is None or not matrix.MAY_ROUND:
+            return Packed(matrix.pack(dtype), dtype)
+        if reason := why_not_roundable(matrix.floats, self._round_to, self._opset):
+            return Packed(matrix.pack(dtype), dtype, why_unrounded=reason)
+        return Packed(matrix.pack(self._round_to), self._round_to, is_rounded=True)
+
+    def _narrow(self, table: Weight) -> ir.TensorProtocol:
+        dtype = self.narrowest_type(table.transpose())
+        return stacked([_lazy(strip.transpose(), dtype) for strip in table.transpose().strips()])
+
+    def _copy(self, weight: Weight) -> ir.TensorProtocol:
+        return _lazy(weight, weight.dtype)
+
+    def vector(self, array: Array) -> ir.TensorProtocol:
+        return self._vectors.setdefault((array.shape, array.tobytes()), ir.tensor(array))
+
+
+def _lazy(weight: Weight, dtype: ir.DataType) -> ir.TensorProtocol:
+    def build() -> ir.TensorProtocol:
+        return ir.Tensor(np.ascontiguousarray(weight.read(), dtype.numpy()), dtype)
+
+    return ir.LazyTensor(build, dtype, ir.Shape(weight.shape))

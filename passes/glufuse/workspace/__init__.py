@@ -1,0 +1,1 @@
+"""What the families' planners share: targets, requests, plans and the Ascend buffer model."""

@@ -1,0 +1,252 @@
+"""Models of attention, their inputs, and their results in float64."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import helper
+from support import models
+
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def floats(seed, dtype="float32", **shapes):
+    random = np.random.default_rng(seed)
+    return {name: random.standard_normal(shape).astype(dtype) for name, shape in shapes.items()}
+
+
+def softmax(scores):
+    with np.errstate(all="ignore"):
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True)
+
+
+@functools.cache
+def fused(description, **options):
+    model, report = models.fuse(description.model(), **options)
+    assert report.counts == {"Attention": 1}, (models.reasons(report), report.warnings)
+    return model
+
+
+@dataclass(frozen=True)
+class Spelled:
+    """Every size but the depths is dynamic. With `by_position`, heads are the third axis."""
+
+    depth: int = 24
+    value_depth: int = 24
+    masks: tuple = ()  # of bias, keep and mask
+    fill: float = -np.inf
+    softcap: float = 0
+    guard: bool = False
+    repeats: int = 1
+    cached: bool = False
+    by_position: bool = False
+    dtype: str = "float32"
+
+    def model(self, opset=20):
+        depths = {"q": self.depth, "k": self.depth, "v": self.value_depth}
+        inputs = [f"T[?,?,?,{depth}] {name}" for name, depth in depths.items()]
+        order = "[0,2,1,3]" if self.by_position else "[0,1,2,3]"
+        body = "".join(f"{x}1 = Transpose<perm={order}>({x}) " for x in "qkv")
+        outputs = ["T[?,?,?,?] y"]
+        for x in "kv":
+            last = f"{x}1"
+            if self.cached:
+                inputs.append(f"T[?,?,?,{depths[x]}] past_{x}")
+                outputs.append(f"T[?,?,?,?] present_{x}")
+                body, last = (
+                    f"{body} present_{x} = Concat<axis=2>(past_{x}, {last}) ",
+                    f"present_{x}",
+                )
+            if self.repeats > 1:
+                body += f"""{x}2 = Unsqueeze({last}, two) {x}3 = Expand({x}2, copies)
+                    {x}s = Shape({last}) {x}n = Mul({x}s, factors) {x}4 = Reshape({x}3, {x}n) """
+            else:
+                body += f"{x}4 = Identity({last}) "
+        body += (
+            "kt = Transpose<perm=[0,1,3,2]>(k4) product = MatMul(q1, kt) s = Mul(product, scale) "
+        )
+        last = "s"
+        if self.softcap:
+            body, last = f"{body} s1 = Div(s, cap) s2 = Tanh(s1) s3 = Mul(s2, cap) ", "s3"
+        for name in self.masks:
+            inputs.append(f"{'bool' if name == 'keep' else 'T'}[?,?,?,?] {name}")
+            step = f"Where(keep, {last}, fill)" if name == "keep" else f"Add({last}, {name})"
+            body, last = f"{body} with_{name} = {step} ", f"with_{name}"
+        body += f"p = Softmax<axis=-1>({last}) "
+        body += "n = IsNaN(p) w = Where(n, zero, p) " if self.guard else "w = Identity(p) "
+        body += f"a = MatMul(w, v4) y = Transpose<perm={order}>(a)"
+        constants = {
+            "scale": self.scale,
+            "cap": float(self.softcap),
+            "fill": self.fill,
+            "zero": 0.0,
+        }
+        constants |= {
+            "two": [2],
+            "copies": [self.repeats, 1, 1],
+            "factors": [1, self.repeats, 1, 1],
+        }
+        used = {name: x for name, x in constants.items() if f" {name}" in body}
+        signature = f"({', '.join(inputs)}) => ({', '.join(outputs)})"
+        return models.parse(signature, body, used, opset=opset, dtype=self.dtype)
+
+    @property
+    def scale(self):
+        return float(np.dtype(self.dtype).type(self.depth**-0.5))
+
+    def feeds(self, queries, keys, batch=2, shared=2, seed=0):
+        """The masks hide nothing for certain."""
+        fresh, heads = min(queries, keys) if self.cached else keys, shared * self.repeats
+        shapes = {"q": (batch, heads, queries, self.depth), "k": (batch, shared, fresh, self.depth)}
+        shapes["v"] = (batch, shared, fresh, self.value_depth)
+        pasts = {f"past_{x}": (batch, shared, keys - fresh, shapes[x][3]) for x in "kv"}
+        if self.by_position:
+            shapes = {name: (a, c, b, d) for name, (a, b, c, d) in shapes.items()}
+        shapes |= dict.fromkeys(self.masks, (batch, heads, queries, keys))
+        feeds = floats(seed, self.dtype, **shapes, **(pasts if self.cached else {}))
+        if "keep" in feeds:
+            feeds["keep"] = feeds["keep"] > -0.5
+            feeds["keep"][..., :1] = True
+        return feeds
+
+    def exact(self, feeds):
+        """Masks are added in float32, since a large one swallows the score there."""
+        x = {name: array.astype(np.float64) for name, array in feeds.items()}
+        q, k, v = (x[name].swapaxes(1, 2) if self.by_position else x[name] for name in "qkv")
+        if self.cached:
+            k, v = np.concatenate([x["past_k"], k], 2), np.concatenate([x["past_v"], v], 2)
+        with np.errstate(all="ignore"):
+            scores = q @ np.repeat(k, self.repeats, 1).swapaxes(2, 3) * self.scale
+            scores = self.softcap * np.tanh(scores / self.softcap) if self.softcap else scores
+            for name in self.masks:
+                if name == "keep":
+                    scores = np.where(feeds[name], scores, self.fill)
+                else:
+                    scores = (scores + x[name]).astype(np.float32).astype(np.float64)
+            weights = np.nan_to_num(softmax(scores)) if self.guard else softmax(scores)
+            y = weights @ np.repeat(v, self.repeats, 1)
+        return [y.swapaxes(1, 2) if self.by_position else y, *([k, v] if self.cached else [])]
+
+    def run(self, kernel, feeds, threads=1, **options):
+        names = ["q", "k", "v", *self.masks, *(["past_k", "past_v"] if self.cached else [])]
+        arrays = [feeds[name] for name in names]
+        wide = [
+            x.astype(np.float32) if x.dtype != bool else x for x in arrays[: 3 + len(self.masks)]
+        ]
+        return kernel.run(fused(self, **options), *wide, *arrays[len(wide) :], threads=threads)
+
+
+@dataclass(frozen=True)
+class GroupQuery:
+    heads: int = 6
+    shared: int = 2
+    depth: int = 16
+    packed: bool = False
+    pairs: int = 0  # that turn
+    interleaved: bool = False
+    window: int = -1
+    softcap: float = 0.0
+    scale: float = 0.0
+    dtype: str = "float32"
+
+    @property
+    def names(self):
+        first = ["q", "", ""] if self.packed else ["q", "k", "v"]
+        return [*first, "past_k", "past_v", "last", "total", *(["cos", "sin"] * bool(self.pairs))]
+
+    def model(self, **attributes):
+        attributes = {
+            "num_heads": self.heads,
+            "kv_num_heads": self.shared,
+            "do_rotary": int(self.pairs > 0),
+            "rotary_interleaved": int(self.interleaved),
+            "local_window_size": self.window,
+            "softcap": self.softcap,
+            "scale": self.scale,
+            **attributes,
+        }
+        outputs = ["y", "present_k", "present_v"]
+        node = helper.make_node(
+            "GroupQueryAttention", self.names, outputs, domain="com.microsoft", **attributes
+        )
+        return one_node(node, self.feeds(2, [3]), [3, 4, 4])
+
+    def feeds(self, queries, lengths, held=None, seed=0):
+        """`held` is the length of the past buffers."""
+        batch, total = len(lengths), max(lengths)
+        width = (self.heads + 2 * self.shared * self.packed) * self.depth
+        fresh = (batch, queries, self.shared * self.depth)
+        past = (batch, self.shared, total - queries if held is None else held, self.depth)
+        shapes = {"k": fresh, "v": fresh, "past_k": past, "past_v": past}
+        feeds = floats(seed, self.dtype, q=(batch, queries, width), **shapes)
+        feeds |= {"last": np.int32(lengths) - 1, "total": np.array(total, np.int32)}
+        angles = np.random.default_rng(0).uniform(-3, 3, (total, self.pairs))
+        feeds |= {
+            "cos": np.cos(angles).astype(self.dtype),
+            "sin": np.sin(angles).astype(self.dtype),
+        }
+        return {name: feeds[name] for name in self.names if name}
+
+    def _turn(self, x, start, feeds):
+        x, pairs = x.copy(), self.pairs
+        if pairs:
+            cos, sin = (feeds[name][start : start + x.shape[1]] for name in ("cos", "sin"))
+            index = np.arange(pairs)
+            first, second = (
+                (2 * index, 2 * index + 1) if self.interleaved else (index, index + pairs)
+            )
+            turned = (x[..., first] + 1j * x[..., second]) * (cos + 1j * sin.astype(float))
+            x[..., first], x[..., second] = turned.real, turned.imag
+        return x
+
+    def exact(self, feeds):
+        """Rows that are padding are NaN."""
+        rows = np.concatenate([feeds[name] for name in "qkv" if name in feeds], 2).astype(float)
+        batch, count, _ = rows.shape
+        split = rows.reshape(batch, count, -1, self.depth).swapaxes(1, 2)
+        q, k, v = np.split(split, [self.heads, self.heads + self.shared], 1)
+        capacity = max(int(feeds["total"]), feeds["past_k"].shape[2])
+        y, keys, values = (
+            np.full(q.shape, np.nan),
+            *np.zeros((2, *k.shape[:2], capacity, self.depth)),
+        )
+        for entry, length in enumerate(feeds["last"] + 1):
+            start = 0 if count == feeds["total"] else length - count
+            keys[entry, :, :start] = feeds["past_k"][entry, :, :start]
+            values[entry, :, :start] = feeds["past_v"][entry, :, :start]
+            keys[entry, :, start : start + count] = self._turn(k[entry], start, feeds)
+            values[entry, :, start : start + count] = v[entry]
+            key, value = (np.repeat(x[entry], self.heads // self.shared, 0) for x in (keys, values))
+            scores = self._turn(q[entry], start, feeds) @ key.swapaxes(1, 2)
+            scores *= self.scale or self.depth**-0.5
+            scores = self.softcap * np.tanh(scores / self.softcap) if self.softcap else scores
+            distances = start + np.arange(count)[:, None] - np.arange(capacity)
+            is_seen = (distances >= 0) & ((distances < self.window) | (self.window < 0))
+            weighed = softmax(np.where(is_seen, scores, -np.inf)) @ value
+            y[entry, :, : length - start] = weighed[:, : length - start]
+        return [y.swapaxes(1, 2).reshape(batch, count, -1), keys, values]
+
+    def run(self, kernel, feeds, threads=1, **options):
+        return kernel.run(fused(self, **options), *feeds.values(), threads=threads)
+
+
+def one_node(node, feeds, ranks, opset=20):
+    """Of the inputs' sizes only the last is static, but for a mask's and for the heads."""
+    inputs = []
+    for name, array in feeds.items():
+        shape = [None] * array.ndim
+        if array.ndim > 1 and "mask" not in name:
+            shape[-1] = array.shape[-1]
+            shape[1] = array.shape[1] if array.ndim == 4 else shape[1]
+        element = helper.np_dtype_to_tensor_dtype(array.dtype)
+        inputs.append(helper.make_tensor_value_info(name, element, shape))
+    element = inputs[0].type.tensor_type.elem_type
+    outputs = [
+        helper.make_tensor_value_info(name, element, [None] * rank)
+        for name, rank in zip(node.output, ranks, strict=False)
+    ]
+    imports = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    graph = helper.make_graph([node], "g", inputs, outputs)
+    return onnx.helper.make_model(graph, opset_imports=imports, ir_version=10)

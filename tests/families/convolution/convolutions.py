@@ -1,0 +1,150 @@
+"""One convolution with all that its node takes in, and its result in float64."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from families.activation import gates
+from support import models
+
+ACTIVATIONS = {**gates.ALONE, "none": ("t = Identity(a)", lambda a: a)}
+NUMBERS = {**gates.LIMITS, "twice": np.float32([1, 1, 2, 2]), "none": np.float32([])}
+NUMBERS |= {"start": [3], "end": [-2], "axis": [1]}
+# A region needs a Swish. This gives it one, at a second output.
+_TAIL = "c = Conv(y, tail) g = Sigmoid(c) z = Mul(c, g)"
+
+
+def windows(x, kernel, strides=(1, 1), dilations=(1, 1), pads=(0, 0, 0, 0), fill=0):
+    """[batch, channel, y, x, tap's y, tap's x]"""
+    padded = np.pad(x, [(0, 0), (0, 0), pads[0::2], pads[1::2]], constant_values=fill)
+    reaches = [(taps - 1) * step + 1 for taps, step in zip(kernel, dilations, strict=True)]
+    view = np.lib.stride_tricks.sliding_window_view(padded, reaches, (2, 3))
+    return view[:, :, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]]
+
+
+def channels_last(array):
+    return np.ascontiguousarray(array.transpose(0, 2, 3, 1))
+
+
+def alone(model, index=0):
+    """A copy that keeps one of its fused nodes, for the test host."""
+    model = type(model).FromString(model.SerializeToString())
+    for node in models.fused_nodes(model)[:index] + models.fused_nodes(model)[index + 1 :]:
+        model.graph.node.remove(node)
+    return model
+
+
+@functools.cache
+def fused(description, **options):
+    model, report = models.fuse(description.model(), **options)
+    assert "Conv" not in models.op_types(model), (models.reasons(report), report.warnings)
+    return model
+
+
+@dataclass(frozen=True)
+class ConvLayer:
+    """It reads the Concat of x0, x1, ..., which have these numbers of channels."""
+
+    channels: tuple = (12,)
+    width: int = 20
+    kernel: tuple = (1, 1)
+    strides: tuple = (1, 1)
+    dilations: tuple = (1, 1)
+    pads: tuple | str = (0, 0, 0, 0)
+    depthwise: bool = False
+    activation: str = "Swish"
+    sliced: bool = False  # x0 and the residual have five more channels
+    upsampled: bool = False  # x0 has half the sides
+    gated: bool = False
+    residual: bool = False
+
+    @functools.cached_property
+    def constants(self):
+        random, depth = np.random.default_rng(0), 1 if self.depthwise else sum(self.channels)
+        weights = random.standard_normal((self.width, depth, *self.kernel))
+        weights /= np.sqrt(weights[0].size)
+        return {"w": weights.astype("f4"), "b": random.standard_normal(self.width, "f4")}
+
+    def model(self, opset=20):
+        widths = [self.channels[0] + 5 * self.sliced, *self.channels[1:]]
+        inputs = [f"T[?,{width},?,?] x{n}" for n, width in enumerate(widths)]
+        names = [f"x{n}" for n in range(len(widths))]
+        body = ""
+        if self.sliced:
+            body, names[0] = f"{body} cut = Slice({names[0]}, start, end, axis)", "cut"
+        if self.upsampled:
+            body, names[0] = f"{body} grown = Resize({names[0]}, none, twice)", "grown"
+        join = "Concat<axis=1>" if len(names) > 1 else "Identity"
+        body, image = f"{body} joined = {join}({', '.join(names)})", "joined"
+        if self.gated:
+            inputs.append(f"T[?,{sum(self.channels)},1,1] gate")
+            body, image = f"{body} scaled = Mul(joined, gate)", "scaled"
+        padding = (
+            f'auto_pad="{self.pads}"' if isinstance(self.pads, str) else f"pads={[*self.pads]}"
+        )
+        window = f"strides={[*self.strides]}, dilations={[*self.dilations]}, {padding}"
+        body += f" a = Conv<{window}, group={self.width if self.depthwise else 1}>({image}, w, b) "
+        body += ACTIVATIONS[self.activation][0]
+        if self.residual:
+            inputs.append(f"T[?,{self.width + 5 * self.sliced},?,?] r")
+            body += " q = Slice(r, start, end, axis)" if self.sliced else " q = Identity(r)"
+        body += " y = Add(q, t)" if self.residual else " y = Identity(t)"
+        outputs, constants = f"T[?,{self.width},?,?] y", dict(self.constants)
+        if self.activation != "Swish":
+            body, outputs = f"{body} {_TAIL}", f"{outputs}, T[?,1,?,?] z"
+            constants["tail"] = np.ones((1, self.width, 1, 1), "f4")
+        constants |= {name: x for name, x in NUMBERS.items() if f" {name}" in body}
+        return models.parse(f"({', '.join(inputs)}) => ({outputs})", body, constants, opset=opset)
+
+    def feeds(self, height, width, batch=2):
+        random, feeds = np.random.default_rng(1), {}
+        if self.upsampled:
+            height, width = height + height % 2, width + width % 2
+        for n, channels in enumerate(self.channels):
+            shrink = 1 + (self.upsampled and n == 0)
+            shape = (
+                batch,
+                channels + 5 * (self.sliced and n == 0),
+                height // shrink,
+                width // shrink,
+            )
+            feeds[f"x{n}"] = random.standard_normal(shape, "f4")
+        if self.gated:
+            feeds["gate"] = random.random((batch, sum(self.channels), 1, 1), "f4")
+        if self.residual:
+            sides = self._windows(np.zeros((1, 1, height, width))).shape[2:4]
+            feeds["r"] = random.standard_normal((batch, self.width + 5 * self.sliced, *sides), "f4")
+        return feeds
+
+    def _windows(self, x):
+        pads = self.pads
+        if isinstance(pads, str):
+            sizes = zip(x.shape[2:], self.kernel, self.strides, strict=True)
+            totals = [max(taps - (side % stride or stride), 0) for side, taps, stride in sizes]
+            before = [(total + (pads == "SAME_LOWER")) // 2 for total in totals]
+            pads = (*before, totals[0] - before[0], totals[1] - before[1])
+        return windows(x, self.kernel, self.strides, self.dilations, pads)
+
+    def exact(self, feeds):
+        x = {name: array.astype(np.float64) for name, array in feeds.items()}
+        for name in {"x0", "r"} & x.keys() if self.sliced else ():
+            x[name] = x[name][:, 3:-2]
+        if self.upsampled:
+            x["x0"] = x["x0"].repeat(2, 2).repeat(2, 3)
+        image = np.concatenate([x[f"x{n}"] for n in range(len(self.channels))], 1) * x.get(
+            "gate", 1
+        )
+        weights, bias = self.constants["w"], self.constants["b"]
+        with np.errstate(all="ignore"):
+            if self.depthwise:
+                sums = np.einsum("ncyxij,cij->ncyx", self._windows(image), weights[:, 0])
+            else:
+                sums = np.tensordot(self._windows(image), weights, ((1, 4, 5), (1, 2, 3)))
+                sums = sums.transpose(0, 3, 1, 2)
+            return ACTIVATIONS[self.activation][1](sums + bias[:, None, None]) + x.get("r", 0)
+
+    def run(self, kernel, feeds, threads=1, **options):
+        """Its result has the channels last."""
+        names = sorted(feeds, key=lambda name: (name != "gate", name != "r", name))
+        arrays = [channels_last(feeds[name]) for name in names]
+        return kernel.run(alone(fused(self, **options)), *arrays, threads=threads)

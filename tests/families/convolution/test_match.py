@@ -1,0 +1,296 @@
+"""Finding regions of convolutions, carrying their layout, and restoring them."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from families.convolution.convolutions import ACTIVATIONS, ConvLayer
+from support import models
+from support.breaks import after, fields
+
+from glufuse import tiling
+from glufuse.families.activation import match
+from glufuse.families.convolution import conv, match_conv, pieces, windows
+from glufuse.report.text import table
+
+RANDOM = np.random.default_rng(0)
+SHAPES = {"w": (16, 16, 1, 1), "w3": (16, 16, 3, 3), "wide": (16, 32, 1, 1), "half": (16, 8, 3, 3)}
+SHAPES |= {"each": (16, 1, 1), "u": (16,), "v": (16,), "row": (6,)}
+CONSTANTS = {name: RANDOM.standard_normal(size, "f4") / 4 for name, size in SHAPES.items()}
+CONSTANTS |= {"ones": np.ones(16, "f4"), "two": 2.0, "zero": [0], "eight": [8], "end": [99]}
+CONSTANTS |= {"one": [1], "step": [2], "sides": [2, -1], "none": np.float32([])}
+CONSTANTS |= {"twice": np.float32([1, 1, 2, 2]), "taller": np.float32([1, 1, 3, 1])}
+CONSTANTS |= {"edges": [0, 0, 0, 2, 0, 0, 1, 1], "four": [1, 0, 2, 1], "naught": 0.0}
+CONSTANTS |= {"crop": [0, 0, -1, 0, 0, 0, 0, 1], "spread": [0, 8, 0, 0, 0, 8, 0, 0]}
+CONSTANTS |= {"endless": np.full((16, 16, 1, 1), np.inf, "f4")}
+SWISH = "a = Conv(x, w) s = Sigmoid(a) t = Mul(a, s) "
+
+
+def graph(body, outputs="y", dtype="float32", opset=20):
+    constants = {name: x for name, x in CONSTANTS.items() if f" {name}" in body}
+    for name, x in constants.items():
+        is_float = isinstance(x, np.ndarray) and name not in ("twice", "taller", "none")
+        constants[name] = x.astype(dtype) if is_float else x
+    results = ", ".join(f"T[?,?,?,?] {name}" for name in outputs.split())
+    return models.parse(
+        f"(T[N,16,H,W] x) => ({results})", body, constants, opset=opset, dtype=dtype
+    )
+
+
+def others(model):
+    """The standard nodes that are left, but for the two Transposes at the ends."""
+    kept = Counter(node.op_type for node in model.graph.node if node.domain != "glufuse")
+    return dict(kept - Counter(Transpose=2, Constant=99))
+
+
+def assert_faithful(original, fused, folder):
+    feeds = {"x": np.random.default_rng(1).standard_normal((2, 16, 4, 6), "f4")}
+    models.assert_same_results(original, fused, feeds)
+    restored = models.restored(fused, folder)
+    models.assert_close(models.run(restored, feeds), models.run(original, feeds), 1e-5)
+    before, after = (Counter(models.op_types(model)) for model in (original, restored))
+    assert (after["Conv"], after["Transpose"]) == (before["Conv"], before["Transpose"])
+
+
+# What follows SWISH, and the standard nodes that stay.
+REGIONS = {
+    "a residual": ("c = Conv(t, w) y = Add(t, c)", {}),
+    "two sums": ("c = Conv(t, w) d = Conv(t, w) y = Add(c, d)", {}),
+    "a batch norm": (
+        "c = Conv(t, w, u) n = BatchNormalization(c, u, v, u, ones) y = Relu(n)",
+        {},
+    ),
+    "a scale and a shift": ("c = Conv(t, w) d = Mul(c, each) e = Add(d, two) y = Sigmoid(e)", {}),
+    "a shift along a row": ("c = Conv(t, w) y = Add(c, row)", {"Add": 1}),
+    "a spelled HardSwish": (
+        "c = Conv(t, w) h = HardSigmoid<alpha=0.16666667>(c) y = Mul(h, c)",
+        {},
+    ),
+    "another HardSigmoid": (
+        "c = Conv(t, w) h = HardSigmoid(c) m = Mul(h, c) y = Conv(m, w)",
+        {"HardSigmoid": 1, "Mul": 1},
+    ),
+    "halves": (
+        """p, q = Split<axis=1, num_outputs=2>(t) c = Conv<pads=[1,1,1,1]>(q, half)
+        j = Concat<axis=1>(p, q, c) y = Conv(j, wide)""",
+        {},
+    ),
+    "quarters": (
+        """p, q, r, k = Split<axis=1, num_outputs=4>(t) j = Concat<axis=1>(k, q)
+        y = Conv(j, half)""",
+        {},
+    ),
+    "a gated residual": (
+        "g = GlobalAveragePool(t) p = Mul(t, g) c = Conv(p, w) y = Add(c, p)",
+        {"Mul": 1},
+    ),
+    "a part of a Concat": (
+        """j = Concat<axis=1>(t, t) k = Slice(j, eight, end, one) l = Slice(k, eight, end, one)
+        y = Conv(l, w)""",
+        {"Concat": 1},
+    ),
+    "every other channel": (
+        "k = Slice(t, zero, end, one, step) y = Conv(k, half)",
+        {"Slice": 1},
+    ),
+    "every other line": ("k = Slice(t, zero, end, step, step) y = Conv(k, w)", {"Slice": 1}),
+    "a Concat of lines": ("j = Concat<axis=-2>(t, t) y = Conv(j, w)", {"Concat": 1}),
+    "a Resize": ("r = Resize(t, none, twice) y = Conv(r, w3)", {}),
+    "a Resize of one side": ("r = Resize(t, none, taller) y = Conv(r, w)", {"Resize": 1}),
+    "a Resize that shifts": (
+        'r = Resize<nearest_mode="floor">(t, none, twice) y = Conv(r, w)',
+        {"Resize": 1},
+    ),
+    "squeeze-excite": (
+        """m = ReduceMean(t, sides) c = Conv(m, w) d = Sigmoid(c) e = Mul(c, d) f = Conv(e, w)
+        g = Sigmoid(f) h = Mul(g, t) y = Conv(h, w)""",
+        {},
+    ),
+    "a Swish after a sum": (
+        "c = Conv(t, w) d = Add(c, t) e = Sigmoid(d) f = Mul(d, e) y = Conv(f, w)",
+        {},
+    ),
+    "a pool of a Concat": (
+        "j = Concat<axis=1>(t, t) p = MaxPool<kernel_shape=[2,2]>(j) y = Conv(p, wide)",
+        {"Concat": 1},
+    ),
+    "a Pad": ("p = Pad(t, edges) y = Conv<pads=[1,0,0,1], strides=[2,2]>(p, w3)", {}),
+    "a Pad of some axes": ("p = Pad(t, four, naught, sides) y = Conv(p, w3)", {}),
+    "a Pad of a gated image": (
+        "g = GlobalAveragePool(t) m = Mul(t, g) p = Pad(m, edges) y = Conv(p, w3)",
+        {},
+    ),
+    "a Shape": (
+        "n = Shape<start=-3>(t) c = Conv(t, w) y = Expand(c, n)",
+        {"Shape": 2, "Gather": 1, "Identity": 1, "Flatten": 1, "Reshape": 1, "Expand": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REGIONS)
+def test_a_region_has_transposes_only_at_its_borders(name, tmp_path):
+    body, left = REGIONS[name]
+    original = graph(SWISH + body)
+    fused, report = models.fuse(original)
+    assert (others(fused), report.warnings) == (left, [])
+    assert_faithful(original, fused, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("node", "reason"),
+    [
+        ("Conv<group=2>(t, half)", "its groups are neither"),
+        ('Conv<auto_pad="SAME_UPPER", strides=[4,4]>(t, w)', "less than nothing"),
+        ("Conv<pads=[40,0,0,0]>(t, w)", "longer than 32"),
+        ("MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(t)", "ceil_mode"),
+    ],
+)
+def test_what_has_no_kernel_ends_the_region(node, reason, tmp_path):
+    original = graph(f"{SWISH} c = {node} d = Conv(c, w) e = Sigmoid(d) y = Mul(d, e)")
+    fused, report = models.fuse(original)
+    assert (report.counts, others(fused)["Transpose"]) == ({"Conv": 2}, 2)
+    assert reason in models.reasons(report)
+    assert_faithful(original, fused, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "p = Pad(t, edges, two) c = Conv(p, w3)",
+        'p = Pad<mode="edge">(t, edges) c = Conv(p, w3)',
+        "p = Pad(t, crop) c = Conv(p, w3)",
+        "p = Pad(t, spread) c = Conv(p, wide)",
+        'p = Pad(t, edges) c = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(p, w3)',
+        "p = Pad(t, edges) k = Conv(p, w) c = Add(k, p)",
+    ],
+)
+def test_a_pad_that_no_window_can_do_stays(nodes, tmp_path):
+    original = graph(f"{SWISH} {nodes} e = Sigmoid(c) y = Mul(c, e)")
+    fused, report = models.fuse(original)
+    assert (others(fused)["Pad"], report.warnings) == (1, [])
+    assert_faithful(original, fused, tmp_path)
+
+
+def test_a_pad_that_names_an_axis_twice_stays():
+    body = "twins = Constant<value_ints=[2,-2]>() p = Pad(t, four, naught, twins) y = Conv(p, w3)"
+    assert others(models.fuse(graph(SWISH + body))[0])["Pad"] == 1
+
+
+def test_pads_as_pytorchs_tracer_works_them_out(tmp_path):
+    """From the last axis back, in pairs."""
+    body = """n = Constant<value_ints=[4]>() pairs = Constant<value_ints=[-1, 2]>()
+        back = Constant<value_ints=[-1]>() past = Constant<value_ints=[-99]>()
+        zeros = ConstantOfShape<value=int64[1] {0}>(n) all = Concat<axis=0>( four, zeros)
+        q = Reshape(all, pairs) r = Slice(q, back, past, zero, back) k = Transpose<perm=[1,0]>(r)
+        flat = Reshape(k, back) p = Pad(t, flat) y = Conv(p, w3)"""
+    original = graph(SWISH + body)
+    fused = models.fuse(original)[0]
+    assert others(fused) == {}
+    assert models.attributes(models.fused_nodes(fused)[1])["pads"] == [2, 1, 1, 0]
+    models.assert_same_results(original, fused, models.draw(original))
+
+
+@pytest.mark.parametrize("shown", ["a", "t", "c", "j"])
+def test_an_inner_image_that_the_caller_reads(shown, tmp_path):
+    body = "c = Conv(t, w) d = Add(c, t) j = Concat<axis=1>(d, t) y = Conv(j, wide)"
+    original = graph(SWISH + body, f"y {shown}")
+    fused, report = models.fuse(original)
+    assert report.counts["Conv"] == 3
+    assert_faithful(original, fused, tmp_path)
+
+
+def test_a_branch_that_returns_an_image_through_two_transposes(tmp_path):
+    branch = """g () => (float[?,?,?,?] o) {
+        q = Transpose<perm=[0,2,3,1]>(t) o = Transpose<perm=[0,3,1,2]>(q) }"""
+    choice = f"n = Size(x) b = Cast<to=9>(n) y = If<then_branch={branch}, else_branch={branch}>(b)"
+    original = graph(SWISH + choice)
+    feeds, restored = models.draw(original), models.restored(models.fuse(original)[0], tmp_path)
+    models.assert_close(models.run(restored, feeds), models.run(original, feeds), 1e-5)
+
+
+def test_a_batch_norm_leaves_the_weights_as_they_are():
+    fused = models.fuse(graph(SWISH + REGIONS["a batch norm"][0]))[0]
+    stored = [tensor for tensor in fused.graph.initializer if tensor.dims == [16, 16, 1, 1]]
+    assert [tensor.raw_data for tensor in stored] == [CONSTANTS["w"].tobytes()]
+
+
+@pytest.mark.parametrize("opset", [11, 13, 18])
+def test_the_fallback_at_each_opset(opset, tmp_path):
+    layer = ConvLayer((9, 4), 8, (3, 2), pads="SAME_LOWER", upsampled=True, sliced=True, gated=True)
+    original, feeds = layer.model(opset), layer.feeds(4, 6)
+    fused, report = models.fuse(original)
+    assert report.counts == {"Conv": 1}
+    models.assert_same_results(original, fused, feeds)
+    restored = models.restored(fused, tmp_path)
+    assert models.error(models.run(restored, feeds)[0], layer.exact(feeds)) < 1e-6
+
+
+@pytest.mark.parametrize("curve", ACTIVATIONS)
+def test_the_file_keeps_the_weights(curve):
+    layer = ConvLayer((8,), 8, (3, 3), activation=curve)
+    fused = models.fuse(layer.model())[0]
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in fused.graph.initializer}
+    np.testing.assert_array_equal(
+        stored[models.fused_nodes(fused)[0].input[0]], layer.constants["w"]
+    )
+    models.assert_same_results(layer.model(), fused, layer.feeds(5, 6))
+
+
+@pytest.mark.parametrize(
+    ("original", "options", "reason"),
+    [
+        (lambda: graph("a = Conv(x, w3) y = Relu(a)"), {}, ""),
+        (lambda: graph(SWISH + "y = Conv(t, w3)"), {"skip": "Conv"}, ""),
+        (lambda: graph(SWISH + "y = Conv(t, w3)"), {"skip": "Swish"}, ""),
+        (lambda: graph(SWISH + "y = Conv(t, w3)", dtype="float16"), {}, "only float32"),
+        (lambda: graph(SWISH.replace(" w)", " endless)"), "t"), {}, "not finite"),
+        (lambda: graph(SWISH, "t"), {"workspace_budget": 100}, "needs a workspace"),
+        (lambda: graph(SWISH, "t"), {"everywhere": False}, "at its borders"),
+    ],
+)
+def test_left_to_onnx_runtime(original, options, reason):
+    report = models.fuse(original(), **options)[1]
+    assert "Conv" not in report.counts
+    assert reason in models.reasons(report)
+
+
+def test_a_region_that_pays_is_fused_by_default():
+    layer = ConvLayer((64,), 64, (3, 3))
+    assert models.fuse(layer.model(), everywhere=False)[1].counts == {"Conv": 1}
+
+
+def test_winograd_needs_room():
+    layer, least = (
+        ConvLayer((64,), 64, (3, 3)),
+        tiling.plan("Conv", [None, 576, 64], "float32", winograd=True).workspace_min,
+    )
+    for budget, is_winograd in ((least, 1), (least - 1, 0)):
+        (node,) = models.fused_nodes(models.fuse(layer.model(), workspace_budget=budget)[0])
+        assert models.attributes(node)["winograd"] == is_winograd
+
+
+BREAKS = {
+    "the pads": after(windows, "_read_window", fields(pads=(0, 2, 2, 0))),
+    "the activation": after(match, "_make_site", fields(function=table.TANH_GELU, parameters={})),
+    "the bias": after(windows, "read_convolution", fields(bias=np.zeros(16))),
+    "the order of the pieces": after(match_conv, "pieces_of", lambda found: found[::-1]),
+    "the rounding of a Resize": lambda patch: patch.setattr(
+        pieces, "_REPEATING", {("half_pixel", "floor")}
+    ),
+    "the fallback": after(
+        conv, "references", lambda found: {k: x for k, x in found.items() if k != "pads"}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BREAKS)
+def test_the_check_sees_a_break_and_the_whole_region_stays(name, monkeypatch):
+    body = """r = Resize<nearest_mode="floor">(t, none, twice) k = Conv<pads=[1,1,1,1]>(r, w3, u)
+        l = Relu(k) m = Conv(l, w) j = Concat<axis=1>(m, l) y = Conv(j, wide)"""
+    original = graph(SWISH + body)
+    assert models.fuse(original)[1].counts == {"Conv": 4}
+    BREAKS[name](monkeypatch)
+    report = models.fuse(original)[1]
+    assert "Conv" not in report.counts
+    assert "the Conv at" in report.warnings[0]

@@ -1,0 +1,205 @@
+"""Stages with weights: Linear, the MLPs and embeddings, or nearly."""
+
+import functools
+import math
+
+import ml_dtypes
+import numpy as np
+from families.activation.generator import gated, halves, lone, packed, swish
+from families.reductions.generator import cumsum
+from support.generator.sites import again, doubtful, leaky, product
+
+
+def dense(scope, x, depth, width, biased):
+    plan = scope.plan
+    weight = plan.random.standard_normal((depth, width)) / math.sqrt(2 * depth)
+    weight = weight.astype(plan.pick("float32", "float16", "bfloat16")).astype(scope.dtype)
+    bias = [scope.constant(plan.random.uniform(-1, 1, width).astype(scope.dtype))] if biased else []
+    form = plan.pick("MatMul", "MatMul", "MatMul", "Gemm", "Transpose", "Einsum", "FusedMatMul")
+    if form == "Einsum" and plan.opset >= 12 and scope.dtype != "float16":
+        return scope.op("Einsum", x, scope.constant(weight.T), equation="...k,nk->...n")
+    if form == "FusedMatMul" and scope.dtype == "float32":
+        return scope.op("com.microsoft.FusedMatMul", x, scope.constant(weight), alpha=0.5)
+    if form == "Gemm":
+        return scope.op(
+            "Gemm", x, scope.constant(weight.T), *bias, transB=1, alpha=plan.pick(1.0, 0.5)
+        )
+    matrix = (
+        scope.op("Transpose", scope.constant(weight.T))
+        if form == "Transpose"
+        else scope.constant(weight)
+    )
+    result = scope.op("MatMul", x, leaky(scope, again(scope, matrix)))
+    return scope.op("Add", result, *bias) if biased else result
+
+
+def nbits(scope, x, depth, width, biased, level, zero_points):
+    plan, random = scope.plan, scope.plan.random
+    bits = 4 if zero_points == "float" else plan.pick(4, 8)
+    block_size = plan.pick(16, 32, 32, 256)
+    blocks, reach = -(-depth // block_size), 3.2 / 2**bits / math.sqrt(depth)
+    stored = [random.integers(0, 256, (width, blocks, block_size * bits // 8), np.uint8)]
+    stored += [random.uniform(-reach, reach, width * blocks).astype(scope.dtype)]
+    if zero_points == "float":
+        stored += [random.uniform(0, 15, width * blocks).astype(scope.dtype)]
+    elif zero_points:
+        stored += [random.integers(0, 256, width * -(-blocks * bits // 8), np.uint8)]
+    sizes = {"K": depth, "N": width, "bits": bits, "block_size": block_size}
+    tensors = map(scope.constant, stored)
+    result = scope.op("com.microsoft.MatMulNBits", x, *tensors, **sizes, accuracy_level=level)
+    return scope.op("Add", result, scope.number(0.25)) if biased else result
+
+
+def dequantized(scope, x, depth, width, biased, transposed):
+    plan, random, has_blocks = scope.plan, scope.plan.random, scope.plan.opset >= 21
+    dtype = plan.pick(np.int8, np.uint8, *[ml_dtypes.int4, ml_dtypes.uint4] * has_blocks)
+    least, end = int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max) + 1
+    block_size = plan.pick(0, 16, 32, 24) if has_blocks else 0
+    shape = (-(-depth // block_size), width) if block_size else plan.pick((width,), (width,), ())
+    reach = 2.4 / (end - least) / math.sqrt(depth)
+    stored = [random.integers(least, end, (depth, width)).astype(dtype)]
+    stored += [np.asarray(random.uniform(reach / 4, reach, shape)).astype(scope.dtype)]
+    stored += [np.asarray(random.integers(least, end, shape)).astype(dtype)] * plan.chance()
+    attributes = {"axis": int(transposed == bool(block_size))}
+    attributes |= {"block_size": block_size} if block_size else {}
+    tensors = [scope.constant(array.T.copy() if transposed else array) for array in stored]
+    matrix = leaky(scope, scope.op("DequantizeLinear", *tensors, **attributes))
+    if transposed:
+        result = scope.op("Gemm", x, matrix, transB=1)
+    else:
+        result = scope.op(plan.pick("MatMul", "MatMul", "Gemm"), x, matrix)
+    return scope.op("Add", result, scope.number(0.25)) if biased else result
+
+
+def projector(scope):
+    """Makes projections of one format, from an input, its width and theirs."""
+    plan, form = scope.plan, {"biased": scope.plan.chance()}
+    if plan.chance(0.65) or scope.dtype == "float64":
+        return functools.partial(dense, scope, **form)
+    if plan.chance(0.35) and plan.opset >= (13 if scope.dtype == "float32" else 19):
+        transposed = plan.chance()
+        plan.quantizes |= not transposed
+        return functools.partial(dequantized, scope, transposed=transposed, **form)
+    # Without its optimizations, ONNX Runtime gives zeros for some float16 nodes of level 4.
+    level = plan.pick(0, 0, 4) if scope.dtype == "float32" else 0
+    plan.quantizes |= level == 4
+    zero_points = plan.pick(False, False, True, True, "float")
+    return functools.partial(nbits, scope, level=level, zero_points=zero_points, **form)
+
+
+def normalized(scope, x):
+    """Often not at all. A large epsilon keeps a row near zero from magnifying its rounding."""
+    plan = scope.plan
+    form = plan.pick("none", "none", "none", "formula", "op", "skip")
+    if form == "none" or scope.dtype == "float64":
+        return x
+    gain = scope.constant(plan.random.uniform(0.5, 1.5, plan.width).astype(scope.dtype))
+    if form == "op" and not scope.is_function:
+        return leaky(scope, scope.op("SimplifiedLayerNormalization", x, gain, epsilon=0.25))
+    if form == "skip":
+        name = "com.microsoft.SkipSimplifiedLayerNormalization"
+        return leaky(scope, scope.op(name, x, scope.op("Tanh", x), gain, epsilon=0.25))
+    squares = scope.op("Pow", x, scope.scalar(2)) if plan.chance() else scope.op("Mul", x, x)
+    axes = [plan.pick(-1, -1, 1, 0)]
+    if plan.opset < 18:
+        mean = scope.op("ReduceMean", squares, axes=axes)
+    else:
+        mean = scope.op("ReduceMean", squares, scope.integers(*axes))
+    root = leaky(scope, scope.op("Sqrt", scope.op("Add", mean, scope.number(0.25))))
+    return leaky(scope, product(scope, x, scope.op("Reciprocal", root), gain))
+
+
+def finished(scope, result, x):
+    """Perhaps scaled, and with a residual that may have one row."""
+    plan = scope.plan
+    if plan.chance(0.2):
+        result = scope.op(plan.pick("Mul", "Div"), leaky(scope, result), doubtful(scope, 1.5))
+    if plan.chance():
+        other = plan.pick(lambda: x, lambda: scope.op("Neg", x), lambda: scope.slice(x, 0, 1, 0))()
+        result = scope.op("Add", leaky(scope, result), again(scope, other))
+    return result
+
+
+def linear(scope, x):
+    width = scope.plan.width
+    result = projector(scope)(normalized(scope, x), width, width)
+    return finished(scope, lone(scope, result) if scope.plan.chance() else result, x)
+
+
+def siblings(scope, x):
+    """Several projections of one input, with other work between them."""
+    plan, rows, project = scope.plan, normalized(scope, x), projector(scope)
+    result = scope.op("Tanh", project(rows, plan.width, plan.width))
+    for _ in range(plan.pick(1, 2, 3)):
+        other = (projector(scope) if plan.chance(0.2) else project)(
+            again(scope, rows), plan.width, plan.width
+        )
+        result = scope.op(plan.pick("Sub", "Sub", "Add"), result, leaky(scope, other))
+    return result
+
+
+def shared_weight(scope, x):
+    plan = scope.plan
+    weight = plan.random.standard_normal((plan.width, plan.width)) / plan.width
+    stored = scope.constant(weight.astype(plan.pick("float32", "bfloat16")).astype(scope.dtype))
+    hidden = plan.pick(lone, lambda s, v: s.op("Tanh", v))(scope, scope.op("MatMul", x, stored))
+    return scope.op("Gemm", hidden, leaky(scope, stored), transB=plan.pick(0, 1))
+
+
+def plain_mlp(scope, x):
+    project, width, hidden = projector(scope), scope.plan.width, scope.plan.pick(5, 32, 70)
+    inner = lone(scope, leaky(scope, project(normalized(scope, x), width, hidden)))
+    return finished(scope, project(leaky(scope, inner), hidden, width), x)
+
+
+def mlp(scope, x):
+    plan, project, rows = scope.plan, projector(scope), normalized(scope, x)
+    hidden = plan.pick(5, 32, 70)
+    if plan.chance(0.4):
+        pair = halves(scope, project(rows, plan.width, 2 * hidden), hidden)
+    else:
+        pair = [leaky(scope, project(again(scope, rows), plan.width, hidden)) for _ in "gv"]
+    return finished(scope, project(leaky(scope, gated(scope, *pair)), hidden, plan.width), x)
+
+
+def embedding(scope, x):
+    """One entry for each row, and perhaps a head with the same table."""
+    plan, count = scope.plan, scope.plan.pick(5, 33)
+    values = plan.random.standard_normal((count, plan.width)) / math.sqrt(plan.width)
+    table = scope.constant(
+        values.astype(plan.pick("float32", "float16", "bfloat16")).astype(scope.dtype)
+    )
+    zero, one = (scope.constant(np.int64(number)) for number in (0, 1))
+    positions = scope.op("Range", zero, scope.op("Gather", scope.op("Shape", x), zero), one)
+    indices = scope.op("Sub", scope.op("Mod", positions, scope.integers(count)), scope.integers(2))
+    x = scope.op(
+        "Add", x, scope.op("Gather", table, scope.cast(indices, plan.pick("int32", "int64")))
+    )
+    if plan.chance():
+        logits = scope.op("MatMul", x, scope.op("Transpose", leaky(scope, table)))
+        x = dense(scope, scope.op("Tanh", logits), count, plan.width, False)
+    return x
+
+
+def beyond_float16(scope, x):
+    """Sites whose inputs and results pass 65,504, as ONNX Runtime lets them between nodes."""
+    plan = scope.plan
+    if not scope.is_main or scope.dtype != "float16":
+        return x
+
+    def moved(value):
+        return plan.pick(lambda: value, lambda: scope.as_rows(value))()
+
+    value = moved(scope.op("Mul", scope.op("Tanh", x), scope.number(plan.pick(300, 60000))))
+    value = moved(scope.op("Mul", value, scope.number(4)))
+    for _ in range(plan.pick(1, 1, 2)):
+        value = plan.pick(swish, cumsum, packed, lambda s, v: gated(s, v, x))(scope, value)
+    value = moved(mlp(scope, value)) if plan.chance() else moved(value)
+    for _ in range(3):
+        value = scope.op("Mul", value, scope.number(1e-2))
+    scope.show(scope.op("Neg", value))
+    scope.outputs[-1].doc_string = "may overflow"
+    return x
+
+
+STAGES = [linear, linear, siblings, shared_weight, plain_mlp, mlp, mlp, embedding, beyond_float16]

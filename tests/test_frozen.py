@@ -1,0 +1,52 @@
+"""Models that a release optimized must run in every later one."""
+
+import onnx
+import pytest
+from families.projection.projections import GATHERS_BYTES, HAS_EIGHT_BITS
+from support import ROOT, frozen, models
+from support.driver import IS_X86
+from support.op_names import op_names
+
+import glufuse
+
+
+@pytest.mark.parametrize("path", frozen.PATHS, ids=lambda path: path.stem)
+def test_frozen_model(path, tmp_path):
+    model, feeds, expected = frozen.load(path)
+    assert path.stem.split(".")[0] in models.op_types(model)
+    tolerance = frozen.tolerance(path, expected)
+    glufuse.restore(path, tmp_path / "back.onnx")
+    restored = onnx.load(tmp_path / "back.onnx")
+    forms = [(model, True)]
+    # Elsewhere its original did not run either.
+    has_eight_bits = HAS_EIGHT_BITS or "eight" not in path.stem
+    if has_eight_bits and (GATHERS_BYTES or "EmbeddingQ" not in path.stem):
+        forms += [(model, False), (restored, False)]
+    for graph, plugin in forms:
+        actual = models.run(graph, feeds, plugin=plugin)
+        models.assert_close(actual, [expected, *frozen.later_results(path)], tolerance)
+
+
+def block_size():
+    """How many channels make a block of ONNX Runtime's layout on this CPU."""
+    blocked = "com.microsoft.nchwc"
+    model = models.parse("(T[1,4,1,1] x) => (T[1,?,1,1] y)", f"y = {blocked}.ReorderInput(x)")
+    model.opset_import.add(domain=blocked, version=1)
+    return models.run(model, models.draw(model))[0].shape[1]
+
+
+@pytest.mark.skipif(not IS_X86, reason="ONNX Runtime blocks channels on x86-64")
+@pytest.mark.parametrize("plugin", [True, False])
+@pytest.mark.parametrize("block", [8, 16])
+def test_a_model_for_one_class_of_cpu_runs_there_and_nowhere_else(block, plugin):
+    model, feeds, expected = frozen.load(ROOT / f"tests/frozen/this_cpu/blocks_of_{block}.onnx")
+    if block == block_size():
+        models.assert_close(models.run(model, feeds, plugin=plugin), [expected], 1e-5)
+    else:
+        with pytest.raises(Exception, match=f"needs a CPU with channel blocks of {block}"):
+            models.run(model, feeds, plugin=plugin)
+
+
+def test_every_op_of_the_library_has_one():
+    unpooled = {name for name in op_names() if not name.rpartition("_")[2].isdigit()}
+    assert {path.stem.split(".")[0] for path in frozen.PATHS} == unpooled
