@@ -1,4 +1,8 @@
-"""Attention: the node against GroupQueryAttention, and whole models on long contexts."""
+"""Times one attention node against GroupQueryAttention, or whole models on long prompts.
+
+A long prompt is bound by the FMA units. Each whole model runs it once, in a process of its own, so
+those times are not interleaved. Their peak memory includes the logits of every token.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +21,10 @@ from glufuse import files
 from glufuse.compare.footprints import in_fresh_process
 from glufuse.compare.inputs import make_inputs
 
-# Heads of queries, heads of keys, and depth: SmolLM2-135M's and Llama 3 8B's.
+# These are the query heads, KV heads and head_dim of SmolLM2-135M and of Llama 3 8B.
 HEADS = [(9, 3, 64), (32, 8, 128)]
 LENGTHS = [(16, 16), (128, 128), (512, 512), (1024, 1024), (2048, 2048), (1, 65), (1, 2001)]
-# A model's layers each have a cache, so none stays in the processor's from token to token.
+# Each layer of a model has its own KV cache, so none stays in the CPU's cache between tokens.
 LAYERS = 30
 LONG_MODELS = {
     "smollm2-genai-int4": ("sequence_length", "past_sequence_length"),
@@ -34,7 +38,7 @@ def layers(session: Any, feeds: harness.Feeds, sizes: Sizes, count: int) -> Call
 
 
 def nodes() -> None:
-    harness.header("Heads", "Work", "Stock", "glufuse", "Speed-up")
+    harness.header("Heads", "Workload", "Stock", "glufuse", "Speed-up")
     for heads in HEADS:
         for queries, keys in LENGTHS:
             sizes = Sizes(queries, keys, *heads)
@@ -43,18 +47,18 @@ def nodes() -> None:
             with harness.optimized(model) as paths:
                 sessions = (harness.session(p, plugin=bool(n)) for n, p in enumerate(paths))
                 result = harness.compare(*(layers(s, feeds, sizes, count) for s in sessions))
-            work = f"{keys:,} tokens" if queries > 1 else f"decode@{keys - 1:,}, {count} caches"
-            harness.row("{} on {}, depth {}".format(*heads), work, *harness.times(result))
+            work = f"{keys:,} tokens" if queries > 1 else f"decode after {keys - 1:,}"
+            harness.row("{} on {}, head_dim {}".format(*heads), work, *harness.times(result))
 
 
 def run_once(path: Path, plugin: bool, dims: dict[str, int]) -> tuple[float, int]:
-    """Seconds and peak bytes, in a process of its own."""
+    """Returns the seconds of one run and the peak bytes of this process, which must be new."""
     feeds = make_inputs(files.load(path).model, None, dims, 0)
     session = harness.session(path, plugin=plugin)
     start = time.perf_counter()
     session.run(None, feeds)
     seconds = time.perf_counter() - start
-    # Not getrusage, whose peak a child inherits from its parent.
+    # The peak from getrusage is of no use, because a child inherits it from its parent.
     (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return seconds, 1024 * int(peak)
 
@@ -62,20 +66,20 @@ def run_once(path: Path, plugin: bool, dims: dict[str, int]) -> tuple[float, int
 def long_prompts(root: Path) -> None:
     harness.header("Model", "Tokens", "Stock", "glufuse", "Peak memory, stock", "glufuse")
     for name, (tokens, cached) in LONG_MODELS.items():
-        with harness.optimized(root / name / "model.onnx") as paths:
+        with harness.optimized(harness.model_path(root, name)) as paths:
             for length in (800, 8000):
                 results = []
                 for plugin, path in enumerate(paths):
                     dims = {tokens: length, cached: 0}
                     results.append(in_fresh_process(run_once, path, bool(plugin), dims))
                 times = [harness.duration(seconds) for seconds, _ in results]
-                peaks = [f"{peak / 1e6:,.0f} MB" for _, peak in results]
+                peaks = [harness.megabytes(peak) for _, peak in results]
                 harness.row(name, f"{length:,}", *times, *peaks)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, nargs="?", help="of the models, for the long prompts")
+    parser.add_argument("folder", type=Path, nargs="?", help=harness.FOLDER_HELP)
     folder = parser.parse_args().folder
     long_prompts(folder) if folder else nodes()
 

@@ -1,4 +1,4 @@
-"""One site of attention in each spelling. The lengths stay dynamic."""
+"""Builds one attention site in each form that models use. Sequence lengths stay dynamic."""
 
 from __future__ import annotations
 
@@ -15,17 +15,18 @@ Case = tuple[onnx.ModelProto, dict[str, Array]]
 
 class Sizes(NamedTuple):
     queries: int
-    keys: int  # the new ones included
+    keys: int  # This counts both the cached keys and the new ones.
     heads: int
-    shared: int  # heads of keys and values
-    depth: int
+    kv_heads: int
+    head_dim: int
 
     @classmethod
     def of_sweep(cls, rows: int, first: int, second: int, third: int) -> Sizes:
-        """From a sweep's rows and widths: the depth, the earlier keys, and the heads."""
-        shared, group = 1 + third % 5, 1 + third // 5 % 4
+        """Derives head_dim, the cached keys and the heads from a sweep's three widths, in order."""
+        kv_heads, group = 1 + third % 5, 1 + third // 5 % 4
         queries = min(rows, 1024)
-        return cls(queries, queries + second // 4, shared * group, shared, 2 + (first - 2) % 256)
+        head_dim = 2 + (first - 2) % 256
+        return cls(queries, queries + second // 4, kv_heads * group, kv_heads, head_dim)
 
 
 def _model(
@@ -53,10 +54,10 @@ def _floats(dtype: str, **shapes: tuple[int, ...]) -> dict[str, Array]:
 
 
 def _merged(sizes: Sizes, dtype: str, *, has_past: bool) -> dict[str, Array]:
-    queries, keys, heads, shared, depth = sizes
-    fresh = (1, queries if has_past else keys, shared * depth)
-    feeds = _floats(dtype, q=(1, queries, heads * depth), k=fresh, v=fresh)
-    past = (1, shared, keys - queries, depth)
+    queries, keys, heads, kv_heads, head_dim = sizes
+    new = (1, queries if has_past else keys, kv_heads * head_dim)
+    feeds = _floats(dtype, q=(1, queries, heads * head_dim), k=new, v=new)
+    past = (1, kv_heads, keys - queries, head_dim)
     names = ("past_key_values_key", "past_key_values_value") if has_past else ()
     return feeds | _floats(dtype, **dict.fromkeys(names, past))
 
@@ -66,28 +67,31 @@ def _causal_mask(sizes: Sizes) -> Array:
 
 
 def group_query(dtype: str, sizes: Sizes) -> Case:
-    """With rotary embedding, for which ONNX Runtime needs a depth in steps of 16."""
-    sizes = sizes._replace(depth=-(-sizes.depth // 16) * 16)
+    """Builds GroupQueryAttention with rotary embedding, which needs head_dim in steps of 16."""
+    sizes = sizes._replace(head_dim=-(-sizes.head_dim // 16) * 16)
     feeds = _merged(sizes, dtype, has_past=True)
     feeds |= {"last": np.array([sizes.keys - 1], np.int32), "total": np.array(sizes.keys, np.int32)}
-    angles = np.arange(sizes.keys)[:, None] / 1e4 ** np.linspace(0, 1, sizes.depth // 2)
+    angles = np.arange(sizes.keys)[:, None] / 1e4 ** np.linspace(0, 1, sizes.head_dim // 2)
     tables = {"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)}
     body = f"""logits, present_key, present_value = com.microsoft.GroupQueryAttention
-        <num_heads = {sizes.heads}, kv_num_heads = {sizes.shared}, do_rotary = 1>
+        <num_heads = {sizes.heads}, kv_num_heads = {sizes.kv_heads}, do_rotary = 1>
         (q, k, v, past_key_values_key, past_key_values_value, last, total, cos, sin)"""
     return _model(body, feeds, tables, "logits present_key present_value")
 
 
-def spelled(dtype: str, is_decoder: bool, sizes: Sizes) -> Case:
-    """A decoder has a cache, shared heads and a causal mask. An encoder has none of them."""
-    sizes = sizes if is_decoder else sizes._replace(shared=sizes.heads)
-    _, _, heads, shared, depth = sizes
+def decomposed(dtype: str, is_decoder: bool, sizes: Sizes) -> Case:
+    """Builds attention from MatMul and Softmax nodes.
+
+    A decoder has a KV cache, grouped query heads and a causal mask. An encoder has none of them.
+    """
+    sizes = sizes if is_decoder else sizes._replace(kv_heads=sizes.heads)
+    _, _, heads, kv_heads, head_dim = sizes
     feeds = _merged(sizes, dtype, has_past=is_decoder)
     lists = {"merged": [1, 0, -1], "axis": [2]}
-    lists |= {"copies": [heads // shared, 1, 1], "repeated": [1, heads, -1, depth]}
-    lists |= {"q_split": [1, -1, heads, depth], "split": [1, -1, shared, depth]}
+    lists |= {"copies": [heads // kv_heads, 1, 1], "repeated": [1, heads, -1, head_dim]}
+    lists |= {"q_split": [1, -1, heads, head_dim], "split": [1, -1, kv_heads, head_dim]}
     constants = {name: np.array(values, np.int64) for name, values in lists.items()}
-    constants["scale"] = np.array(depth**-0.5, dtype)
+    constants["scale"] = np.array(head_dim**-0.5, dtype)
     body, outputs = "q1 = Reshape(q, q_split) q4 = Transpose<perm = [0, 2, 1, 3]>(q1) ", "y"
     for x, name in (("k", "key"), ("v", "value")):
         body += f"{x}1 = Reshape({x}, split) "
@@ -107,12 +111,12 @@ def spelled(dtype: str, is_decoder: bool, sizes: Sizes) -> Case:
 
 def standard(sizes: Sizes) -> Case:
     feeds = _merged(sizes, "float32", has_past=False) | {"mask": _causal_mask(sizes)}
-    heads = f"q_num_heads = {sizes.heads}, kv_num_heads = {sizes.shared}"
+    heads = f"q_num_heads = {sizes.heads}, kv_num_heads = {sizes.kv_heads}"
     return _model(f"y = Attention<{heads}>(q, k, v, mask)", feeds, {}, "y", opset=23)
 
 
 def multi_head(sizes: Sizes) -> Case:
-    """Without a mask, so that ONNX Runtime takes its own streaming kernel."""
-    feeds = _merged(sizes._replace(shared=sizes.heads), "float32", has_past=False)
+    """Builds MultiHeadAttention without a mask, so that ONNX Runtime uses its streaming kernel."""
+    feeds = _merged(sizes._replace(kv_heads=sizes.heads), "float32", has_past=False)
     body = f"y = com.microsoft.MultiHeadAttention<num_heads = {sizes.heads}>(q, k, v)"
     return _model(body, feeds, {}, "y")

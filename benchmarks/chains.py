@@ -1,10 +1,10 @@
-"""Long graphs of the kinds that can make an optimizer's time grow faster than the graph."""
+"""Builds long graphs of the kinds that can make an optimizer's time grow faster than the graph."""
 
 from __future__ import annotations
 
 import onnx
 
-# Each leads from x# to xNEXT.
+# Each step leads from x# to xNEXT. In a chain, # becomes its number and NEXT the following one.
 STEPS = {
     "SwiGLUs": "s# = Sigmoid(x#) t# = Mul(x#, s#) xNEXT = Mul(t#, b)",
     "Slices": "xNEXT = Slice(x#, one, end)",

@@ -1,27 +1,47 @@
-"""The README's chart: each model's speed-up, with the middle half of its rounds."""
+"""Draws the README's chart, which shows each speed-up with the middle half of its rounds."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from xml.sax.saxutils import escape
 
-from matplotlib import rc_context
-from matplotlib.figure import Figure
+from glufuse.compare.timing import Comparison
+
+# All sizes are in pixels.
+_WIDTH, _LABELS, _BARS = 800, 390, 350
+_TOP, _ROW, _BOTTOM = 10, 22, 50
 
 
-def draw(results: Sequence[Mapping[str, Any]], path: Path) -> None:
-    figure = Figure(figsize=(8.5, 0.32 * len(results) + 1), layout="constrained")
-    axes = figure.subplots()
-    for row, result in enumerate(results):
-        axes.barh(row, result["speedup"], color="#3b7dd8", height=0.65)
-        axes.plot([result["low"], result["high"]], [row, row], color="black", linewidth=1)
-        axes.text(result["high"] + 0.02, row, f"{result['speedup']:.2f}x", va="center", size=9)
-    axes.set_yticks(range(len(results)), [f"{r['model']}: {r['work']}" for r in results], size=9)
-    axes.invert_yaxis()
-    axes.axvline(1, color="#555555", linestyle="--", linewidth=1)
-    axes.set_xlim(0, 0.15 + max(result["high"] for result in results))
-    axes.set_xlabel("Speed relative to stock ONNX Runtime (dashed)")
-    axes.spines[["top", "right"]].set_visible(False)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "glufuse"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+def draw(results: Mapping[str, Comparison], caption: str) -> str:
+    """Returns an SVG image with one bar for each label, on a background that suits any theme."""
+    scale = _BARS / max(1, *(result.high for result in results.values()))
+    end = _TOP + _ROW * len(results)
+
+    def x(speedup: float) -> int:
+        return _LABELS + round(scale * speedup)
+
+    labels, values, bars, spreads = [], [], "", ""
+    for row, (label, result) in enumerate(results.items()):
+        y = _TOP + _ROW * row + _ROW // 2
+        labels.append(f'<text x="{_LABELS - 8}" y="{y + 4}">{escape(label)}</text>')
+        right = x(max(result.high, 1)) + 6
+        values.append(f'<text x="{right}" y="{y + 4}">{result.speedup:.2f}x</text>')
+        bars += f"M{_LABELS} {y}H{x(result.speedup)}"
+        spreads += f"M{x(result.low)} {y}H{x(result.high)}"
+    legend = "Speed relative to stock ONNX Runtime (dashed). Lines span the middle half of rounds."
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{end + _BOTTOM}"'
+        f' viewBox="0 0 {_WIDTH} {end + _BOTTOM}" font-family="sans-serif" font-size="12">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        f'<path d="{bars}" stroke="#3b7dd8" stroke-width="14"/>',
+        f'<path d="{spreads}" stroke="black"/>',
+        f'<path d="M{x(1)} {_TOP}V{end}" stroke="#555" stroke-dasharray="4"/>',
+        '<g text-anchor="end">',
+        *labels,
+        "</g>",
+        *values,
+        f'<text x="{_WIDTH // 2}" y="{end + 20}" text-anchor="middle">{legend}</text>',
+        f'<text x="{_WIDTH // 2}" y="{end + 38}" text-anchor="middle">{escape(caption)}</text>',
+        "</svg>",
+    ]
+    return "\n".join(lines) + "\n"

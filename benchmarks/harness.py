@@ -1,4 +1,8 @@
-"""What the benchmarks share: sessions, the machine's limits, and Markdown tables."""
+"""Provides what the benchmarks share: sessions, timing, the machine's limits, and tables.
+
+On a shared virtual machine, a whole model's speed-up can differ by up to 20% between two runs, and
+absolute times by more. That is why every figure is a ratio of two sessions that take turns.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +10,16 @@ import contextlib
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Timed sessions set their threads themselves. The next two variables reach the optimizer's checks,
+# whose time would otherwise depend on the caller's environment. NumPy gets one thread, because its
+# idle workers would spin while a session is being timed.
+os.environ["ORT_INTRA_OP_NUM_THREADS"] = os.environ.setdefault("THREADS", "2")
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import onnx
 
@@ -19,20 +28,26 @@ from glufuse import library
 from glufuse.compare import bench, timing
 from glufuse.graph.shapes.known import Array
 
-THREADS = int(os.environ.get("THREADS", "2"))
+THREADS = int(os.environ["THREADS"])
 SECONDS = float(os.environ.get("BENCH_SECONDS", "3"))
 ROOT = Path(__file__).resolve().parent.parent
+FOLDER_HELP = "the folder that models/export.py wrote"
 
 Feeds = Mapping[str, Array]
+# The raw result of one measurement, which holds only what JSON can store.
+Result = dict[str, Any]
 
 
 class Limits(NamedTuple):
+    """The peak rates per second of memory reads, float32 FMAs and 8-bit dot products."""
+
     bytes_per_second: float
     float_operations: float
     integer_operations: float
 
 
 def measure_limits() -> Limits:
+    """Compiles plugin/testing/limits.cc for this processor, and runs it."""
     features = subprocess.check_output(["c++", "-march=native", "-dM", "-E", "-xc++", os.devnull])
     known = {b"__AVX512BW__": "avx512", b"__AVX2__": "avx2", b"__ARM_NEON": "neon"}
     header = next((name for macro, name in known.items() if macro in features), "portable")
@@ -44,6 +59,10 @@ def measure_limits() -> Limits:
         return Limits(*map(float, subprocess.check_output([program, str(THREADS)]).split()))
 
 
+def model_path(root: Path, name: str) -> Path:
+    return root / name / "model.onnx"
+
+
 def session(path: Path, *, plugin: bool) -> Any:
     return library.open_session(path, library.session_options(plugin=plugin, threads=THREADS))
 
@@ -53,14 +72,14 @@ def runner(opened: Any, feeds: Feeds) -> Callable[[], object]:
 
 
 def bound_runner(opened: Any, feeds: Feeds, total_length: int) -> Callable[[], object]:
-    """With each past and present cache tensor in one buffer, as onnxruntime-genai binds them."""
+    """Binds each past and present KV cache tensor to one buffer, as onnxruntime-genai does."""
     caches = (name for name in feeds if name.startswith("past_key_values"))
     shared = {name: name.replace("past_key_values", "present") for name in caches}
     return bench.bound_runner(opened, dict(feeds), shared, total_length)
 
 
 def openvino_runner(path: Path, *, in_float32: bool = True) -> Callable[[Feeds], Callable[[], Any]]:
-    """By default OpenVINO computes in bfloat16, on a processor that has it."""
+    """Compiles a model with OpenVINO, whose own default is bfloat16 where a processor has it."""
     import openvino
 
     settings: dict[str, object] = {"INFERENCE_NUM_THREADS": THREADS}
@@ -72,7 +91,7 @@ def openvino_runner(path: Path, *, in_float32: bool = True) -> Callable[[Feeds],
 
 @contextlib.contextmanager
 def optimized(source: Path | onnx.ModelProto, **options: Any) -> Iterator[tuple[Path, Path]]:
-    """The model as a file, and its optimized copy."""
+    """Yields the path of the original model, and that of a temporary optimized copy."""
     with tempfile.TemporaryDirectory() as folder:
         if not isinstance(source, Path):
             onnx.save(source, f"{folder}/stock.onnx", save_as_external_data=True)
@@ -95,20 +114,34 @@ def ratio(comparison: timing.Comparison) -> str:
 
 
 def duration(seconds: float) -> str:
-    if seconds >= 10:
-        return f"{seconds:.1f} s"
-    return f"{seconds * 1e6:.0f} us" if seconds < 1e-3 else f"{seconds * 1e3:.4g} ms"
+    """Formats a time with three significant digits at most."""
+    rounded = float(f"{seconds:.3g}")
+    if rounded >= 1:
+        return f"{rounded:g} s"
+    return f"{rounded * 1e3:g} ms" if rounded >= 1e-3 else f"{rounded * 1e6:.0f} us"
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.0f} MB"
 
 
 def times(comparison: timing.Comparison) -> tuple[str, str, str]:
     return duration(comparison.a_seconds), duration(comparison.b_seconds), ratio(comparison)
 
 
+def _line(cells: Iterable[object]) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Returns a Markdown table."""
+    return "\n".join(map(_line, [titles, ["---"] * len(titles), *rows]))
+
+
 def header(*titles: str) -> None:
-    print()
-    row(*titles)
-    row(*["---"] * len(titles))
+    """Prints the start of a Markdown table, whose rows follow as they are measured."""
+    print(f"\n{table(titles, [])}", flush=True)
 
 
 def row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    print(_line(cells), flush=True)

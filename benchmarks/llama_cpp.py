@@ -1,4 +1,10 @@
-"""SmolLM2-135M in llama.cpp, for context. Needs llama-quantize and llama-bench on PATH."""
+"""Times SmolLM2-135M in llama.cpp. It needs llama-quantize and llama-bench on PATH.
+
+Build those with GGML_NATIVE=ON. llama.cpp runs in a process of its own, so its times are not
+interleaved with ours, and on a shared machine they vary by up to twofold. Run this script and
+whole_models.py in turn, and compare the best of three. In prefill llama.cpp computes only the last
+token's logits, which spares it a fifth of the multiply-adds.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +20,14 @@ import torch
 import transformers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WORKS = {f"decode@{size:,}": ["-p", "0", "-n", "8", "-d", str(size)] for size in (64, 2000)}
-WORKS |= {f"prefill {size:,}": ["-p", str(size), "-n", "0"] for size in (128, 1024)}
+WORKLOADS = {
+    f"decode after {size:,}": ["-p", "0", "-n", "8", "-d", str(size)] for size in (64, 2000)
+}
+WORKLOADS |= {f"prefill {size:,}": ["-p", str(size), "-n", "0"] for size in (128, 1024)}
 
 
 def write_gguf(path: Path) -> None:
-    """Without a tokenizer, which llama-bench does not use."""
+    """Writes the model without a tokenizer, which llama-bench does not use."""
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("no_vocab")
@@ -35,7 +43,8 @@ def write_gguf(path: Path) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in model.named_parameters():
         array = parameter.detach().numpy()
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, not halves
+        # The rotary embedding of llama.cpp pairs neighbouring values, and not the two halves.
+        if "q_proj" in name or "k_proj" in name:
             halves = array.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
             array = halves.swapaxes(1, 2).reshape(array.shape)
         writer.add_tensor(names.get_name(name, [".weight"]), array)
@@ -55,11 +64,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         plain, stored = Path(folder, "plain.gguf"), Path(folder, "stored.gguf")
         write_gguf(plain)
-        harness.header("llama.cpp", *WORKS)
+        harness.header("llama.cpp", *WORKLOADS)
         for storage in ("BF16", "Q4_0"):
             quantize = ["llama-quantize", str(plain), str(stored), storage]
             subprocess.run(quantize, check=True, capture_output=True)
-            harness.row(storage, *(time_of(stored, flags) for flags in WORKS.values()))
+            harness.row(storage, *(time_of(stored, flags) for flags in WORKLOADS.values()))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,11 @@
-"""Stacks of gated MLPs against stock ONNX Runtime, beside the machine's limits."""
+"""Times stacks of gated MLPs against stock ONNX Runtime, and against the machine's limits.
+
+The limits are measured first: read bandwidth, and the peak rates of float32 FMAs and of 8-bit dot
+products. Each row gives its rate as a share of whichever limit binds it. The bandwidth changes with
+the host's load, so a share can pass 100%. The integer kernel also has to apply the scales, so it
+cannot reach its peak. Without VNNI it multiplies each 8-bit weight as two halves, so that no sum
+saturates. On Zen 3, more prefetching does not raise the rate at which 4-bit weights are streamed.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +18,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-# Even as 4 bits, a stack this large does not fit a 32 MB cache.
+# Even with 4-bit weights, a stack this large does not fit a 32 MB cache.
 MIN_WEIGHTS = 160_000_000
-# name: bytes for a weight in the fused model
+# Each format maps to the bytes that one weight takes in the fused model.
 FORMATS = {
     "bfloat16-exact": 2,
     "float16-exact": 2,
@@ -28,22 +35,22 @@ def build(size: tuple[int, int], layers: int, options: argparse.Namespace) -> on
     dtype = np.dtype("float16" if options.format == "float16 model" else "float32")
     nodes, weights = [], []
 
-    def project(x: str, y: str, depth: int, width: int) -> None:
+    def project(x: str, y: str, k: int, n: int) -> None:
         if options.format == "4-bit":
-            blocks = -(-depth // options.block_size)
+            blocks = -(-k // options.block_size)
             arrays = [
-                random.integers(0, 256, (width, blocks, options.block_size // 2), np.uint8),
-                (random.uniform(-0.3, 0.3, (width, blocks)) / math.sqrt(depth)).astype(dtype),
+                random.integers(0, 256, (n, blocks, options.block_size // 2), np.uint8),
+                (random.uniform(-0.3, 0.3, (n, blocks)) / math.sqrt(k)).astype(dtype),
             ]
             if options.zero_points:
-                arrays.append(random.integers(0, 256, (width, -(-blocks // 2)), np.uint8))
+                arrays.append(random.integers(0, 256, (n, -(-blocks // 2)), np.uint8))
             names = [f"{y}.{index}" for index in range(len(arrays))]
-            sizes = {"K": depth, "N": width, "block_size": options.block_size}
+            sizes = {"K": k, "N": n, "block_size": options.block_size}
             node = helper.make_node("MatMulNBits", [x, *names], [y], domain="com.microsoft")
             for name, value in {**sizes, "bits": 4, "accuracy_level": options.level}.items():
                 node.attribute.append(helper.make_attribute(name, value))
         else:
-            matrix = (random.random((depth, width), np.float32) - 0.5) * (2 / math.sqrt(depth))
+            matrix = (random.random((k, n), np.float32) - 0.5) * (2 / math.sqrt(k))
             exact = {"bfloat16-exact": ml_dtypes.bfloat16, "float16-exact": np.float16}
             arrays, names = (
                 [matrix.astype(exact.get(options.format, dtype)).astype(dtype)],
@@ -115,8 +122,8 @@ def main() -> None:
     peer = ["OpenVINO"] if options.openvino else []
     harness.header("Size", "Rows", "Stock, one MLP", "Speed-up", "Rate, share of limit", *peer)
     for text in options.sizes:
-        depth, width = map(int, text.split("x"))
-        measure((depth, width), options, limits)
+        k, n = map(int, text.split("x"))
+        measure((k, n), options, limits)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,9 @@
-"""Single fused nodes against stock ONNX Runtime: activations, CumSum and ReduceXorSum."""
+"""Times single fused nodes against stock ONNX Runtime: activations, CumSum and ReduceXorSum.
+
+Any arguments are words that a case must contain. The times include the call from Python and waking
+the second thread. Float32 Swish on the largest shape is bound by memory, as is the QuickGelu that
+it replaces.
+"""
 
 from __future__ import annotations
 

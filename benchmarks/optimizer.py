@@ -1,4 +1,11 @@
-"""The time and memory that optimizing takes: a real model, many nodes, and huge files."""
+"""Measures the time and the peak memory that optimizing takes, with its checks.
+
+publish.py measures real models. As a script, this measures the hard cases: inline weights, a file
+larger than the address space, the models in tests/faults/, and very long graphs.
+
+With external data, the peak follows the largest site. A float output head is read in strips, while
+a quantized one takes as much memory as it would in float32.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +16,22 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 import chains
 import harness
 import numpy as np
 import onnx
+from whole_models import MODELS
 
 import glufuse
 
 GB = 10**9
+TITLES = ["Model", "Size", "Time", "Peak memory"]
 FAULTS = Path(__file__).parents[1] / "tests/faults"
-# The peak of this process's own memory; getrusage would count the parent's, from before the fork.
+# This runs the command line and then prints its peak memory. It does not use getrusage, which would
+# also count the parent's memory from before the fork.
 MEASURED = """
 import atexit, re, sys
 from glufuse.cli import main
@@ -34,29 +45,37 @@ def size_of(path: Path) -> int:
     return sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
 
 
-def run(source: Path, out: Path, cap: int = resource.RLIM_INFINITY) -> tuple[float, int]:
-    """The command's seconds and peak bytes."""
+def run(source: Path, out: Path, *flags: str, max_bytes: int | None = None) -> harness.Result:
+    """Runs `glufuse optimize` in a new process, whose address space may be limited."""
+
+    def limit() -> None:
+        if max_bytes:
+            resource.setrlimit(resource.RLIMIT_AS, (max_bytes, max_bytes))
+
+    command = [sys.executable, "-c", MEASURED, "optimize", *flags, source, out]
     start = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-c", MEASURED, "optimize", "--everywhere", source, out],
-        capture_output=True,
-        text=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (cap, cap)),
-    )
+    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit)
     seconds = time.perf_counter() - start
     if done.returncode:
         raise RuntimeError(done.stderr)
-    return seconds, 1024 * int(done.stderr.split()[-1])
+    peak = 1024 * int(done.stderr.split()[-1])
+    return {"file_bytes": size_of(source), "seconds": seconds, "peak_bytes": peak}
 
 
-def measure(title: str, source: Path, out: Path, cap: int = resource.RLIM_INFINITY) -> None:
-    (seconds, peak), size = run(source, out, cap), size_of(source)
-    harness.row(
-        title,
-        f"{size / 1e6:,.0f} MB",
-        f"{seconds:.1f} s",
-        f"{peak / 1e6:,.0f} MB, {peak / size:.2f}x the file",
-    )
+def measure(name: str, root: Path) -> harness.Result:
+    """Optimizes one of the exported models with the default options."""
+    with tempfile.TemporaryDirectory() as folder:
+        return run(harness.model_path(root, name), Path(folder, "out.onnx"))
+
+
+def _cells(result: harness.Result) -> tuple[str, str, str]:
+    size, peak = (harness.megabytes(result[key]) for key in ("file_bytes", "peak_bytes"))
+    return size, f"{result['seconds']:.1f} s", peak
+
+
+def table(results: Mapping[str, harness.Result]) -> str:
+    rows = [(MODELS[name].title, *_cells(result)) for name, result in results.items()]
+    return harness.table(TITLES, rows)
 
 
 def measure_scaling(folder: Path) -> None:
@@ -74,7 +93,7 @@ def measure_scaling(folder: Path) -> None:
 
 
 def write_huge(path: Path, total_bytes: int) -> None:
-    """Float32 MLPs of 4096x14336, which no 16-bit type holds."""
+    """Writes a stack of 4096x14336 MLPs, with float32 weights that no 16-bit type can hold."""
     width, hidden, random = 4096, 14336, np.random.default_rng(0)
     layers = -(-total_bytes // (12 * width * hidden))
     step = "a{n} = MatMul(x{n}, g{n}) b{n} = MatMul(x{n}, u{n}) s{n} = Sigmoid(a{n})"
@@ -97,20 +116,21 @@ def write_huge(path: Path, total_bytes: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="of models/export.py")
-    source = parser.parse_args().folder / "smollm2/model.onnx"
-    harness.header("Model", "Size", "Time", "Peak memory")
+    parser.add_argument("folder", type=Path, help=harness.FOLDER_HELP)
+    source = harness.model_path(parser.parse_args().folder, "smollm2")
+    harness.header(*TITLES)
     with tempfile.TemporaryDirectory(dir=os.curdir) as name:
-        folder = Path(name)
-        measure("SmolLM2-135M, external data", source, folder / "out.onnx")
+        folder, out = Path(name), Path(name, "out.onnx")
+        harness.row("SmolLM2-135M, external data", *_cells(run(source, out, "--everywhere")))
         onnx.save(onnx.load(source), folder / "inline.onnx")
-        measure("SmolLM2-135M, inline weights", folder / "inline.onnx", folder / "out.onnx")
+        inline = run(folder / "inline.onnx", out, "--everywhere")
+        harness.row("SmolLM2-135M, inline weights", *_cells(inline))
         write_huge(folder / "huge.onnx", 5 * GB)
-        title = "4096x14336 MLPs, address space capped at 2 GB"
-        measure(title, folder / "huge.onnx", folder / "out.onnx", 2 * GB)
-        faults = [run(path, folder / "out.onnx") for path in sorted(FAULTS.glob("*.onnxtxt"))]
-        seconds, peak = map(max, zip(*faults, strict=True))
-        harness.row("The worst of `tests/faults/`", "", f"{seconds:.1f} s", f"{peak / 1e6:,.0f} MB")
+        huge = run(folder / "huge.onnx", out, "--everywhere", max_bytes=2 * GB)
+        harness.row("4096x14336 MLPs, address space capped at 2 GB", *_cells(huge))
+        faults = [run(path, out, "--everywhere") for path in sorted(FAULTS.glob("*.onnxtxt"))]
+        worst = {key: max(result[key] for result in faults) for key in faults[0]}
+        harness.row("The worst of `tests/faults/`", *_cells(worst))
         measure_scaling(folder)
 
 

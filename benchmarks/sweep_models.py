@@ -1,4 +1,7 @@
-"""One site of each family, from a number of rows and three widths. The rows stay dynamic."""
+"""Builds a model with one site of each family, from a number of rows and three widths.
+
+The number of rows stays dynamic in the model, so the optimizer cannot know it.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +24,18 @@ ACTIVATIONS = {
     "tanh GELU": 't = Gelu<approximate="tanh">(a)',
     "ReLU": "t = Relu(a)",
 }
+# These activations have no GLU, so they are fused only into the product before them.
+EPILOGUES = {
+    "Sigmoid": "t = Sigmoid(a)",
+    "Clip": "low = Constant<value_float=0.0>() high = Constant<value_float=6.0>()"
+    " t = Clip(a, low, high)",
+    "HardSwish": "t = HardSwish(a)",
+}
 
 
 class Builder:
+    """Collects a model's inputs and weights. `storage` says how its matrices are stored."""
+
     def __init__(self, storage: str = "float32") -> None:
         self.random, self.storage = np.random.default_rng(0), storage
         self.constants: dict[str, Array] = {}
@@ -39,47 +51,48 @@ class Builder:
     def floats(self, *shape: int) -> Array:
         return self.random.standard_normal(shape, np.float32)
 
-    def matrix(self, depth: int, width: int) -> Array:
-        matrix = self.floats(depth, width) / np.float32(math.sqrt(depth))
+    def matrix(self, k: int, n: int) -> Array:
+        matrix = self.floats(k, n) / np.float32(math.sqrt(k))
         is_narrow = self.storage == "16-bit"
         return matrix.astype(ml_dtypes.bfloat16).astype(np.float32) if is_narrow else matrix
 
-    def project(self, x: str, y: str, depth: int, width: int, *, biased: bool = False) -> str:
+    def project(self, x: str, y: str, k: int, n: int, *, biased: bool = False) -> str:
+        """Adds the weights of a K x N projection from x to y, and returns its nodes as text."""
         if biased:
-            self.constants[f"{y}_bias"] = self.floats(width)
-            return self.project(x, f"{y}_sums", depth, width) + f" {y} = Add({y}_sums, {y}_bias) "
+            self.constants[f"{y}_bias"] = self.floats(n)
+            return self.project(x, f"{y}_sums", k, n) + f" {y} = Add({y}_sums, {y}_bias) "
         if "DequantizeLinear" in self.storage:
-            return self._dequantized(x, y, depth, width)
+            return self._dequantized(x, y, k, n)
         if self.storage in ("float32", "16-bit", "int16"):
-            self.constants[f"{y}_weights"] = self.matrix(depth, width)
+            self.constants[f"{y}_weights"] = self.matrix(k, n)
             return f" {y} = MatMul({x}, {y}_weights) "
         bits, block = int(self.storage[0]), 16 if "blocks of 16" in self.storage else 32
-        blocks, level = -(-depth // block), 0 if "in float" in self.storage else 4
-        stored = [self.random.integers(0, 256, (width, blocks, block * bits // 8), np.uint8)]
-        stored.append(self.floats(width, blocks) / np.float32(2**bits * math.sqrt(depth) / 4))
+        blocks, level = -(-k // block), 0 if "in float" in self.storage else 4
+        stored = [self.random.integers(0, 256, (n, blocks, block * bits // 8), np.uint8)]
+        stored.append(self.floats(n, blocks) / np.float32(2**bits * math.sqrt(k) / 4))
         if "float zero points" in self.storage:
-            stored.append(8 + self.floats(width, blocks))
+            stored.append(8 + self.floats(n, blocks))
         elif "zero points" in self.storage:
-            stored.append(self.random.integers(0, 256, (width, -(-blocks * bits // 8)), np.uint8))
+            stored.append(self.random.integers(0, 256, (n, -(-blocks * bits // 8)), np.uint8))
         names = [f"{y}_{part}" for part in ("weights", "scales", "zeros")[: len(stored)]]
         self.constants.update(zip(names, stored, strict=True))
-        sizes = f"K={depth}, N={width}, bits={bits}, block_size={block}, accuracy_level={level}"
+        sizes = f"K={k}, N={n}, bits={bits}, block_size={block}, accuracy_level={level}"
         return f" {y} = com.microsoft.MatMulNBits<{sizes}>({x}, {', '.join(names)}) "
 
-    def _dequantized(self, x: str, y: str, depth: int, width: int) -> str:
-        """8 bits, with a scale for each column or one for all."""
+    def _dequantized(self, x: str, y: str, k: int, n: int) -> str:
+        """Stores the weights in 8 bits, with a scale for each column or one for the matrix."""
         is_transposed = "transposed" in self.storage or "Transpose" in self.storage
-        codes = self.random.integers(-127, 128, (depth, width), np.int8)
+        codes = self.random.integers(-127, 128, (k, n), np.int8)
         self.constants[f"{y}_codes"] = codes.T if is_transposed else codes
-        scales = np.abs(self.floats(width)) / np.float32(64 * math.sqrt(depth))
+        scales = np.abs(self.floats(n)) / np.float32(64 * math.sqrt(k))
         self.constants[f"{y}_scales"] = (
             np.array(scales[0]) if "one scale" in self.storage else scales
         )
         axis = 0 if is_transposed else 1
         matrix = f" {y}_weights = DequantizeLinear<axis={axis}>({y}_codes, {y}_scales)"
         if "Transpose" in self.storage:
-            matrix += f" {y}_turned = Transpose<perm=[1, 0]>({y}_weights)"
-            return f"{matrix} {y} = MatMul({x}, {y}_turned) "
+            matrix += f" {y}_transposed = Transpose<perm=[1, 0]>({y}_weights)"
+            return f"{matrix} {y} = MatMul({x}, {y}_transposed) "
         product = "Gemm<transB=1>" if is_transposed else "MatMul"
         return f"{matrix} {y} = {product}({x}, {y}_weights) "
 
@@ -129,44 +142,48 @@ def xor_sum(rows: int, width: int, *_: int) -> Case:
     return builder.finish("x = BitwiseXor(a, b) w = Cast<to=7>(x) y = ReduceSum(w)", "y")
 
 
-def linear(storage: str, rows: int, depth: int, width: int, _: int) -> Case:
+def linear(storage: str, rows: int, k: int, n: int, _: int) -> Case:
     builder = Builder(storage)
-    builder.input("x", builder.floats(rows, depth))
-    return builder.finish(builder.project("x", "y", depth, width), "y")
+    builder.input("x", builder.floats(rows, k))
+    return builder.finish(builder.project("x", "y", k, n), "y")
 
 
-def linear_with_epilogues(rows: int, depth: int, width: int, _: int) -> Case:
+def linear_with_epilogues(rows: int, k: int, n: int, _: int) -> Case:
     builder = Builder()
-    builder.input("x", builder.floats(rows, depth))
-    builder.input("r", builder.floats(rows, width))
-    product = builder.project("x", "a", depth, width, biased=True)
+    builder.input("x", builder.floats(rows, k))
+    builder.input("r", builder.floats(rows, n))
+    product = builder.project("x", "a", k, n, biased=True)
     return builder.finish(f"{product} {ACTIVATIONS['ReLU']} y = Add(t, r)", "y")
 
 
-def normalized_group(rows: int, depth: int, width: int, other: int) -> Case:
+def linear_with_activation(activation: str, rows: int, k: int, n: int, _: int) -> Case:
+    builder = Builder()
+    builder.input("x", builder.floats(rows, k))
+    return builder.finish(builder.project("x", "a", k, n, biased=True) + EPILOGUES[activation], "t")
+
+
+def normalized_group(rows: int, k: int, n: int, other: int) -> Case:
     builder = Builder("16-bit")
-    builder.input("x", builder.floats(rows, depth))
-    builder.constants["gain"] = builder.floats(depth)
+    builder.input("x", builder.floats(rows, k))
+    builder.constants["gain"] = builder.floats(k)
     body = "n = SimplifiedLayerNormalization(x, gain)"
-    for name, size in zip("qkv", (width, min(other, width), min(other, width)), strict=True):
-        body += builder.project("n", name, depth, size)
+    for name, size in zip("qkv", (n, min(other, n), min(other, n)), strict=True):
+        body += builder.project("n", name, k, size)
     return builder.finish(body, *"qkv")
 
 
-def mlp(activation: str, storage: str, rows: int, depth: int, hidden: int, width: int) -> Case:
+def mlp(activation: str, storage: str, rows: int, k: int, hidden: int, n: int) -> Case:
     builder = Builder(storage)
-    builder.input("x", builder.floats(rows, depth))
-    up = builder.project("x", "a", depth, hidden)
-    return builder.finish(
-        up + ACTIVATIONS[activation] + builder.project("t", "y", hidden, width), "y"
-    )
+    builder.input("x", builder.floats(rows, k))
+    up = builder.project("x", "a", k, hidden)
+    return builder.finish(up + ACTIVATIONS[activation] + builder.project("t", "y", hidden, n), "y")
 
 
-def gated_mlp(storage: str, rows: int, depth: int, hidden: int, width: int) -> Case:
+def gated_mlp(storage: str, rows: int, k: int, hidden: int, n: int) -> Case:
     builder = Builder(storage)
-    builder.input("x", builder.floats(rows, depth))
-    body = builder.project("x", "a", depth, hidden) + builder.project("x", "b", depth, hidden)
-    body += f"{ACTIVATIONS['Swish']} h = Mul(t, b)" + builder.project("h", "y", hidden, width)
+    builder.input("x", builder.floats(rows, k))
+    body = builder.project("x", "a", k, hidden) + builder.project("x", "b", k, hidden)
+    body += f"{ACTIVATIONS['Swish']} h = Mul(t, b)" + builder.project("h", "y", hidden, n)
     return builder.finish(body, "y")
 
 
@@ -180,17 +197,19 @@ def embedding(is_tied: bool, rows: int, depth: int, count: int, _: int) -> Case:
 
 
 def convolutions(form: str, rows: int, *widths: int) -> Case:
-    """Three in a row, each with a Swish, on an image of up to 90x90."""
+    """Chains three convolutions on an image of up to 90x90, each followed by a Swish.
+
+    The form with GELU has that in place of the second Swish.
+    """
     builder, side = Builder(), math.isqrt(4 * rows)
     channels = [2 + (width - 2) % 383 for width in widths]
     channels += channels[:1]
-    windows = {"1x1": (1, 1), "3x3": (3, 1), "strided 3x3": (3, 2), "depthwise": (1, 1)}
     builder.feeds["x0"] = builder.floats(1, channels[0], side, side)
     shape = [1, channels[0], "height", "width"]
     builder.inputs.append(helper.make_tensor_value_info("x0", onnx.TensorProto.FLOAT, shape))
     body = ""
     for n in range(3):
-        (size, stride), groups = windows[form], 1
+        (size, stride), groups = CONVOLUTIONS[form], 1
         if form == "depthwise" and n == 1:
             size, groups, channels[2] = 5, channels[1], channels[1]
         inputs, outputs = channels[n] // groups, channels[n + 1]
@@ -198,8 +217,11 @@ def convolutions(form: str, rows: int, *widths: int) -> Case:
         builder.constants[f"w{n}"] = weights.reshape(outputs, inputs, size, size)
         builder.constants[f"b{n}"] = builder.floats(outputs)
         window = f"pads={[size // 2] * 4}, strides={[stride] * 2}, group={groups}"
-        body += f"a{n} = Conv<{window}>(x{n}, w{n}, b{n}) s{n} = Sigmoid(a{n}) "
-        body += f"x{n + 1} = Mul(a{n}, s{n}) "
+        body += f"a{n} = Conv<{window}>(x{n}, w{n}, b{n}) "
+        if "GELU" in form and n == 1:
+            body += f"x{n + 1} = Gelu(a{n}) "
+        else:
+            body += f"s{n} = Sigmoid(a{n}) x{n + 1} = Mul(a{n}, s{n}) "
     return builder.finish(body, "x3")
 
 
@@ -207,63 +229,95 @@ def attention(build: Callable[[Sizes], Case], rows: int, *widths: int) -> Case:
     return build(Sizes.of_sweep(rows, *widths))
 
 
-def unmasked_attention(heads: int, queries: int, keys: int, depth: int) -> Case:
+def unmasked_attention(heads: int, queries: int, keys: int, head_dim: int) -> Case:
     builder = Builder()
     for name, length in (("q", queries), ("k", keys), ("v", keys)):
-        builder.feeds[name] = builder.floats(1, heads, length, depth)
-        shape = ["batch", heads, "queries" if name == "q" else "keys", depth]
+        builder.feeds[name] = builder.floats(1, heads, length, head_dim)
+        shape = ["batch", heads, "queries" if name == "q" else "keys", head_dim]
         builder.inputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
-    builder.constants["scale"] = np.array(depth**-0.5, np.float32)
+    builder.constants["scale"] = np.array(head_dim**-0.5, np.float32)
     scores = "t = Transpose<perm=[0, 1, 3, 2]>(k) a = MatMul(q, t) s = Mul(a, scale)"
     return builder.finish(f"{scores} p = Softmax<axis=-1>(s) y = MatMul(p, v)", "y")
 
 
 def few_keys(rows: int, *widths: int) -> Case:
-    """Up to 4,096 queries on 1 to 64 keys, as in cross-attention to a short prompt."""
-    depth = 8 * (1 + widths[1] % 31)
-    return unmasked_attention(1 + widths[2] % 7, 2 * rows, 1 + (widths[0] - 1) % 64, depth)
+    """Attends from up to 4,096 queries to 1 to 64 keys, like cross-attention to a short prompt."""
+    head_dim = 8 * (1 + widths[1] % 31)
+    return unmasked_attention(1 + widths[2] % 7, 2 * rows, 1 + (widths[0] - 1) % 64, head_dim)
 
 
-def shallow_heads(rows: int, *widths: int) -> Case:
-    """Heads of depth 2 to 16, on up to 2,048 keys."""
-    depth = 2 + widths[1] % 15
-    return unmasked_attention(2 + widths[2] % 7, min(rows, 512), min(widths[0], 2048), depth)
+def small_heads(rows: int, *widths: int) -> Case:
+    """Attends to at most 2,048 keys, with a head_dim of 2 to 16."""
+    head_dim = 2 + widths[1] % 15
+    return unmasked_attention(2 + widths[2] % 7, min(rows, 512), min(widths[0], 2048), head_dim)
 
 
 ATTENTIONS: dict[str, Callable[[Sizes], Case]] = {
     "GroupQueryAttention": partial(attention_models.group_query, "float32"),
     "GroupQueryAttention, float16": partial(attention_models.group_query, "float16"),
-    "Attention, an encoder's": partial(attention_models.spelled, "float32", False),
-    "Attention, a decoder's": partial(attention_models.spelled, "float32", True),
-    "Attention, a decoder's, float16": partial(attention_models.spelled, "float16", True),
+    "Attention, an encoder's": partial(attention_models.decomposed, "float32", False),
+    "Attention, a decoder's": partial(attention_models.decomposed, "float32", True),
+    "Attention, a decoder's, float16": partial(attention_models.decomposed, "float16", True),
     "Attention, the standard op": attention_models.standard,
     "MultiHeadAttention": attention_models.multi_head,
 }
-CONVOLUTIONS = ["1x1", "3x3", "strided 3x3", "depthwise"]
-STORAGES = ["float32", "16-bit", "4-bit", "8-bit", "int16", "4-bit in float", "8-bit in float"]
-STORAGES += ["8-bit, zero points", "4-bit, blocks of 16", "4-bit, float zero points"]
-STORAGES += ["DequantizeLinear", "DequantizeLinear, transposed"]
-STORAGES += ["DequantizeLinear, one scale", "DequantizeLinear, then a Transpose"]
-FAMILIES: dict[str, Callable[..., Case]] = {
-    "Swish": swish,
-    **{f"GLU, {name}": partial(glu, name, "float32") for name in ACTIVATIONS},
-    "GLU, Swish, float16": partial(glu, "Swish", "float16"),
-    **{f"Packed GLU, {name}": partial(packed_glu, name) for name in ("Swish", "ReLU")},
-    "CumSum, last axis": partial(scan, 1, True),
-    "CumSum, dynamic last axis": partial(scan, 1, False),
-    "CumSum, first axis": partial(scan, 0, True),
-    "ReduceXorSum": xor_sum,
-    **{f"Linear, {storage}": partial(linear, storage) for storage in STORAGES},
-    "Linear with bias, ReLU and residual": linear_with_epilogues,
-    "Linear, three after a normalization": normalized_group,
-    "MLP, ReLU, float32": partial(mlp, "ReLU", "float32"),
-    "MLP, GELU, 16-bit": partial(mlp, "GELU", "16-bit"),
-    "MLP, GELU, int16": partial(mlp, "GELU", "int16"),
-    **{f"Gated MLP, {storage}": partial(gated_mlp, storage) for storage in STORAGES[:5]},
-    "Embedding": partial(embedding, False),
-    "Embedding, tied to a head": partial(embedding, True),
-    **{name: partial(attention, build) for name, build in ATTENTIONS.items()},
-    "Attention, few keys": few_keys,
-    "Attention, shallow heads": shallow_heads,
-    **{f"Conv, {form}": partial(convolutions, form) for form in CONVOLUTIONS},
+# Each form has a kernel size and a stride. "depthwise" puts a depthwise 5x5 between two 1x1s.
+CONVOLUTIONS = {
+    "1x1": (1, 1),
+    "3x3": (3, 1),
+    "3x3 with GELU": (3, 1),
+    "strided 3x3": (3, 2),
+    "depthwise": (1, 1),
 }
+FLOAT_STORAGES = ["float32", "16-bit"]
+# "In float" means accuracy level 0. The other MatMulNBits nodes have level 4.
+QUANTIZED_STORAGES = ["4-bit", "8-bit", "4-bit in float", "8-bit in float"]
+QUANTIZED_STORAGES += ["8-bit, zero points", "4-bit, blocks of 16", "4-bit, float zero points"]
+QUANTIZED_STORAGES += ["DequantizeLinear", "DequantizeLinear, transposed"]
+QUANTIZED_STORAGES += ["DequantizeLinear, one scale", "DequantizeLinear, then a Transpose"]
+# Each group is one row of the table in docs/benchmarks.md.
+GROUPS: dict[str, dict[str, Callable[..., Case]]] = {
+    "Swish and GLUs": {
+        "Swish": swish,
+        **{f"GLU, {name}": partial(glu, name, "float32") for name in ACTIVATIONS},
+        "GLU, Swish, float16": partial(glu, "Swish", "float16"),
+        **{f"Packed GLU, {name}": partial(packed_glu, name) for name in ("Swish", "ReLU")},
+    },
+    "Float projections": {
+        **{f"Linear, {storage}": partial(linear, storage) for storage in FLOAT_STORAGES},
+        "Linear with bias, ReLU and residual": linear_with_epilogues,
+        **{f"Linear with bias and {x}": partial(linear_with_activation, x) for x in EPILOGUES},
+        "Linear, three after a normalization": normalized_group,
+    },
+    "Float MLPs": {
+        "MLP, ReLU, float32": partial(mlp, "ReLU", "float32"),
+        "MLP, GELU, 16-bit": partial(mlp, "GELU", "16-bit"),
+        **{f"Gated MLP, {storage}": partial(gated_mlp, storage) for storage in FLOAT_STORAGES},
+    },
+    "Quantized projections and MLPs": {
+        **{f"Linear, {storage}": partial(linear, storage) for storage in QUANTIZED_STORAGES},
+        **{f"Gated MLP, {storage}": partial(gated_mlp, storage) for storage in ("4-bit", "8-bit")},
+    },
+    "Projections and MLPs in int16": {
+        "Linear, int16": partial(linear, "int16"),
+        "MLP, GELU, int16": partial(mlp, "GELU", "int16"),
+        "Gated MLP, int16": partial(gated_mlp, "int16"),
+    },
+    "Embeddings": {
+        "Embedding": partial(embedding, False),
+        "Embedding, tied to a head": partial(embedding, True),
+    },
+    "Attention": {
+        **{name: partial(attention, build) for name, build in ATTENTIONS.items()},
+        "Attention, few keys": few_keys,
+        "Attention, small heads": small_heads,
+    },
+    "Convolutions": {f"Conv, {form}": partial(convolutions, form) for form in CONVOLUTIONS},
+    "CumSum and ReduceXorSum": {
+        "CumSum, last axis": partial(scan, 1, True),
+        "CumSum, dynamic last axis": partial(scan, 1, False),
+        "CumSum, first axis": partial(scan, 0, True),
+        "ReduceXorSum": xor_sum,
+    },
+}
+FAMILIES = {name: build for group in GROUPS.values() for name, build in group.items()}
