@@ -1,27 +1,30 @@
 """Models that a release optimized must run in every later one."""
 
+import re
+
 import onnx
 import pytest
 from families.projection.projections import GATHERS_BYTES, HAS_EIGHT_BITS
 from support import ROOT, frozen, models
-from support.driver import IS_X86
+from support.driver import IS_X86, SANITIZE, describe
 from support.op_names import op_names
 
 import glufuse
+
+pytestmark = pytest.mark.native
 
 
 @pytest.mark.parametrize("path", frozen.PATHS, ids=lambda path: path.stem)
 def test_frozen_model(path, tmp_path):
     model, feeds, expected = frozen.load(path)
-    assert path.stem.split(".")[0] in models.op_types(model)
+    assert path.stem.split(".")[0] in [node.op_type for node in models.fused_nodes(model)]
     tolerance = frozen.tolerance(path, expected)
-    glufuse.restore(path, tmp_path / "back.onnx")
-    restored = onnx.load(tmp_path / "back.onnx")
     forms = [(model, True)]
-    # Elsewhere its original did not run either.
+    # Elsewhere its original did not run either. Under the sanitizers, only our kernels matter.
     has_eight_bits = HAS_EIGHT_BITS or "eight" not in path.stem
-    if has_eight_bits and (GATHERS_BYTES or "EmbeddingQ" not in path.stem):
-        forms += [(model, False), (restored, False)]
+    if has_eight_bits and (GATHERS_BYTES or "EmbeddingQ" not in path.stem) and not SANITIZE:
+        glufuse.restore(path, tmp_path / "back.onnx")
+        forms += [(model, False), (onnx.load(tmp_path / "back.onnx"), False)]
     for graph, plugin in forms:
         actual = models.run(graph, feeds, plugin=plugin)
         models.assert_close(actual, [expected, *frozen.later_results(path)], tolerance)
@@ -47,6 +50,13 @@ def test_a_model_for_one_class_of_cpu_runs_there_and_nowhere_else(block, plugin)
             models.run(model, feeds, plugin=plugin)
 
 
-def test_every_op_of_the_library_has_one():
-    unpooled = {name for name in op_names() if not name.rpartition("_")[2].isdigit()}
-    assert {path.stem.split(".")[0] for path in frozen.PATHS} == unpooled
+def test_every_op_and_format_has_one():
+    """All names of a pool are one op."""
+    ops = {re.sub(r"_\d+$", "_1", name) for name in op_names()}
+    assert {path.stem.split(".")[0] for path in frozen.PATHS} == ops
+    nodes = [n for path in frozen.PATHS for n in models.fused_nodes(onnx.load(path))]
+    stated = [models.attributes(node) for node in nodes if node.op_type.endswith("_1")]
+    library = describe()
+    assert {each["format"].decode() for each in stated if "format" in each} >= {*library["formats"]}
+    activations = {each["activation"].decode() for each in stated if "activation" in each}
+    assert activations == {row["name"] for row in library["activations"]}

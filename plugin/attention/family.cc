@@ -5,7 +5,7 @@
 namespace glufuse {
 
 void RegisterAttention(Registry& registry) {
-  registry.AddPool("Attention", 16, AttentionOp());
+  registry.AddPool("Attention", 8, AttentionOp());
   AddGroupQueryOps(registry);
   registry.AddConstant("attention_key_tile", kKeyTile);
   registry.AddConstant("attention_step", kAttentionStep);

@@ -5,7 +5,7 @@
 namespace glufuse {
 
 void RegisterConv(Registry& registry) {
-  registry.AddPool("Convolution", 48, ConvolutionOp());
+  registry.AddPool("Convolution", 32, ConvolutionOp());
   AddPoolingOps(registry);
   registry.AddConstant("conv_max_images", kMaxImages);
   registry.AddConstant("conv_max_upsampling", kMaxUpsampling);

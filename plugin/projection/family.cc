@@ -5,9 +5,9 @@
 namespace glufuse {
 
 void RegisterProjection(Registry& registry) {
-  registry.AddPool("Linear", 32, LinearOp());
-  registry.AddPool("MLP", 16, MlpOp());
-  registry.AddPool("Embedding", 8, EmbeddingOp());
+  registry.AddPool("Linear", 24, LinearOp());
+  registry.AddPool("MLP", 12, MlpOp());
+  registry.AddPool("Embedding", 4, EmbeddingOp());
   registry.AddConstant("panel_columns", kPanelColumns);
   registry.AddConstant("k_step", kKStep);
   registry.AddConstant("chunk_k", kChunkK);

@@ -12,9 +12,8 @@ from support import models
 
 import glufuse
 from glufuse import GlufuseError
-from glufuse.families.activation import spellings
+from glufuse.families.activation import spellings, table
 from glufuse.families.projection import match_mlp
-from glufuse.report.text import table
 
 
 def assert_passes(model, counts, **options):

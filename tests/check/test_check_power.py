@@ -13,7 +13,7 @@ from families.reductions.reductions import scan_model, xor_model
 from support import models
 from support.breaks import after, fields, instead
 
-from glufuse.families import attention, cumsum, xor_sum
+from glufuse.families import cumsum, xor_sum
 from glufuse.families.activation import halves as halving
 from glufuse.families.activation import match, spellings, table
 from glufuse.families.attention import match_ops, match_softmax
@@ -340,7 +340,9 @@ BREAKS = {
     "attention with a scale that is 1% off": (
         Spelled().model,
         after(
-            attention, "absorb_layout_ops", lambda s: dataclasses.replace(s, scale=s.scale * 1.01)
+            match_softmax,
+            "absorb_layout_ops",
+            lambda s: dataclasses.replace(s, scale=s.scale * 1.01),
         ),
     ),
     "attention without its cap": (

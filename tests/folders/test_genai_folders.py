@@ -41,7 +41,7 @@ def test_genai_gains_the_library_and_restore_takes_it_away(text, is_in_place, tm
     assert (out / LIBRARY).read_bytes() == Path(glufuse.library_path()).read_bytes()
     assert cli.as_json("restore", out, back) == {"restored": 1}
     assert contents(back).keys() == before.keys()
-    assert contents(back)["genai_config.json"] == text.encode()
+    assert json.dumps(config_in(back)) == json.dumps(json.loads(text.encode()))
 
 
 def test_each_part_with_options_of_its_own_gets_the_library(tmp_path):

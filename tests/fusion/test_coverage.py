@@ -143,8 +143,8 @@ def test_each_of_onnx_runtimes_products_has_a_rule():
         if is_product and schema.domain in ("", MS):
             names.add(f"{schema.domain}.{schema.name}".lstrip("."))
     assert len(names) > 25
-    # That one has no weights.
-    assert {name.rpartition(".")[2] for name in names - counted.keys()} <= {"ConvStateReplay"}
+    without_weights = {"ConvStateReplay", "GemmaRotaryEmbedding", "GRUUnit"}
+    assert {name.rpartition(".")[2] for name in names - counted.keys()} <= without_weights
 
 
 def test_tables_and_small_tensors_are_no_products():
@@ -216,7 +216,7 @@ def test_a_head_alone_is_nothing_worth_having(tmp_path):
 
 
 def test_fused_attention_is_worth_having_without_any_weights():
-    body = "s = MatMul(x, x) p = Softmax(s) a = MatMul(p, x) y = MatMul(w, a)"
+    body = "k = Transpose(x) s = MatMul(x, k) p = Softmax(s) a = MatMul(p, x) y = MatMul(w, a)"
     report = report_of("T[8,8] x", body, {"w": floats(512, 8)})
     assert (report.counts, report.coverage, report.is_worthwhile) == ({"Attention": 1}, 0, True)
 

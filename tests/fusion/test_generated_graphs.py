@@ -15,6 +15,7 @@ from support.generator import generate
 import glufuse
 from glufuse import library
 from glufuse.families import FAMILIES
+from glufuse.families.activation import table
 
 COUNT, BATCH = int(os.environ.get("GLUFUSE_TEST_GRAPHS", "200")), 20
 ROWS = (1, 3, 14)
@@ -174,10 +175,15 @@ def test_the_graphs_hold_every_kind_in_every_type():
     missing |= {"Q", "QZ", "QF", "DQ", "I16", "4-bit", "8-bit"}
     missing |= {"GatedMLP", "Linear2", "Linear3", "Embedding", "TiedEmbedding"}
     missing |= {"CachedAttention", "GroupQueryAttention", "Convolution3", "MaxPooling"}
+    missing |= {row.name.encode() for row in table.ACTIVATIONS}
     for graph in map(generate, range(200)):
-        for site in models.fuse(graph.model, precision=graph.plan.precision)[1].sites:
-            parts = re.split("(Packed|Clamped|D?Q(?!uery)[ZF]?|I16|Half)", site.op)
-            missing -= {site.kind, site.dtype, *parts, (site.weights or "")[:5]}
+        fused, report = models.fuse(graph.model, precision=graph.plan.precision)
+        for site in report.sites:
+            missing -= {site.kind, site.dtype, (site.weights or "")[:5]}
+        for node in models.fused_nodes(fused):
+            name = models.label(node, fused)
+            missing -= set(re.split("(Packed|Clamped|D?Q(?!uery)[ZF]?|I16|Half)", name))
+            missing -= {models.attributes(node).get("activation")}
         if not missing:
             break
     assert not missing

@@ -7,7 +7,7 @@ import pytest
 from families.activation import gates
 from support import ROOT, models
 
-from glufuse.graph.facts import Facts
+from glufuse.families import FAMILIES
 
 NUMBERS = {"zero": [0], "one": [1], "many": [512], "rest": [-1], "four": [4]}
 NUMBERS |= {"turns": np.int64(3), "go": np.array(True), "w": np.ones((8, 5), np.float32)}
@@ -45,13 +45,13 @@ IF = """y = If(go) <then_branch = p () => (T[3,8] o) {{ o = Neg(k) }},
 def test_proved_shapes_owe_nothing_to_what_is_declared(body, expected):
     signature = f"(T[N,8] x, T[3,8] k, int64[2] sizes, int64[{2**40}] long) => (T[3,8] y)"
     model = ir.from_proto(models.parse(signature, body, NUMBERS))
-    assert Facts(model).shape(model.graph.outputs[0]) == expected
+    assert FAMILIES.facts(model).shape(model.graph.outputs[0]) == expected
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("models/exports/llama.*")), ids=lambda p: p.name)
 def test_every_proved_shape_and_constant_of_an_export_holds(path):
     model = onnx.load(path)
-    facts = Facts(ir.from_proto(model))
+    facts = FAMILIES.facts(ir.from_proto(model))
     values = [
         value for node in facts.nodes for value in node.outputs if facts.shape(value) is not None
     ]

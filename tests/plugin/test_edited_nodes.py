@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 from onnx import numpy_helper
 from support import ROOT, frozen, models
 
+from glufuse.families.activation import table
+
 GATED = ConvLayer((12, 5), 20, (3, 2), gated=True, residual=True)
 ORIGINALS = {
     "swish": lambda: gates.swish_model(shape="3,40"),
@@ -38,11 +40,14 @@ ORIGINALS = {
     "winograd": lambda: ConvLayer((12,), 20, (3, 3), pads=(1,) * 4).model(),
     "depthwise": lambda: ConvLayer((12,), 12, (3, 3), depthwise=True).model(),
     "version_1": None,
+    "version_2": None,
 }
 
 
 @functools.cache
 def fused(name):
+    if name == "version_2":
+        return frozen.load(ROOT / "tests/frozen/GatedMLPQZHalf.level4.onnx")[0]
     if name == "version_1":
         return frozen.load(ROOT / "tests/frozen/SwiGLUMLPQ4Z.onnx")[0]
     return models.fuse(ORIGINALS[name](), precision="int16" if name == "int16" else None)[0]
@@ -53,7 +58,7 @@ def draw(model, size):
         return GroupQuery(pairs=8).feeds(size, [size + 300])
     if "Attention" in models.fused_nodes(model)[0].op_type:
         return Spelled(masks=("bias", "keep", "mask"), cached=True).feeds(size, size + 300)
-    if (op_type := models.fused_nodes(model)[0].op_type).startswith("Convolution"):
+    if (op_type := models.fused_types(model)[0]).startswith("Convolution"):
         return GATED.feeds(size + 3, 9) if op_type.endswith("2") else models.draw(model, size + 3)
     return models.draw(model, size=size)
 
@@ -95,30 +100,35 @@ def test_absurd_plans(name, attribute, value):
         ("mlp", {"row_block": 60_000}, "workspace_bytes is"),
         ("mlp", {"tile": 100}, "multiple of 128"),
         ("mlp", {"shared_workspace_bytes": 16}, "'shared_workspace_bytes' is 16"),
-        ("mlp", {"width_0": 71}, "'shape_0' disagrees"),
-        ("mlp", {"activation": np.int64(0)}, "'activation' is none"),
-        ("mlp", {"activation": np.int64(6)}, "'activation'"),
-        ("mlp", {"normalizes": np.int64(1)}, "the packed normalization weights have shape"),
+        ("mlp", {"N_0": 71}, "'shape_0' disagrees"),
+        ("mlp", {"activation": "none"}, "'activation' is none"),
+        ("mlp", {"activation": "Mish?"}, "'activation'"),
+        ("mlp", {"normalizes": 1}, "the packed normalization weights have shape"),
+        ("mlp", {"format": "Q"}, "input"),
+        ("mlp", {"matrices": 2}, "input"),
+        ("direct", {"images": 3}, "input"),
+        ("attention", {"has_cache": 0}, "input"),
+        ("version_2", {"activation": np.int64(6)}, "'activation'"),
         ("mlp", {"biased_1": 1}, "the packed matrix 1 biases have shape"),
-        ("mlp", {"width_0": 71, "shape_0": np.int64([24, 71])}, "do not fit together"),
-        ("linear", {"activation": np.int64(2)}, "'activation'"),
+        ("mlp", {"N_0": 71, "shape_0": np.int64([24, 71])}, "do not fit together"),
+        ("linear", {"activation": "ClampedSwish"}, "'activation'"),
         ("linear", {"tile": 60_000}, "workspace_bytes is"),
-        ("three", {"depth_1": 25, "shape_1": np.int64([25, 70])}, "differ in K"),
-        ("table", {"width_0": 71, "shape_0": np.int64([24, 71])}, "the packed rows have shape"),
-        ("tied", {"width_0": 97, "shape_0": np.int64([24, 97])}, "matrix 0 weights have shape"),
+        ("three", {"K_1": 25, "shape_1": np.int64([25, 70])}, "differ in K"),
+        ("table", {"N_0": 71, "shape_0": np.int64([24, 71])}, "the packed rows have shape"),
+        ("tied", {"N_0": 97, "shape_0": np.int64([24, 97])}, "matrix 0 weights have shape"),
         ("direct", {"strides": [0, 1]}, "'strides' must have 2 integers"),
         ("direct", {"pads": [0, 0, 1 << 40, 0]}, "'pads' must have 4 integers"),
         ("direct", {"kernel_shape": [3, 3]}, "do not fit the attributes"),
         ("direct", {"dilations": [1000, 1]}, "shorter than the window"),
         ("direct", {"channels_0": np.int64([3, 99])}, "lacks the weights' 17 channels"),
         ("direct", {"channels_0": np.int64([-1, 12])}, "'channels_0' is out of range"),
-        ("direct", {"upsampling_1": np.int64(2)}, "cannot be joined"),
+        ("direct", {"upsampling_1": 2}, "cannot be joined"),
         ("direct", {"residual_channels": np.int64([0, 7])}, "the inputs' shapes"),
         ("direct", {"winograd": 1}, "adjacent 3x3 windows"),
         ("direct", {"group": 17}, "reads one tensor"),
         ("direct", {"shared_workspace_bytes": 64}, "do not hold a tile"),
         ("winograd", {"workspace_min": 0, "workspace_bytes": 999}, "does not hold a tile"),
-        ("winograd", {"activation": np.int64(6)}, "'activation' is out of range"),
+        ("winograd", {"activation": "Mish?"}, "'activation' must be one of"),
         ("depthwise", {"group": 6}, "do not fit the attributes"),
         ("attention", {"tile": 15}, "'tile' is 15"),
         ("attention", {"workspace_bytes": 20000}, "workspace_bytes is 20000"),
@@ -126,7 +136,7 @@ def test_absurd_plans(name, attribute, value):
         ("attention", {"key_axes": [0, 1, 3, 2]}, "'key_axes' must order"),
         ("attention", {"key_axes": [0, 0, 2, 3]}, "'key_axes' must order"),
         ("attention", {"key_axes": [0, 1, 2]}, "differ in length"),
-        ("attention", {"guard": np.int64(3)}, "'guard' is out of range"),
+        ("attention", {"guard": 3}, "'guard' is 3"),
         ("attention", {"key_shape": np.int64([0, 0, 5, 5])}, "does not end in its heads' width"),
         ("attention", {"key_shape": np.int64([0, 0, 2, 12])}, "needs rank 4"),
         ("attention", {"repeats": 3}, "heads are 2 and 6"),
@@ -212,6 +222,8 @@ def test_wrong_inputs_and_outputs(name, edit):
 
 
 NUMBERS = st.sampled_from([-(2**63), -1, 0, 1, 2, 3, 31, 32, 128, 4096, 2**24, 2**30, 2**63 - 1])
+STRINGS = ["none", "table", "float", "Q", "QZ", "QF", "DQ", "I16"]
+STRINGS += [row.name for row in table.ACTIVATIONS]
 _PLAN = {"tile", "workspace_bytes", "workspace_min", "workspace_max", "row_block", "segment"}
 
 
@@ -224,6 +236,7 @@ def test_any_edit_gives_an_error_or_a_result(name, data):
         tensors = st.lists(NUMBERS, max_size=4).map(lambda x: np.array(x, np.int64))
         lists = st.lists(st.integers(-1, 4), min_size=1, max_size=9) | st.permutations(range(4))
         kinds = {np.ndarray: tensors, list: lists, float: st.floats(width=32)}
+        kinds[bytes] = st.sampled_from([*STRINGS, "", "?"])
         changes[key] = data.draw(kinds.get(type(stated[key]), NUMBERS))
     model = models.edited(fused(name), **changes)
     feeds = draw(model, data.draw(st.sampled_from([0, 1, 27])))

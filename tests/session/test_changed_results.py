@@ -14,6 +14,7 @@ from support import models
 
 import glufuse
 from glufuse import GlufuseError, session_options
+from glufuse.families import FAMILIES
 from glufuse.session.caller_options import CallerOptions
 from glufuse.session_options import OPTIMIZATION_LEVEL, OPTIONS, Effect
 
@@ -69,7 +70,7 @@ def test_our_session(option, is_optimized, tmp_path):
         for _ in range(2):  # the second comes from the cache
             session = glufuse.InferenceSession(source, options_with(option), cache_dir=tmp_path)
             models.assert_close(session.run(None, feeds), expected, 1e-5)
-            assert session.report.sites or option.effect in session_options.SKIPPED_KINDS
+            assert session.report.sites or bool(FAMILIES.kinds_skipped_for({option.effect: ""}))
 
 
 @pytest.mark.skipif(RELEASE < (1, 24), reason="a kernel cannot read the options")
@@ -81,7 +82,7 @@ def test_the_library_alone(option):
         fused = models.fuse(original)[0]
         del fused.functions[:]
         arguments = fused.SerializeToString(), options_with(option, library=True)
-        if option.effect in session_options.SKIPPED_KINDS:
+        if FAMILIES.kinds_skipped_for({option.effect: ""}):
             with pytest.raises(Exception, match=f"session option {option.name}"):
                 ort.InferenceSession(*arguments)
         else:
@@ -104,7 +105,7 @@ def test_genai_configuration(option, is_optimized, tmp_path):
         (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"decoder": decoder}}))
         onnx.save(models.fuse(original)[0] if is_optimized else original, tmp_path / "model.onnx")
         glufuse.optimize(tmp_path, tmp_path, everywhere=True)
-        is_skipped = option.effect in session_options.SKIPPED_KINDS
+        is_skipped = bool(FAMILIES.kinds_skipped_for({option.effect: ""}))
         options = options_with(option) if is_skipped else ort.SessionOptions()
         options.register_custom_ops_library(glufuse.library_path())
         session = ort.InferenceSession(tmp_path / "model.onnx", options)

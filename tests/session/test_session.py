@@ -39,7 +39,7 @@ def test_takes_what_onnx_runtime_takes(form, is_optimized, tmp_path):
         form(path), profiled(tmp_path), [("CPUExecutionProvider", {})]
     )
     assert isinstance(session, ort.InferenceSession)
-    assert ops_run(session, feeds) == ["GatedMLP"]
+    assert ops_run(session, feeds) == ["MLP_1"]
     session.set_providers(["CPUExecutionProvider"])
     models.assert_close(session.run(None, feeds), models.run(BLOCK.model(), feeds), 1e-5)
 
@@ -56,7 +56,7 @@ def test_a_provider_that_is_missing_does_not_keep_it_from_fusing(tmp_path):
     providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]
     model = BLOCK.model().SerializeToString()
     session = glufuse.InferenceSession(model, profiled(tmp_path), providers)
-    assert ops_run(session, {"x": BLOCK.rows(3)}) == ["GatedMLP"]
+    assert ops_run(session, {"x": BLOCK.rows(3)}) == ["MLP_1"]
     assert len(list(tmp_path.iterdir())) == 1
 
 

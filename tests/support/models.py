@@ -1,7 +1,5 @@
 """Making, fusing and running small models."""
 
-import re
-
 import ml_dtypes
 import numpy as np
 import onnx
@@ -53,13 +51,39 @@ def fused_nodes(model):
     return [node for node in all_nodes(model.graph) if node.domain == "glufuse"]
 
 
-def unnumbered(op_type):
-    """Without the number that the op has in its pool."""
-    return re.sub(r"_\d+$", "", op_type)
+def label(node, model):
+    """A node's op. For an op of a pool it is a short description, such as GatedMLPQZHalf.
+
+    That has the form of the node, the format of its weights, and Half if they are float16.
+    """
+    stem, _, number = node.op_type.partition("_")
+    if node.domain != "glufuse" or not number:
+        return node.op_type
+    stated = attributes(node)
+    count, storage = (
+        stated.get("matrices") or stated.get("images"),
+        stated.get("format", b"").decode(),
+    )
+    if stem == "MLP":
+        stem = "GatedMLP" if count == 3 else stem
+    elif stem == "Embedding" and storage != "table":
+        stem = "TiedEmbedding"
+    elif stated.get("has_cache"):
+        stem = "CachedAttention"
+    elif count and count > 1:
+        stem += str(count)
+    values = [(t.name, t.data_type) for t in model.graph.initializer]
+    values += [(v.name, v.type.tensor_type.elem_type) for v in model.graph.input]
+    is_half = any(name in node.input and kind == onnx.TensorProto.FLOAT16 for name, kind in values)
+    return stem + ("" if storage in ("float", "table") else storage) + ("Half" if is_half else "")
 
 
 def op_types(model):
-    return [unnumbered(node.op_type) for node in all_nodes(model.graph)]
+    return [label(node, model) for node in all_nodes(model.graph)]
+
+
+def fused_types(model):
+    return [label(node, model) for node in fused_nodes(model)]
 
 
 def attributes(node):

@@ -21,6 +21,9 @@ CONFIG = "genai_config.json"
 _OPTIONS, _LIBRARY = "session_options", "custom_ops_library"
 # A part of the model that has no options of its own takes the decoder's.
 _DECODER = ("model", "decoder")
+# A file that we write ends in a line of one space if the decoder had no options before. That tells
+# `restore` to take them out again, and adds no value to the file.
+_ADDED_OPTIONS = b"\n \n"
 _CPU_NAMES = ("cpu", "cpuexecutionprovider")
 
 
@@ -28,7 +31,8 @@ class Config:
     def __init__(self, folder: Path) -> None:
         self.folder, self._path = folder, folder / CONFIG
         try:
-            self.values = json.loads(self._path.read_bytes())
+            text = self._path.read_bytes()
+            self.values, self._has_added_options = json.loads(text), text.endswith(_ADDED_OPTIONS)
             self._saved = json.dumps(self.values)
             sections = self._sections()
         except OSError as error:
@@ -108,18 +112,15 @@ class Config:
     def add_library(self) -> None:
         """genai looks for a bare name beside the configuration, so the folder can move."""
         name = copy_library(self.folder).name
-        decoder = self._sections()[_DECODER]
-        if _OPTIONS not in decoder:
-            others = dict(decoder)
-            decoder.clear()
-            decoder.update({_OPTIONS: {}, **others})
+        if _DECODER not in self._options():
+            self._sections()[_DECODER][_OPTIONS], self._has_added_options = {}, True
         for options in self._options().values():
             options[_LIBRARY] = name
         self._save()
 
     def follow(self, other: Config) -> None:
         """Takes the other's values, and keeps the library."""
-        self.values = copy.deepcopy(other.values)
+        self.values, self._has_added_options = copy.deepcopy(other.values), other._has_added_options
         self.add_library()
 
     def remove_library(self) -> None:
@@ -135,9 +136,9 @@ class Config:
             if not _is_ours(part.get(_OPTIONS, {}).get(_LIBRARY)):
                 continue
             del part[_OPTIONS][_LIBRARY]
-            # Where the decoder had no options, `add_library` has put them first.
-            if keys == _DECODER and not part[_OPTIONS] and next(iter(part)) == _OPTIONS:
+            if keys == _DECODER and self._has_added_options and not part[_OPTIONS]:
                 del part[_OPTIONS]
+        self._has_added_options = False
 
     def without_library(self) -> str:
         """A text that is equal for configurations that differ only in our library."""
@@ -150,9 +151,10 @@ class Config:
     def _save(self) -> None:
         if json.dumps(self.values) == self._saved:
             return
-        text = json.dumps(self.values, indent=4, ensure_ascii=False) + "\n"
+        text = json.dumps(self.values, indent=4, ensure_ascii=False)
+        ending = _ADDED_OPTIONS if self._has_added_options else b"\n"
         with writing(self._path):
-            copying.rewrite(self._path, text.encode(errors="backslashreplace"))
+            copying.rewrite(self._path, text.encode(errors="backslashreplace") + ending)
 
 
 def config_of(model: Path) -> Config | None:

@@ -68,7 +68,7 @@ class Eligibility:
         target = self._options.target
         if 0 in (self._facts.shape(site.operands[0]) or ()):
             raise Refused(Code.SHAPE, "it is statically empty")
-        if any(max(matrix.depth, matrix.width) > MAX_SIDE for matrix in site.matrices):
+        if any(max(matrix.K, matrix.N) > MAX_SIDE for matrix in site.matrices):
             raise Refused(Code.SHAPE, f"a side of its matrix is longer than {MAX_SIDE}")
         if site.dtype == ops.BFLOAT16 and not target.has_bfloat16:
             raise Refused(Code.TYPE, f"{target.name} has no bfloat16")

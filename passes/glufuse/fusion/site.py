@@ -36,7 +36,7 @@ _MAX_DRAWS = 8
 
 @dataclass(frozen=True)
 class Pool:
-    """The numbered names of one kernel, such as MLP_1 to MLP_16.
+    """The numbered names of one kernel, such as MLP_1 to MLP_12.
 
     A function has one body for each name. So each distinct body in a model takes a name of its
     own, and is straight-line code, which ONNX Runtime loads far faster than code with Ifs.

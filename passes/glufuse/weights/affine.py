@@ -108,7 +108,7 @@ def scaled(projection: AffineMap, factor: float) -> AffineMap:
 
 @np.errstate(over="ignore", invalid="ignore")
 def with_bias(facts: Facts, projection: AffineMap, bias: ir.Value, beta: float = 1) -> AffineMap:
-    weight, width = read_weight(facts, bias, "bias"), projection.matrix.width
+    weight, width = read_weight(facts, bias, "bias"), projection.matrix.N
     lifts_rank = len(weight.shape) > _least_rank(facts, projection)
     if lifts_rank or math.prod(weight.shape[:-1]) != 1 or weight.size not in (1, width):
         raise Refused(Code.SHAPE, f"the bias '{bias.name}' is not one value for each column")
@@ -133,7 +133,7 @@ def _quietly(facts: Facts, value: ir.Value) -> AffineMap | None:
 def projected_width(facts: Facts, value: ir.Value) -> int | None:
     """The last dimension of a projection, which is known even where its rank is not."""
     projection = _quietly(facts, value)
-    return projection.matrix.width if projection else None
+    return projection.matrix.N if projection else None
 
 
 def least_rank(facts: Facts, value: ir.Value) -> int:

@@ -45,11 +45,11 @@ class Codes(Matrix):
 
     @property
     def blocks(self) -> int:
-        return -(-self.depth // self.block_size) if self.block_size else 1
+        return -(-self.K // self.block_size) if self.block_size else 1
 
     @property
-    def padded_depth(self) -> int:
-        return round_up(self.depth, self.block_size or GROUP)
+    def padded_K(self) -> int:
+        return round_up(self.K, self.block_size or GROUP)
 
     @property
     def zero_point_bytes(self) -> int:
@@ -77,7 +77,7 @@ class Codes(Matrix):
         return f"{self.bits}-bit, {float_types} scales"
 
     def pack(self, dtype: ir.DataType) -> dict[str, ir.TensorProtocol]:
-        steps = (self.padded_depth // K_STEP, self.bits // 4)
+        steps = (self.padded_K // K_STEP, self.bits // 4)
         parts = {
             "weights": self._panels(self._words, BYTE, steps, _WORD),
             "scales": self._panels(self._block_scales, dtype, [self.blocks]),
@@ -88,8 +88,8 @@ class Codes(Matrix):
 
     def _words(self) -> Array:
         """Eight depths of 8 bits are two words, the even depths and the odd, as nibbles unpack."""
-        by_step = self._code_bytes().reshape(self.stored_width, -1, _WORD, self.bits // 4)
-        return by_step.transpose(1, 3, 0, 2).reshape(-1, self.stored_width, _WORD)
+        by_step = self._code_bytes().reshape(self.stored_N, -1, _WORD, self.bits // 4)
+        return by_step.transpose(1, 3, 0, 2).reshape(-1, self.stored_N, _WORD)
 
 
 def by_columns(op: Body, parts: Sequence[ir.Value]) -> list[ir.Value]:

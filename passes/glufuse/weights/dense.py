@@ -49,7 +49,7 @@ class Dense(Matrix):
 
     @property
     def is_padded(self) -> bool:
-        return super().is_padded or self.depth % K_STEP != 0
+        return super().is_padded or self.K % K_STEP != 0
 
     def repeats(self, other: Matrix) -> bool:
         """Exporters fold the Transpose between an embedding and its head into a second tensor."""
@@ -71,8 +71,8 @@ class Dense(Matrix):
         return float_types
 
     def pack(self, dtype: ir.DataType) -> dict[str, ir.TensorProtocol]:
-        depth = round_up(self.depth, K_STEP)
-        is_whole = self.columns == range(self.stored_width)
+        depth = round_up(self.K, K_STEP)
+        is_whole = self.columns == range(self.stored_N)
         strips = map(_of_weight, self.weight.strips()) if is_whole else [self]
         parts = [strip._panels(strip.weight.read, dtype, [depth]) for strip in strips]
         return {"weights": stacked(parts)}

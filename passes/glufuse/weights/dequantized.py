@@ -63,7 +63,7 @@ class Dequantized(Codes):
         return {"accuracy_level": self.accuracy_level, "block_size": self.block_size}
 
     def attributes(self, index: int) -> Mapping[str, int | Array]:
-        blocks = [self.blocks, self.width]
+        blocks = [self.blocks, self.N]
         return {
             **super().attributes(index),
             f"axis_{index}": 0 if self.block_size else 1,
@@ -75,7 +75,7 @@ class Dequantized(Codes):
     def _bytes(self, integers: Array, count: int) -> Array:
         """[n, column] as [column, byte], padded to `count` integers."""
         flip = 1 << (self.bits - 1) if self.codes.dtype in _SIGNED else 0
-        padded = np.zeros((count, self.stored_width), np.uint8)
+        padded = np.zeros((count, self.stored_N), np.uint8)
         padded[: len(integers)] = integers.view(np.uint8)
         padded &= (1 << self.bits) - 1
         padded ^= flip
@@ -83,10 +83,10 @@ class Dequantized(Codes):
 
     def _for_each_block(self, weight: Weight) -> Array:
         values = weight.read().reshape(self.blocks, -1)
-        return np.broadcast_to(values, (self.blocks, self.stored_width))
+        return np.broadcast_to(values, (self.blocks, self.stored_N))
 
     def _code_bytes(self) -> Array:
-        return self._bytes(self.codes.read(), self.padded_depth)
+        return self._bytes(self.codes.read(), self.padded_K)
 
     def _block_scales(self) -> Array:
         return self._for_each_block(self.scales)

@@ -44,7 +44,7 @@ class Int16(Matrix):
     @classmethod
     def of(cls, dense: Matrix) -> Int16:
         assert isinstance(dense, Dense)
-        return cls(dense.depth, dense.stored_width, dense.columns, dense)
+        return cls(dense.K, dense.stored_N, dense.columns, dense)
 
     @property
     def original(self) -> Matrix:
@@ -67,7 +67,7 @@ class Int16(Matrix):
 
     def _chunks(self) -> Iterator[Array]:
         matrix = self.dense.weight.read()
-        for start in range(0, self.depth, CHUNK):
+        for start in range(0, self.K, CHUNK):
             yield matrix[start : start + CHUNK].astype(np.float32, copy=False)
 
     @functools.cached_property
@@ -107,14 +107,14 @@ class Int16(Matrix):
         return float(np.median(sizes)) if sizes.size else np.inf
 
     def pack(self, dtype: ir.DataType) -> dict[str, ir.TensorProtocol]:
-        pairs = round_up(self.depth, 2 * K_STEP) // 2
+        pairs = round_up(self.K, 2 * K_STEP) // 2
         return {
             "weights": self._panels(self._pairs, ir.DataType.INT16, [pairs], 2),
-            "scales": self._panels(lambda: self._scales, ops.FLOAT32, [-(-self.depth // CHUNK)]),
+            "scales": self._panels(lambda: self._scales, ops.FLOAT32, [-(-self.K // CHUNK)]),
         }
 
     def _pairs(self) -> Array:
-        pairs = np.zeros((-(-self.depth // 2), self.stored_width, 2), np.int16)
+        pairs = np.zeros((-(-self.K // 2), self.stored_N, 2), np.int16)
         for index, (chunk, scales) in enumerate(zip(self._chunks(), self._scales, strict=True)):
             for parity in (0, 1):
                 codes = chunk[parity::2] / scales

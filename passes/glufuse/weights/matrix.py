@@ -49,12 +49,12 @@ class Matrix(ABC):
     # The time of our product over ONNX Runtime's in float32, for many rows and cached weights.
     COST: ClassVar[float]
 
-    depth: int
-    stored_width: int
+    K: int
+    stored_N: int
     columns: range
 
     @property
-    def width(self) -> int:
+    def N(self) -> int:
         return len(self.columns)
 
     @classmethod
@@ -103,7 +103,7 @@ class Matrix(ABC):
     @property
     def is_padded(self) -> bool:
         """Whether packing adds rows or columns of zeros, which a fallback has to cut off."""
-        return self.width % PANEL != 0
+        return self.N % PANEL != 0
 
     @property
     def format(self) -> object:
@@ -136,7 +136,7 @@ class Matrix(ABC):
 
         It is packed anew whenever it is read, so that memory holds one matrix at a time.
         """
-        shape = [-(-self.width // PANEL), *depth, PANEL, *element]
+        shape = [-(-self.N // PANEL), *depth, PANEL, *element]
         chosen = slice(self.columns.start, self.columns.stop, self.columns.step)
 
         def build() -> ir.TensorProtocol:

@@ -78,7 +78,7 @@ class NBits(Codes):
 
     def _by_depth(self, weight: Weight) -> Array:
         """MatMulNBits keeps each column's weights, scales and zero points together."""
-        return weight.read().reshape(self.stored_width, -1).T
+        return weight.read().reshape(self.stored_N, -1).T
 
     def _code_bytes(self) -> Array:
         return self._by_depth(self.codes).T

@@ -45,4 +45,4 @@ def _read_einsum(facts: Facts, node: ir.Node, read: Reader) -> Product | None:
         return None
     matrix = read(facts, operands(node, 2)[1], first == width)
     # Unlike MatMul, Einsum broadcasts the dimension that it sums over.
-    return Product(matrix) if sizes[-1] == matrix.depth else None
+    return Product(matrix) if sizes[-1] == matrix.K else None

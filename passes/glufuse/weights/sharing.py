@@ -21,7 +21,7 @@ def held_twice(facts: Facts, matrices: Iterable[Matrix], inside: set[ir.Node]) -
             packings[weight.source].add(matrix)
     twice = set()
     for source, packed in packings.items():
-        share = sum(matrix.width / matrix.stored_width for matrix in packed)
+        share = sum(matrix.N / matrix.stored_N for matrix in packed)
         if share > 1 or _is_read_elsewhere(facts, source, inside):
             twice.add(source)
     return twice

@@ -1,4 +1,4 @@
-"""Attention and CachedAttention against float64, on every instruction set."""
+"""Attention, with and without a cache, against float64, on every instruction set."""
 
 import numpy as np
 import onnx

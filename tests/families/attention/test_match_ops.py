@@ -18,7 +18,7 @@ QUERIES, PAST = 20, 70
 
 def assert_fuses(model, feeds, folder, op, tolerance=1e-5):
     fused, report = models.fuse(model, everywhere=False)
-    assert ([site.op for site in report.sites], report.warnings) == ([op], [])
+    assert (models.fused_types(fused), report.warnings) == ([op], [])
     models.assert_same_results(model, fused, feeds, tolerance)
     restored = models.restored(fused, folder)
     models.assert_close(models.run(restored, feeds), models.run(model, feeds), tolerance)

@@ -46,7 +46,7 @@ def test_exports(path, tmp_path):
     assert (report.counts["Attention"], report.warnings) == (1, [])
     node = next(node for node in models.fused_nodes(fused) if "Attention" in node.op_type)
     has_cache = len(original.graph.output) > 1
-    assert node.op_type == ("CachedAttention" if has_cache else "Attention")
+    assert models.attributes(node)["has_cache"] == has_cache
     assert list(node.output[1:]) == [output.name for output in original.graph.output[1:]]
     settings = models.attributes(node)
     assert settings["value_axes"] == [0, 2, 1, 3]
@@ -71,7 +71,7 @@ def test_exports(path, tmp_path):
 def test_kernel_fallback_and_restore(settings, dtype, tmp_path):
     description = Spelled(**settings, dtype=dtype)
     fused, feeds = attention.fused(description), description.feeds(5, 70)
-    assert set(models.op_types(fused)) <= {models.fused_nodes(fused)[0].op_type, "Cast", "Sum"}
+    assert set(models.op_types(fused)) <= {*models.fused_types(fused), "Cast", "Sum"}
     if "keep" in feeds:
         feeds["keep"][:, :, 1] = False
     tolerance = max(models.TOLERANCE[dtype], 1e-3 * ("fill" in settings))
@@ -247,9 +247,11 @@ def test_repeated_heads_of_no_keys(tmp_path):
     assert_same_everywhere(original, fused, description.feeds(3, 0), tmp_path)
 
 
-def test_a_softmax_before_a_projection_is_not_reported():
+def test_a_softmax_before_a_projection_is_only_listed():
     model = core(after="y = MatMul(p, w)", constants={"w": np.ones((3, 8), np.float32)})
-    assert not models.fuse(model, skip=["Linear"])[1].left_alone
+    report = models.fuse(model)[1]
+    assert report.counts == {"Linear": 1}
+    assert [(near.kind, near.code) for near in report.left_alone] == [("Attention", "variant")]
 
 
 def test_options():

@@ -10,9 +10,8 @@ from support import models
 from support.breaks import after, fields
 
 from glufuse import tiling
-from glufuse.families.activation import match
+from glufuse.families.activation import match, table
 from glufuse.families.convolution import conv, match_conv, pieces, windows
-from glufuse.report.text import table
 
 RANDOM = np.random.default_rng(0)
 SHAPES = {"w": (16, 16, 1, 1), "w3": (16, 16, 3, 3), "wide": (16, 32, 1, 1), "half": (16, 8, 3, 3)}
@@ -272,7 +271,9 @@ def test_winograd_needs_room():
 
 BREAKS = {
     "the pads": after(windows, "_read_window", fields(pads=(0, 2, 2, 0))),
-    "the activation": after(match, "_make_site", fields(function=table.TANH_GELU, parameters={})),
+    "the activation": after(
+        conv, "epilogue_attributes", lambda stated: {**stated, "activation": "TanhGELU"}
+    ),
     "the bias": after(windows, "read_convolution", fields(bias=np.zeros(16))),
     "the order of the pieces": after(match_conv, "pieces_of", lambda found: found[::-1]),
     "the rounding of a Resize": lambda patch: patch.setattr(

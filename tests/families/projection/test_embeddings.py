@@ -18,7 +18,7 @@ def stored_bytes(model):
 
 
 def fused_ops(model):
-    return [node.op_type for node in models.fused_nodes(model)]
+    return models.fused_types(model)
 
 
 @pytest.mark.parametrize("exact_in", ["bfloat16", "float32"])

@@ -17,7 +17,7 @@ SIZES = [(1, 1), (31, 7), (32, 8), (33, 17), (70, 127), (64, 128), (65, 129), (9
 def lookup_of(original, op):
     model = models.fuse(original)[0]
     (node,) = (node for node in models.fused_nodes(model) if "Embedding" in node.op_type)
-    assert node.op_type.removesuffix("Half") == op
+    assert models.label(node, model).removesuffix("Half") == op
     del model.graph.node[:]
     model.graph.node.append(node)
     return model

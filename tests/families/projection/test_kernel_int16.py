@@ -15,7 +15,7 @@ from support.edges import BUDGETS, ROWS, SIZES
 def fused(weights, **options):
     model = models.fuse(weights.model(), precision="int16", **options)[0]
     (node,) = model.graph.node
-    assert node.op_type.endswith("I16")
+    assert models.attributes(node)["format"] == b"I16"
     return model
 
 
@@ -99,7 +99,7 @@ def test_zero_and_one_outlier_rows_keep_their_accuracy(integer_kernel):
     assert row_errors(actual[1:], *layer.exact(x[1:])).max() < 3e-4
 
 
-@pytest.mark.parametrize("weights", [Layer(140, (70,), "ReGLU"), Layer(140, (70,), "ReGLU", 9)])
+@pytest.mark.parametrize("weights", [Layer(140, (70,), "ReLU"), Layer(140, (70,), "ReLU", 9)])
 def test_infinity_and_nan_never_become_finite(integer_kernel, weights):
     (x,) = weights.operands(14)
     x[3, 5], x[9, 0], x[10, 139], x[13] = np.nan, np.inf, -np.inf, np.inf

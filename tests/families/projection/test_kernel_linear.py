@@ -33,10 +33,10 @@ def test_odd_sizes(kernel, layer, rows, budget):
 
 
 LAYERS = {
-    "small": Layer(9, (33,), "GeGLU", norm="op", residual=True, biased=True),
+    "small": Layer(9, (33,), "GELU", norm="op", residual=True, biased=True),
     "three": Layer(136, (330, 31, 170), norm="op", biased=True),
-    "small MLP": Layer(9, (33,), "ReGLU", 7, residual=True, biased=True),
-    "MLP": Layer(40, (1100,), "SwiGLU", 33, residual=True, exact_in=("float32", "bfloat16")),
+    "small MLP": Layer(9, (33,), "ReLU", 7, residual=True, biased=True),
+    "MLP": Layer(40, (1100,), "Swish", 33, residual=True, exact_in=("float32", "bfloat16")),
 }
 
 

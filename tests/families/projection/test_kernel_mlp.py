@@ -12,7 +12,7 @@ from support.models import error
 
 def fused(block, **options):
     model = models.fuse(block.model(), **options)[0]
-    assert [node.op_type[:8] for node in models.fused_nodes(model)] == ["GatedMLP"]
+    assert [name[:8] for name in models.fused_types(model)] == ["GatedMLP"]
     return model
 
 

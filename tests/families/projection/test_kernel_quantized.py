@@ -17,7 +17,7 @@ WIDE = SIZES.filter(lambda size: size > 8)
 def fused(weights, **options):
     model = models.fuse(weights.model(), **options)[0]
     (node,) = models.fused_nodes(model)
-    assert "Q" in node.op_type
+    assert b"Q" in models.attributes(node)["format"]
     assert not {"MatMul", "MatMulNBits", "DequantizeLinear"} & set(models.op_types(model))
     return model
 

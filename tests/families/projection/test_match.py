@@ -20,7 +20,14 @@ CONSTANTS |= {
     "three": 3.0,
     "epsilon": 1e-5,
 }
-CONSTANTS |= {"last": [-1], "first": [0], "cube": [1, 3, 10], "flat": [3, 10]}
+CONSTANTS |= {
+    "low": -0.5,
+    "high": 1.5,
+    "last": [-1],
+    "first": [0],
+    "cube": [1, 3, 10],
+    "flat": [3, 10],
+}
 
 
 def layer_model(body, outputs="T[3,10] y", inputs=""):
@@ -96,7 +103,7 @@ def test_what_is_no_epilogue_stays_outside(body, outputs, rest, tmp_path):
         ("n = Neg(w) y = MatMul(x, n)", "T[3,10] y", "not_constant"),
         ("y = MatMul(square, w)", "T[6,10] y", "no_gain"),
         ("y = MatMul(x, w)", "T[3,10] y", "no_gain"),
-        ('y = Einsum<equation="bk,kh->hb">(x, w)', "T[10,3] y", None),
+        ('y = Einsum<equation="bk,kh->hb">(x, w)', "T[10,3] y", "variant"),
         ("n = Transpose(r) y = MatMul(n, x)", "T[10,6] y", None),
     ],
 )
@@ -146,7 +153,7 @@ def test_an_mlp_whose_hidden_layer_is_reshaped_and_measured(tmp_path):
     body = "p = Gemm(x, w, bias) a = Reshape(p, cube) h = Relu(a) s = Shape(h)"
     original = layer_model(body + " k = Reshape(h, flat) y = Gemm(k, wt)", "T[3,6] y, int64[3] s")
     model = models.fuse(original)[0]
-    assert [node.op_type for node in models.fused_nodes(model)] == ["MLP"]
+    assert models.fused_types(model) == ["MLP"]
     models.assert_same_results(original, model)
 
 
@@ -201,7 +208,7 @@ def test_an_adapter_inside_a_gated_mlp_leaves_its_parts_fused():
 def test_sixteen_bit_models(dtype):
     layer = Layer(widths=(40, 7), biased=True, dtype=dtype)
     model = models.fuse(layer.model())[0]
-    assert [node.op_type[:7] for node in models.fused_nodes(model)] == ["Linear2"]
+    assert [name[:7] for name in models.fused_types(model)] == ["Linear2"]
     (x,) = layer.operands(5)
     expected = [result.astype(dtype) for result in layer.exact(x)]
     for plugin in (True, False):
@@ -229,14 +236,14 @@ def test_weights_that_cannot_be_rounded_stay_wide_with_a_note():
         (Layer(576, (576,), residual=True), None),
         (Layer(576, (576, 192, 192)), None),
         (Layer(768, (2304,)), None),
-        (Layer(384, (1536,), "GeGLU", 384), None),
+        (Layer(384, (1536,), "GELU", 384), None),
         (Layer(64, (64,), block_size=32, level=4), None),
         (Layer(384, (384,)), "nothing around it"),
         (Layer(2000, (5,), biased=True), "too narrow"),
         (Layer(2000, (5,), block_size=32, level=4), "too narrow"),
         (Layer(15, (64,), block_size=32, level=4), "too shallow"),
-        (Layer(5000, (96,), "GeGLU", 96), "among threads"),
-        (Layer(4, (4096,), "GeGLU", biased=True), "too shallow"),
+        (Layer(5000, (96,), "GELU", 96), "among threads"),
+        (Layer(4, (4096,), "GELU", biased=True), "too shallow"),
     ],
 )
 def test_by_default_only_where_it_pays(layer, reason):

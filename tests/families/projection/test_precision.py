@@ -23,14 +23,14 @@ def weight_bytes(model):
 
 
 def test_it_is_never_on_by_default():
-    report = models.fuse(Block(SIZES).model())[1]
-    assert ([site.op for site in report.sites], report.precision) == (["GatedMLP"], None)
+    model, report = models.fuse(Block(SIZES).model())
+    assert (models.fused_types(model), report.precision) == (["GatedMLP"], None)
 
 
 def test_it_halves_the_weights_and_states_the_error():
     block = Block(SIZES)
     model, report = lowered(block.model(), everywhere=False)
-    assert [(site.op, site.weights) for site in report.sites] == [("GatedMLPI16", "int16, rounded")]
+    assert [(site.op, site.weights) for site in report.sites] == [("MLP_1", "int16, rounded")]
     assert weight_bytes(model) < 0.51 * weight_bytes(block.model())
     x = block.rows(27)
     error = models.error(*models.run(model, {"x": x}, plugin=True), block.exact(x))
@@ -56,7 +56,7 @@ def test_the_fallback_and_restore_use_the_rounded_weights_in_float(opset, tmp_pa
 def test_16_bit_models(dtype):
     block = Block(dtype=dtype)
     model, x = lowered(block.model())[0], block.rows(5)
-    assert [node.op_type for node in models.fused_nodes(model)] == ["GatedMLPI16"]
+    assert models.fused_types(model) == ["GatedMLPI16"]
     for plugin in (False, True):
         (actual,) = models.run(model, {"x": x}, plugin=plugin)
         assert models.error(actual, block.exact(x)) < models.TOLERANCE[dtype]
@@ -123,8 +123,8 @@ def test_a_site_whose_measured_error_is_large_stays_in_float():
 
 def test_results_near_the_bend_of_a_relu_pass_the_check():
     for seed in range(4):
-        report = lowered(Layer(32, (16384,), "ReGLU", seed=seed).model())[1]
-        assert ([site.op for site in report.sites], report.warnings) == (["LinearI16"], [])
+        model, report = lowered(Layer(32, (16384,), "ReLU", seed=seed).model())
+        assert (models.fused_types(model), report.warnings) == (["LinearI16"], [])
 
 
 def test_a_model_that_is_already_fused_gets_a_warning(tmp_path):

@@ -164,8 +164,8 @@ def test_onnx_runtimes_own_quantizer(tmp_path):
     )
     quantizer.process()
     onnx.save(quantizer.model.model, tmp_path / "in.onnx")
-    report = glufuse.optimize(tmp_path / "in.onnx", tmp_path / "out.onnx")
-    assert [site.op for site in report.sites] == ["GatedMLPDQ"]
+    glufuse.optimize(tmp_path / "in.onnx", tmp_path / "out.onnx")
+    assert models.fused_types(onnx.load(tmp_path / "out.onnx")) == ["GatedMLPDQ"]
     (pair,) = pairs.find_pairs(tmp_path / "in.onnx", tmp_path / "out.onnx", None, {}, 0)
     (output,) = verify.verify(pair, None, None, silent).outputs
     assert output.passed

@@ -74,10 +74,10 @@ def test_a_table_and_its_head(form, dtype, tmp_path):
 @pytest.mark.parametrize(
     "layer",
     [
-        Layer(DEPTH, (WIDTH,), "GeGLU", norm="formula", residual=True, biased=True),
+        Layer(DEPTH, (WIDTH,), "GELU", norm="formula", residual=True, biased=True),
         Layer(WIDTH, (WIDTH,), norm="op", biased=True),
         Layer(DEPTH, (WIDTH, 70, 8), biased=True),
-        Layer(DEPTH, (WIDTH,), "ReGLU", down=2 * STRIP),
+        Layer(DEPTH, (WIDTH,), "ReLU", down=2 * STRIP),
     ],
     ids=["epilogues", "square", "three", "MLP"],
 )
@@ -90,7 +90,7 @@ def test_projections(layer, tmp_path):
 @pytest.mark.parametrize(
     "model",
     [
-        Layer(DEPTH, (WIDTH,), "GeGLU", norm="formula", residual=True, biased=True).model(),
+        Layer(DEPTH, (WIDTH,), "GELU", norm="formula", residual=True, biased=True).model(),
         embedding_model("alone", WIDTH, DEPTH),
     ],
     ids=["epilogues", "embedding"],
@@ -139,8 +139,8 @@ def reverse_the_panels(monkeypatch):
     "break_it",
     [
         after(site, "matrix_attributes", lambda made: made | {"N_0": WIDTH - 1}),
-        after(weights.Weight, "strips", lambda strips: strips[:-1] or strips),
-        after(weights.Weight, "strips", lambda strips: [*strips[1::-1], *strips[2:]]),
+        after(stored_weights.Weight, "strips", lambda strips: strips[:-1] or strips),
+        after(stored_weights.Weight, "strips", lambda strips: [*strips[1::-1], *strips[2:]]),
         after(Store, "vector", lambda vector: ir.tensor(np.roll(vector.numpy(), STRIP))),
         after(Store, "vector", lengthen_a_bias),
         reverse_the_panels,
@@ -156,7 +156,9 @@ def test_the_check_finds_what_only_the_whole_gets_wrong(break_it, tmp_path, monk
 
 @pytest.mark.usefixtures("narrow_strips")
 def test_the_check_finds_a_tables_swapped_strips(tmp_path, monkeypatch):
-    after(weights.Weight, "strips", lambda strips: [*strips[1::-1], *strips[2:]])(monkeypatch)
+    after(stored_weights.Weight, "strips", lambda strips: [*strips[1::-1], *strips[2:]])(
+        monkeypatch
+    )
     _, report = from_a_file(embedding_model("alone", WIDTH, DEPTH), tmp_path)
     assert not report.sites
     assert "differs from the exact result" in report.warnings[0]
@@ -186,7 +188,7 @@ def test_a_table_that_differs_only_in_its_last_strip_is_not_tied(tmp_path):
     changed = np.zeros((DEPTH, WIDTH))
     changed[-1, -1] = 1
     model, _ = as_from_memory(embedding_model("copied", WIDTH, DEPTH, changed=changed), tmp_path)
-    assert models.fused_nodes(model)[0].op_type == "Embedding"
+    assert models.fused_types(model)[0] == "Embedding"
 
 
 @pytest.mark.usefixtures("narrow_strips")
@@ -214,5 +216,6 @@ def test_memory_never_holds_a_whole_head(form, tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert {site.op for site in report.sites} == {"TiedEmbedding", "Linear"}
+    assert {site.op for site in report.sites} == {"Embedding_1", "Linear_1"}
+    assert report.weight_bytes_after < 0.6 * report.weight_bytes_before
     assert peak < count * depth * 4 / 2

@@ -22,7 +22,7 @@ from glufuse.graph.shapes.known import Array, Sizes
 from glufuse.weights.store import Store
 
 HEAD_ROLES, PAST_ROLES = ("query", "key", "value"), ("past_key", "past_value")
-POOL = Pool(KIND, 16)
+POOL = Pool(KIND, 8)
 # These stand for absent masks, so that the other inputs keep their places.
 _NO_MASKS = {"bias": number(0), "keep": np.array(True), "mask": number(0)}
 

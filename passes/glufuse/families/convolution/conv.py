@@ -35,7 +35,7 @@ from glufuse.weights.store import Store
 from glufuse.weights.stored import Weight
 from glufuse.workspace.plan import Plan
 
-POOL = Pool("Convolution", 48)
+POOL = Pool("Convolution", 32)
 MAX_PIECES = 8
 # With fewer channels on either side, Winograd's transforms cost more than they save.
 _MIN_WINOGRAD_CHANNELS = 8

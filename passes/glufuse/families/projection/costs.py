@@ -41,29 +41,29 @@ def why_slower(
     model_weights: int,
 ) -> str | None:
     """`passed_columns` sums the elementwise passes that `other_nodes` make over each row."""
-    first, weights = matrices[0], sum(matrix.depth * matrix.width for matrix in matrices)
+    first, weights = matrices[0], sum(matrix.K * matrix.N for matrix in matrices)
     if first.row_group:
-        deciding = matrices[:1] if first.depth >= _DEEP else matrices
-        if all(matrix.width < _STOCK_PANEL for matrix in deciding):
+        deciding = matrices[:1] if first.K >= _DEEP else matrices
+        if all(matrix.N < _STOCK_PANEL for matrix in deciding):
             return "its output is too narrow to get faster"
-        is_shallow = len(matrices) == 1 and first.depth < _SHALLOW
+        is_shallow = len(matrices) == 1 and first.K < _SHALLOW
         return "it is too shallow to get faster" if is_shallow else None
     if first.IS_APPROXIMATE and weights < _TINY:
         return "it is too small to gain from 16-bit integers"
     is_large = weights >= _LARGE
     if not is_large and len(matrices) == 1 and not other_nodes and first.COST >= 1:
         return "it is a small product with nothing around it to take in"
-    if first.width < _FEW_PANELS * PANEL and first.depth * first.width >= _THREADED:
+    if first.N < _FEW_PANELS * PANEL and first.K * first.N >= _THREADED:
         return "its output is too narrow to be shared among threads"
     stock = columns = 0.0
-    ours: float = _COPIED * first.depth if first.depth % K_STEP else 0
+    ours: float = _COPIED * first.K if first.K % K_STEP else 0
     for matrix in matrices:
-        width = round_up(matrix.width, PANEL)
+        width = round_up(matrix.N, PANEL)
         cost = min(matrix.COST, 1) if is_large else matrix.COST
-        ours += _ROUNDED * round_up(matrix.depth, CHUNK) * matrix.IS_APPROXIMATE
-        ours += width * round_up(matrix.depth, K_STEP) * cost
-        ours += _PARTIAL_PANEL * (width != matrix.width)
-        stock += round_up(matrix.width, _STOCK_PANEL) * matrix.depth
+        ours += _ROUNDED * round_up(matrix.K, CHUNK) * matrix.IS_APPROXIMATE
+        ours += width * round_up(matrix.K, K_STEP) * cost
+        ours += _PARTIAL_PANEL * (width != matrix.N)
+        stock += round_up(matrix.N, _STOCK_PANEL) * matrix.K
         columns += width
     # Our node takes as long to start as two of ONNX Runtime's.
     starts = _NODE * (len(matrices) + other_nodes - 2)

@@ -23,7 +23,7 @@ from glufuse.weights.matrix import Matrix
 from glufuse.weights.store import Packed, Store
 from glufuse.workspace.plan import Plan
 
-POOL = Pool("Embedding", 8)
+POOL = Pool("Embedding", 4)
 # The value of the attribute `format` for a table that is not a packed matrix.
 TABLE_FORMAT = "table"
 
@@ -92,9 +92,9 @@ class Embedding(Site):
         return [op.Sum(rows)]
 
     def why_unprofitable(self, facts: Facts) -> str | None:
-        if self.is_tied and self.matrix.width < _MIN_TIED_ENTRIES:
+        if self.is_tied and self.matrix.N < _MIN_TIED_ENTRIES:
             return "its table is too small for the head's gain to pay for a slower lookup"
-        if not self.is_tied and self.matrix.depth < _MIN_DEPTH:
+        if not self.is_tied and self.matrix.K < _MIN_DEPTH:
             return "its entries are too short to be widened as fast as they are copied"
         return None
 
@@ -109,7 +109,7 @@ class Embedding(Site):
         return short_shape(facts, self.indices, -1, _SAMPLED_INDICES) or (_SAMPLED_INDICES,)
 
     def draw(self, random: np.random.Generator, shape: Shape) -> Iterator[dict[ir.Value, Array]]:
-        count = self.matrix.width
+        count = self.matrix.N
         indices = random.integers(-count, count, shape, self.index_type.numpy())
         indices.flat[:2] = -count, count - 1
         yield {self.indices: indices}

@@ -18,7 +18,7 @@ from glufuse.graph.facts import Facts
 from glufuse.workspace.plan import Plan
 
 KIND = "Linear"
-POOL = Pool(KIND, 32)
+POOL = Pool(KIND, 24)
 MAX_PROJECTIONS = 3
 
 
@@ -33,8 +33,8 @@ class Linear(ProjectionSite):
         return POOL
 
     def plan(self, facts: Facts, options: Options) -> Plan:
-        first, width = self.matrices[0], sum(matrix.width for matrix in self.matrices)
-        shape = [self._rows(facts, options), first.depth, width]
+        first, width = self.matrices[0], sum(matrix.N for matrix in self.matrices)
+        shape = [self._rows(facts, options), first.K, width]
         return self._plan_products(shape, options)
 
     def body(self, op: Body, inputs: Inputs) -> Sequence[ir.Value]:

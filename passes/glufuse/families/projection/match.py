@@ -112,7 +112,7 @@ class ProjectionMatcher:
             grown = self._with_residual(self._with_activation(site, activations.get(site.output)))
             if grown is site:
                 (projection,) = site.projections
-                bare[node.graph, site.x, projection.matrix.depth, projection.matrix.format].append(
+                bare[node.graph, site.x, projection.matrix.K, projection.matrix.format].append(
                     projection
                 )
             else:
@@ -173,7 +173,7 @@ class ProjectionMatcher:
     def _with_normalization(self, site: _Kind) -> _Kind:
         found = None
         if site.dtype == ops.FLOAT32:
-            found = match_norm.ending_in(self._facts, site.x, site.matrices[0].depth)
+            found = match_norm.ending_in(self._facts, site.x, site.matrices[0].K)
         if found is None:
             return site
         nodes = self._facts.between([found.input], found.output)

@@ -44,8 +44,8 @@ def grow(facts: Facts, activation: ActivationSite, claimed: Container[ir.Node]) 
     if not ups:
         return None
     down = _down(facts, activation.result, claimed, reshape is not None)
-    sizes = {(up.matrix.depth, up.matrix.width) for up in ups}
-    if len(sizes) > 1 or down.matrix.depth != ups[0].matrix.width:
+    sizes = {(up.matrix.K, up.matrix.N) for up in ups}
+    if len(sizes) > 1 or down.matrix.K != ups[0].matrix.N:
         raise Refused(Code.SHAPE, "the sizes of its projections do not fit together")
     if reshape and any(len(facts.shape(p.output) or ()) != 2 for p in (*ups, down)):
         raise Refused(Code.INCOMPLETE, "its hidden layer is reshaped")

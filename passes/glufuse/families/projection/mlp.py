@@ -18,7 +18,7 @@ from glufuse.weights.store import Store
 from glufuse.workspace.plan import Plan
 
 KIND = "MLP"
-POOL = Pool(KIND, 16)
+POOL = Pool(KIND, 12)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,7 +51,7 @@ class Mlp(ProjectionSite):
     def measure(self, op: Body, value: ir.Value) -> ir.Value:
         if self.reshape is None or value in super().measured:
             return super().measure(op, value)
-        rows, hidden = op.entry(op.Shape(self.x), 0), op.integers([self.matrices[0].width])
+        rows, hidden = op.entry(op.Shape(self.x), 0), op.integers([self.matrices[0].N])
         byte = ir.tensor(np.zeros(1, np.uint8))
         empty = op.ConstantOfShape(op.Concat(rows, hidden, axis=0), value=byte)
         return op.Shape(op.Reshape(empty, self.reshape.inputs[1], **self.reshape.attributes))
@@ -64,7 +64,7 @@ class Mlp(ProjectionSite):
 
     def plan(self, facts: Facts, options: Options) -> Plan:
         up, *_, down = self.matrices
-        shape = [self._rows(facts, options), up.depth, up.width, down.width]
+        shape = [self._rows(facts, options), up.K, up.N, down.N]
         return self._plan_products(shape, options)
 
     def body(self, op: Body, inputs: Inputs) -> Sequence[ir.Value]:

@@ -125,15 +125,15 @@ class ProjectionSite(Site):
     def why_unprofitable(self, facts: Facts) -> str | None:
         widths = []  # of each elementwise node that ONNX Runtime would run
         for projection in self.projections:
-            widths += [projection.matrix.width] * (projection.bias is not None)
-        first, last = self.matrices[0].width, self.matrices[-1].width
+            widths += [projection.matrix.N] * (projection.bias is not None)
+        first, last = self.matrices[0].N, self.matrices[-1].N
         widths += [last] * (self.residual is not None)
         columns = 0
         if self.activation:
             widths += [first] * (1 + self.activation.has_value)
             columns += 0 if self.activation.function.is_cheap else first
         # Each projection of a group would read the input anew.
-        columns += sum(matrix.width for matrix in self.matrices) * (not self.has_epilogue)
+        columns += sum(matrix.N for matrix in self.matrices) * (not self.has_epilogue)
         sizes = facts.shape(self.x)
         rows = None if sizes is None else product(sizes[:-1])
         nodes = len(widths) + (self.normalization is not None)
@@ -181,22 +181,22 @@ class ProjectionSite(Site):
     def sample_shape(self, facts: Facts) -> Shape:
         sizes = facts.shape(self.x)
         rank = 2 if sizes is None else len(sizes)
-        return (*[1] * (rank - 2), len(_ROW_SCALES), self.matrices[0].depth)[-rank:]
+        return (*[1] * (rank - 2), len(_ROW_SCALES), self.matrices[0].K)[-rank:]
 
     def draw(self, random: np.random.Generator, shape: Shape) -> Iterator[dict[ir.Value, Array]]:
         spread = _ROW_SCALES[:, None] if len(shape) > 1 else 1
         arrays = {self.x: spread * random.standard_normal(shape)}
         if self.residual and self.residual is not self.x:
             # Large enough to be missed, and too small to hide the product in its rounding.
-            values = random.standard_normal((*shape[:-1], self.matrices[-1].width))
+            values = random.standard_normal((*shape[:-1], self.matrices[-1].N))
             arrays[self.residual] = spread * values / 16
         yield arrays
 
 
 def matrix_attributes(matrix: Matrix, index: int) -> dict[str, Attribute]:
     """A kernel and MatMulNBits read integers; a function can only compute with a tensor."""
-    shape = np.array([matrix.depth, matrix.width], np.int64)
-    sizes = {f"K_{index}": matrix.depth, f"N_{index}": matrix.width}
+    shape = np.array([matrix.K, matrix.N], np.int64)
+    sizes = {f"K_{index}": matrix.K, f"N_{index}": matrix.N}
     return {**sizes, f"shape_{index}": shape, **matrix.attributes(index)}
 
 

@@ -77,6 +77,7 @@ def _stock_ops() -> dict[str, StockOp]:
         "MatMulNBitsQLoRA": _with_adapter,
         "MatMulNBitsQkv": _by_attributes("Nq", "Nkv", "Nkv"),
         "MatMulPacked": _by_result,
+        "SparseToDenseMatMul": weights_at(0, 1),
         "TransposeMatMul": weights_at(0, 1),
     }
     microsoft |= {name: StockOp(linear.KIND, count) for name, count in counts.items()}

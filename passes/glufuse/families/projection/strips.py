@@ -38,7 +38,7 @@ def in_strips(matrices: Sequence[Matrix], spec: NodeSpec, probe: Probe) -> list[
     if not stacks or len(matrices) > 1 or not _divides(matrices[0], probe):
         return []
     ((role, stack),) = stacks
-    depth, width, stated = matrices[0].depth, matrices[0].width, spec.attributes
+    depth, width, stated = matrices[0].K, matrices[0].N, spec.attributes
     if [stated["K_0"], stated["N_0"], *np.ravel(stated["shape_0"])] != [depth, width] * 2:
         return []
     if stated.get("biased_0") and spec.weights["bias_0"].shape.numpy() != (width,):
@@ -59,9 +59,9 @@ def in_strips(matrices: Sequence[Matrix], spec: NodeSpec, probe: Probe) -> list[
 
 def _divides(matrix: Matrix, probe: Probe) -> bool:
     """The columns' axis is known by its size."""
-    if matrix.depth == matrix.width or any(step.op in _CUTS for step in probe.steps):
+    if matrix.K == matrix.N or any(step.op in _CUTS for step in probe.steps):
         return False
-    sizes = sorted([matrix.depth, matrix.width])
+    sizes = sorted([matrix.K, matrix.N])
     return any(
         each.stored and has_strips(each.stored.tensor) and sorted(each.stored.shape) == sizes
         for each in probe.constants
