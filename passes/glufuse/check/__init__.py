@@ -1,4 +1,4 @@
-"""The check of each site before it is replaced."""
+"""Checks each site numerically before the pass replaces it."""
 
 from glufuse.check.checker import Checker, Verdict
 

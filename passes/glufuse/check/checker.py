@@ -1,7 +1,7 @@
-"""Judging a site: its kernel, its fallback and its original nodes, each against float64.
+"""Compares a site's kernel, its fallback and its original nodes with a float64 reference.
 
 All three run in float32 whatever the site's type, since 16-bit rounding would hide small mistakes
-and underflow would hide any. A 16-bit node then also runs as it is.
+and underflow would hide any. A 16-bit node is then also run in its own type.
 """
 
 from __future__ import annotations
@@ -31,39 +31,39 @@ from glufuse.graph import ops
 from glufuse.graph.facts import Facts
 from glufuse.graph.shapes.known import Array
 
-# An error ratio is a result's largest error over the rounding error that is estimated for it.
-# Where rounding errors line up, all float32 arithmetic has a ratio above 1. Ours may then be this
-# many times the original's, as long as the original's is at most _MAX_ERROR_RATIO.
-_TIMES_THE_ORIGINAL = 4
+# An error ratio is a result's largest error, as a multiple of the estimated rounding error. Where
+# rounding errors line up, any float32 arithmetic has a ratio above 1. The fused node's ratio may
+# then be this many times the original's, provided that the original's is at most _MAX_ERROR_RATIO.
+_MAX_TIMES_ORIGINAL = 4
 _MAX_ERROR_RATIO = 25
-_PIECE = 1 << 16
+_CHUNK_ELEMENTS = 1 << 16
 
 
 @dataclass(frozen=True)
 class Verdict:
-    fault: str | None = None
-    error: float = 0.0  # the kernel's largest, as a share of the largest result
-    rounding_error: float | None = None  # how far rounding moved the original's results
-    largest: float = 0.0  # of the results
+    fault: str | None = None  # why the site failed, or None if it passed
+    error: float = 0.0  # the kernel's largest error, relative to the largest result
+    rounding_error: float | None = None  # how far rounding the weights moved the results
+    largest: float = 0.0  # the largest magnitude among the results
 
 
 class _Failed(Exception):
-    """The message is the verdict's fault."""
+    """The site failed the check. The message becomes `Verdict.fault`."""
 
 
 class _Inconclusive(_Failed):
-    """The original gave nothing to judge by."""
+    """The original nodes gave no result that the fused node could be compared with."""
 
 
 class Checker:
     def __init__(self, facts: Facts, families: Families) -> None:
         self._facts, self._families, self._runners = facts, families, Runners(facts.model)
         self._verdicts: dict[object, Verdict] = {}
-        self._proved_forms: set[object] = set()
+        self._checked_signatures: set[object] = set()
 
     @property
     def count(self) -> int:
-        """How many distinct sites have passed."""
+        """The number of distinct sites that have passed."""
         return sum(verdict.fault is None for verdict in self._verdicts.values())
 
     def judge(self, replacement: Replacement) -> Verdict:
@@ -73,13 +73,14 @@ class Checker:
             site, spec, probe = replacement.site.shortened(replacement.spec, probe)
             replacement = dataclasses.replace(replacement, site=site, spec=spec)
             shape = replacement.site.sample_shape(self._facts)
-            form = _form(replacement, probe, shape)
-            identity = (form, *(constant.identity for constant in probe.constants))
+            signature = _signature(replacement, probe, shape)
+            identity = (signature, *(constant.identity for constant in probe.constants))
             if identity not in self._verdicts:
-                # A fallback only moves a site's weights, so it runs for one site of each form.
-                is_new = not replacement.spec.weights or form not in self._proved_forms
+                # A fallback only rearranges a site's weights, so it is run for just one site of
+                # each signature.
+                is_new = not replacement.spec.weights or signature not in self._checked_signatures
                 self._verdicts[identity] = self._try(replacement, probe, shape, is_new)
-                self._proved_forms.add(form)
+                self._checked_signatures.add(signature)
         except (GlufuseError, MemoryError, OSError):
             raise
         except _Failed as failure:
@@ -106,10 +107,14 @@ class Checker:
     def _try_strips(
         self, strips: list[tuple[Replacement, Probe]], shape: tuple[int, ...], with_fallback: bool
     ) -> list[Verdict]:
-        """A strip has no verdict if, for example, all of its results are masked."""
+        """Returns the verdicts of the conclusive strips.
+
+        A strip is inconclusive if, for example, all of its results are masked.
+        """
         verdicts = []
         for index, strip in enumerate(strips):
-            # The first has many panels to put in order, and the last has the ragged edge.
+            # The fallback runs on the first strip, which has many panels to put in order, and on
+            # the last, which has the ragged edge.
             runs_fallback = with_fallback and index in (0, len(strips) - 1)
             trial = self._trial(*strip, shape)
             with contextlib.suppress(_Inconclusive):
@@ -118,19 +123,19 @@ class Checker:
 
 
 def _join(verdicts: list[Verdict]) -> Verdict:
-    """A site's, from those of its strips."""
+    """Combines the verdicts of a site's strips into one for the whole site."""
     largest = max(verdict.largest for verdict in verdicts)
-    errors, moves = [], []
+    errors, rounding_errors = [], []
     for verdict in verdicts:
         share = verdict.largest / largest if largest else 0.0
         errors.append(share * verdict.error)
         if verdict.rounding_error is not None:
-            moves.append(share * verdict.rounding_error)
-    return Verdict(None, max(errors), max(moves, default=None), largest)
+            rounding_errors.append(share * verdict.rounding_error)
+    return Verdict(None, max(errors), max(rounding_errors, default=None), largest)
 
 
-def _form(replacement: Replacement, probe: Probe, shape: tuple[int, ...]) -> object:
-    """Equal for sites that differ at most in their constants."""
+def _signature(replacement: Replacement, probe: Probe, shape: tuple[int, ...]) -> object:
+    """Returns a key that is equal for sites that differ only in the values of their constants."""
     site = replacement.site
     attributes = [
         (name, value if isinstance(value, int | float | str | tuple) else value.tobytes())
@@ -144,20 +149,23 @@ def _form(replacement: Replacement, probe: Probe, shape: tuple[int, ...]) -> obj
 
 @dataclass(frozen=True)
 class _Case:
-    inputs: list[Array]  # of the probe
-    operands: list[Array]  # of the fused node
-    exact: Estimate  # with activations quantized as the kernel may
+    inputs: list[Array]  # the probe's operands
+    operands: list[Array]  # the fused node's operands
+    exact: Estimate  # the reference result, with activations quantized as the kernel may
     unquantized: Estimate
 
 
 @dataclass(frozen=True)
 class _Error:
-    share: float  # the largest error, over the largest result
+    relative: float  # the largest error, divided by the largest result
     largest_result: float
 
 
 class _Trial:
-    """One site's runs. Memory holds either its original weights or its packed ones."""
+    """Runs the check on one site.
+
+    Its original weights and its packed weights are never in memory at the same time.
+    """
 
     def __init__(
         self,
@@ -168,10 +176,8 @@ class _Trial:
         shape: tuple[int, ...],
     ) -> None:
         self._runners, self._replacement, self._probe = runners, replacement, probe
-        self._site, self._evaluate = (
-            replacement.site,
-            functools.partial(evaluate, rules, probe.steps),
-        )
+        self._site = replacement.site
+        self._evaluate = functools.partial(evaluate, rules, probe.steps)
         self._inputs = list(samples.draw(self._site, probe, shape))
 
     def run(self, *, with_fallback: bool) -> Verdict:
@@ -187,13 +193,13 @@ class _Trial:
 
         ratios, errors = self._run_fused(cases, with_fallback)
         if with_fallback or max(ratios.values()) > 1:
-            allowed = max(1, _TIMES_THE_ORIGINAL * self._error_ratio_of_original())
+            allowed = max(1, _MAX_TIMES_ORIGINAL * self._error_ratio_of_original())
             for subject, ratio in ratios.items():
                 if not ratio <= allowed:
                     raise _Failed(_too_far(subject, ratio))
-        error = max(each.share for each in errors)
-        moved = error if self._site.is_approximate else self._rounding_error(cases[0])
-        return Verdict(None, error, moved, errors[0].largest_result)
+        error = max(each.relative for each in errors)
+        rounding_error = error if self._site.is_approximate else self._rounding_error(cases[0])
+        return Verdict(None, error, rounding_error, errors[0].largest_result)
 
     def _read_constants(self, *, rounded: bool) -> list[Array]:
         types = self._replacement.spec.rounded if rounded else {}
@@ -220,11 +226,11 @@ class _Trial:
         return dataclasses.replace(self._replacement, output_type=dtype)
 
     def _typed_nodes(self) -> list[tuple[Replacement, ir.DataType]]:
-        """The node in float32, and as the model will have it."""
+        """Returns the nodes to run: one in float32, and one in the model's type if that differs."""
         if self._site.dtype == ops.FLOAT32 or self._replacement.is_widened:
             return [(self._replacement, ops.FLOAT32)]
         wide = (self._in_type(ops.FLOAT32), ops.FLOAT32)
-        # A value that is derived from the gate would have to be rounded.
+        # An operand that is derived from the gate would have to be rounded to 16 bits.
         if self._probe.derived is not None:
             return [wide]
         return [wide, (self._replacement, self._site.dtype)]
@@ -239,7 +245,7 @@ class _Trial:
     def _run_fused(
         self, cases: list[_Case], with_fallback: bool
     ) -> tuple[dict[str, float], list[_Error]]:
-        """The error ratios of the kernel and the fallback, and the error of each kernel run."""
+        """Returns the error ratios of the kernel and the fallback, and each kernel run's error."""
         weights = [tensor.numpy() for tensor in self._replacement.spec.weights.values()]
         ratios, errors = {"its kernel": 0.0, "its fallback": 0.0}, []
 
@@ -277,10 +283,13 @@ class _Trial:
         if not self._replacement.spec.rounded:
             return None
         before = self._case(case.inputs, self._read_constants(rounded=False), False).exact
-        return _error(case.exact.value, before, ops.FLOAT32).share
+        return _error(case.exact.value, before, ops.FLOAT32).relative
 
     def _run_integers(self) -> Verdict:
-        """An overflowing sum depends on ONNX Runtime's version, so that is the reference."""
+        """Requires the kernel and the fallback to equal the original nodes exactly.
+
+        The original is the reference, because an overflowing sum depends on ONNX Runtime's version.
+        """
         constants = self._read_constants(rounded=False)
         runners: dict[str, Callable[[Replacement, Sequence[Array], Sequence[Array]], Array]]
         runners = {"its kernel": self._runners.kernel, "its fallback": self._runners.fallback}
@@ -309,22 +318,29 @@ def _too_far(subject: str, ratio: float) -> str:
 def _differences(
     actual: Array, exact: Estimate, dtype: ir.DataType
 ) -> Iterator[tuple[Array, Array, Array]]:
-    """Of the results that `dtype` holds, a piece at a time: errors, tolerances and sizes."""
+    """Yields the errors, tolerances and magnitudes of the results, one chunk at a time.
+
+    Results that may overflow `dtype` are left out.
+    """
     limits = ml_dtypes.finfo(dtype.numpy())
     arrays = [np.ravel(x) for x in np.broadcast_arrays(actual, exact.value, exact.noise)]
-    for start in range(0, actual.size, _PIECE):
-        got, wanted, noise = (array[start : start + _PIECE] for array in arrays)
-        sizes = np.abs(wanted)
+    for start in range(0, actual.size, _CHUNK_ELEMENTS):
+        computed, expected, noise = (array[start : start + _CHUNK_ELEMENTS] for array in arrays)
+        magnitudes = np.abs(expected)
         with np.errstate(all="ignore"):
-            rounding = float(limits.eps) * sizes + float(limits.smallest_subnormal)
+            rounding = float(limits.eps) * magnitudes + float(limits.smallest_subnormal)
             tolerances = MARGIN * noise + rounding
-            held = sizes + tolerances < float(limits.max)
-            errors = np.abs(got.astype(np.float64) - wanted)
-        yield np.nan_to_num(errors[held], nan=np.inf, posinf=np.inf), tolerances[held], sizes[held]
+            fits = magnitudes + tolerances < float(limits.max)
+            errors = np.abs(computed.astype(np.float64) - expected)
+        yield (
+            np.nan_to_num(errors[fits], nan=np.inf, posinf=np.inf),
+            tolerances[fits],
+            magnitudes[fits],
+        )
 
 
 def _error_ratio(actual: Array, exact: Estimate, dtype: ir.DataType) -> float:
-    """The largest error, as a multiple of its tolerance."""
+    """Returns the largest error, with each error measured as a multiple of its tolerance."""
     if actual.shape != exact.value.shape:
         return math.inf
     worst = 0.0
@@ -337,6 +353,6 @@ def _error(actual: Array, exact: Estimate, dtype: ir.DataType) -> _Error:
     if actual.shape != exact.value.shape:
         return _Error(math.inf, 0.0)
     worst = largest = 0.0
-    for errors, _, sizes in _differences(actual, exact, dtype):
-        worst, largest = errors.max(initial=worst), sizes.max(initial=largest)
+    for errors, _, magnitudes in _differences(actual, exact, dtype):
+        worst, largest = errors.max(initial=worst), magnitudes.max(initial=largest)
     return _Error(float(worst / largest) if largest else 0.0, float(largest))

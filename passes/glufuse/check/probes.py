@@ -1,4 +1,4 @@
-"""Cutting a site's original nodes out of the model, as a probe."""
+"""Extracts a site's original nodes from the model as a probe, which the check can run alone."""
 
 from __future__ import annotations
 
@@ -43,7 +43,10 @@ def make_probe(facts: Facts, site: Site) -> Probe:
 
 
 def _target(node: ir.Node, site: Site) -> Constant | None:
-    """A Reshape's or an Expand's own target is for the model's sizes, not for the samples'."""
+    """Returns a target shape for a Reshape or Expand that fits the check's samples.
+
+    The node's own target fits only the model's sizes.
+    """
     sizes = site.sample_target(node) if op_name(node) in ("Expand", "Reshape") else None
     if sizes is None:
         return None
@@ -55,7 +58,7 @@ def _step(
 ) -> Step:
     if target:
         return Step(node.op_type, (index[facts.data_inputs(node)[0]], index[target]), 1, ())
-    # Any other Reshape is one of a pair that cancels, around an activation.
+    # Any other Reshape is one of a pair around an activation. The two cancel, so each is a copy.
     if op_name(node) in (*CASTS, "Reshape"):
         dtype = facts.dtype(node.outputs[0])
         to = ops.FLOAT32 if dtype in ops.FLOAT_TYPES else dtype or 0
@@ -66,8 +69,9 @@ def _step(
         is_list = isinstance(attribute.value, list)
         attributes.append((name, tuple(attribute.value) if is_list else attribute.value))
     rounding = dict(site.arithmetic)
-    # The matrix with the smallest groups decides how rows are rounded.
-    for matrix in sorted(site.matrices, key=lambda matrix: matrix.row_group or 0)[:1]:
+    if site.matrices:
+        # The matrix with the smallest groups decides how the input rows are quantized.
+        matrix = min(site.matrices, key=lambda matrix: matrix.row_group or 0)
         if op_name(node) in (*matrix.PRODUCTS, *matrix.LOOKUPS):
             rounding.update(matrix.arithmetic)
     return Step(
@@ -76,7 +80,11 @@ def _step(
 
 
 def _constant(facts: Facts, value: ir.Value, site: Site, exact: float | None = None) -> Constant:
-    """It follows the steps to a weight itself, to repeat no mistake of the matcher."""
+    """Returns a constant that the site reads.
+
+    A weight is traced back to its stored tensor without the matcher's code, so that the check does
+    not repeat a mistake of the matcher.
+    """
     array, node = facts.constant(value), value.producer()
     if array is not None and (array.size == 1 or not site.matrices):
         if exact is not None:
@@ -110,7 +118,7 @@ def _constant(facts: Facts, value: ir.Value, site: Site, exact: float | None = N
 def _dequantize(
     axis: int, block: int, codes: Array, scales: Array, zeros: Array | None = None
 ) -> Array:
-    """In float32, whatever the scales' type."""
+    """Computes DequantizeLinear in float32, whatever the type of the scales."""
 
     def spread(array: Array) -> Array:
         wide = array.astype(np.float32)

@@ -1,4 +1,4 @@
-"""Running the steps of a probe in float64."""
+"""Evaluates the steps of a probe in float64."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from glufuse.fusion.family import ReferenceRule
 from glufuse.fusion.probe import Step
 from glufuse.graph.shapes.known import Array
 
-# Our kernels give a scale to each 32 values, or to fewer if any of a node's blocks is smaller.
+# The kernels quantize activations in groups of 32 values, or in groups of a node's smallest block
+# size if that is less.
 _QUANTIZED_GROUP = 32
 
 Attributes = Mapping[str, Any]
@@ -26,7 +27,10 @@ def evaluate(
     *,
     quantize: bool = False,
 ) -> Estimate:
-    """The values at these indices, side by side. `quantize` rounds rows where a level allows."""
+    """Runs the steps, and returns the values at the indices `results`, joined into one array.
+
+    With `quantize`, activations are quantized wherever a step's accuracy_level allows it.
+    """
     values: list[Any] = list(inputs)
     described = [dict((*s.attributes, *s.rounding), outputs=s.outputs) for s in steps]
     group = min([_QUANTIZED_GROUP, *filter(None, (a.get("block_size") for a in described))])
@@ -43,7 +47,7 @@ def evaluate(
 
 
 def side_by_side(arrays: Sequence[Array]) -> Array:
-    """Row by row if they have the same rows, and otherwise flat."""
+    """Concatenates arrays along the last axis if their other axes agree, or else flattened."""
     if len(arrays) == 1:
         return arrays[0]
     has_rows = len({array.shape[:-1] for array in arrays}) == 1

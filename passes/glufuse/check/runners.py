@@ -1,4 +1,4 @@
-"""A site in ONNX Runtime, three ways: its original nodes, our kernel, and our fallback function."""
+"""Runs a site in ONNX Runtime as its original nodes, as the kernel, or as the fallback function."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ _KEPT_SESSIONS = 16
 
 
 class Runners:
-    """Weights are inputs of these small models, so that equal sites share a session."""
+    """Builds and runs a small model for each site.
+
+    Weights are inputs of these models, so sites that differ only in their weights share a session.
+    """
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
@@ -39,7 +42,10 @@ class Runners:
             raise GlufuseError(f"cannot load the library: {first_line(error)}") from error
 
     def original(self, probe: Probe, inputs: Sequence[Array]) -> Array | None:
-        """Without quantized activations. None if ONNX Runtime lacks one of the ops."""
+        """Runs the original nodes without quantizing activations.
+
+        Returns None if ONNX Runtime cannot load them, as when it lacks one of the ops.
+        """
         inputs = [x if x.dtype.kind in "iub" else np.asarray(x, np.float32, "C") for x in inputs]
         nodes, count = [], len(inputs)
         for step in probe.steps:
@@ -59,13 +65,16 @@ class Runners:
     def kernel(
         self, replacement: Replacement, operands: Sequence[Array], weights: Sequence[Array]
     ) -> Array:
-        """The model lacks the op's function, so only the kernel can give a result."""
+        """Runs the fused node in a model without its function, so that only the kernel can run."""
         return self._fused(replacement, operands, weights, [])
 
     def fallback(
         self, replacement: Replacement, operands: Sequence[Array], weights: Sequence[Array]
     ) -> Array:
-        """Without quantized activations, which ONNX Runtime rounds by the processor."""
+        """Runs the fused node's function without quantizing activations.
+
+        ONNX Runtime's quantization of activations depends on the processor.
+        """
         function = ir.serde.serialize_function(replacement.function(self._model))
         for entry in function.opset_import:
             entry.version = self._opset if entry.domain == "" else entry.version
@@ -107,10 +116,10 @@ class Runners:
             for n, array in enumerate(inputs)
         ]
         outputs, inner = list(map(helper.make_empty_tensor_value_info, results)), []
-        if types:  # ONNX Runtime cannot infer those that one of our nodes gives
+        if types:  # ONNX Runtime cannot infer the output types of a fused node
             pairs = zip(results, types, strict=True)
             outputs = [helper.make_tensor_value_info(name, dtype, None) for name, dtype in pairs]
-        if ops.BFLOAT16 in types:  # which it cannot hand to numpy
+        if ops.BFLOAT16 in types:  # ONNX Runtime cannot return bfloat16 to numpy
             nodes = [*nodes, helper.make_node("Cast", results, ["y"], to=ops.FLOAT32)]
             inner, outputs = outputs, [helper.make_empty_tensor_value_info("y")]
         graph = helper.make_graph(nodes, "probe", declared, outputs, value_info=inner)
@@ -125,8 +134,8 @@ class Runners:
 def _open(model: bytes, plugin: bool) -> Any:
     options = library.session_options(plugin=plugin, threads=1)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_cpu_mem_arena = False  # which would keep a matrix's worth of memory
-    # In the body's own order, each matrix is used and freed before the next is unpacked.
+    options.enable_cpu_mem_arena = False  # the arena would hold on to a matrix's worth of memory
+    # This runs the body's nodes in order, so each matrix is freed before the next is unpacked.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     return library.open_session(model, options)
 

@@ -1,4 +1,4 @@
-"""The arithmetic and data movement that any site may hold, in float64."""
+"""Float64 reference rules for the arithmetic and data movement ops that any site may contain."""
 
 from __future__ import annotations
 
@@ -17,13 +17,18 @@ from glufuse.graph.shapes.known import Array
 
 
 def _reciprocal(x: Estimate) -> Estimate:
-    """Of anything but a constant it is a sigmoid, which a fallback computes as one."""
+    """Computes 1 / x. Unless x is a constant this ends a sigmoid, and gets a sigmoid's error.
+
+    The fallback computes it with the Sigmoid op, which has an absolute error.
+    """
     return estimates.apply(np.reciprocal, x).add_error(EPSILON * (x.noise > 0))
 
 
 def limited(choose: Callable[[Array, Array], Array], x: Estimate, y: Estimate) -> Estimate:
+    """Computes Min or Max of two estimates. `choose` is np.minimum or np.maximum."""
     value = choose(x.value, y.value)
-    # As far as the margin reaches, since a value that is further from its limit can still pass it.
+    # Move the inputs by the full margin, since an error of that size can carry a value past its
+    # limit even where the noise alone cannot.
     steps = (estimates.MARGIN, -estimates.MARGIN)
     above, below = (choose(x.value + step * x.noise, y.value + step * y.noise) for step in steps)
     return Estimate(np.asarray(value), np.maximum(above - value, value - below) / estimates.MARGIN)
@@ -35,7 +40,7 @@ def clip(x: Estimate, low: Estimate | None = None, high: Estimate | None = None)
 
 
 def _cast(a: Attributes, x: Estimate) -> Estimate:
-    """The check widens a site to float32, where its Casts change nothing."""
+    """Returns x unchanged, since the check runs every site in float32."""
     if a.get("to", ops.FLOAT32) not in ops.FLOAT_TYPES:
         raise ValueError("it holds a Cast to a type without a kernel")
     return x
@@ -76,7 +81,7 @@ def _mean(a: Attributes, x: Any, axes: Array | None = None) -> Estimate:
 
 
 def on_estimates(rule: ReferenceRule) -> ReferenceRule:
-    """Lets a rule take constants as exact estimates."""
+    """Wraps a rule so that it receives constant inputs as exact Estimates."""
     return lambda a, *operands: rule(a, *(None if x is None else wide(x) for x in operands))
 
 

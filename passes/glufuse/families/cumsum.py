@@ -1,4 +1,4 @@
-"""The family of CumSum, which is replaced if its axis is constant and its type is a float."""
+"""The CumSum family. A CumSum is replaced if its axis is constant and its input is a float."""
 
 from __future__ import annotations
 
@@ -51,12 +51,13 @@ from glufuse.workspace.targets import CPU
 KIND = "CumSum"
 # Along the last axis, a tile has a multiple of this many rows.
 _TILE_ROWS = 16
-# Down columns, the width of a tile on a CPU. ONNX Runtime streams float32 rows whole, and only
-# wide strips keep up with that.
+# A scan along any other axis takes this many columns in a tile on a CPU. ONNX Runtime streams whole
+# float32 rows, and only wide tiles keep up with that.
 _CPU_COLUMNS, _CPU_FLOAT32_COLUMNS = 1024, 4096
-# Below these, measured against ONNX Runtime's CumSum, ours is no faster. Down columns its own
-# float32 scan is vectorized, so only threads gain; by bits of an element: (columns, elements).
+# On fewer elements, the kernel was measured to be no faster than ONNX Runtime's CumSum.
 _MIN_ELEMENTS = 1024
+# The min (columns, elements) for a scan along any other axis, by the bits of an element. ONNX
+# Runtime vectorizes that scan in float32, so there the only gain comes from threads.
 _MIN_COLUMN_SCAN = {16: (64, _MIN_ELEMENTS), 32: (256, 1 << 18)}
 
 
@@ -105,12 +106,13 @@ class Scan(Site):
     def why_unprofitable(self, facts: Facts) -> str | None:
         hint = facts.hint(self.x)
         sizes = hint.sizes if hint else [None] * assumed_rank(self.axis)
-        inner, least = product(sizes[self.axis % len(sizes) + 1 :]), _MIN_ELEMENTS
+        inner, min_elements = product(sizes[self.axis % len(sizes) + 1 :]), _MIN_ELEMENTS
         if inner != 1:
-            columns, least = _MIN_COLUMN_SCAN[self.dtype.bitwidth]
+            columns, min_elements = _MIN_COLUMN_SCAN[self.dtype.bitwidth]
             if (inner or 0) < columns:
                 return "its rows are not known to be long enough for vectors to be faster"
-        return "it is too small to get faster" if (product(sizes) or least) < least else None
+        elements = product(sizes)
+        return "it is too small to get faster" if elements and elements < min_elements else None
 
     def sample_shape(self, facts: Facts) -> Shape:
         return short_shape(facts, self.x, self.axis, LONG_AXIS) or (LONG_AXIS,)
@@ -161,7 +163,7 @@ def _bounds(request: PlanRequest, outer: int, inner: int) -> Bounds:
 
 
 def _plan(request: PlanRequest) -> Plan:
-    """All axes of the shape but the last are folded into one."""
+    """Plans a scan of [outer, inner], where outer is the product of all axes but the last."""
     if not request.shape:
         raise GlufuseError("CumSum needs a shape of rank 1 or more")
     outer, inner = product(request.shape[:-1]), request.shape[-1]
@@ -179,12 +181,12 @@ def _plan(request: PlanRequest) -> Plan:
         note = "each strip of columns carries its sums from row to row" if carries else None
         segment = {"segment": MAX_TILE}
         return Plan(tile, "columns", inner, tile * per_element, minimum, maximum, segment, note)
-    room = max_tile(request, per_element, 2, CPU.usable_bytes // per_element)
-    if padded and _TILE_ROWS * padded <= room:
-        rows = round_down(room // padded, _TILE_ROWS)
+    max_elements = max_tile(request, per_element, 2, CPU.usable_bytes // per_element)
+    if padded and _TILE_ROWS * padded <= max_elements:
+        rows = round_down(max_elements // padded, _TILE_ROWS)
         rows, columns, note = min(rows, round_up(outer or rows, _TILE_ROWS)), padded, None
     else:
-        rows, columns = _TILE_ROWS, round_down(room // _TILE_ROWS, step)
+        rows, columns = _TILE_ROWS, round_down(max_elements // _TILE_ROWS, step)
         note = f"rows are split every {columns} elements, and the sum is carried"
     workspace = rows * columns * per_element
     return Plan(rows, "rows", outer, workspace, minimum, maximum, {"segment": columns}, note)

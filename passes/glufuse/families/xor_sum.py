@@ -1,11 +1,11 @@
-"""The family of ReduceSum(Cast(BitwiseXor(a, b))). It is replaced if:
+"""The ReduceXorSum family, which replaces ReduceSum(Cast(BitwiseXor(a, b))) if:
 
 1. a and b are int16 tensors, not known to differ in shape, and the Cast widens to int32 or
    int64;
 2. the sum is over all elements;
 3. nothing else reads the XOR or its widened copy.
 
-A Clip to the int16 range and a Cast back join the site if they alone read the sum.
+A Clip to the int16 range and a Cast to int16 are fused too, if nothing else reads the sum.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from glufuse.workspace.plan import Bounds, LiveBuffers, Plan, PlanRequest
 
 KIND = "ReduceXorSum"
 INT16_RANGE = (-(2**15), 2**15 - 1)
-# Enough large elements to overflow an int32 sum.
+# The check's samples are this long, so that large elements overflow an int32 sum.
 _OVERFLOWING_LENGTH = 70_001
 _TILING = Tiling(tensors=2, cpu_tile=8192, step=32)
 _INT16 = ir.DataType.INT16
@@ -102,11 +102,9 @@ class XorSum(Site):
 
 def _match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[XorSum | Refusal]:
     cast = facts.through_casts(operands(root, 1)[0]).producer()
-    xor = (
-        facts.through_casts(operands(cast, 1)[0]).producer()
-        if cast and op_name(cast) == "Cast"
-        else None
-    )
+    if cast is None or op_name(cast) != "Cast":
+        return
+    xor = facts.through_casts(operands(cast, 1)[0]).producer()
     if xor is None or op_name(xor) != "BitwiseXor" or KIND in skip:
         return
     try:
@@ -140,6 +138,7 @@ def _make_site(facts: Facts, xor: ir.Node, total: ir.Node) -> XorSum:
 
 
 def _saturated(facts: Facts, site: XorSum) -> XorSum:
+    """Extends the site over a Clip to the int16 range and a Cast to int16, if they follow it."""
     value, low, high = site.output, -float("inf"), float("inf")
     while (reader := facts.sole_reader(value)) and op_name(reader) in ("Clip", "Max", "Min"):
         x, new_low, new_high = clamp(facts, reader.outputs[0])

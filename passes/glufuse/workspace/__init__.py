@@ -1,1 +1,1 @@
-"""What the families' planners share: targets, requests, plans and the Ascend buffer model."""
+"""Targets, requests, plans and the Ascend buffer model, which the families' planners share."""

@@ -1,4 +1,4 @@
-"""The Ascend model of scratch for ops without weights: some live buffers of the input's size.
+"""Plans ops without weights as Ascend C does: scratch is a few buffers of the input's size.
 
 docs/workspace.md has the formulas and credits. Python's integers keep them exact for any size.
 """
@@ -15,16 +15,17 @@ from glufuse.workspace.targets import CPU
 
 ALIGNMENT = 32
 MIN_BUFFER = 256
-# The tile on a CPU, in elements, of an op that needs no scratch. It hardly matters to the speed.
+# An op that needs no scratch gets a tile of this many elements on a CPU. The size hardly affects
+# its speed.
 _CPU_DIRECT_TILE = 4096
 
 
 class Tiling(NamedTuple):
     """How an elementwise op is cut into tiles."""
 
-    tensors: int  # its inputs and outputs
-    cpu_tile: int  # in elements, if it needs scratch
-    step: int = 16  # of which such a tile is a multiple
+    tensors: int  # the number of inputs and outputs
+    cpu_tile: int  # elements in a tile on a CPU, if the op needs scratch
+    step: int = 16  # a tile that needs scratch is a multiple of this
 
 
 def round_down(size: int, step: int) -> int:
@@ -39,7 +40,10 @@ def buffer_bounds(request: PlanRequest, live: LiveBuffers) -> Bounds:
 
 
 def max_tile(request: PlanRequest, scratch_per_element: int, tensors: int, cpu_tile: int) -> int:
-    """The most elements in a tile. A chip also holds the tensors' tiles, double-buffered."""
+    """Returns the max number of elements in a tile.
+
+    On an Ascend chip, local memory also holds the input and output tiles, double-buffered.
+    """
     if request.target is not CPU:
         buffered = 2 * tensors * request.element_size
         limit = request.target.usable_bytes // (scratch_per_element + buffered)

@@ -1,6 +1,6 @@
-"""A request for a node's tile and workspace, and the answers to it.
+"""The request for a node's tile and workspace, and the plan and bounds that answer it.
 
-A plan never depends on the tensor being as large as its shape says, so it holds for every size.
+A plan never relies on the tensor being as large as its shape says, so it holds for every size.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from glufuse.errors import GlufuseError
 from glufuse.workspace.targets import CPU, Target
 
-# The library refuses more than these.
+# The kernel library rejects a larger tile or workspace.
 MAX_TILE = 1 << 24
 MAX_WORKSPACE = 1 << 30
 
@@ -21,7 +21,7 @@ ELEMENT_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "int16": 2}
 
 
 class Bounds(NamedTuple):
-    """Below `min` the op cannot run; above `max` more is of no use."""
+    """The op cannot run in fewer than `min` bytes of workspace, and gains nothing above `max`."""
 
     min: int
     max: int
@@ -37,12 +37,12 @@ class LiveBuffers(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     tile: int
-    unit: str  # what a tile counts
+    unit: str  # what `tile` counts, such as "rows"
     extent: int | None  # how many of those units the shape has
     workspace_bytes: int
     workspace_min: int
     workspace_max: int | None
-    attributes: Mapping[str, int] = field(default_factory=dict)  # particular to the op
+    attributes: Mapping[str, int] = field(default_factory=dict)  # further attributes for the node
     note: str | None = None
 
     @property
@@ -61,7 +61,7 @@ class PlanRequest:
     dtype: str
     target: Target = CPU
     budget: int | None = None
-    flags: Mapping[str, bool] = field(default_factory=dict)  # among the family's `plan_flags`
+    flags: Mapping[str, bool] = field(default_factory=dict)  # keys are the family's `plan_flags`
 
     @property
     def element_size(self) -> int:
@@ -69,7 +69,7 @@ class PlanRequest:
 
     @property
     def sizes(self) -> list[int]:
-        """The shape of a request for bounds, which has no dynamic size."""
+        """The static sizes of the shape. A request for bounds has no dynamic ones."""
         return [size for size in self.shape if size is not None]
 
     def require_budget(self, minimum: int) -> None:
@@ -80,7 +80,10 @@ class PlanRequest:
             )
 
     def room(self, cpu_default: int) -> int:
-        """The bytes to plan with. On a chip, half of the local memory is left to double-buffer."""
+        """Returns the bytes that a plan may use, within the budget.
+
+        On an Ascend chip, half of the local memory is reserved for double buffering.
+        """
         room = cpu_default if self.target is CPU else self.target.usable_bytes // 2
         return room if self.budget is None else min(room, self.budget)
 

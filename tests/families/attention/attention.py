@@ -1,4 +1,4 @@
-"""Models of attention, their inputs, and their results in float64."""
+"""Builds attention models, their inputs, and their expected results in float64."""
 
 import functools
 from dataclasses import dataclass
@@ -31,11 +31,14 @@ def fused(description, **options):
 
 @dataclass(frozen=True)
 class Spelled:
-    """Every size but the depths is dynamic. With `by_position`, heads are the third axis."""
+    """Attention written as separate nodes around a Softmax. Every size but head_dim is dynamic.
 
-    depth: int = 24
-    value_depth: int = 24
-    masks: tuple = ()  # of bias, keep and mask
+    With `by_position`, the inputs are [batch, position, head, head_dim].
+    """
+
+    head_dim: int = 24
+    value_head_dim: int = 24
+    masks: tuple = ()  # any of "bias", "keep" and "mask"
     fill: float = -np.inf
     softcap: float = 0
     guard: bool = False
@@ -45,15 +48,15 @@ class Spelled:
     dtype: str = "float32"
 
     def model(self, opset=20):
-        depths = {"q": self.depth, "k": self.depth, "v": self.value_depth}
-        inputs = [f"T[?,?,?,{depth}] {name}" for name, depth in depths.items()]
+        head_dims = {"q": self.head_dim, "k": self.head_dim, "v": self.value_head_dim}
+        inputs = [f"T[?,?,?,{head_dim}] {name}" for name, head_dim in head_dims.items()]
         order = "[0,2,1,3]" if self.by_position else "[0,1,2,3]"
         body = "".join(f"{x}1 = Transpose<perm={order}>({x}) " for x in "qkv")
         outputs = ["T[?,?,?,?] y"]
         for x in "kv":
             last = f"{x}1"
             if self.cached:
-                inputs.append(f"T[?,?,?,{depths[x]}] past_{x}")
+                inputs.append(f"T[?,?,?,{head_dims[x]}] past_{x}")
                 outputs.append(f"T[?,?,?,?] present_{x}")
                 body, last = (
                     f"{body} present_{x} = Concat<axis=2>(past_{x}, {last}) ",
@@ -94,14 +97,17 @@ class Spelled:
 
     @property
     def scale(self):
-        return float(np.dtype(self.dtype).type(self.depth**-0.5))
+        return float(np.dtype(self.dtype).type(self.head_dim**-0.5))
 
-    def feeds(self, queries, keys, batch=2, shared=2, seed=0):
-        """The masks hide nothing for certain."""
-        fresh, heads = min(queries, keys) if self.cached else keys, shared * self.repeats
-        shapes = {"q": (batch, heads, queries, self.depth), "k": (batch, shared, fresh, self.depth)}
-        shapes["v"] = (batch, shared, fresh, self.value_depth)
-        pasts = {f"past_{x}": (batch, shared, keys - fresh, shapes[x][3]) for x in "kv"}
+    def feeds(self, queries, keys, batch=2, kv_heads=2, seed=0):
+        """Returns random inputs. The masks leave every query at least one key."""
+        fresh, heads = min(queries, keys) if self.cached else keys, kv_heads * self.repeats
+        shapes = {
+            "q": (batch, heads, queries, self.head_dim),
+            "k": (batch, kv_heads, fresh, self.head_dim),
+        }
+        shapes["v"] = (batch, kv_heads, fresh, self.value_head_dim)
+        pasts = {f"past_{x}": (batch, kv_heads, keys - fresh, shapes[x][3]) for x in "kv"}
         if self.by_position:
             shapes = {name: (a, c, b, d) for name, (a, b, c, d) in shapes.items()}
         shapes |= dict.fromkeys(self.masks, (batch, heads, queries, keys))
@@ -112,7 +118,11 @@ class Spelled:
         return feeds
 
     def exact(self, feeds):
-        """Masks are added in float32, since a large one swallows the score there."""
+        """Returns the expected outputs in float64.
+
+        A score plus a mask is rounded to float32, since a large mask absorbs the score in that
+        type.
+        """
         x = {name: array.astype(np.float64) for name, array in feeds.items()}
         q, k, v = (x[name].swapaxes(1, 2) if self.by_position else x[name] for name in "qkv")
         if self.cached:
@@ -141,10 +151,10 @@ class Spelled:
 @dataclass(frozen=True)
 class GroupQuery:
     heads: int = 6
-    shared: int = 2
-    depth: int = 16
+    kv_heads: int = 2
+    head_dim: int = 16
     packed: bool = False
-    pairs: int = 0  # that turn
+    pairs: int = 0  # how many pairs the rotary embedding rotates
     interleaved: bool = False
     window: int = -1
     softcap: float = 0.0
@@ -159,7 +169,7 @@ class GroupQuery:
     def model(self, **attributes):
         attributes = {
             "num_heads": self.heads,
-            "kv_num_heads": self.shared,
+            "kv_num_heads": self.kv_heads,
             "do_rotary": int(self.pairs > 0),
             "rotary_interleaved": int(self.interleaved),
             "local_window_size": self.window,
@@ -174,11 +184,11 @@ class GroupQuery:
         return one_node(node, self.feeds(2, [3]), [3, 4, 4])
 
     def feeds(self, queries, lengths, held=None, seed=0):
-        """`held` is the length of the past buffers."""
+        """Returns random inputs. `held` is the length of the past buffers."""
         batch, total = len(lengths), max(lengths)
-        width = (self.heads + 2 * self.shared * self.packed) * self.depth
-        fresh = (batch, queries, self.shared * self.depth)
-        past = (batch, self.shared, total - queries if held is None else held, self.depth)
+        width = (self.heads + 2 * self.kv_heads * self.packed) * self.head_dim
+        fresh = (batch, queries, self.kv_heads * self.head_dim)
+        past = (batch, self.kv_heads, total - queries if held is None else held, self.head_dim)
         shapes = {"k": fresh, "v": fresh, "past_k": past, "past_v": past}
         feeds = floats(seed, self.dtype, q=(batch, queries, width), **shapes)
         feeds |= {"last": np.int32(lengths) - 1, "total": np.array(total, np.int32)}
@@ -189,7 +199,7 @@ class GroupQuery:
         }
         return {name: feeds[name] for name in self.names if name}
 
-    def _turn(self, x, start, feeds):
+    def _rotate(self, x, start, feeds):
         x, pairs = x.copy(), self.pairs
         if pairs:
             cos, sin = (feeds[name][start : start + x.shape[1]] for name in ("cos", "sin"))
@@ -197,35 +207,37 @@ class GroupQuery:
             first, second = (
                 (2 * index, 2 * index + 1) if self.interleaved else (index, index + pairs)
             )
-            turned = (x[..., first] + 1j * x[..., second]) * (cos + 1j * sin.astype(float))
-            x[..., first], x[..., second] = turned.real, turned.imag
+            rotated = (x[..., first] + 1j * x[..., second]) * (cos + 1j * sin.astype(float))
+            x[..., first], x[..., second] = rotated.real, rotated.imag
         return x
 
     def exact(self, feeds):
-        """Rows that are padding are NaN."""
+        """Returns the expected outputs in float64, with NaN in the rows that are padding."""
         rows = np.concatenate([feeds[name] for name in "qkv" if name in feeds], 2).astype(float)
         batch, count, _ = rows.shape
-        split = rows.reshape(batch, count, -1, self.depth).swapaxes(1, 2)
-        q, k, v = np.split(split, [self.heads, self.heads + self.shared], 1)
+        split = rows.reshape(batch, count, -1, self.head_dim).swapaxes(1, 2)
+        q, k, v = np.split(split, [self.heads, self.heads + self.kv_heads], 1)
         capacity = max(int(feeds["total"]), feeds["past_k"].shape[2])
         y, keys, values = (
             np.full(q.shape, np.nan),
-            *np.zeros((2, *k.shape[:2], capacity, self.depth)),
+            *np.zeros((2, *k.shape[:2], capacity, self.head_dim)),
         )
         for entry, length in enumerate(feeds["last"] + 1):
             start = 0 if count == feeds["total"] else length - count
             keys[entry, :, :start] = feeds["past_k"][entry, :, :start]
             values[entry, :, :start] = feeds["past_v"][entry, :, :start]
-            keys[entry, :, start : start + count] = self._turn(k[entry], start, feeds)
+            keys[entry, :, start : start + count] = self._rotate(k[entry], start, feeds)
             values[entry, :, start : start + count] = v[entry]
-            key, value = (np.repeat(x[entry], self.heads // self.shared, 0) for x in (keys, values))
-            scores = self._turn(q[entry], start, feeds) @ key.swapaxes(1, 2)
-            scores *= self.scale or self.depth**-0.5
+            key, value = (
+                np.repeat(x[entry], self.heads // self.kv_heads, 0) for x in (keys, values)
+            )
+            scores = self._rotate(q[entry], start, feeds) @ key.swapaxes(1, 2)
+            scores *= self.scale or self.head_dim**-0.5
             scores = self.softcap * np.tanh(scores / self.softcap) if self.softcap else scores
             distances = start + np.arange(count)[:, None] - np.arange(capacity)
             is_seen = (distances >= 0) & ((distances < self.window) | (self.window < 0))
-            weighed = softmax(np.where(is_seen, scores, -np.inf)) @ value
-            y[entry, :, : length - start] = weighed[:, : length - start]
+            weighted = softmax(np.where(is_seen, scores, -np.inf)) @ value
+            y[entry, :, : length - start] = weighted[:, : length - start]
         return [y.swapaxes(1, 2).reshape(batch, count, -1), keys, values]
 
     def run(self, kernel, feeds, threads=1, **options):
@@ -233,7 +245,10 @@ class GroupQuery:
 
 
 def one_node(node, feeds, ranks, opset=20):
-    """Of the inputs' sizes only the last is static, but for a mask's and for the heads."""
+    """Returns a model of one node.
+
+    Only each input's last axis and its number of heads are static. A mask is wholly dynamic.
+    """
     inputs = []
     for name, array in feeds.items():
         shape = [None] * array.ndim

@@ -1,4 +1,4 @@
-"""Attention, with and without a cache, against float64, on every instruction set."""
+"""Tests the Attention kernel, with and without a cache, against float64 on each instruction set."""
 
 import numpy as np
 import onnx
@@ -11,7 +11,8 @@ from support.driver import KernelError
 from glufuse import library, tiling
 
 ALL_MASKS = ("bias", "keep", "mask")
-# Around the limits of a few rows, of vectors and tiles of queries, and of tiles and parts of keys.
+# These lengths lie around the kernel's limits: for queries, the decode path, a SIMD vector and a
+# tile; for keys, a tile and one thread's part.
 QUERIES = (1, 2, 3, 4, 6, 7, 8, 9, 15, 16, 17, 33, 47, 48, 49, 97)
 KEYS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 63, 64, 65, 129, 256, 257, 530)
 
@@ -33,32 +34,32 @@ def test_lengths_at_the_edges(kernel, masks):
 
 
 @pytest.mark.parametrize(
-    "depths", [(1, 1), (3, 5), (15, 17), (16, 32), (17, 48), (40, 80), (64, 64), (128, 97)]
+    "head_dims", [(1, 1), (3, 5), (15, 17), (16, 32), (17, 48), (40, 80), (64, 64), (128, 97)]
 )
-def test_any_depths(kernel, depths):
-    description = Spelled(*depths, by_position=True)
+def test_any_head_dims(kernel, head_dims):
+    description = Spelled(*head_dims, by_position=True)
     for queries in (1, 5, 50):
         assert_exact(description, kernel, description.feeds(queries, 70, batch=1))
 
 
-@pytest.mark.parametrize("depths", [(2, 2), (4, 7), (8, 8), (9, 12), (13, 16), (16, 24)])
-def test_shallow_heads(kernel, depths):
-    description = Spelled(*depths)
+@pytest.mark.parametrize("head_dims", [(2, 2), (4, 7), (8, 8), (9, 12), (13, 16), (16, 24)])
+def test_small_head_dims(kernel, head_dims):
+    description = Spelled(*head_dims)
     for queries, keys in ((1, 5), (1, 600), (3, 17), (6, 70), (10, 30), (50, 70)):
         assert_exact(description, kernel, description.feeds(queries, keys, batch=1))
 
 
 @pytest.mark.parametrize("masks", [(), ALL_MASKS], ids=["plain", "masked"])
-@pytest.mark.parametrize("depths", [(64, 64), (72, 80), (136, 272)])
-def test_many_queries_on_few_keys(kernel, depths, masks):
-    description = Spelled(*depths, masks=masks, guard=True, by_position=bool(masks))
+@pytest.mark.parametrize("head_dims", [(64, 64), (72, 80), (136, 272)])
+def test_many_queries_on_few_keys(kernel, head_dims, masks):
+    description = Spelled(*head_dims, masks=masks, guard=True, by_position=bool(masks))
     for keys in (1, 6, 8, 13, 16, 32, 39, 64):
         feeds = description.feeds(2 * keys + 53, keys, batch=1)
         if masks:
             feeds["mask"][:, :, 50] = -np.inf
         first = assert_exact(description, kernel, feeds, 4e-6, threads=3)
-        least = tiling.plan("Attention", [16, *depths], "float32").workspace_bytes
-        second = description.run(kernel, feeds, workspace_budget=least)
+        minimum = tiling.plan("Attention", [16, *head_dims], "float32").workspace_bytes
+        second = description.run(kernel, feeds, workspace_budget=minimum)
         assert first.output.tobytes() == second.output.tobytes()
 
 
@@ -90,7 +91,7 @@ def test_values_whose_stride_is_a_multiple_of_1024_bytes(kernel):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("by_position", [False, True])
 @pytest.mark.parametrize("repeats", [1, 3])
-def test_a_cache_and_shared_heads(kernel, repeats, by_position, dtype):
+def test_a_cache_and_repeated_kv_heads(kernel, repeats, by_position, dtype):
     description = Spelled(
         20, 12, ("mask",), repeats=repeats, cached=True, by_position=by_position, dtype=dtype
     )
@@ -124,7 +125,7 @@ def test_softcap(kernel, limit):
 
 
 def patterns(queries, keys):
-    """Which keys are seen: whole tiles are hidden at the start, the end and in between."""
+    """Yields masks of visible keys that hide whole tiles at the start, the middle or the end."""
     rows, columns = np.ogrid[:queries, :keys]
     diagonal = rows + keys - queries
     yield columns <= diagonal
@@ -140,7 +141,7 @@ def patterns(queries, keys):
 def test_hidden_tiles_and_rows(kernel, role, hidden, guard):
     description = Spelled(8, 8, (role,), fill=hidden if role == "keep" else 0.0, guard=guard)
     for queries in (2, 110):
-        feeds = description.feeds(queries, 270, batch=1, shared=1)
+        feeds = description.feeds(queries, 270, batch=1, kv_heads=1)
         for is_seen in patterns(queries, 270):
             mask = is_seen if role == "keep" else np.where(is_seen, 0, hidden).astype(np.float32)
             assert_exact(description, kernel, feeds | {role: mask[None, None]})
@@ -149,9 +150,9 @@ def test_hidden_tiles_and_rows(kernel, role, hidden, guard):
 @pytest.mark.parametrize("place", [3, 140])
 @pytest.mark.parametrize("change", ["large", "k", "v", "mask"])
 def test_a_hidden_tile_counts_wherever_it_did(kernel, change, place):
-    """A score can outweigh a finite mask, and no mask stops a NaN."""
+    """A masked tile can matter: a score can outweigh a finite mask, and no mask stops a NaN."""
     description = Spelled(8, 8, ("mask",))
-    feeds = description.feeds(20, 192, batch=1, shared=1)
+    feeds = description.feeds(20, 192, batch=1, kv_heads=1)
     feeds["mask"][..., :64] = feeds["mask"][..., 128:] = -10000
     plain = description.exact(feeds)[0]
     if change == "large":
@@ -172,13 +173,13 @@ def test_a_score_that_is_not_finite_spoils_its_own_row(kernel, bad, guard):
         feeds = description.feeds(queries, keys, batch=1)
         feeds["mask"][0, 1, 2, 66] = bad
         result = assert_exact(description, kernel, feeds).output
-        assert np.isnan(result).sum() == (0 if guard else description.value_depth)
+        assert np.isnan(result).sum() == (0 if guard else description.value_head_dim)
 
 
 def test_a_guarded_row_still_passes_on_an_infinite_value(kernel):
     description = Spelled(masks=("mask",), guard=True)
     for queries in (3, 30):
-        feeds = description.feeds(queries, 70, batch=1, shared=1)
+        feeds = description.feeds(queries, 70, batch=1, kv_heads=1)
         feeds["mask"][0, 0, 2], feeds["v"][0, 0, 66, 5] = -np.inf, np.inf
         row = description.run(kernel, feeds).output[0, 0, 2]
         np.testing.assert_array_equal(row, description.exact(feeds)[0][0, 0, 2])
@@ -187,7 +188,7 @@ def test_a_guarded_row_still_passes_on_an_infinite_value(kernel):
 
 def test_large_scores_and_a_long_context(kernel):
     description = Spelled(16, 16)
-    feeds = description.feeds(9, 8000, batch=1, shared=1)
+    feeds = description.feeds(9, 8000, batch=1, kv_heads=1)
     assert_exact(description, kernel, feeds)
     assert_exact(description, kernel, feeds | {"q": feeds["q"] * 1e30})
 
@@ -226,7 +227,7 @@ def test_the_same_bits_under_any_plan_and_threads(kernel):
 
 def test_a_sum_that_underflows_has_one_sign_under_any_plan(kernel):
     description = Spelled(masks=("mask",))
-    feeds = {name: 0 * x for name, x in description.feeds(96, 96, batch=1, shared=1).items()}
+    feeds = {name: 0 * x for name, x in description.feeds(96, 96, batch=1, kv_heads=1).items()}
     feeds["q"][..., 0], feeds["k"][..., 1:, 0] = 1 / description.scale, -50
     feeds["v"][..., 1:64, :], feeds["v"][..., 64:, :] = -1e-30, 1
     feeds["mask"][...] = np.where(np.tri(96, dtype=bool), 0, LOWEST)
@@ -241,7 +242,7 @@ def test_scratch_does_not_grow_with_the_lengths(any_kernel, lengths, budget):
     description = Spelled(repeats=2, cached=True)
     (node,) = models.fused_nodes(attention.fused(description, workspace_budget=budget))
     plan = models.attributes(node)
-    feeds = description.feeds(*lengths, batch=1, shared=1)
+    feeds = description.feeds(*lengths, batch=1, kv_heads=1)
     result = description.run(any_kernel, feeds, 2, workspace_budget=budget)
     assert 0 < result.peak_scratch <= 2 * plan["workspace_bytes"] + plan["shared_workspace_bytes"]
     assert plan["workspace_bytes"] <= (budget or plan["workspace_max"])
@@ -250,7 +251,7 @@ def test_scratch_does_not_grow_with_the_lengths(any_kernel, lengths, budget):
 @pytest.mark.parametrize("lengths", [(1, 2001), (256, 256)])
 def test_sixteen_threads_have_work(any_kernel, lengths):
     description = Spelled(64, 64, repeats=3, cached=True)
-    result = description.run(any_kernel, description.feeds(*lengths, batch=1, shared=3))
+    result = description.run(any_kernel, description.feeds(*lengths, batch=1, kv_heads=3))
     assert result.tasks[-1] >= 16
 
 
@@ -275,7 +276,7 @@ def test_shapes_that_do_not_fit(any_kernel, name, shape, cause):
         description.run(any_kernel, description.feeds(5, 9) | {name: np.zeros(shape, np.float32)})
 
 
-def test_keys_without_depth_are_not_counted_through(any_kernel):
+def test_a_head_dim_of_zero_is_refused_before_the_keys_are_read(any_kernel):
     feeds = {"q": (1, 1, 1, 0), "k": (1, 1, 1 << 40, 0), "v": (1, 1, 1, 24)}
     with pytest.raises(KernelError, match="head_dim is 0"):
         Spelled().run(any_kernel, {name: np.ones(x, np.float32) for name, x in feeds.items()})

@@ -1,4 +1,4 @@
-"""GroupQueryAttention against float64 on every instruction set, and against ONNX Runtime's own."""
+"""Tests GroupQueryAttention against float64 on each instruction set, and against ONNX Runtime."""
 
 import numpy as np
 import onnxruntime as ort
@@ -18,7 +18,7 @@ VARIANTS = [
     GroupQuery(dtype="float16"),
     GroupQuery(packed=True, pairs=8, interleaved=True, window=100, dtype="float16"),
 ]
-# Queries, each entry's length, and the past buffers'.
+# Each step is (queries, the total length of each batch entry, the length of the past buffers).
 STEPS = [
     (1, [1], 0),
     (1, [2], 1),
@@ -51,7 +51,7 @@ def test_against_float64(kernel, variant):
 
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("pairs", [1, 3, 4, 9, 17])
-def test_any_number_of_pairs_turns(kernel, pairs, interleaved):
+def test_any_number_of_rotary_pairs(kernel, pairs, interleaved):
     """ONNX Runtime's own op takes only multiples of 8, so the table is given at run time."""
     variant = GroupQuery(2, 1, 48, pairs=pairs, interleaved=interleaved)
     model = attention.fused(GroupQuery(2, 1, 48, pairs=8, interleaved=interleaved))
@@ -83,7 +83,7 @@ def run_in_one_buffer(session, feeds):
 @pytest.mark.parametrize("is_one_buffer", [False, True])
 @pytest.mark.parametrize("variant", VARIANTS, ids=repr)
 def test_against_onnx_runtimes_own(variant, is_one_buffer):
-    """This includes the meaning of the window, which changed in 1.24."""
+    """The kernel follows its host, even on the window size, whose meaning changed in 1.24."""
     stock = models.session(variant.model(), plugin=False)
     ours = [models.session(attention.fused(variant), plugin=plugin) for plugin in (True, False)]
     run = run_in_one_buffer if is_one_buffer else lambda session, feeds: session.run(None, feeds)

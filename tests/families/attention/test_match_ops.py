@@ -1,4 +1,4 @@
-"""The standard Attention op, MultiHeadAttention, and what of GroupQueryAttention is left alone."""
+"""Tests the matching of the ops Attention, MultiHeadAttention and GroupQueryAttention."""
 
 import numpy as np
 import onnx_ir as ir
@@ -26,7 +26,7 @@ def assert_fuses(model, feeds, folder, op, tolerance=1e-5):
 
 
 def hiding(shape, dtype="float32"):
-    """Rows that are hidden in each way, and one that sees only its last key."""
+    """Returns a mask with one row of -inf, one of the lowest float, and one that shows one key."""
     lowest = np.finfo(dtype).min
     mask = floats(1, dtype, mask=shape)["mask"]
     mask[..., 1, :], mask[..., 2, :], mask[..., 3, :-1] = -np.inf, lowest, lowest
@@ -34,8 +34,8 @@ def hiding(shape, dtype="float32"):
 
 
 def standard(rank, mask=None, cache=None, dtype="float32", opset=23, **attributes):
-    def shape(heads, length, depth):
-        return (2, length, heads * depth) if rank == 3 else (2, heads, length, depth)
+    def shape(heads, length, head_dim):
+        return (2, length, heads * head_dim) if rank == 3 else (2, heads, length, head_dim)
 
     fresh = QUERIES if cache == "past" else 33
     feeds = floats(0, dtype, q=shape(4, QUERIES, 8), k=shape(2, fresh, 8), v=shape(2, fresh, 12))
@@ -70,12 +70,12 @@ def test_standard_with_other_settings(tmp_path):
 
 
 @needs_standard
-@pytest.mark.parametrize("shared", [1, 2, 4])
-def test_standard_finds_its_groups_at_run_time(shared, tmp_path):
+@pytest.mark.parametrize("kv_heads", [1, 2, 4])
+def test_standard_finds_its_groups_at_run_time(kv_heads, tmp_path):
     model, feeds = standard(4)
     for value in model.graph.input:
         value.type.tensor_type.shape.dim[1].Clear()
-    feeds |= floats(3, k=(2, shared, 9, 8), v=(2, shared, 9, 12))
+    feeds |= floats(3, k=(2, kv_heads, 9, 8), v=(2, kv_heads, 9, 12))
     assert_fuses(model, feeds, tmp_path, "Attention")
 
 
@@ -106,8 +106,9 @@ def multi_head(*given, dtype="float32", queries=QUERIES, **attributes):
     node = helper.make_node("MultiHeadAttention", names, outputs, **attributes)
     feeds = {name: feeds[name] for name in names if name}
     model = one_node(node, feeds, [3, 4, 4])
-    for value in model.graph.input[:2] if "unidirectional" in attributes else ():
-        value.type.tensor_type.shape.dim[1].dim_value = feeds[value.name].shape[1]
+    if "unidirectional" in attributes:
+        for value in model.graph.input[:2]:
+            value.type.tensor_type.shape.dim[1].dim_value = feeds[value.name].shape[1]
     return model, feeds
 
 
@@ -133,7 +134,7 @@ def test_multi_head(given, settings, tmp_path):
     dtype = settings.get("dtype", "float32")
     op += "Half" if dtype == "float16" else ""
     if VERSION < (1, 21) and "mask" in given and "past_k" not in given:
-        # It misreads the mask where the numbers of queries and keys differ.
+        # These versions misread the mask if the numbers of queries and keys differ.
         _, report = models.fuse(multi_head(*given, **settings)[0], everywhere=False)
         assert not report.sites and "the original itself differs" in report.warnings[0]
         return
@@ -205,7 +206,7 @@ def test_left_alone(model, code, reason):
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_seeded_inputs_have_the_head_size_that_genai_leaves_open(packed):
-    original = GroupQuery(depth=24, packed=packed).model()
+    original = GroupQuery(head_dim=24, packed=packed).model()
     for model in (original, models.fuse(original)[0]):
         loaded = ir.from_proto(model)
         inputs = {value.name: value for value in loaded.graph.inputs}

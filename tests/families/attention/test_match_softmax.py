@@ -1,4 +1,4 @@
-"""Attention as exporters spell it: what is taken in, and what is left alone."""
+"""Tests which forms of attention around a Softmax are fused, and which are left alone."""
 
 import numpy as np
 import onnx
@@ -26,7 +26,7 @@ def assert_same_everywhere(original, fused, feeds, folder, tolerance=1e-5):
 
 
 def export_feeds(path, tokens, past):
-    """The first entry of the batch is padded on the left, so some of its rows see nothing."""
+    """Returns inputs whose first batch entry is left-padded, so some of its queries see no key."""
     model = files.load(path).model
     dims = {model.graph.inputs[0].shape[0].value: 2, model.graph.inputs[0].shape[1].value: tokens}
     for value in model.graph.inputs:
@@ -256,9 +256,9 @@ def test_a_softmax_before_a_projection_is_only_listed():
 
 def test_options():
     assert not models.fuse(core(), skip="Attention")[1].sites
-    least = glufuse.tiling.workspace_bounds("Attention", [1, 8, 8], "float32").min
-    assert models.fuse(core(), workspace_budget=least)[1].sites[0].workspace_bytes == least
-    assert models.fuse(core(), workspace_budget=least - 1)[1].left_alone[0].code == "budget"
+    minimum = glufuse.tiling.workspace_bounds("Attention", [1, 8, 8], "float32").min
+    assert models.fuse(core(), workspace_budget=minimum)[1].sites[0].workspace_bytes == minimum
+    assert models.fuse(core(), workspace_budget=minimum - 1)[1].left_alone[0].code == "budget"
     transposed = FUSED["keys held transposed"]
     assert models.fuse(transposed, everywhere=False)[1].left_alone[0].code == "no_gain"
 

@@ -1,4 +1,4 @@
-"""One convolution with all that its node takes in, and its result in float64."""
+"""Builds a convolution with everything that its node can absorb, and its result in float64."""
 
 import functools
 from dataclasses import dataclass
@@ -10,15 +10,15 @@ from support import models
 ACTIVATIONS = {**gates.ALONE, "none": ("t = Identity(a)", lambda a: a)}
 NUMBERS = {**gates.LIMITS, "twice": np.float32([1, 1, 2, 2]), "none": np.float32([])}
 NUMBERS |= {"start": [3], "end": [-2], "axis": [1]}
-# A region needs a Swish. This gives it one, at a second output.
+# A region is fused only if it has a Swish. These nodes add one, at a second output.
 _TAIL = "c = Conv(y, tail) g = Sigmoid(c) z = Mul(c, g)"
 
 
 def windows(x, kernel, strides=(1, 1), dilations=(1, 1), pads=(0, 0, 0, 0), fill=0):
-    """[batch, channel, y, x, tap's y, tap's x]"""
+    """Returns every window of x, as [batch, channel, y, x, kernel y, kernel x]."""
     padded = np.pad(x, [(0, 0), (0, 0), pads[0::2], pads[1::2]], constant_values=fill)
-    reaches = [(taps - 1) * step + 1 for taps, step in zip(kernel, dilations, strict=True)]
-    view = np.lib.stride_tricks.sliding_window_view(padded, reaches, (2, 3))
+    spans = [(taps - 1) * step + 1 for taps, step in zip(kernel, dilations, strict=True)]
+    view = np.lib.stride_tricks.sliding_window_view(padded, spans, (2, 3))
     return view[:, :, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]]
 
 
@@ -27,7 +27,7 @@ def channels_last(array):
 
 
 def alone(model, index=0):
-    """A copy that keeps one of its fused nodes, for the test host."""
+    """Returns a copy of the model with only one of its fused nodes, for the test host to run."""
     model = type(model).FromString(model.SerializeToString())
     for node in models.fused_nodes(model)[:index] + models.fused_nodes(model)[index + 1 :]:
         model.graph.node.remove(node)
@@ -43,10 +43,10 @@ def fused(description, **options):
 
 @dataclass(frozen=True)
 class ConvLayer:
-    """It reads the Concat of x0, x1, ..., which have these numbers of channels."""
+    """A convolution of the Concat of x0, x1, ..., whose numbers of channels are `channels`."""
 
     channels: tuple = (12,)
-    width: int = 20
+    out_channels: int = 20
     kernel: tuple = (1, 1)
     strides: tuple = (1, 1)
     dilations: tuple = (1, 1)
@@ -54,16 +54,16 @@ class ConvLayer:
     depthwise: bool = False
     activation: str = "Swish"
     sliced: bool = False  # x0 and the residual have five more channels
-    upsampled: bool = False  # x0 has half the sides
+    upsampled: bool = False  # x0 has half the height and width
     gated: bool = False
     residual: bool = False
 
     @functools.cached_property
     def constants(self):
-        random, depth = np.random.default_rng(0), 1 if self.depthwise else sum(self.channels)
-        weights = random.standard_normal((self.width, depth, *self.kernel))
+        random, in_channels = np.random.default_rng(0), 1 if self.depthwise else sum(self.channels)
+        weights = random.standard_normal((self.out_channels, in_channels, *self.kernel))
         weights /= np.sqrt(weights[0].size)
-        return {"w": weights.astype("f4"), "b": random.standard_normal(self.width, "f4")}
+        return {"w": weights.astype("f4"), "b": random.standard_normal(self.out_channels, "f4")}
 
     def model(self, opset=20):
         widths = [self.channels[0] + 5 * self.sliced, *self.channels[1:]]
@@ -83,16 +83,17 @@ class ConvLayer:
             f'auto_pad="{self.pads}"' if isinstance(self.pads, str) else f"pads={[*self.pads]}"
         )
         window = f"strides={[*self.strides]}, dilations={[*self.dilations]}, {padding}"
-        body += f" a = Conv<{window}, group={self.width if self.depthwise else 1}>({image}, w, b) "
+        group = self.out_channels if self.depthwise else 1
+        body += f" a = Conv<{window}, group={group}>({image}, w, b) "
         body += ACTIVATIONS[self.activation][0]
         if self.residual:
-            inputs.append(f"T[?,{self.width + 5 * self.sliced},?,?] r")
+            inputs.append(f"T[?,{self.out_channels + 5 * self.sliced},?,?] r")
             body += " q = Slice(r, start, end, axis)" if self.sliced else " q = Identity(r)"
         body += " y = Add(q, t)" if self.residual else " y = Identity(t)"
-        outputs, constants = f"T[?,{self.width},?,?] y", dict(self.constants)
+        outputs, constants = f"T[?,{self.out_channels},?,?] y", dict(self.constants)
         if self.activation != "Swish":
             body, outputs = f"{body} {_TAIL}", f"{outputs}, T[?,1,?,?] z"
-            constants["tail"] = np.ones((1, self.width, 1, 1), "f4")
+            constants["tail"] = np.ones((1, self.out_channels, 1, 1), "f4")
         constants |= {name: x for name, x in NUMBERS.items() if f" {name}" in body}
         return models.parse(f"({', '.join(inputs)}) => ({outputs})", body, constants, opset=opset)
 
@@ -113,7 +114,9 @@ class ConvLayer:
             feeds["gate"] = random.random((batch, sum(self.channels), 1, 1), "f4")
         if self.residual:
             sides = self._windows(np.zeros((1, 1, height, width))).shape[2:4]
-            feeds["r"] = random.standard_normal((batch, self.width + 5 * self.sliced, *sides), "f4")
+            feeds["r"] = random.standard_normal(
+                (batch, self.out_channels + 5 * self.sliced, *sides), "f4"
+            )
         return feeds
 
     def _windows(self, x):
@@ -127,8 +130,9 @@ class ConvLayer:
 
     def exact(self, feeds):
         x = {name: array.astype(np.float64) for name, array in feeds.items()}
-        for name in {"x0", "r"} & x.keys() if self.sliced else ():
-            x[name] = x[name][:, 3:-2]
+        if self.sliced:
+            for name in {"x0", "r"} & x.keys():
+                x[name] = x[name][:, 3:-2]
         if self.upsampled:
             x["x0"] = x["x0"].repeat(2, 2).repeat(2, 3)
         image = np.concatenate([x[f"x{n}"] for n in range(len(self.channels))], 1) * x.get(
@@ -144,7 +148,7 @@ class ConvLayer:
             return ACTIVATIONS[self.activation][1](sums + bias[:, None, None]) + x.get("r", 0)
 
     def run(self, kernel, feeds, threads=1, **options):
-        """Its result has the channels last."""
+        """Runs the fused node alone. Its result is channels-last."""
         names = sorted(feeds, key=lambda name: (name != "gate", name != "r", name))
         arrays = [channels_last(feeds[name]) for name in names]
         return kernel.run(alone(fused(self, **options)), *arrays, threads=threads)

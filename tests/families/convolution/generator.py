@@ -1,4 +1,4 @@
-"""Stages of convolutions, on an image whose lines are the rows."""
+"""Convolution stages for the random graph generator. Each row becomes a line of an image."""
 
 import numpy as np
 from families.activation import generator as activations
@@ -11,7 +11,7 @@ def _weights(scope, *shape):
 
 
 def _convolve(scope, x, channels=None):
-    """To the plan's width."""
+    """Adds a Conv to `plan.width` channels, perhaps with a Pad, a norm and an activation."""
     plan, width = scope.plan, scope.plan.width
     groups = 1 if channels else plan.pick(1, 1, 1, width, 2)
     side = plan.pick(1, 3, 3)
@@ -26,12 +26,12 @@ def _convolve(scope, x, channels=None):
     if plan.chance(0.2):
         numbers = [scope.constant(np.linspace(1, 2, width, dtype=scope.dtype)) for _ in range(4)]
         sums = scope.op("BatchNormalization", sums, *numbers)
-    curve = plan.pick("Swish", "Swish", "Swish", "any", "any", "Tanh", "Identity")
-    if curve == "any":
+    activation = plan.pick("Swish", "Swish", "Swish", "any", "any", "Tanh", "Identity")
+    if activation == "any":
         return activations.lone(scope, sums)
-    if curve == "Swish":
+    if activation == "Swish":
         return scope.op("Mul", sums, scope.op("Sigmoid", sums))
-    return scope.op(curve, sums)
+    return scope.op(activation, sums)
 
 
 def _residual(scope, x):
@@ -69,7 +69,7 @@ def _enlarged(scope, x):
 
 
 def _interrupted(scope, x):
-    """An op that ends the region, and the start of another."""
+    """Adds an op that ends the region, and then a convolution that starts another."""
     plan = scope.plan
     ones = np.ones(plan.width, scope.dtype)
     form = plan.pick("Resize", "Pad", "CenterCropPad", "other") if plan.opset >= 18 else "other"
@@ -96,7 +96,7 @@ STEPS = [_convolve, _residual, _crossed, _excited, _pooled, _enlarged, _interrup
 
 
 def region(scope, x):
-    if scope.dtype == "float64":  # in which ONNX Runtime has no Conv
+    if scope.dtype == "float64":  # ONNX Runtime has no float64 Conv
         return activations.swish(scope, x)
     plan = scope.plan
     columns = scope.op("Reshape", x, scope.integers(1, -1, 1, plan.width))

@@ -1,4 +1,4 @@
-"""Every standard op that takes an image, between two regions, with ONNX Runtime's optimizations."""
+"""Runs every standard op on images between two fused regions, with ONNX Runtime's optimizer on."""
 
 import re
 
@@ -40,7 +40,7 @@ UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Dropout 
 BINARY = """Add Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mul Pow PRelu Sub Sum
     CastLike"""
 REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
-# From the image `a`, whose values lie between 0 and 1, to `b`.
+# Each body computes `b` from the image `a`, whose values lie between 0 and 1.
 BODIES = [f"b = {name}(a)" for name in UNARY.split()]
 BODIES += [f"b = {name}(a, slopes)" for name in BINARY.split()]
 BODIES += [f"b = Reduce{name}(a, one)" for name in REDUCTIONS.split()]
@@ -110,7 +110,8 @@ BODIES += [
     "s = SequenceConstruct(a, a) b = SequenceAt(s, first)",
     "o = Optional(a) b = OptionalGetElement(o)",
 ]
-# They take no float image, or give random results, or hold graphs, which the generator tries.
+# These ops are not tested here. They take no float image, or give random results, or hold
+# subgraphs, which the random graph generator covers.
 OTHERS = """AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow
     Col2Im Constant ConstantOfShape ConvInteger EyeLike GRU Gemm HammingWindow
     HannWindow If ImageDecoder LSTM Loop MatMulInteger MelWeightMatrix Multinomial
@@ -140,7 +141,7 @@ def swish_conv(x, y, weights):
 
 
 def between_regions(body, opset):
-    """None if ONNX Runtime has no such op at this opset."""
+    """Returns a model with `body` between two regions, or None if ONNX Runtime cannot run it."""
     body += " wide = Cast<to=1>(b)"
     alone = parse(f"(T{list(IMAGE)} a) => (T[] wide)", body, opset)
     alone.graph.output[0].type.tensor_type.ClearField("shape")

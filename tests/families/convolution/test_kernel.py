@@ -1,4 +1,4 @@
-"""Convolutions and pools against float64, around the edges of their tiles."""
+"""Tests the convolution and pooling kernels against float64, around the edges of their tiles."""
 
 import dataclasses
 
@@ -52,7 +52,7 @@ def test_against_float64(kernel, name):
 
 @pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (5, 3)])
 def test_depthwise_lines_around_a_tile_of_pixels(kernel, side, stride):
-    """The last pads put whole windows outside the image."""
+    """The last set of pads puts whole windows outside the image."""
     for pads in [(0,) * 4, (side // 2,) * 4, (7, 9, 6, 11)]:
         window = {"kernel": (3, side), "strides": (2, stride), "dilations": (2, 1), "pads": pads}
         layer = ConvLayer((35,), 35, depthwise=True, sliced=True, residual=True, **window)
@@ -61,9 +61,9 @@ def test_depthwise_lines_around_a_tile_of_pixels(kernel, side, stride):
             assert error(layer, layer.run(kernel, feeds), feeds) < 1e-6
 
 
-@pytest.mark.parametrize("curve", ACTIVATIONS)
-def test_each_curve_passes_on_nan(kernel, curve):
-    layer = ConvLayer((8,), 61, activation=curve, residual=True)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_each_activation_propagates_nan(kernel, activation):
+    layer = ConvLayer((8,), 61, activation=activation, residual=True)
     feeds = layer.feeds(3, 5)
     feeds["x0"] *= 4
     feeds["x0"][0, 0, 0, 0] = np.nan
@@ -97,7 +97,10 @@ def test_winograd_keeps_an_outlier_in_its_windows(kernel, pads, value):
 
 
 def test_only_the_squares_around_an_outlier_are_computed_directly(kernel):
-    """The two methods round differently. A small budget leaves no room for Winograd's."""
+    """The methods round differently, so equal bits show which squares were computed directly.
+
+    The small budget forces the direct method, since it leaves no room for Winograd's.
+    """
     layer = ConvLayer((16,), 16, (3, 3), pads=SAME)
     feeds = layer.feeds(12, 12, batch=1)
     feeds["x0"][0, 0, 4, 6] = 1e4
@@ -116,7 +119,7 @@ def test_a_channel_on_another_scale_hides_no_outlier(kernel):
 
 @pytest.mark.parametrize(("cause", "width"), [("weights", 17), ("channel", 18)])
 def test_one_large_filter_hides_no_outlier_from_the_others(kernel, cause, width):
-    """Equal layers share a fused model, so each has a width of its own."""
+    """Each case has its own number of output channels, since equal layers share a cached model."""
     layer = ConvLayer((8,), width, (3, 3), pads=SAME, activation="none")
     feeds = layer.feeds(12, 12, batch=1)
     if cause == "weights":
@@ -184,7 +187,12 @@ def test_a_gate_broadcasts_along_the_batch_either_way(any_kernel):
 @pytest.mark.parametrize("name", ["in place", "Winograd", "depthwise"])
 def test_an_empty_batch(any_kernel, name):
     layer = dataclasses.replace(LAYERS[name], residual=False)
-    assert layer.run(any_kernel, layer.feeds(4, 5, batch=0)).output.shape == (0, 4, 5, layer.width)
+    assert layer.run(any_kernel, layer.feeds(4, 5, batch=0)).output.shape == (
+        0,
+        4,
+        5,
+        layer.out_channels,
+    )
 
 
 POOLS = {
@@ -209,13 +217,13 @@ def test_pools(kernel, pool):
     )
     model, random = alone(models.fuse(original)[0], 1), np.random.default_rng(0)
     sizes = list(zip((1, 16, 125, 130, 64), SIDES, strict=True))
-    if "Global" in pool:  # in bands of lines
+    if "Global" in pool:  # these sizes are summed in bands of lines
         sizes += [(3, (101, 173)), (35, (95, 93)), (300, (19, 15)), (4097, (4, 4)), (8, (2, 9000))]
         assert len(kernel.run(model, np.zeros((64, 14, 14, 192), "f4")).tasks) == 1
     for channels, sides in sizes:
         x = random.standard_normal((2, channels, *sides), "f4") - 3
         expected = channels_last(POOLS[pool](x.astype(np.float64)))
-        # The rounding of a float32 sum grows with the root of its length.
+        # The rounding error of a float32 sum grows with the square root of its length.
         limit = max(1e-6, 5e-8 * np.prod(sides) ** 0.5) if "Global" in pool else 1e-6
         assert models.error(kernel(model, channels_last(x)), expected) < limit
 

@@ -1,4 +1,4 @@
-"""Finding regions of convolutions, carrying their layout, and restoring them."""
+"""Tests how regions of convolutions are found, kept channels-last and restored."""
 
 from collections import Counter
 
@@ -10,7 +10,6 @@ from support import models
 from support.breaks import after, fields
 
 from glufuse import tiling
-from glufuse.families.activation import match, table
 from glufuse.families.convolution import conv, match_conv, pieces, windows
 
 RANDOM = np.random.default_rng(0)
@@ -38,7 +37,7 @@ def graph(body, outputs="y", dtype="float32", opset=20):
 
 
 def others(model):
-    """The standard nodes that are left, but for the two Transposes at the ends."""
+    """Counts the standard nodes that remain, except Constants and the two border Transposes."""
     kept = Counter(node.op_type for node in model.graph.node if node.domain != "glufuse")
     return dict(kept - Counter(Transpose=2, Constant=99))
 
@@ -52,7 +51,7 @@ def assert_faithful(original, fused, folder):
     assert (after["Conv"], after["Transpose"]) == (before["Conv"], before["Transpose"])
 
 
-# What follows SWISH, and the standard nodes that stay.
+# Each case has the nodes that follow SWISH, and the standard nodes that remain after fusion.
 REGIONS = {
     "a residual": ("c = Conv(t, w) y = Add(t, c)", {}),
     "two sums": ("c = Conv(t, w) d = Conv(t, w) y = Add(c, d)", {}),
@@ -177,7 +176,7 @@ def test_a_pad_that_names_an_axis_twice_stays():
 
 
 def test_pads_as_pytorchs_tracer_works_them_out(tmp_path):
-    """From the last axis back, in pairs."""
+    """PyTorch lists pads in pairs from the last axis back, and its export reorders them."""
     body = """n = Constant<value_ints=[4]>() pairs = Constant<value_ints=[-1, 2]>()
         back = Constant<value_ints=[-1]>() past = Constant<value_ints=[-99]>()
         zeros = ConstantOfShape<value=int64[1] {0}>(n) all = Concat<axis=0>( four, zeros)
@@ -225,9 +224,9 @@ def test_the_fallback_at_each_opset(opset, tmp_path):
     assert models.error(models.run(restored, feeds)[0], layer.exact(feeds)) < 1e-6
 
 
-@pytest.mark.parametrize("curve", ACTIVATIONS)
-def test_the_file_keeps_the_weights(curve):
-    layer = ConvLayer((8,), 8, (3, 3), activation=curve)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_file_keeps_the_weights(activation):
+    layer = ConvLayer((8,), 8, (3, 3), activation=activation)
     fused = models.fuse(layer.model())[0]
     stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in fused.graph.initializer}
     np.testing.assert_array_equal(
@@ -260,11 +259,11 @@ def test_a_region_that_pays_is_fused_by_default():
 
 
 def test_winograd_needs_room():
-    layer, least = (
+    layer, minimum = (
         ConvLayer((64,), 64, (3, 3)),
         tiling.plan("Conv", [None, 576, 64], "float32", winograd=True).workspace_min,
     )
-    for budget, is_winograd in ((least, 1), (least - 1, 0)):
+    for budget, is_winograd in ((minimum, 1), (minimum - 1, 0)):
         (node,) = models.fused_nodes(models.fuse(layer.model(), workspace_budget=budget)[0])
         assert models.attributes(node)["winograd"] == is_winograd
 

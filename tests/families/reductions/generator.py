@@ -1,4 +1,4 @@
-"""Stages of CumSum and of the sum of a XOR."""
+"""CumSum and ReduceXorSum stages for the random graph generator."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""CumSum and ReduceXorSum as models, and the plain running sum."""
+"""Builds CumSum and ReduceXorSum models, and computes the expected running sum."""
 
 import numpy as np
 from support import models
@@ -15,7 +15,7 @@ def scan_model(shape, axis, dtype="float32", exclusive=False, reverse=False):
 
 
 def plain_sum(x, axis, exclusive=False, reverse=False):
-    """One float32 addition after another, each result rounded to x's type."""
+    """Returns the running sum as a plain float32 loop gives it, rounded to x's type at the end."""
     wide = np.moveaxis(x.astype(np.float32), axis, 0)[:: -1 if reverse else 1]
     with np.errstate(all="ignore"):
         sums = np.cumsum(wide, axis=0)

@@ -1,4 +1,4 @@
-"""CumSum and ReduceXorSum."""
+"""Tests the CumSum and ReduceXorSum kernels."""
 
 import numpy as np
 import pytest

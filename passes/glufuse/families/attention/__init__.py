@@ -1,1 +1,1 @@
-"""Attention, as one op or spelled out around a Softmax, with its heads and its cache."""
+"""Fuses attention and its KV cache, whether it is one op or separate nodes around a Softmax."""

@@ -1,4 +1,4 @@
-"""Attention on tensors of heads, however the model spells it."""
+"""The site for scaled dot-product attention, whichever ops the model uses to compute it."""
 
 from __future__ import annotations
 
@@ -23,17 +23,17 @@ from glufuse.weights.store import Store
 
 HEAD_ROLES, PAST_ROLES = ("query", "key", "value"), ("past_key", "past_value")
 POOL = Pool(KIND, 8)
-# These stand for absent masks, so that the other inputs keep their places.
+# These placeholders stand for absent masks, so that the other inputs keep their positions.
 _NO_MASKS = {"bias": number(0), "keep": np.array(True), "mask": number(0)}
 
 
 class MaskEncoding(enum.Enum):
-    """What a mask's entries mean, where that is not what the node's input means."""
+    """How the model encodes a mask, which decides how it is converted for the fused node."""
 
     AS_IT_IS = enum.auto()
-    INVERTED = enum.auto()
+    INVERTED = enum.auto()  # booleans in which True hides a key
     LOWEST_HIDES = enum.auto()  # float16's lowest number stands for minus infinity
-    PADDING = enum.auto()  # integers without an axis of heads; `fill` is added unless positive
+    PADDING = enum.auto()  # integers with no head axis; `fill` is added where they are <= 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,30 +45,35 @@ class Mask:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Attention(AttentionSite):
-    """docs/ops.md has the formula."""
+    """Computes softmax(where(keep, cap(scale Q K^T) + bias, fill) + mask) V.
+
+    docs/ops.md describes each input and attribute.
+    """
 
     heads: Mapping[str, Heads]  # by role
-    attended: Heads  # the result. Its axes are those of the Transpose that gives it.
+    # The result. Its `axes` are the `perm` of the Transpose that produces it.
+    output_heads: Heads
     presents: tuple[ir.Value, ...] = ()
     dtype: ir.DataType
     masks: Mapping[str, Mask] = field(default_factory=dict)
     scale: float
     softcap: float = 0.0
     fill: float = 0.0
-    repeats: int = 1  # of each key and value head. 0 is as often as the queries need.
+    # The number of query heads for each KV head. With 0 it is found at run time.
+    repeats: int = 1
     causal: Causal = Causal.NO
     guard: Guard = Guard.NONE
-    input_bias: ir.Value | None = None  # of the merged queries, keys and values, end to end
-    # Whether the original node may have the numbers of heads among its attributes.
+    input_bias: ir.Value | None = None  # the biases of Q, K and V, concatenated
+    # Whether the original node may fix the numbers of heads in its attributes.
     has_fixed_heads: bool = False
-    # Inner values whose shapes follow from those of the operands.
+    # The values inside the site whose shapes can be computed from those of the operands.
     inner: Collection[ir.Value] = ()
-    # Whether it has taken in an Expand that may copy a lone key or value.
-    stretches_keys: bool = False
+    # Whether the site absorbed an Expand that may broadcast a single key or value position.
+    expands_keys: bool = False
 
     @property
     def result(self) -> ir.Value:  # type: ignore[override]
-        return self.attended.value
+        return self.output_heads.value
 
     @property
     def by_role(self) -> Mapping[str, ir.Value]:
@@ -77,12 +82,15 @@ class Attention(AttentionSite):
         return values | ({"input_bias": self.input_bias} if self.input_bias else {})
 
     @property
-    def depths(self) -> Sequence[int]:
-        return self.heads["key"].depth, self.heads["value"].depth
+    def head_dims(self) -> Sequence[int]:
+        return self.heads["key"].head_dim, self.heads["value"].head_dim
 
     @property
     def _is_half(self) -> bool:
-        """With a bias, the original attends to keys that it has not yet rounded."""
+        """Whether the fused node keeps its KV cache in float16.
+
+        It cannot with an input bias, since the original then attends to keys before it rounds them.
+        """
         return self.has_16_bit_cache and "past_key" in self.heads and not self.input_bias
 
     @property
@@ -98,12 +106,14 @@ class Attention(AttentionSite):
     def measure(self, op: Body, value: ir.Value) -> ir.Value:
         role = next(role for role, heads in self.heads.items() if value in heads.groups)
         heads, past = self.heads[role], self.heads.get(f"past_{role}")
-        # The values after a Concat come after it among the groups too.
+        # `groups` is in graph order, so `value` includes the past if a present is in `earlier`.
         earlier = list(heads.groups)[: list(heads.groups).index(value) + 1]
         sizes = []
         for group in heads.groups[value]:
             size = op.integers([heads.repeats if REPEAT in group else 1])
-            for axis in (axis for axis in group if axis != REPEAT):
+            for axis in group:
+                if axis == REPEAT:
+                    continue
                 length = heads.measure(op, axis)
                 if past and axis == POSITION and not set(earlier).isdisjoint(self.presents):
                     length = op.Add(length, past.measure(op, axis))
@@ -114,10 +124,10 @@ class Attention(AttentionSite):
     # The node
 
     def spec(self, store: Store) -> NodeSpec:
-        rank, merges = self.attended.rank, self.attended.is_merged
+        rank, merges = self.output_heads.rank, self.output_heads.is_merged
         repeated = np.ones(rank, np.int64)
         repeated[-3:-2] = self.repeats or 1
-        width = (self.attended.sizes[HEAD] or 0) * self.depths[1] if merges else 0
+        hidden_size = (self.output_heads.sizes[HEAD] or 0) * self.head_dims[1] if merges else 0
         numbers = {"scale": self.scale, "softcap": self.softcap or 1, "fill": self.fill}
         attributes: dict[str, Attribute] = {
             **{f"{role}_axes": self.heads[role].node_axes for role in HEAD_ROLES},
@@ -125,10 +135,10 @@ class Attention(AttentionSite):
                 f"{role}_shape": np.array(self.heads[role].split_shape, np.int64)
                 for role in HEAD_ROLES
             },
-            "output_axes": self.attended.axes,
+            "output_axes": self.output_heads.axes,
             "swapped_axes": (*range(rank - 2), rank - 1, rank - 2),
             "merges_heads": int(merges),
-            "output_shape": np.array([0, 0, width] if merges else [0] * rank, np.int64),
+            "output_shape": np.array([0, 0, hidden_size] if merges else [0] * rank, np.int64),
             "repeats": self.repeats,
             "repeated_sizes": repeated,
             **{f"has_{role}": int(role in self.masks) for role in _NO_MASKS},
@@ -151,7 +161,7 @@ class Attention(AttentionSite):
         for role, heads in self.heads.items():
             inputs[role] = heads.connect(op, inputs[role])
         for role, mask in self.masks.items():
-            inputs[role] = self._read(op, mask, inputs[role])
+            inputs[role] = self._convert_mask(op, mask, inputs[role])
         if self.presents and "past_key" not in self.heads:
             for role in ("key", "value"):
                 axes = self.heads[role].node_axes
@@ -161,39 +171,42 @@ class Attention(AttentionSite):
         return inputs
 
     def _biased_columns(self) -> dict[str, tuple[int, int]]:
-        """Keys and values that come as heads already have their bias."""
+        """Returns the range of `input_bias` to add to each input whose heads are merged.
+
+        Keys and values that arrive split into heads already include their bias.
+        """
         columns, start = {}, 0
         for role in HEAD_ROLES:
             heads = self.heads[role]
-            end = start + (heads.sizes[HEAD] or 0) * heads.depth
+            end = start + (heads.sizes[HEAD] or 0) * heads.head_dim
             if heads.is_merged:
                 columns[role] = start, end
             start = end
         return columns
 
-    def _read(self, op: Body, mask: Mask, value: ir.Value) -> ir.Value:
+    def _convert_mask(self, op: Body, mask: Mask, value: ir.Value) -> ir.Value:
         if mask.encoding is MaskEncoding.INVERTED:
             return op.Not(value)
         if mask.encoding is MaskEncoding.LOWEST_HIDES:
             is_hidden = op.LessOrEqual(value, op.number(float(np.finfo(np.float16).min)))
             return op.Where(is_hidden, op.number(-math.inf), value)
         if mask.encoding is MaskEncoding.PADDING:
-            is_seen = op.Greater(op.widen(value), op.number(0))
-            added = op.Where(is_seen, op.number(0), op.number(self.fill))
+            is_visible = op.Greater(op.widen(value), op.number(0))
+            added = op.Where(is_visible, op.number(0), op.number(self.fill))
             return op.along("Unsqueeze", added, [1, 2][: 4 - len(mask.sizes)])
         return value
 
     def body(self, op: Body, inputs: Inputs) -> Sequence[ir.Value]:
         axes = {role: self.heads[role].node_axes for role in HEAD_ROLES}
-        axes["output"] = self.attended.axes
-        ends = {**self.heads, "output": self.attended}
+        axes["output"] = self.output_heads.axes
+        ends = {**self.heads, "output": self.output_heads}
         steps = fallback.Steps(
             merged=[role for role in axes if ends[role].is_merged],
             transposed=[role for role, order in axes.items() if list(order) != sorted(order)],
             masks=self.masks.keys(),
             is_half=self._is_half,
             is_capped=self.softcap > 0,
-            stretches_keys=self.stretches_keys,
+            expands_keys=self.expands_keys,
             repeats=self.repeats,
             causal=self.causal,
             guard=self.guard,
@@ -202,7 +215,7 @@ class Attention(AttentionSite):
 
     def why_unprofitable(self, facts: Facts) -> str | None:
         for role, heads in self.heads.items():
-            if not heads.has_rows:
+            if not heads.is_contiguous:
                 return f"its {role} is held transposed, and would have to be copied"
         if self.heads["query"].sizes[-1] == 1:
             return "its heads have a depth of 1, so there is no product to gain on"
@@ -211,63 +224,70 @@ class Attention(AttentionSite):
     # The check
 
     def sample_shape(self, facts: Facts) -> Shape:
-        """All that its samples depend on."""
+        """Returns all operands' sample shapes in one tuple. The samples depend on nothing else."""
         shapes = self._sample_shapes(*SAMPLED_LENGTHS[-1]).values()
         return tuple(size for shape in shapes for size in (*shape, 0))
 
-    def sample_heads(self, shared: int) -> tuple[int, int]:
-        """How many the queries have, and the keys: `shared`, if the original leaves that open."""
+    def sample_heads(self, kv_heads: int) -> tuple[int, int]:
+        """Returns the numbers of query heads and KV heads for the check's samples.
+
+        The given `kv_heads` is used unless the original node fixes that number.
+        """
         key = self.heads["key"]
         if self.has_fixed_heads:
-            shared = key.sizes[HEAD] or 0
-        return shared * (self.repeats or 2 * key.repeats), shared
+            kv_heads = key.sizes[HEAD] or 0
+        return kv_heads * (self.repeats or 2 * key.repeats), kv_heads
 
     def _sample_sizes(self, role: str, queries: int = -1, keys: int = -1) -> Sequence[int]:
-        """Of a tensor of heads. The original nodes need not broadcast those that are 1."""
+        """Returns [batch, heads, positions, head_dim] for the sample of one role.
+
+        If any input has a batch or a head count of 1, all samples do, since the original nodes may
+        not broadcast that axis.
+        """
         batch = 1 if any(heads.is_one(BATCH) for heads in self.heads.values()) else 2
         has_one = any(heads.is_one(HEAD) for heads in self.heads.values())
-        count, shared = self.sample_heads(1 if has_one else 2)
-        depth = self.depths[0 if role.endswith(("query", "key")) else 1]
+        query_heads, kv_heads = self.sample_heads(1 if has_one else 2)
+        head_dim = self.head_dims[0 if role.endswith(("query", "key")) else 1]
         if role in ("query", "result"):
-            return batch, count, queries, depth
-        return batch, shared, keys, depth
+            return batch, query_heads, queries, head_dim
+        return batch, kv_heads, keys, head_dim
 
     def _sample_shapes(self, queries: int, keys: int) -> dict[str, Shape]:
         query, key, value = (self.heads[role] for role in HEAD_ROLES)
         queries = 1 if query.is_one(POSITION) else queries
         has_past = "past_key" in self.heads
         is_square = self.causal is Causal.AT_THE_END or query.value in (key.value, value.value)
-        fresh = queries if has_past or is_square else keys
+        new_keys = queries if has_past or is_square else keys
         if key.is_one(POSITION) or value.is_one(POSITION):
-            fresh, queries = 1, 1 if is_square else queries
-        past = keys - fresh if has_past else 0
+            new_keys, queries = 1, 1 if is_square else queries
+        past = keys - new_keys if has_past else 0
         if has_past and any(self.heads[role].is_one(POSITION) for role in PAST_ROLES):
             past = 1
         shapes = {}
         for role, heads in self.heads.items():
-            length = past if role in PAST_ROLES else fresh
+            length = past if role in PAST_ROLES else new_keys
             shapes[role] = heads.sample_shape(self._sample_sizes(role, queries, length))
-        batch, count, _, _ = self._sample_sizes("query")
+        batch, query_heads, _, _ = self._sample_sizes("query")
         for role, mask in self.masks.items():
-            full = [batch, count, queries, past + fresh]
+            full = [batch, query_heads, queries, past + new_keys]
             if mask.encoding is MaskEncoding.PADDING:
                 del full[1 : 5 - len(mask.sizes)]
             pairs = zip(mask.sizes, full[len(full) - len(mask.sizes) :], strict=True)
             shapes[role] = tuple(1 if proved == 1 else size for proved, size in pairs)
         if self.input_bias:
-            shapes["input_bias"] = (count * (2 * self.depths[0] + self.depths[1]),)
+            shapes["input_bias"] = (query_heads * (2 * self.head_dims[0] + self.head_dims[1]),)
         return shapes
 
     def sample_target(self, node: ir.Node) -> Shape:
         value, only_repeats = node.outputs[0], node.op_type == "Expand"
-        for role, heads in {**self.heads, "result": self.attended}.items():
+        for role, heads in {**self.heads, "result": self.output_heads}.items():
             if value in heads.groups:
                 ordered = heads.sample_sizes(self._sample_sizes(role))
                 sizes = dict(enumerate([1] * heads.rank if only_repeats else ordered, -heads.rank))
                 sizes[REPEAT] = heads.repeats
                 products = (math.prod(sizes[axis] for axis in g) for g in heads.groups[value])
                 return tuple(max(size, -1) for size in products)
-        # What is left is an Expand of a mask to the scores' shape.
+        # The only other case is an Expand of a mask to the shape of the scores.
         return (1,)
 
     def draw(self, random: np.random.Generator, shape: Shape) -> Iterator[dict[ir.Value, Array]]:
@@ -278,21 +298,21 @@ class Attention(AttentionSite):
                     array = self._draw_mask(random, role, sizes)
                 else:
                     array = random.standard_normal(sizes)
-                if role == "query":  # so that no one key takes all the weight
-                    array *= min(1, 2 / abs(self.scale * math.sqrt(self.depths[0])))
+                if role == "query":  # scaled so that no single key dominates the softmax
+                    array *= min(1, 2 / abs(self.scale * math.sqrt(self.head_dims[0])))
                 arrays[self.by_role[role]] = array
             yield arrays
 
     def _draw_mask(self, random: np.random.Generator, role: str, shape: Shape) -> Array:
-        """It hides some keys, a whole tile of them, and all of them from the second query."""
+        """Draws a mask that hides random keys, a whole tile of keys, and all keys from query 1."""
         encoding, rows = self.masks[role].encoding, (1,) * (2 - len(shape)) + shape
-        is_seen, is_blind = random.random(rows) < 0.75, np.zeros(rows, bool)
-        is_seen[..., 60:130], is_seen[..., 0], is_blind[..., 1:2, :] = False, True, True
+        is_visible, is_hidden_row = random.random(rows) < 0.75, np.zeros(rows, bool)
+        is_visible[..., 60:130], is_visible[..., 0], is_hidden_row[..., 1:2, :] = False, True, True
         if role == "keep" or encoding is MaskEncoding.PADDING:
-            array = (is_seen & ~is_blind) ^ (encoding is MaskEncoding.INVERTED)
+            array = (is_visible & ~is_hidden_row) ^ (encoding is MaskEncoding.INVERTED)
             return (array.astype(np.int32) if role == "mask" else array).reshape(shape)
         added = random.standard_normal(rows)
         if role == "mask":
             lowest = np.finfo(self.dtype.numpy()).min
-            added = np.where(is_blind, -np.inf, np.where(is_seen, added, lowest))
+            added = np.where(is_hidden_row, -np.inf, np.where(is_visible, added, lowest))
         return added.reshape(shape)

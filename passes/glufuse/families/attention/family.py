@@ -1,4 +1,4 @@
-"""The family of attention."""
+"""The attention family's entry points for the pass."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime's GroupQueryAttention. Its function is that node again."""
+"""The site for ONNX Runtime's GroupQueryAttention. Its fallback function calls that same op."""
 
 from __future__ import annotations
 
@@ -31,21 +31,24 @@ class GroupQuery(AttentionSite):
     result: ir.Value
     presents: tuple[ir.Value, ...]
     dtype: ir.DataType
-    depth: int
-    integers: Mapping[str, int]  # attributes
-    reals: Mapping[str, float]
+    head_dim: int
+    integers: Mapping[str, int]  # the node's integer attributes
+    floats: Mapping[str, float]  # the node's float attributes
 
     @property
     def by_role(self) -> Mapping[str, ir.Value]:
         return self.inputs
 
     @property
-    def depths(self) -> Sequence[int]:
-        return self.depth, self.depth
+    def head_dims(self) -> Sequence[int]:
+        return self.head_dim, self.head_dim
 
     @property
     def unwidened(self) -> Collection[ir.Value]:
-        """ONNX Runtime has a float16 kernel for the original, which rounds all of these."""
+        """With a float16 cache, all operands and outputs stay in float16.
+
+        ONNX Runtime has a float16 kernel for the original, which rounds all of them too.
+        """
         return (*self.operands, *self.outputs) if self.has_16_bit_cache else ()
 
     @property
@@ -58,7 +61,7 @@ class GroupQuery(AttentionSite):
             is_rotary="cos_cache" in self.inputs,
             is_half=self.has_16_bit_cache,
         )
-        return NodeSpec(name, {**self.integers, **self.reals}, list(self.inputs))
+        return NodeSpec(name, {**self.integers, **self.floats}, list(self.inputs))
 
     def connect(self, op: Body, operands: Sequence[ir.Value]) -> Inputs:
         return dict(zip(self.inputs, operands, strict=True))
@@ -66,7 +69,7 @@ class GroupQuery(AttentionSite):
     def body(self, op: Body, inputs: Inputs) -> Sequence[ir.Value]:
         is_rotary = "cos_cache" in inputs
         references = {name: Reference(name) for name in self.integers}
-        references |= {name: Reference(name, ir.AttributeType.FLOAT) for name in self.reals}
+        references |= {name: Reference(name, ir.AttributeType.FLOAT) for name in self.floats}
         return op.op_multi_out(
             "GroupQueryAttention",
             [inputs.get(role) for role in (*ROLES, *(ROTARY_ROLES if is_rotary else ()))],
@@ -76,9 +79,9 @@ class GroupQuery(AttentionSite):
         )
 
     def sample_shape(self, facts: Facts) -> Shape:
-        """The depth of a head, and how many of its pairs turn."""
+        """Returns head_dim and the number of pairs that the rotary embedding rotates."""
         table = facts.shape(self.inputs["cos_cache"]) if "cos_cache" in self.inputs else None
-        return self.depth, min((table or (None,))[-1] or self.depth, self.depth // 2)
+        return self.head_dim, min((table or (None,))[-1] or self.head_dim, self.head_dim // 2)
 
     def draw(self, random: np.random.Generator, shape: Shape) -> Iterator[dict[ir.Value, Array]]:
         (one, cached), (prompt, total) = SAMPLED_LENGTHS
@@ -87,15 +90,20 @@ class GroupQuery(AttentionSite):
             yield {value: arrays[role] for role, value in self.inputs.items()}
 
     def _draw(
-        self, random: np.random.Generator, depth: int, pairs: int, queries: int, lengths: list[int]
+        self,
+        random: np.random.Generator,
+        head_dim: int,
+        pairs: int,
+        queries: int,
+        lengths: list[int],
     ) -> dict[str, Array]:
-        heads, shared = self.integers["num_heads"], self.integers["kv_num_heads"]
-        heads += 0 if "key" in self.inputs else 2 * shared
+        heads, kv_heads = self.integers["num_heads"], self.integers["kv_num_heads"]
+        heads += 0 if "key" in self.inputs else 2 * kv_heads
         rows, capacity = (len(lengths), queries), max(lengths) + 3
-        shapes: dict[str, Shape] = {"query": (*rows, heads * depth)}
+        shapes: dict[str, Shape] = {"query": (*rows, heads * head_dim)}
         for role in ("key", "value"):
-            shapes[role] = (*rows, shared * depth)
-            shapes[f"past_{role}"] = (len(lengths), shared, capacity, depth)
+            shapes[role] = (*rows, kv_heads * head_dim)
+            shapes[f"past_{role}"] = (len(lengths), kv_heads, capacity, head_dim)
         angles = random.uniform(-np.pi, np.pi, (capacity, pairs))
         return {
             **{role: random.standard_normal(shape) for role, shape in shapes.items()},

@@ -1,4 +1,4 @@
-"""A tensor of attention's heads, as a site finds it."""
+"""Describes how a tensor of queries, keys, values or results is laid out in the model."""
 
 from __future__ import annotations
 
@@ -12,56 +12,57 @@ import onnx_ir as ir
 from glufuse.graph.body import Body
 from glufuse.graph.shapes.known import Sizes
 
-# The axes, counted from the end. A tensor of lower rank lacks the first.
-BATCH, HEAD, POSITION, DEPTH = -4, -3, -2, -1
-# The axes that make up one axis of another value. This one counts the repeats of a head.
+# Axes are counted from the end. A tensor of rank 2 or 3 lacks the leading ones.
+BATCH, HEAD, POSITION, HEAD_DIM = -4, -3, -2, -1
+# The axes that are merged into one axis of a reshaped value.
 Group = tuple[int, ...]
+# In a Group, this stands for the axis along which each KV head is repeated.
 REPEAT = 1 << 8
 
 
 @dataclass(frozen=True, eq=False)
 class Heads:
-    """After a Transpose by `axes`, the value is [batch, head, position, depth]."""
+    """A value that is [batch, head, position, head_dim] after a Transpose by `axes`."""
 
     value: ir.Value
     axes: tuple[int, ...]
-    sizes: Sizes  # in that order
-    is_merged: bool = False  # it is [batch, position, head * depth]
-    # The site's inner values that only rearrange it, and repeat each head so often.
+    sizes: Sizes  # in the order after the Transpose
+    is_merged: bool = False  # whether the value is [batch, position, heads * head_dim]
+    # The values inside the site that only rearrange this one, with the Group of each of their axes.
     groups: Mapping[ir.Value, Sequence[Group]] = field(default_factory=dict)
-    repeats: int = 1
+    repeats: int = 1  # how often those values repeat each head
 
     @property
     def rank(self) -> int:
         return len(self.axes)
 
     @property
-    def depth(self) -> int:
-        return self.sizes[DEPTH] or 0
+    def head_dim(self) -> int:
+        return self.sizes[HEAD_DIM] or 0
 
     @property
-    def has_rows(self) -> bool:
-        """Whether its depth is contiguous, as the kernel needs."""
-        return self.axes[DEPTH] == self.rank - 1
+    def is_contiguous(self) -> bool:
+        """Whether head_dim is the value's last axis, as the kernel needs."""
+        return self.axes[HEAD_DIM] == self.rank - 1
 
     @property
     def node_axes(self) -> tuple[int, ...]:
-        """For what `connect` gives."""
-        return self.axes if self.has_rows else tuple(range(self.rank))
+        """The `axes` of the fused node's input, which `connect` may already have transposed."""
+        return self.axes if self.is_contiguous else tuple(range(self.rank))
 
     def is_one(self, axis: int) -> bool:
         return self.rank < -axis or self.sizes[axis] == 1
 
     @property
     def split_shape(self) -> list[int]:
-        """For a Reshape that sets its heads apart, or else changes nothing."""
-        return [0, 0, self.sizes[HEAD] or 0, self.depth] if self.is_merged else [0] * self.rank
+        """The target of a Reshape that splits merged heads. It is all zeros if they are split."""
+        return [0, 0, self.sizes[HEAD] or 0, self.head_dim] if self.is_merged else [0] * self.rank
 
     def connect(self, op: Body, value: ir.Value) -> ir.Value:
-        return value if self.has_rows else op.Transpose(value, perm=self.axes)
+        return value if self.is_contiguous else op.Transpose(value, perm=self.axes)
 
     def sample_sizes(self, sizes: Sequence[int]) -> tuple[int, ...]:
-        """These four, but for those that it lacks or that are proved to be 1."""
+        """Fits [batch, head, position, head_dim] to this tensor's rank and its proved 1s."""
         return tuple(1 if self.is_one(axis) else sizes[axis] for axis in range(-self.rank, 0))
 
     def sample_shape(self, sizes: Sequence[int]) -> tuple[int, ...]:
@@ -70,7 +71,7 @@ class Heads:
         return (*shape[:2], math.prod(shape[2:])) if self.is_merged else shape
 
     def measure(self, op: Body, axis: int) -> ir.Value:
-        """One of its sizes at run time, as a vector."""
+        """Records the size of one axis at run time, as a tensor of one element."""
         if size := self.sizes[axis]:
             return op.integers([size])
         return op.entry(op.Shape(self.value), self.axes[axis])

@@ -1,4 +1,7 @@
-"""The ops that are attention by themselves. Whatever of them has no kernel here is refused."""
+"""Matches the ops Attention, MultiHeadAttention and GroupQueryAttention.
+
+A node with an input or attribute that the kernels do not support is refused.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ import onnx_ir as ir
 from glufuse.families.attention.dot_product import HEAD_ROLES, PAST_ROLES, Mask, MaskEncoding
 from glufuse.families.attention.fallback import Causal, Guard
 from glufuse.families.attention.group_query import ROLES, ROTARY_ROLES, GroupQuery
-from glufuse.families.attention.heads import DEPTH, HEAD, POSITION, Heads
+from glufuse.families.attention.heads import HEAD, HEAD_DIM, POSITION, Heads
 from glufuse.families.attention.layout_ops import (
     Core,
     absorb_layout_ops,
@@ -28,7 +31,8 @@ from glufuse.graph.shapes.known import Sizes
 from glufuse.graph.shapes.symbols import ONE
 
 _MERGED_AXES = (0, 2, 1, 3)
-_MAX_ABSORBED = 1e30  # by the lowest float
+# Adding a number of at most this magnitude to the lowest float32 leaves it unchanged.
+_MAX_CAUSAL_FILL = 1e30
 _Inputs = Mapping[str, ir.Value]
 
 
@@ -76,8 +80,8 @@ def _sizes(facts: Facts, value: ir.Value, role: str, ranks: Collection[int]) -> 
     return tuple(size.number for size in sizes)
 
 
-def _per_head(width: int | None, heads: int) -> int | None:
-    return width // heads if width and heads > 0 and width % heads == 0 else None
+def _per_head(hidden_size: int | None, heads: int) -> int | None:
+    return hidden_size // heads if hidden_size and heads > 0 and hidden_size % heads == 0 else None
 
 
 def _finite(node: ir.Node, name: str, default: float) -> float:
@@ -93,15 +97,15 @@ def _group_query(facts: Facts, node: ir.Node) -> GroupQuery:
     fixed: dict[str, Collection[object]] = {"smooth_softmax": (-1, 0), "causal": (1,)}
     fixed |= dict.fromkeys(("qk_output", "sliding_window_cache", "kv_cache_bit_width"), (0,))
     fixed |= dict.fromkeys(("k_quant_type", "v_quant_type"), ("NONE",))
-    # Nothing reads these epsilons without the inputs that they belong to.
-    idle = ("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
-    _require_attributes(node, (*defaults, "scale", "softcap", "do_rotary", *idle), fixed)
+    # These epsilons have no effect without the normalization inputs, which are refused.
+    unused = ("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
+    _require_attributes(node, (*defaults, "scale", "softcap", "do_rotary", *unused), fixed)
     integers = {name: node.attributes.get_int(name, value) for name, value in defaults.items()}
-    heads, shared = integers["num_heads"], integers["kv_num_heads"]
+    heads, kv_heads = integers["num_heads"], integers["kv_num_heads"]
     window, interleaved = integers["local_window_size"], integers["rotary_interleaved"]
     tables = sum(role in inputs for role in ROTARY_ROLES)
-    is_sound = 0 < shared <= heads and heads % shared == 0 and interleaved in (0, 1)
-    if not is_sound or ("key" in inputs) != ("value" in inputs):
+    is_valid = 0 < kv_heads <= heads and heads % kv_heads == 0 and interleaved in (0, 1)
+    if not is_valid or ("key" in inputs) != ("value" in inputs):
         raise Refused(Code.MALFORMED, "its heads do not fit together")
     if tables != 2 * node.attributes.get_int("do_rotary", 0):
         raise Refused(Code.VARIANT, "its rotary tables do not go with its do_rotary")
@@ -110,49 +114,60 @@ def _group_query(facts: Facts, node: ir.Node) -> GroupQuery:
     dtype = require_type(facts, inputs["past_key"])
     if facts.dtype(inputs["query"]) not in (dtype, None):
         raise Refused(Code.TYPE, "its cache has another type than its queries")
-    width = (facts.shape(inputs["query"]) or (None,))[-1]
-    depth = _per_head(width, heads + (0 if "key" in inputs else 2 * shared))
-    depth = depth or (facts.shape(inputs["past_key"]) or (None,))[-1]
-    require_sizes(heads, depth)
+    hidden_size = (facts.shape(inputs["query"]) or (None,))[-1]
+    head_dim = _per_head(hidden_size, heads + (0 if "key" in inputs else 2 * kv_heads))
+    head_dim = head_dim or (facts.shape(inputs["past_key"]) or (None,))[-1]
+    require_sizes(heads, head_dim)
     return GroupQuery(
         {role: facts.through_casts(value) for role, value in inputs.items()},
         node.outputs[0],
         _presents(facts, node, has_past=True),
         dtype,
-        depth or 0,
+        head_dim or 0,
         integers,
         {name: _finite(node, name, 0) for name in ("scale", "softcap")},
     )
 
 
-def _core(facts: Facts, node: ir.Node, inputs: _Inputs, heads: int, shared: int) -> Core:
-    """`heads` and `shared` count those of the queries and the keys, where they are merged."""
+def _core(facts: Facts, node: ir.Node, inputs: _Inputs, heads: int, kv_heads: int) -> Core:
+    """Reads the Q, K, V and cache of an Attention or MultiHeadAttention node.
+
+    `heads` and `kv_heads` are used only to split inputs of rank 3, whose heads are merged.
+    """
     if ("past_key" in inputs) != ("past_value" in inputs):
         raise Refused(Code.MALFORMED, "it has half a cache")
     parts: dict[str, tuple[ir.Value, ir.Node] | Heads] = {}
     sizes: dict[str, Sizes] = {}
-    for role in (role for role in (*HEAD_ROLES, *PAST_ROLES) if role in inputs):
+    for role in (*HEAD_ROLES, *PAST_ROLES):
+        if role not in inputs:
+            continue
         value = inputs[role]
         sizes[role] = _sizes(facts, value, role, (4,) if role in PAST_ROLES else (3, 4))
         parts[role] = value, node
         if len(sizes[role]) == 3:
-            (batch, length, width), count = sizes[role], heads if role == "query" else shared
-            sizes[role] = batch, count, length, _per_head(width, count)
+            batch, length, hidden_size = sizes[role]
+            count = heads if role == "query" else kv_heads
+            sizes[role] = batch, count, length, _per_head(hidden_size, count)
             parts[role] = Heads(facts.through_casts(value), _MERGED_AXES, sizes[role], True)
     repeats = _per_head(sizes["query"][HEAD], sizes["key"][HEAD] or 0)
     if not repeats and any(isinstance(part, Heads) for part in parts.values()):
         raise Refused(Code.SHAPE, "its numbers of heads are not known to fit together")
-    depth, value_depth = sizes["key"][DEPTH] or sizes["query"][DEPTH], sizes["value"][DEPTH]
-    require_sizes(sizes["query"][HEAD] or 1, depth, value_depth)
+    head_dim, value_head_dim = (
+        sizes["key"][HEAD_DIM] or sizes["query"][HEAD_DIM],
+        sizes["value"][HEAD_DIM],
+    )
+    require_sizes(sizes["query"][HEAD] or 1, head_dim, value_head_dim)
     result: ir.Value | Heads = node.outputs[0]
     if isinstance(parts["query"], Heads):
-        result = Heads(node.outputs[0], _MERGED_AXES, (*sizes["query"][:DEPTH], value_depth), True)
+        result = Heads(
+            node.outputs[0], _MERGED_AXES, (*sizes["query"][:HEAD_DIM], value_head_dim), True
+        )
     return Core(
         parts,
         result,
         require_type(facts, inputs["query"]),
         presents=_presents(facts, node, has_past="past_key" in inputs),
-        scale=_finite(node, "scale", 0) or (depth or 1) ** -0.5,
+        scale=_finite(node, "scale", 0) or (head_dim or 1) ** -0.5,
         repeats=repeats or 0,
         has_fixed_heads=bool(repeats),
     )
@@ -169,8 +184,8 @@ def _standard(facts: Facts, node: ir.Node) -> AttentionSite:
     fixed["softmax_precision"] = (0, ops.FLOAT32, facts.dtype(inputs["query"]))
     free = ("q_num_heads", "kv_num_heads", "scale", "softcap", "qk_matmul_output_mode")
     _require_attributes(node, free, fixed)
-    heads, shared = (node.attributes.get_int(name, 0) for name in ("q_num_heads", "kv_num_heads"))
-    core, softcap = _core(facts, node, inputs, heads, shared), _finite(node, "softcap", 0)
+    heads, kv_heads = (node.attributes.get_int(name, 0) for name in ("q_num_heads", "kv_num_heads"))
+    core, softcap = _core(facts, node, inputs, heads, kv_heads), _finite(node, "softcap", 0)
     if len({isinstance(core.inputs[role], Heads) for role in HEAD_ROLES}) > 1:
         raise Refused(Code.MALFORMED, "its queries, keys and values differ in rank")
     if facts.dtype(inputs["value"]) != core.dtype:
@@ -183,9 +198,8 @@ def _standard(facts: Facts, node: ir.Node) -> AttentionSite:
         if dtype not in (ir.DataType.BOOL, core.dtype):
             raise Refused(Code.TYPE, "its mask is neither boolean nor of its own type")
         encoding = MaskEncoding.LOWEST_HIDES if dtype == ops.FLOAT16 else MaskEncoding.AS_IT_IS
-        masks["keep" if dtype == ir.DataType.BOOL else "mask"] = _mask(
-            facts, mask, (2, 3, 4), encoding
-        )
+        role = "keep" if dtype == ir.DataType.BOOL else "mask"
+        masks[role] = _mask(facts, mask, (2, 3, 4), encoding)
     causal = Causal.AFTER_PAST if node.attributes.get_int("is_causal") else Causal.NO
     core = dataclasses.replace(core, masks=masks, softcap=softcap, fill=-math.inf, causal=causal)
     return absorb_layout_ops(
@@ -220,14 +234,18 @@ def _multi_head(facts: Facts, node: ir.Node) -> AttentionSite:
     if core.causal and not _queries_end_with_keys(facts, inputs["query"], inputs["key"]):
         reason = "it is unidirectional, and may have other numbers of queries and new keys"
         raise Refused(Code.SHAPE, reason)
-    # For a later key it takes the lowest float instead of this number. We add the two.
-    if padding and core.causal and abs(core.fill) > _MAX_ABSORBED:
+    # For a key that is both padding and later than the query, ONNX Runtime uses the lowest float
+    # instead of mask_filter_value. The kernel adds the two.
+    if padding and core.causal and abs(core.fill) > _MAX_CAUSAL_FILL:
         raise Refused(Code.VARIANT, "it is unidirectional, with a huge mask_filter_value")
     return absorb_layout_ops(facts, core)
 
 
 def _queries_end_with_keys(facts: Facts, query: ir.Value, key: ir.Value) -> bool:
-    """Otherwise versions of ONNX Runtime differ on which keys a query sees."""
+    """Whether there is one query, or there are as many queries as new keys.
+
+    In any other case, versions of ONNX Runtime differ on which keys a query sees.
+    """
     queries, keys = ((facts.symbols.shape(value) or ())[POSITION] for value in (query, key))
     return queries in (keys, ONE)
 

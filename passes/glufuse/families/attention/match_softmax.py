@@ -1,10 +1,10 @@
-"""Attention that is spelled out around a Softmax. It is a site if:
+"""Matches attention that is written as separate nodes around a Softmax. It is a site if:
 
 1. the Softmax is along the keys, and nothing but the product with the values reads it;
 2. its scores are a product of two tensors, then scaled, capped and masked in that order;
-3. the ranks of all these, and the depths of the heads, are proved.
+3. the ranks of all these tensors, and head_dim, are proved.
 
-It then takes in as much as it can of the Transposes, repeats and Concats around it.
+The site then absorbs as many as it can of the Transposes, repeats and Concats around it.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ from glufuse.graph.refusals import Code, Refusal, Refused
 
 ROOTS = ("Softmax",)
 _MAX_STEPS = 10
-# From the product to the Softmax, and the role of each step's other operand.
+# The supported sequences of masking ops between Q K^T and the Softmax, each with the roles of its
+# masks.
 _MASKINGS = {
     (): (),
     ("Add",): ("mask",),
@@ -37,22 +38,25 @@ _MASKINGS = {
 }
 _FIRST_OPSET_WITH_LAST_AXIS = 13
 
-# A node between the product and the Softmax, and which of its inputs the scores are.
+# A node between Q K^T and the Softmax, with the index of the input that carries the scores.
 _Step = tuple[ir.Node, int]
 
 
 def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Attention | Refusal]:
-    weighing = None if KIND in skip else _weighing(facts, root.outputs[0])
-    if weighing is None or (found := _scoring(facts, operands(root, 1)[0], _MAX_STEPS)) is None:
+    value_match = None if KIND in skip else _find_value_matmul(facts, root.outputs[0])
+    if (
+        value_match is None
+        or (found := _find_score_matmul(facts, operands(root, 1)[0], _MAX_STEPS)) is None
+    ):
         return
-    (product, steps), (weighed, guard) = found, weighing
+    (product, steps), (value_matmul, guard) = found, value_match
     try:
-        dtype = require_type(facts, weighed.outputs[0])
+        dtype = require_type(facts, value_matmul.outputs[0])
         _require_last_axis(facts, root)
         query, key = operands(product, 2)
         inputs = {"query": (query, product), "key": (key, product)}
-        inputs["value"] = operands(weighed, 2)[1], weighed
-        core = Core(inputs, weighed.outputs[0], dtype, is_key_transposed=True, guard=guard)
+        inputs["value"] = operands(value_matmul, 2)[1], value_matmul
+        core = Core(inputs, value_matmul.outputs[0], dtype, is_key_transposed=True, guard=guard)
         site = absorb_layout_ops(facts, _with_steps(facts, core, steps))
         scores = [node.outputs[0] for node in (product, *(node for node, _ in steps))]
         if not set(site.operands).isdisjoint(scores):
@@ -64,24 +68,24 @@ def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Attent
                 raise Refused(Code.TYPE, "it rounds its scores or probabilities to another type")
         yield site
     except Refused as refusal:
-        yield refusal.at(KIND, weighed.outputs[0], [root])
+        yield refusal.at(KIND, value_matmul.outputs[0], [root])
 
 
 def _readers(
-    facts: Facts, value: ir.Value, reach: int = _MAX_STEPS
+    facts: Facts, value: ir.Value, max_steps: int = _MAX_STEPS
 ) -> Iterator[tuple[ir.Node, ir.Value]]:
-    """Also those behind Casts and Dropouts, each with what it reads."""
+    """Yields each reader of a value with the input it reads, looking through Casts and Dropouts."""
     for reader in facts.data_readers(value):
-        if reach and op_name(reader) in (*CASTS, "Dropout") and reader.inputs[0] is value:
-            yield from _readers(facts, reader.outputs[0], reach - 1)
+        if max_steps and op_name(reader) in (*CASTS, "Dropout") and reader.inputs[0] is value:
+            yield from _readers(facts, reader.outputs[0], max_steps - 1)
         else:
             yield reader, value
 
 
-def _weighing(
+def _find_value_matmul(
     facts: Facts, weights: ir.Value, guard: Guard = Guard.NONE
 ) -> tuple[ir.Node, Guard] | None:
-    """The product of probabilities and values."""
+    """Returns the MatMul of the softmax with V, and whether NaNs are zeroed on the way to it."""
     for reader, read in _readers(facts, weights):
         first, second, third = (optional(reader, index) for index in range(3))
         if op_name(reader) == "MatMul" and first is read and second and second is not read:
@@ -92,32 +96,39 @@ def _weighing(
         tested = test and optional(test, 0)
         is_same = tested and facts.through_casts(tested) is facts.through_casts(read)
         if is_same and third is read and _number(facts, second, read) == 0:
-            return _weighing(facts, reader.outputs[0], Guard.NAN_ROWS)
+            return _find_value_matmul(facts, reader.outputs[0], Guard.NAN_ROWS)
     return None
 
 
 def _number(facts: Facts, value: ir.Value | None, beside: ir.Value) -> float | None:
-    """A constant that does not lift the other's rank."""
+    """Returns a scalar constant's value, unless it has more axes than `beside`."""
     if value is None or len(facts.shape(value) or ()) > len(facts.symbols.shape(beside) or ()):
         return None
     return facts.scalar(value)
 
 
-def _scoring(facts: Facts, scores: ir.Value, reach: int) -> tuple[ir.Node, list[_Step]] | None:
-    """The product of queries and keys, and the steps from there. Those may be of any kind."""
+def _find_score_matmul(
+    facts: Facts, scores: ir.Value, max_steps: int
+) -> tuple[ir.Node, list[_Step]] | None:
+    """Returns the MatMul of Q and K, and the steps from there to `scores`.
+
+    The steps may include some that no kernel supports, which `_with_steps` then refuses.
+    """
     node = scores.producer()
-    if node is None or reach == 0:
+    if node is None or max_steps == 0:
         return None
     name = op_name(node)
     if name == "MatMul":
         key = optional(node, 1)
         return (node, []) if key and not facts.is_constant(key) else None
-    is_step = name in (*CASTS, *views.SCALES, "Add", "Max", "Reshape", "Sub", "Tanh", "Where")
-    indices = (1, 2) if name == "Where" else (0, 1) if name in ("Add", "Mul") else (0,)
-    sources = {index: source for index in indices if is_step and (source := optional(node, index))}
-    # A mask that all layers share comes last, since it too may be a product.
+    if name not in (*CASTS, *views.SCALES, "Add", "Max", "Reshape", "Sub", "Tanh", "Where"):
+        return None
+    indices = {"Add": (0, 1), "Mul": (0, 1), "Where": (1, 2)}.get(name, (0,))
+    sources = {index: source for index in indices if (source := optional(node, index))}
+    # An input with many readers is tried last. It may be a mask that all layers share, and a mask
+    # too can come from a MatMul.
     for index in sorted(sources, key=lambda index: len(facts.readers(sources[index])) > 2):
-        if found := _scoring(facts, sources[index], reach - 1):
+        if found := _find_score_matmul(facts, sources[index], max_steps - 1):
             return found[0], [*found[1], (node, index)]
     return None
 
@@ -168,7 +179,8 @@ def _mask(
     if value is None or scores is None:
         raise Refused(Code.MALFORMED, "its mask is missing")
     value = facts.through_casts(value)
-    # The kernel broadcasts by itself, and the scores no longer exist to be measured.
+    # Skip an Expand to the shape of the scores. The kernel broadcasts the mask itself, and after
+    # fusion there are no scores to take a Shape of.
     if op_name(expand := value.producer()) == "Expand" and expand:
         source, target = operands(expand, 2)
         shape = target.producer()

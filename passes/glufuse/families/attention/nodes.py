@@ -1,4 +1,4 @@
-"""What generic code may know about the nodes of attention."""
+"""Describes the fused attention ops to generic code: their output shapes, work and caches."""
 
 from __future__ import annotations
 

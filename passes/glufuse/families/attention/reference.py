@@ -1,4 +1,4 @@
-"""Attention in float64: its steps one by one, and the ops that hold them all."""
+"""Float64 reference rules for attention, both for its separate steps and for the whole ops."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from glufuse.library import windows_exclude_the_query
 
 
 def _softmax(a: Attributes, x: Estimate) -> Estimate:
-    """Before opset 13 the default axis is 1, which is the last only at rank 2."""
+    """Computes Softmax along the last axis.
+
+    Before opset 13 the default axis is 1, which is the last axis only at rank 2.
+    """
     if a.get("axis", -1) not in (-1, x.value.ndim - 1):
         raise ValueError("its Softmax is along another axis")
     return estimates.softmax(x)
@@ -43,14 +46,14 @@ def _repeated(x: Estimate, like: Estimate) -> Estimate:
 
 
 def _scores(a: Attributes, query: Estimate, key: Estimate) -> Estimate:
-    turned = _repeated(key, query).moved(lambda v: v.swapaxes(2, 3))
-    scores = estimates.matmul(query, turned) * float(a.get("scale") or query.value.shape[3] ** -0.5)
+    key_t = _repeated(key, query).moved(lambda v: v.swapaxes(2, 3))
+    scores = estimates.matmul(query, key_t) * float(a.get("scale") or query.value.shape[3] ** -0.5)
     if (cap := a.get("softcap", 0)) > 0:
         return estimates.curve(np.tanh, scores * (1 / cap)) * float(cap)
     return scores
 
 
-def _weighed(weights: Estimate, value: Estimate) -> Estimate:
+def _weighted_sum(weights: Estimate, value: Estimate) -> Estimate:
     return estimates.matmul(weights, _repeated(value, weights))
 
 
@@ -64,14 +67,14 @@ def _standard(a: Attributes, q: Any, k: Any, v: Any, *optional: Any) -> tuple[Es
     key = _appended(past_key, _heads(k, a.get("kv_num_heads", 0)))
     value = _appended(past_value, _heads(v, a.get("kv_num_heads", 0)))
     scores = _scores(a, _heads(q, a.get("q_num_heads", 0)), key)
-    added = (
-        np.zeros(()) if mask is None else np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
-    )
+    added = np.zeros(()) if mask is None else mask
+    if added.dtype == bool:
+        added = np.where(added, 0, -np.inf)
     past = 0 if past_key is None else past_key.shape[2]
     if a.get("is_causal") and not (past and scores.value.shape[2] == 1):
         added = np.where(_is_later(scores, past), -np.inf, added)
     is_hidden = (added <= -ops.FLOAT32_MAX).all(-1 if added.ndim else None, keepdims=True)
-    result = _weighed(where(a, is_hidden, 0, estimates.softmax(scores + wide(added))), value)
+    result = _weighted_sum(where(a, is_hidden, 0, estimates.softmax(scores + wide(added))), value)
     return (_merged(result) if wide(q).value.ndim == 3 else result, key, value)[: a["outputs"]]
 
 
@@ -94,7 +97,7 @@ def _multi_head(a: Attributes, q: Any, k: Any, v: Any, *optional: Any) -> tuple[
     if a.get("unidirectional"):
         first = scores.value.shape[3] - scores.value.shape[2]
         scores += wide(np.where(_is_later(scores, first), -ops.FLOAT32_MAX, 0))
-    return (_merged(_weighed(estimates.softmax(scores), value)), key, value)[: a["outputs"]]
+    return (_merged(_weighted_sum(estimates.softmax(scores), value)), key, value)[: a["outputs"]]
 
 
 def _rotated(a: Attributes, x: Estimate, cosines: Array, sines: Array) -> Estimate:
@@ -104,15 +107,16 @@ def _rotated(a: Attributes, x: Estimate, cosines: Array, sines: Array) -> Estima
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
     real, imaginary = x.moved(lambda v: v[..., first]), x.moved(lambda v: v[..., second])
     result = x.moved(np.copy)
-    for place, turned in (
+    for place, rotated in (
         (first, real * wide(cosines) + imaginary * wide(-sines)),
         (second, real * wide(sines) + imaginary * wide(cosines)),
     ):
-        result.value[..., place], result.noise[..., place] = turned.value, turned.noise
+        result.value[..., place], result.noise[..., place] = rotated.value, rotated.noise
     return _stored(a, result)
 
 
 def _stored(a: Attributes, x: Estimate) -> Estimate:
+    """Adds the error of rounding to float16, if the node stores its results in that type."""
     if not a.get("is_float16"):
         return x
     limits = np.finfo(np.float16)
@@ -124,34 +128,32 @@ def _group_query(
     a: Attributes, q: Array, k: Array | None, v: Array | None, *later: Any
 ) -> tuple[Estimate, ...]:
     past_key, past_value, last_keys, total, *table = later
-    heads, shared, count = a["num_heads"], a["kv_num_heads"], q.shape[1]
+    heads, kv_heads, count = a["num_heads"], a["kv_num_heads"], q.shape[1]
     if k is None:
-        depth = q.shape[2] // (heads + 2 * shared)
-        q, k, v = np.split(q, [heads * depth, (heads + shared) * depth], axis=2)
-    query, key, value = _heads(q, heads), _heads(k, shared), _heads(v, shared)
+        head_dim = q.shape[2] // (heads + 2 * kv_heads)
+        q, k, v = np.split(q, [heads * head_dim, (heads + kv_heads) * head_dim], axis=2)
+    query, key, value = _heads(q, heads), _heads(k, kv_heads), _heads(v, kv_heads)
     starts = np.zeros_like(last_keys) if count == total else last_keys + 1 - count
     positions = starts[:, None] + np.arange(count)
     if a.get("do_rotary"):
         tables = [part[positions][:, None] for part in table[:2]]
         query, key = _rotated(a, query, *tables), _rotated(a, key, *tables)
     capacity = max(int(total), past_key.shape[2])
-    key, value = (
-        _written(past, new, starts, capacity)
-        for past, new in ((past_key, key), (past_value, value))
-    )
+    key = _write_cache(past_key, key, starts, capacity)
+    value = _write_cache(past_value, value, starts, capacity)
     distances = positions[:, None, :, None] - np.arange(capacity)
     window = a.get("local_window_size", -1)
-    reach = window + windows_exclude_the_query() if window > 0 else math.inf
-    scores = where(a, (distances >= 0) & (distances < reach), _scores(a, query, key), -np.inf)
-    result = _stored(a, _merged(_weighed(estimates.softmax(scores), value)))
+    window_keys = window + windows_exclude_the_query() if window > 0 else math.inf
+    scores = where(a, (distances >= 0) & (distances < window_keys), _scores(a, query, key), -np.inf)
+    result = _stored(a, _merged(_weighted_sum(estimates.softmax(scores), value)))
     # Versions of ONNX Runtime differ on the rows that are padding.
     is_padding = positions > last_keys[:, None]
     return result.add_error(np.where(is_padding[..., None], np.inf, 0)), key, value
 
 
-def _written(past: Array, new: Estimate, starts: Array, capacity: int) -> Estimate:
-    batch, heads, count, depth = new.value.shape
-    present = Estimate.exact(np.zeros((batch, heads, capacity, depth)))
+def _write_cache(past: Array, new: Estimate, starts: Array, capacity: int) -> Estimate:
+    batch, heads, count, head_dim = new.value.shape
+    present = Estimate.exact(np.zeros((batch, heads, capacity, head_dim)))
     for entry, start in enumerate(starts):
         present.value[entry, :, :start] = past[entry, :, :start]
         present.value[entry, :, start : start + count] = new.value[entry]

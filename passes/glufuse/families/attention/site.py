@@ -1,4 +1,4 @@
-"""What every kind of attention shares: its plan, and when it pays."""
+"""The base class of attention sites, which share their outputs, types and plan."""
 
 from __future__ import annotations
 
@@ -15,14 +15,16 @@ from glufuse.graph import ops
 from glufuse.graph.facts import Facts
 from glufuse.workspace.plan import Plan
 
-# The check's samples grow with these. No known model comes near them.
-MAX_HEADS, MAX_HEAD_VALUES = 512, 1 << 15
-# For samples, as (queries, keys): one query on several parts, and several tiles of each.
+# The check's samples grow with the number of heads and with heads * head_dim, so both are limited.
+# No known model comes near these limits.
+MAX_HEADS, MAX_HIDDEN_SIZE = 512, 1 << 15
+# The (queries, keys) of the check's samples: one query whose keys are split into several parts, and
+# several tiles of both queries and keys.
 SAMPLED_LENGTHS = ((1, 261), (53, 133))
 
 
 class AttentionSite(Site):
-    presents: tuple[ir.Value, ...]  # the keys and values with the new ones appended, or none
+    presents: tuple[ir.Value, ...]  # present_key and present_value, or empty without a cache
     result: ir.Value
 
     @property
@@ -32,12 +34,12 @@ class AttentionSite(Site):
     @property
     @abstractmethod
     def by_role(self) -> Mapping[str, ir.Value]:
-        """Its operands."""
+        """The site's operands, keyed by their input role."""
 
     @property
     @abstractmethod
-    def depths(self) -> Sequence[int]:
-        """Of a key and of a value."""
+    def head_dims(self) -> Sequence[int]:
+        """The head_dim of the keys and the head_dim of the values."""
 
     @property
     def operands(self) -> tuple[ir.Value, ...]:
@@ -50,9 +52,13 @@ class AttentionSite(Site):
     def place(self, facts: Facts) -> ir.Value:
         return self.result
 
-    @functools.cached_property  # since the rewrite takes the outputs' place from them
+    # Cached, because after the rewrite the presents are no longer graph outputs.
+    @functools.cached_property
     def has_16_bit_cache(self) -> bool:
-        """A cache that the caller holds is really float16. ONNX Runtime may widen any other."""
+        """Whether the KV cache is a float16 output of the graph.
+
+        Such a cache really is float16. ONNX Runtime may widen any other to float32.
+        """
         is_held = any(present.is_graph_output() for present in self.presents)
         return self.dtype == ops.FLOAT16 and is_held
 
@@ -60,8 +66,8 @@ class AttentionSite(Site):
         return self.dtype != ops.FLOAT32
 
     def plan(self, facts: Facts, options: Options) -> Plan:
-        return plan_attention(self._request([None, *self.depths], options))
+        return plan_attention(self._request([None, *self.head_dims], options))
 
     @property
     def min_workspace(self) -> int:
-        return workspace(STEP, *self.depths)
+        return workspace(STEP, *self.head_dims)

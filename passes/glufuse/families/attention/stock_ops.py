@@ -1,4 +1,4 @@
-"""The ops of attention that the report lists if they are not fused, and any Softmax like theirs."""
+"""The attention ops, and Softmaxes between two products, that the report lists if not fused."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from glufuse.graph import ops
 from glufuse.graph.editing import op_name
 from glufuse.graph.refusals import Code, Refused
 
-# A Softmax counts as attention if a product is within this many nodes on either side.
+# A Softmax counts as attention if a search of this many nodes on each side finds a matrix product.
 _MAX_VISITS = 64
 
-# ONNX Runtime's ops, each with the inputs that are the weights of its projections.
+# ONNX Runtime's attention ops, each with the indices of the inputs that are projection weights.
 _MICROSOFT_OPS = {
     "Attention": (1,),
     "DecoderAttention": (2, 3),
@@ -41,7 +41,10 @@ _MICROSOFT_OPS = {
 def _path_to_product(
     start: ir.Node, neighbours: Callable[[ir.Node], Iterable[ir.Node]]
 ) -> list[str]:
-    """The ops on the shortest way to a matrix product, which comes last. Empty if there is none."""
+    """Returns the op types on the shortest path to a matrix product, or [] if there is none.
+
+    The product itself comes last.
+    """
     paths: dict[ir.Node, list[str]] = {start: []}
     pending = collections.deque([start])
     while pending and len(paths) <= _MAX_VISITS:
@@ -57,7 +60,10 @@ def _path_to_product(
 
 
 def _chain(use: Use) -> list[str]:
-    """The ops from the product before a Softmax to the one after it. Empty unless it has both."""
+    """Returns the op types from the product before a Softmax to the product after it.
+
+    The list is empty if either product is missing.
+    """
     before = _path_to_product(use.node, ir.Node.predecessors)
     after = _path_to_product(use.node, ir.Node.successors)
     return [*reversed(before), use.node.op_type, *after] if before and after else []

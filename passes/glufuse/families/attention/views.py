@@ -1,4 +1,4 @@
-"""Seeing a tensor through the nodes that only move, repeat or scale it.
+"""Traces a tensor through the nodes that only move, repeat or scale it.
 
 Each axis on the way is described by the source's axes that make it up. A Reshape is followed only
 if it is proved to regroup whole axes.
@@ -26,27 +26,28 @@ _MAX_STEPS = 16
 
 @dataclass
 class View:
-    """result = scale * (source with its axes in this order, and axis -3 repeated)"""
+    """A tensor that equals scale * Transpose(source, axes), with each head repeated."""
 
     source: ir.Value
     axes: Sequence[int] = ()
     repeats: int = 1
     scale: float = 1.0
-    # Of each value after the source, in order.
+    # Each value after the source, in graph order, with the source's axes in each of its own.
     groups: dict[ir.Value, Sequence[Group]] = field(default_factory=dict)
-    # Axes of the source that an Expand lengthens if they are 1, and to what.
-    stretched: dict[int, Size] = field(default_factory=dict)
+    # The source's axes that an Expand broadcasts if they are 1, each with its target size.
+    expanded: dict[int, Size] = field(default_factory=dict)
 
 
 def scaled_input(facts: Facts, node: ir.Node) -> tuple[ir.Value, float] | None:
-    """Of a product with a constant number, or a quotient by one."""
+    """Returns (x, factor) if the node multiplies or divides x by a constant scalar."""
     if op_name(node) not in SCALES or len(node.inputs) != 2:
         return None
-    for x, other in (node.inputs, node.inputs[::-1])[: 2 if node.op_type == "Mul" else 1]:
+    orders = [node.inputs, node.inputs[::-1]] if node.op_type == "Mul" else [node.inputs]
+    for x, other in orders:
         number = facts.scalar(other) if other else None
         if x and other and number and math.isfinite(number):
-            lifts_rank = len(facts.shape(other) or ()) > len(facts.symbols.shape(x) or ())
-            return None if lifts_rank else (x, number if node.op_type == "Mul" else 1 / number)
+            raises_rank = len(facts.shape(other) or ()) > len(facts.symbols.shape(x) or ())
+            return None if raises_rank else (x, number if node.op_type == "Mul" else 1 / number)
     return None
 
 
@@ -59,14 +60,17 @@ def keeps_values(facts: Facts, node: ir.Node, dtype: ir.DataType) -> bool:
 
 
 class Viewer:
-    """`past_shapes` also goes through values whose shapes are read."""
+    """Finds the views before or after a value.
 
-    def __init__(self, facts: Facts, dtype: ir.DataType, *, past_shapes: bool) -> None:
+    With `ignores_shape_readers`, it also passes through values that a Shape reads.
+    """
+
+    def __init__(self, facts: Facts, dtype: ir.DataType, *, ignores_shape_readers: bool) -> None:
         self._facts, self._dtype, self._symbols = facts, dtype, facts.symbols
-        self._readers = facts.data_readers if past_shapes else facts.readers
+        self._readers = facts.data_readers if ignores_shape_readers else facts.readers
 
-    def behind(self, value: ir.Value, reader: ir.Node, kinds: Collection[str]) -> Iterator[View]:
-        """Views that give `value`, from the furthest source to the value itself."""
+    def upstream(self, value: ir.Value, reader: ir.Node, kinds: Collection[str]) -> Iterator[View]:
+        """Yields the views that equal `value`, from the furthest source to the value itself."""
         nodes: list[ir.Node] = []
         sources = [value]
         while len(nodes) < _MAX_STEPS and (node := sources[-1].producer()):
@@ -82,8 +86,8 @@ class Viewer:
             if view := self._follow(source, nodes[:count][::-1]):
                 yield view
 
-    def after(self, value: ir.Value) -> Iterator[View]:
-        """Views of `value` that end in a Transpose, the furthest first."""
+    def downstream(self, value: ir.Value) -> Iterator[View]:
+        """Yields the views of `value` that end in a Transpose, the furthest first."""
         nodes: list[ir.Node] = []
         last = value
         while len(nodes) < _MAX_STEPS and not last.is_graph_output():
@@ -139,12 +143,10 @@ class Viewer:
         return result
 
     def _target(self, node: ir.Node) -> tuple[Sequence[Size], Sequence[Size]]:
-        """As it is given, and the shape that results."""
+        """Returns the target shape of a Reshape or Expand, and the shape of its output."""
         given = optional(node, 1)
-        target, shape = (
-            self._symbols.elements(given) if given else None,
-            self._symbols.shape(node.outputs[0]),
-        )
+        target = self._symbols.elements(given) if given else None
+        shape = self._symbols.shape(node.outputs[0])
         if target is None or shape is None:
             raise LookupError
         return target, shape
@@ -164,9 +166,9 @@ class Viewer:
                 group = (*group, REPEAT)
             elif size != before:
                 (axis,) = group
-                if axis in view.stretched:
+                if axis in view.expanded:
                     raise LookupError
-                view.stretched[axis], sizes[axis] = asked, size
+                view.expanded[axis], sizes[axis] = asked, size
             result.append(group)
         return result
 
@@ -179,7 +181,8 @@ class Viewer:
         for size in shape:
             taken: list[int] = []
             while (found := product(sizes[axis] for axis in taken)) != size:
-                # None is smaller than it is asked to be, so with the same total none is larger.
+                # The target size is this axis's size or 1. No target exceeds its source, and a
+                # Reshape keeps the element count, so the two sizes are equal.
                 if len(taken) == 1 and INFERRED not in target and self._symbols.covers(found, size):
                     sizes[taken[0]] = size
                     break
@@ -191,7 +194,10 @@ class Viewer:
 
 
 def _axes_of(groups: Sequence[Group], rank: int) -> list[int]:
-    """One of the source's for each group. Those of size 1 may have been dropped on the way."""
+    """Returns the source's axis for each group, or raises ValueError if that is no permutation.
+
+    An empty group gets one of the axes of size 1 that were dropped on the way.
+    """
     if len(groups) != rank:
         raise ValueError("it has another rank")
     dropped = [axis for axis in range(rank) if not any(axis in group for group in groups)]

@@ -1,1 +1,1 @@
-"""Regions of 2-D convolutions and pools, which hold their images with the channels last."""
+"""Fuses connected regions of 2-D convolutions and pools, and runs them channels-last (NHWC)."""

@@ -1,9 +1,11 @@
-"""Keeping ONNX Runtime's transpose optimizer away from the ops beside a region of convolutions.
+"""Keeps ONNX Runtime's transpose optimizer away from the ops next to a region of convolutions.
 
-It pushes a Transpose down through the following nodes if another waits below. For some ops it gets
-that wrong, such as a Resize or Pad with `axes`, and the model then fails or gives other results.
-So a border that could reach any but the plainest ops gets a barrier: Reshape(Flatten(x), Shape(x)),
-which copies nothing. A lone Reshape is none, since the optimizer drops it or moves through it.
+The optimizer pushes a Transpose down through the following nodes if there is another Transpose
+below. It gets that wrong for some ops, such as a Resize or Pad with `axes`, and the model then
+fails or gives other results. So any op that is not known to be safe counts as a hazard.
+
+A border Transpose that could reach a hazard gets a barrier: Reshape(Flatten(x), Shape(x)), which
+copies nothing. A Reshape alone would not do, since the optimizer drops it or moves through it.
 """
 
 from __future__ import annotations
@@ -24,7 +26,10 @@ _NOT_PUSHED_THROUGH = {"Constant", "Conv", "ConvTranspose", "Flatten", "Shape"}
 
 
 def shield_borders(facts: Facts, original: Collection[ir.Node]) -> None:
-    """The borders are the Transposes of images that are not among the original nodes."""
+    """Puts a barrier at each border that could reach a hazard.
+
+    The borders are the Transposes of images that are not among the `original` nodes.
+    """
     model = facts.model
     above_hazard = _reaching_hazards(reversed(facts.nodes), model, is_downward=True)
     below_hazard = _reaching_hazards(facts.nodes, model, is_downward=False)
@@ -32,7 +37,7 @@ def shield_borders(facts: Facts, original: Collection[ir.Node]) -> None:
     for node in facts.nodes:
         if node in original or op_name(node) != "Transpose":
             continue
-        if facts.dtype(node.outputs[0]) != ops.FLOAT32:  # it has come out of a function
+        if facts.dtype(node.outputs[0]) != ops.FLOAT32:  # it came from an inlined function
             continue
         order = tuple(node.attributes.get_ints("perm", ()))
         if order == layouts.TO_FIRST and node in above_hazard:
@@ -42,7 +47,7 @@ def shield_borders(facts: Facts, original: Collection[ir.Node]) -> None:
 
 
 def remove_barriers(model: ir.Model) -> list[ir.Node]:
-    """Returns those of their nodes that stay as copies, since they give a graph's output."""
+    """Removes all barriers, and returns the nodes that stay as copies to give a graph output."""
     reshapes = [node for node in model.graph.all_nodes() if _behind_barrier(node)]
     leftovers: list[ir.Value] = []
     for node in reshapes:
@@ -59,7 +64,10 @@ def remove_barriers(model: ir.Model) -> list[ir.Node]:
 def _reaching_hazards(
     nodes: Iterable[ir.Node], model: ir.Model, *, is_downward: bool
 ) -> set[ir.Node]:
-    """The nodes from which plain ops lead to a hazard. Each node's neighbours must come first."""
+    """Returns the nodes from which a Transpose could be pushed to a hazard.
+
+    `nodes` must be in reverse graph order if `is_downward`, and otherwise in graph order.
+    """
     reaching: set[ir.Node] = set()
     for node in nodes:
         values = node.outputs if is_downward else list(filter(None, node.inputs))
@@ -81,7 +89,7 @@ def _is_hazard(node: ir.Node, reaching: Collection[ir.Node]) -> bool:
 
 
 def _behind_barrier(node: ir.Node) -> ir.Value | None:
-    """The barrier's input, if this is the Reshape that ends one."""
+    """Returns the barrier's input if this node is the Reshape that ends a barrier."""
     if op_name(node) != "Reshape":
         return None
     flatten, shape = (value.producer() if (value := optional(node, i)) else None for i in (0, 1))
@@ -109,7 +117,7 @@ def _shield_input(facts: Facts, transpose: ir.Node, names: Names) -> None:
 
 
 def _shield_output(facts: Facts, transpose: ir.Node, names: Names) -> None:
-    """The barrier's result takes the place and the name of the Transpose's."""
+    """Inserts a barrier after a Transpose. Its output takes over that output's readers and name."""
     image = transpose.outputs[0]
     assert transpose.graph is not None
     nodes = _barrier(facts, image, names).nodes

@@ -1,4 +1,7 @@
-"""A 2-D convolution with its bias, activation and residual. It reads slices of several images."""
+"""The site for a 2-D convolution with its bias, activation and residual.
+
+Its input may be a concatenation of channel slices from several images.
+"""
 
 from __future__ import annotations
 
@@ -37,32 +40,36 @@ from glufuse.workspace.plan import Plan
 
 POOL = Pool("Convolution", 32)
 MAX_PIECES = 8
-# With fewer channels on either side, Winograd's transforms cost more than they save.
+# With fewer input or output channels, Winograd's transforms cost more than they save.
 _MIN_WINOGRAD_CHANNELS = 8
-# This stands for an absent image, so that the other inputs keep their places.
+# This placeholder stands for an absent gate or residual, so that the other inputs keep their
+# positions.
 _ABSENT = np.zeros((1, 1, 1, 1), np.float32)
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Some channels of an image, with each pixel repeated along both sides."""
+    """A range of an image's channels, with each pixel repeated `upsampling` times along H and W."""
 
     value: ir.Value
-    width: int  # the image's channels
+    total_channels: int  # how many the whole image has
     channels: range
     upsampling: int = 1
 
     @classmethod
-    def whole(cls, value: ir.Value, width: int) -> Piece:
-        return cls(value, width, range(width))
+    def whole(cls, value: ir.Value, total_channels: int) -> Piece:
+        return cls(value, total_channels, range(total_channels))
 
     @property
     def is_whole(self) -> bool:
-        return len(self.channels) == self.width
+        return len(self.channels) == self.total_channels
 
     @property
     def bounds(self) -> Array:
-        """A whole image may have another width, if it broadcasts."""
+        """The start and end of the channels, as Slice takes them.
+
+        The end is open for a whole image, which may have another channel count if it broadcasts.
+        """
         end = ops.SLICE_END if self.is_whole else self.channels.stop
         return np.array([self.channels.start, end], np.int64)
 
@@ -74,7 +81,7 @@ class Convolution(ChannelsLastSite):
     pieces: tuple[Piece, ...]
     gate: ir.Value | None = None  # a factor for each channel of each batch entry
     weight: Weight
-    scales: Array  # for each channel of the result
+    scales: Array  # a factor for each output channel
     bias: Array
     window: Window
     is_depthwise: bool
@@ -84,17 +91,17 @@ class Convolution(ChannelsLastSite):
     is_winograd: bool = False
 
     @property
-    def width(self) -> int:
+    def out_channels(self) -> int:
         return self.weight.shape[0]
 
     @property
-    def depth(self) -> int:
-        """How many values make one result."""
-        return self.weight.size // self.width
+    def k(self) -> int:
+        """The K of the equivalent GEMM, which is the number of values in one window."""
+        return self.weight.size // self.out_channels
 
     @property
-    def channels(self) -> int:
-        return self.width if self.is_depthwise else self.weight.shape[1]
+    def in_channels(self) -> int:
+        return self.out_channels if self.is_depthwise else self.weight.shape[1]
 
     @property
     def has_swish(self) -> bool:
@@ -102,7 +109,7 @@ class Convolution(ChannelsLastSite):
 
     def suits_winograd(self, options: Options) -> bool:
         room = self._request([], options).room(MAX_BYTES)
-        if winograd_workspace(MIN_TILES, self.depth) > room:
+        if winograd_workspace(MIN_TILES, self.k) > room:
             return False
         window = self.window
         is_dense = window.kernel_shape == (3, 3) and window.strides == window.dilations == (1, 1)
@@ -122,7 +129,7 @@ class Convolution(ChannelsLastSite):
     def spec(self, store: Store) -> NodeSpec:
         attributes: dict[str, Attribute] = {
             **self.window.attributes,
-            "group": self.width if self.is_depthwise else 1,
+            "group": self.out_channels if self.is_depthwise else 1,
             "winograd": int(self.is_winograd),
             "residual_channels": (self.residual or Piece.whole(self.result, 1)).bounds,
             "images": len(self.pieces),
@@ -153,7 +160,7 @@ class Convolution(ChannelsLastSite):
     def plan(self, facts: Facts, options: Options) -> Plan:
         if self.is_depthwise:
             return NO_SCRATCH
-        shape = [None, self.depth, self.width]
+        shape = [None, self.k, self.out_channels]
         return plan_convolution(self._request(shape, options, winograd=self.is_winograd))
 
     @property
@@ -188,23 +195,30 @@ class Convolution(ChannelsLastSite):
 
     def sample_shape(self, facts: Facts) -> Shape:
         step = math.lcm(*(piece.upsampling for piece in self.pieces))
-        return (2, self.channels, *self.window.sample_sides(step))
+        return (2, self.in_channels, *self.window.sample_sides(step))
 
     def draw(self, random: np.random.Generator, shape: Shape) -> Iterator[dict[ir.Value, Array]]:
         batch, channels, *sides = shape
         shapes: dict[ir.Value, Shape] = {self.gate: (batch, channels, 1, 1)} if self.gate else {}
         if self.residual:
             outputs = (self.window.output_side(axis, side) for axis, side in enumerate(sides))
-            shapes[self.residual.value] = (batch, self.residual.width, *outputs)
+            shapes[self.residual.value] = (batch, self.residual.total_channels, *outputs)
         for piece in self.pieces:
-            shapes[piece.value] = (batch, piece.width, *(x // piece.upsampling for x in sides))
-        # The second image reaches further along the activation.
+            shapes[piece.value] = (
+                batch,
+                piece.total_channels,
+                *(x // piece.upsampling for x in sides),
+            )
+        # The second batch entry has larger values, to cover more of the activation's range.
         spread = np.array([1, 8]).reshape(batch, 1, 1, 1)
         yield {value: spread * random.standard_normal(sizes) for value, sizes in shapes.items()}
 
 
 def _record_piece(op: Body, piece: Piece, image: ir.Value, bounds: str) -> ir.Value:
-    """Gives it with its channels first. `bounds` names the attribute that chooses them."""
+    """Records the nodes that extract a piece from an NHWC image, and returns it as NCHW.
+
+    `bounds` names the attribute that holds the start and end of its channels.
+    """
     image = op.Transpose(image, perm=TO_FIRST)
     if not piece.is_whole:
         start, end = (op.entry(op.parameter(bounds), index) for index in range(2))

@@ -1,4 +1,4 @@
-"""The family of convolutions."""
+"""The convolution family's entry points for the pass."""
 
 from __future__ import annotations
 
@@ -51,12 +51,12 @@ class ConvolutionFamily(Family):
         shield_borders(facts.renewed(), original)
 
     def after_restore(self, facts: Facts) -> None:
-        """Turns the images back to channels-first."""
+        """Removes the barriers, and cancels the Transposes so that all images are NCHW again."""
         model = facts.model
         moves = remove_barriers(model)
         moves += [node for node in model.graph.all_nodes() if node.op_type == "Transpose"]
         cancel_transposes(facts.renewed(), layouts.TO_LAST)
-        # Those that gave an output of the graph have become copies.
+        # A removed node that produced a graph output has become an Identity.
         copies = [node for node in moves if node.graph and node.op_type == "Identity"]
         sources = [value.producer() for node in copies for value in node.inputs if value]
         drop_no_ops(facts.renewed(), copies, renamable=filter(None, sources))

@@ -1,4 +1,4 @@
-"""Images with their channels first or last, and the nodes that can take either."""
+"""The NCHW and NHWC layouts, and the nodes that work in either."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from glufuse.graph.editing import op_name
 from glufuse.graph.facts import Facts, optional
 
 Axes = tuple[int, ...]
-# As the `perm` of a Transpose.
+# The `perm` of a Transpose to channels-last (NHWC), and of one to channels-first (NCHW).
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 RANK = 4
 
 POINTWISE = {"Add", "Clip", "Div", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "Mul"}
 POINTWISE |= {"Relu", "Sigmoid", "Sub", "Swish", "Tanh"}
 POINTWISE |= {f"{ops.MICROSOFT}.QuickGelu", f"{ops.DOMAIN}.Swish"}
-RESIZE_SCALES, SLICE_AXES = 2, 3  # among their inputs
+RESIZE_SCALES, SLICE_AXES = 2, 3  # input indices
 
 
 def images_of(facts: Facts, node: ir.Node) -> list[ir.Value]:
-    """The inputs of a node that works as well once these have their axes reordered, or none."""
+    """Returns a node's image inputs if it can work in either layout, and otherwise []."""
     name, inputs = op_name(node), [value for value in node.inputs if value]
     if name in POINTWISE:
         return [value for value in inputs if not _is_number(facts, value)]
@@ -39,7 +39,7 @@ def _is_number(facts: Facts, value: ir.Value) -> bool:
 
 
 def nearest_scales(facts: Facts, node: ir.Node) -> list[float] | None:
-    """Of a Resize that only picks pixels, by constant scales."""
+    """Returns the four scales of a nearest-neighbour Resize, if they are constant."""
     if op_name(node) != "Resize" or node.attributes.get_string("mode", "nearest") != "nearest":
         return None
     crops = node.attributes.get_string("coordinate_transformation_mode") == "tf_crop_and_resize"

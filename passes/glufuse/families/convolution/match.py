@@ -1,4 +1,4 @@
-"""Connected convolutions that hold a Swish, which are fused together or not at all."""
+"""Finds regions of connected convolutions that include a Swish, to be fused all or nothing."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from glufuse.families.activation.match import lone_activations
 from glufuse.families.convolution import costs, layouts, windows
 from glufuse.families.convolution.conv import Convolution
 from glufuse.families.convolution.match_conv import ConvMatcher
-from glufuse.families.convolution.pieces import width_of
+from glufuse.families.convolution.pieces import channels_of
 from glufuse.families.convolution.plan import KIND
 from glufuse.families.convolution.pooling import GLOBAL
 from glufuse.families.convolution.site import ChannelsLastSite
@@ -27,8 +27,11 @@ from glufuse.graph.refusals import SKIPPED, Code, Refusal, Refused
 
 
 class Regions:
-    """An image is inside if it would be held channels-last. Its area is an estimate, for one pixel
-    of the region's input."""
+    """Groups a model's convolutions and pools into regions, and decides which to fuse.
+
+    An image is inside a region if it would be held channels-last. Its area is its estimated number
+    of pixels for one pixel of the region's input.
+    """
 
     def __init__(self, search: Search) -> None:
         facts, options = search.facts, search.options
@@ -36,10 +39,10 @@ class Regions:
         self.sites: list[ChannelsLastSite] = []
         self.refusals: list[Refusal] = []
         self.claimed: set[ir.Node] = set()
-        self._sites: dict[ir.Value, ChannelsLastSite] = {}  # by their results
-        self._ends: dict[ir.Node, Refusal] = {}
-        self._areas: dict[ir.Value, float] = {}  # of the images inside
-        self._parents: dict[ir.Value, ir.Value] = {}
+        self._sites: dict[ir.Value, ChannelsLastSite] = {}  # keyed by their results
+        self._ends: dict[ir.Node, Refusal] = {}  # the refused nodes, at which regions end
+        self._areas: dict[ir.Value, float] = {}  # for each image inside a region
+        self._parents: dict[ir.Value, ir.Value] = {}  # a union-find of the images, by region
         nodes = [node for node in facts.nodes if windows.is_convolution(facts, node)]
         if not options.skip.isdisjoint((KIND, "Swish")):
             self.refusals = [SKIPPED.at(KIND, node.outputs[0]) for node in nodes]
@@ -66,7 +69,7 @@ class Regions:
         self._report_ends()
 
     def _grow(self, convolutions: list[ir.Node]) -> set[ir.Node]:
-        """Makes a site of each. Returns the nodes that those hold."""
+        """Makes a site of each convolution, and returns the nodes that those sites contain."""
         matcher = ConvMatcher(self._facts, self._activations)
         for node in reversed(convolutions):
             with self._ending_at(node):
@@ -77,7 +80,7 @@ class Regions:
         return matcher.claimed
 
     def _report_ends(self) -> None:
-        """Every convolution is reported, but a pool only if it follows a fused region."""
+        """Reports every refused convolution, but a refused pool only after a fused region."""
         fused = {self._root(site.result) for site in self.sites}
         for node, refusal in self._ends.items():
             follows_region = any(self._root(value) in fused for value in node.inputs if value)
@@ -102,8 +105,8 @@ class Regions:
         elif op_name(node) in windows.POOLS:
             self._enter_pool(node)
         elif self._are_inside(node, images := layouts.images_of(self._facts, node)):
-            growth = math.prod(layouts.nearest_scales(self._facts, node) or ())
-            self._join(node, images, growth * max(self._areas[image] for image in images))
+            area_scale = math.prod(layouts.nearest_scales(self._facts, node) or ())
+            self._join(node, images, area_scale * max(self._areas[image] for image in images))
 
     def _enter_pool(self, node: ir.Node) -> None:
         images = operands(node, 1)
@@ -148,16 +151,17 @@ class Regions:
         self.claimed |= work
 
     def _entering(self, convolutions: list[tuple[Convolution, float]]) -> float:
-        """How many values Transposes would move into the region."""
+        """Returns the number of values that Transposes would move into the region."""
         sizes: dict[ir.Value, float] = {}
         for site, area in convolutions:
-            sizes |= {piece.value: piece.width for piece in site.pieces}
-            sizes |= {site.residual.value: site.residual.width * area} if site.residual else {}
+            sizes |= {piece.value: piece.total_channels for piece in site.pieces}
+            if site.residual:
+                sizes[site.residual.value] = site.residual.total_channels * area
         return sum(size for image, size in sizes.items() if image not in self._areas)
 
     def _leaving(self, images: list[ir.Value], work: set[ir.Node]) -> float:
         inside, total = work | {image.producer() for image in images}, 0.0
         for image in images:
             if image.is_graph_output() or not inside.issuperset(self._facts.data_readers(image)):
-                total += (width_of(self._facts, image) or 0) * self._areas[image]
+                total += (channels_of(self._facts, image) or 0) * self._areas[image]
         return total

@@ -1,10 +1,10 @@
-"""Growing a Conv into the largest site that it can be.
+"""Extends a Conv into the largest site that the kernel supports.
 
 1. It folds in a BatchNormalization, and constants that scale or shift each channel.
-2. It takes in the activation after those, and then an Add of another image.
-3. It takes in a Pad of zeros before it, and a Mul by one factor for each channel, as in
+2. It absorbs the activation after those, and then an Add of another image.
+3. It absorbs a Pad of zeros before the Conv, and a Mul by one factor for each channel, as in
    squeeze-excite.
-4. It reads its input and its residual where their channels lie.
+4. It reads its input and its residual in place, without the nodes that only copy their channels.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from glufuse.families.activation.site import ActivationSite
 from glufuse.families.convolution import windows
 from glufuse.families.convolution.conv import Convolution, Piece
 from glufuse.families.convolution.layouts import RANK
-from glufuse.families.convolution.pieces import pieces_of, width_of
+from glufuse.families.convolution.pieces import channels_of, pieces_of
 from glufuse.graph import ops
 from glufuse.graph.editing import op_name
 from glufuse.graph.facts import Facts, operands
@@ -29,13 +29,14 @@ from glufuse.graph.shapes.known import Array
 from glufuse.weights.stored import read_weight
 
 _MAX_FOLDS = 4
-# Within these, scaled weights neither overflow nor vanish where the scaled sums would not.
+# A folded scale must lie between this and its reciprocal. The scaled weights then neither overflow
+# nor underflow where the scaled sums would not.
 _MAX_SCALE = 2.0**30
 
 
 class ConvMatcher:
     def __init__(self, facts: Facts, activations: Mapping[ir.Value, ActivationSite]) -> None:
-        """`activations` are by their inputs."""
+        """`activations` maps the input of each activation to its site."""
         self._facts, self._activations = facts, activations
         self._activated = {site.result for site in activations.values()}
         self.claimed: set[ir.Node] = set()
@@ -65,8 +66,8 @@ class ConvMatcher:
         scales, shifts = affine
         scales_so_far = scales * site.scales
         sizes, bias = np.abs(scales_so_far), site.bias * scales + shifts
-        is_tame = (sizes == 0) | ((sizes > 1 / _MAX_SCALE) & (sizes < _MAX_SCALE))
-        if not is_tame.all() or not (np.abs(bias) < ops.FLOAT32_MAX).all():
+        is_in_range = (sizes == 0) | ((sizes > 1 / _MAX_SCALE) & (sizes < _MAX_SCALE))
+        if not is_in_range.all() or not (np.abs(bias) < ops.FLOAT32_MAX).all():
             return None
         return dataclasses.replace(
             site,
@@ -76,19 +77,19 @@ class ConvMatcher:
         )
 
     def _affine(self, site: Convolution, node: ir.Node) -> tuple[Array, Array] | None:
-        """A factor and a term for each channel."""
-        facts, ones = self._facts, np.ones(site.width)
+        """Returns (scales, shifts) if the node only scales and shifts each channel."""
+        facts, ones = self._facts, np.ones(site.out_channels)
         if op_name(node) in ("Add", "Mul"):
             weight = read_weight(facts, other_operand(facts, node, site.result))
             shape = (1,) * (RANK - len(weight.shape)) + weight.shape
-            if shape not in ((1, site.width, 1, 1), (1,) * RANK):
+            if shape not in ((1, site.out_channels, 1, 1), (1,) * RANK):
                 return None
             values = ones * weight.read().ravel()
             return (ones, values) if node.op_type == "Add" else (values, 0 * ones)
         if op_name(node) != "BatchNormalization" or node.attributes.get_int("training_mode"):
             return None
         weights = [read_weight(facts, value) for value in operands(node, 5)[1:]]
-        if any(weight.shape != (site.width,) for weight in weights):
+        if any(weight.shape != (site.out_channels,) for weight in weights):
             return None
         scale, shift, mean, variance = (ones * weight.read() for weight in weights)
         with np.errstate(all="ignore"):
@@ -106,9 +107,11 @@ class ConvMatcher:
         if add is None or op_name(add) != "Add" or None in add.inputs[:2]:
             return None
         other = other_operand(facts, add, site.result)
-        if width_of(facts, other) != site.width or facts.one_broadcasts(site.result, other):
+        if channels_of(facts, other) != site.out_channels or facts.one_broadcasts(
+            site.result, other
+        ):
             return None
-        residual = Piece.whole(other, site.width)
+        residual = Piece.whole(other, site.out_channels)
         return dataclasses.replace(site, residual=residual, result=add.outputs[0])
 
     def _with_pad(self, site: Convolution) -> Convolution | None:
@@ -116,7 +119,7 @@ class ConvMatcher:
         window = None if pad is None else windows.padded(self._facts, pad, site.window)
         if pad is None or window is None or not self._facts.sole_reader(pad.outputs[0]):
             return None
-        image = Piece.whole(self._facts.through_casts(operands(pad, 1)[0]), site.channels)
+        image = Piece.whole(self._facts.through_casts(operands(pad, 1)[0]), site.in_channels)
         return dataclasses.replace(site, pieces=(image,), window=window)
 
     def _with_gate(self, site: Convolution) -> Convolution | None:
@@ -127,10 +130,12 @@ class ConvMatcher:
         if product.outputs[0] in self._activated or not facts.sole_reader(product.outputs[0]):
             return None
         factors = facts.data_inputs(product)
-        for image, gate in (factors, factors[::-1]) if len(factors) == 2 else ():
-            is_gate = (facts.shape(gate) or ())[1:] == (site.channels, 1, 1)
-            if is_gate and image is not gate and width_of(facts, image) == site.channels:
-                pieces = (Piece.whole(image, site.channels),)
+        if len(factors) != 2:
+            return None
+        for image, gate in (factors, factors[::-1]):
+            is_gate = (facts.shape(gate) or ())[1:] == (site.in_channels, 1, 1)
+            if is_gate and image is not gate and channels_of(facts, image) == site.in_channels:
+                pieces = (Piece.whole(image, site.in_channels),)
                 return dataclasses.replace(site, pieces=pieces, gate=gate)
         return None
 
@@ -139,12 +144,12 @@ class ConvMatcher:
         pieces = pieces_of(facts, site.pieces[0], only_slices=site.is_depthwise)
         residual = residual and pieces_of(facts, residual, only_slices=True)[0]
         grown = dataclasses.replace(site, pieces=pieces, residual=residual)
-        # The check cannot both draw a value and compute it from other operands.
+        # The check cannot both draw a value at random and compute it from other operands.
         return site if _derives_an_operand(facts, site, grown) else grown
 
 
 def _derives_an_operand(facts: Facts, site: Convolution, grown: Convolution) -> bool:
-    """Whether `grown` reads one value as an operand, and elsewhere looks past it."""
+    """Whether an operand of `grown` is also computed by one of the nodes that it bypasses."""
     operands = set(grown.operands)
     own = {piece.value for piece in grown.pieces}
     passed = facts.between(own, site.pieces[0].value)

@@ -1,4 +1,4 @@
-"""What generic code may know about the nodes of convolutions and pools."""
+"""Describes the fused convolution and pooling ops to generic code: their shapes and work."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from glufuse.families.convolution.plan import KIND
 from glufuse.fusion.op_info import OpInfo, Use, pooled_rows, stated_type
 from glufuse.graph.shapes.known import Known
 
-_FIRST_IMAGE = 5  # among a convolution's inputs
+_FIRST_IMAGE = 5  # the index of the first image among a fused convolution's inputs
 
 
 def _infer_convolution(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
@@ -24,7 +24,7 @@ def _infer_pool(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
 
 
 def upsampled_rows(use: Use, upsampling: int) -> float:
-    """The pixels of a convolution's result, from those of its first image."""
+    """Returns the number of pixels in a convolution's result, from that of its first image."""
     rows = use.input_rows[_FIRST_IMAGE] if len(use.input_rows) > _FIRST_IMAGE else 0
     return (rows or max(use.input_rows, default=1.0)) * upsampling**2 / use.stride_area
 

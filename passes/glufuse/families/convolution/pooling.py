@@ -1,4 +1,4 @@
-"""The pools among convolutions."""
+"""The site for a max, average or global average pool inside a region of convolutions."""
 
 from __future__ import annotations
 
@@ -25,19 +25,20 @@ from glufuse.weights.store import Store
 from glufuse.workspace.plan import Plan
 
 GLOBAL = "GlobalAveragePool"
-# Our op for each standard one.
+# The fused op that replaces each standard op.
 OP_TYPES = {
     "AveragePool": "AveragePooling",
     "MaxPool": "MaxPooling",
     GLOBAL: "GlobalAveragePooling",
 }
-# Strips of each width, and a tail.
+# The check's samples have this many channels, to cover the kernel's strips of each width and a
+# tail.
 _SAMPLED_CHANNELS = 125
 
 
 @dataclass(frozen=True, eq=False)
 class Pooling(ChannelsLastSite):
-    op_type: str  # of the standard op
+    op_type: str  # the standard op's name
     x: ir.Value
     result: ir.Value
     window: Window
@@ -72,5 +73,5 @@ class Pooling(ChannelsLastSite):
         return (2, _SAMPLED_CHANNELS, *self.window.sample_sides())
 
     def draw(self, random: np.random.Generator, shape: Shape) -> Iterator[dict[ir.Value, Array]]:
-        # Mostly negative, so that padding would win a maximum.
+        # The values are mostly negative, so that padding with zeros by mistake would change a max.
         yield {self.x: random.standard_normal(shape) - 2}

@@ -1,4 +1,4 @@
-"""Convolutions, pools and the nodes around them, in float64 and with the channels first."""
+"""Float64 reference rules for convolutions, pools and the nodes around them, in NCHW."""
 
 from __future__ import annotations
 
@@ -14,22 +14,23 @@ from glufuse.check.estimates import EPSILON, Estimate, wide
 from glufuse.check.reference import Attributes
 from glufuse.graph.shapes.known import Array
 
-# Winograd's method magnifies rounding errors by about this much, and shares them within a tile.
+# Winograd's method magnifies rounding errors by about this factor, and spreads them over a tile.
 _WINOGRAD_GROWTH = 8
 
 
 def _taps(a: Attributes, x: Array, kernel: Sequence[int], fill: float) -> Iterator[Array]:
-    """For each tap in turn, the value that each window has there."""
+    """Yields, for each kernel position, the input value at that position of every window."""
     strides, dilations = a.get("strides", (1, 1)), a.get("dilations", (1, 1))
-    reaches = [(taps - 1) * step + 1 for taps, step in zip(kernel, dilations, strict=True)]
+    spans = [(taps - 1) * step + 1 for taps, step in zip(kernel, dilations, strict=True)]
     pads = list(a.get("pads", (0,) * 4))
-    for axis in range(2) if a.get("auto_pad", "").startswith("SAME") else ():
-        side, stride = x.shape[2 + axis], strides[axis]
-        total = max((math.ceil(side / stride) - 1) * stride + reaches[axis] - side, 0)
-        pads[axis] = total // 2 if a["auto_pad"] == "SAME_UPPER" else total - total // 2
-        pads[axis + 2] = total - pads[axis]
+    if a.get("auto_pad", "").startswith("SAME"):
+        for axis in range(2):
+            side, stride = x.shape[2 + axis], strides[axis]
+            total = max((math.ceil(side / stride) - 1) * stride + spans[axis] - side, 0)
+            pads[axis] = total // 2 if a["auto_pad"] == "SAME_UPPER" else total - total // 2
+            pads[axis + 2] = total - pads[axis]
     padded = np.pad(x, [(0, 0), (0, 0), pads[0::2], pads[1::2]], constant_values=fill)
-    windows = np.lib.stride_tricks.sliding_window_view(padded, reaches, (2, 3))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, (2, 3))
     for y, x_ in itertools.product(*map(range, kernel)):
         yield windows[:, :, :: strides[0], :: strides[1], y * dilations[0], x_ * dilations[1]]
 
@@ -51,7 +52,7 @@ def _convolution(a: Attributes, x: Any, given: Array, bias: Array | None = None)
         raise ValueError("it holds a Conv with groups of several channels")
     rounding = EPSILON * math.sqrt(weights[0].size) / 4
     sums = _correlate(a, x.value, weights)
-    # Independent errors add as squares. A scale may be folded into the weights, and round them.
+    # Independent errors add as squares. Folding a scale into the weights rounds them once more.
     variance = _correlate(a, x.noise**2 + ((rounding + EPSILON) * x.value) ** 2, weights**2)
     noise = np.sqrt(variance) + rounding * np.abs(sums)
     if a.get("winograd"):
@@ -81,7 +82,7 @@ def _batch_normalization(a: Attributes, x: Any, *parameters: Array) -> Estimate:
 
 
 def _resize(a: Attributes, x: Any, region: Array | None, scales: Array, *_: Any) -> Estimate:
-    """Nearest, by a transformation that needs only the scales."""
+    """Computes a nearest-neighbour Resize, for the coordinate modes that need only the scales."""
     is_centred = a.get("coordinate_transformation_mode", "half_pixel") != "asymmetric"
     roundings: dict[str, Callable[[Array], Array]] = {
         "floor": np.floor,

@@ -1,6 +1,7 @@
-"""What convolutions and pools share: windows, on images that their nodes hold channels-last.
+"""The window and the base class that the sites of convolutions and pools share.
 
-Each site comes between Transposes of its own, and so can be checked and applied alone.
+Their fused nodes work channels-last. Each site has its own Transposes before and after it, so it
+can be checked and applied alone.
 """
 
 from __future__ import annotations
@@ -19,12 +20,13 @@ from glufuse.graph.body import Reference
 from glufuse.workspace.plan import Plan
 
 NO_SCRATCH = Plan(1, "pixels", None, 0, 0, 0)
-# For samples: whole tiles and runs of windows, and a part of one.
+# The output height and width of the check's samples. They give whole tiles and runs of windows, and
+# a partial one.
 _SAMPLED_WINDOWS = (5, 7)
 
 
 class Padding(enum.IntEnum):
-    """The names are ONNX's for `auto_pad`."""
+    """The values of ONNX's `auto_pad`."""
 
     NOTSET = 0
     SAME_UPPER = 1
@@ -40,7 +42,8 @@ class Window:
     padding: Padding = Padding.NOTSET
 
     @property
-    def reaches(self) -> list[int]:
+    def spans(self) -> list[int]:
+        """The height and width that the kernel spans, including its dilation."""
         pairs = zip(self.kernel_shape, self.dilations, strict=True)
         return [(taps - 1) * dilation + 1 for taps, dilation in pairs]
 
@@ -50,17 +53,17 @@ class Window:
         return {**lists, "pads": self.pads, "padding": int(self.padding)}
 
     def sample_sides(self, step: int = 1) -> list[int]:
-        """Of an input, in multiples of `step`."""
+        """Returns the height and width of a sample input, rounded up to multiples of `step`."""
         sides = []
-        for reach, stride, count in zip(self.reaches, self.strides, _SAMPLED_WINDOWS, strict=True):
-            sides.append(-(-(reach + stride * (count - 1)) // step) * step)
+        for span, stride, count in zip(self.spans, self.strides, _SAMPLED_WINDOWS, strict=True):
+            sides.append(-(-(span + stride * (count - 1)) // step) * step)
         return sides
 
     def output_side(self, axis: int, side: int) -> int:
         if self.padding:
             return -(-side // self.strides[axis])
         padded = side + self.pads[axis] + self.pads[axis + 2]
-        return (padded - self.reaches[axis]) // self.strides[axis] + 1
+        return (padded - self.spans[axis]) // self.strides[axis] + 1
 
 
 def references(*names: str) -> dict[str, Reference]:

@@ -1,4 +1,4 @@
-"""The ops that convolve, with their multiply-adds for one pixel of the result."""
+"""The convolution ops that the report lists if not fused, with multiply-adds per output pixel."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ def _filters_at(index: int) -> StockOp:
     return StockOp(KIND, lambda use: use.size(index))
 
 
-# Each pixel of the input meets all the filters, and the result has more pixels by the strides.
+# In a transposed convolution each input pixel is multiplied by all the weights, and the strides
+# multiply the number of pixels.
 _TRANSPOSED = StockOp(
     KIND,
     lambda use: use.size(1) / use.stride_area,

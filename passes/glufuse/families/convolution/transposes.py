@@ -1,7 +1,7 @@
-"""Cancelling the Transposes between nodes on images, so that only a region's borders keep one.
+"""Cancels the Transposes between nodes on images, so that only a region's borders keep one.
 
-A Transpose that leaves a layout sinks through the nodes that take either, if one that enters the
-layout again waits below. The two then cancel.
+A Transpose out of a layout is moved down through the nodes that work in either layout, if there is
+a Transpose back into that layout below. The two then cancel.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from glufuse.graph.facts import Facts
 
 
 def cancel_transposes(facts: Facts, leaving: Axes) -> None:
+    """Cancels each Transpose whose `perm` is `leaving` against its inverse further down."""
     model, names = facts.model, Names(facts.model)
     entering = tuple(map(leaving.index, range(RANK)))
     images = {node: layouts.images_of(facts, node) for node in facts.nodes}
@@ -26,7 +27,7 @@ def cancel_transposes(facts: Facts, leaving: Axes) -> None:
             wanted.add(node.inputs[0])
         elif not wanted.isdisjoint(node.outputs):
             wanted.update(images[node])
-    # By position, since the values themselves are replaced on the way.
+    # Inputs are recorded by index, since the values themselves are replaced along the way.
     sinking = {
         node: [index for index, value in enumerate(node.inputs) if value in images[node]]
         for node in facts.nodes
@@ -40,21 +41,24 @@ def cancel_transposes(facts: Facts, leaving: Axes) -> None:
             return producer.inputs[0]
         return None
 
-    suspects: list[ir.Value] = []
+    maybe_unused: list[ir.Value] = []
     for node in facts.nodes:
         inputs = list(filter(None, node.inputs))
         if _transposes(node, entering) and (source := before_leaving(node, 0)):
             bypass(node, source)
-            suspects += [*inputs, *node.outputs]
+            maybe_unused += [*inputs, *node.outputs]
         elif op_name(node) == "Shape" and inputs and (source := before_leaving(node, 0)):
-            _measure(node, source, leaving, names)
-            suspects += inputs
+            _bypass_for_shape(node, source, leaving, names)
+            maybe_unused += inputs
         elif sinking.get(node) and all(before_leaving(node, index) for index in sinking[node]):
             for index in sinking[node]:
                 node.replace_input_with(index, before_leaving(node, index))
             _renumber_axes(facts, node, leaving, names)
-            suspects += [*inputs, *(_leave_after(node, v, leaving, names) for v in node.outputs)]
-    remove_unused(model, suspects)
+            maybe_unused += [
+                *inputs,
+                *(_leave_after(node, v, leaving, names) for v in node.outputs),
+            ]
+    remove_unused(model, maybe_unused)
 
 
 def _transposes(node: ir.Node, axes: Axes) -> bool:
@@ -62,8 +66,8 @@ def _transposes(node: ir.Node, axes: Axes) -> bool:
     return is_transpose and tuple(node.attributes.get_ints("perm", ())) == axes
 
 
-def _measure(shape: ir.Node, source: ir.Value, leaving: Axes, names: Names) -> None:
-    """A Shape alone must not keep a Transpose."""
+def _bypass_for_shape(shape: ir.Node, source: ir.Value, leaving: Axes, names: Names) -> None:
+    """Makes a Shape read the Transpose's input, so that it does not keep the Transpose alive."""
     op = Body(0)
     start, end = (shape.attributes.get_int(name) for name in ("start", "end"))
     turn_into_copy(shape, op.Gather(op.Shape(source), op.integers(leaving[start:end])))
@@ -93,7 +97,7 @@ def _insert_before(node: ir.Node, op: Body, names: Names) -> None:
 
 
 def _leave_after(node: ir.Node, output: ir.Value, leaving: Axes, names: Names) -> ir.Value:
-    """The Transpose takes the output's place and name."""
+    """Inserts a Transpose after an output. It takes over that output's readers and name."""
     assert node.graph is not None
     transpose = ir.node("Transpose", [None], {"perm": leaving})
     substitute(output, transpose.outputs[0])

@@ -1,4 +1,4 @@
-"""Reading one Conv or one pool."""
+"""Reads a single Conv or pool node into a site, or refuses it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from glufuse.graph.refusals import Code, Refused
 from glufuse.weights.stored import read_weight
 
 POOLS = ("AveragePool", "MaxPool", GLOBAL, "ReduceMean")
-# Of a window, a stride and a pad. The check's samples grow with them.
+# The limit on a window's side, a stride and a pad. The check's samples grow with them.
 _MAX_SIDE = 32
 
 
@@ -32,23 +32,23 @@ def read_convolution(facts: Facts, node: ir.Node) -> Convolution:
     if facts.dtype(filters) != ops.FLOAT32:
         raise Refused(Code.TYPE, "its kernel takes only float32")
     weight, group = read_weight(facts, filters), node.attributes.get_int("group", 1)
-    width, channels, *sides = weight.shape
+    out_channels, group_channels, *sides = weight.shape
     if not weight.size:
         raise Refused(Code.SHAPE, "it is statically empty")
-    if group != 1 and (group, 1) != (width, channels):
+    if group != 1 and (group, 1) != (out_channels, group_channels):
         raise Refused(Code.VARIANT, "its groups are neither one nor single channels")
     given = optional(node, 2)
-    bias = np.zeros(width) if given is None else read_weight(facts, given, "bias").read()
+    bias = np.zeros(out_channels) if given is None else read_weight(facts, given, "bias").read()
     window = _read_window(node, tuple(sides))
-    if bias.shape != (width,) or window.kernel_shape != tuple(sides):
+    if bias.shape != (out_channels,) or window.kernel_shape != tuple(sides):
         raise Refused(Code.MALFORMED, "its bias or its kernel_shape does not fit its weights")
-    # ONNX Runtime's own kernels differ on whether these meet the padding.
+    # ONNX Runtime's kernels differ on whether they multiply the padding by such a weight.
     if not all(np.isfinite(piece).all() for piece in weight.pieces()):
         raise Refused(Code.VARIANT, "a weight is not finite")
     return Convolution(
-        pieces=(Piece.whole(facts.through_casts(x), channels * group),),
+        pieces=(Piece.whole(facts.through_casts(x), group_channels * group),),
         weight=weight,
-        scales=np.ones(width),
+        scales=np.ones(out_channels),
         bias=bias.astype(np.float64),
         window=window,
         is_depthwise=group > 1,
@@ -57,7 +57,7 @@ def read_convolution(facts: Facts, node: ir.Node) -> Convolution:
 
 
 def read_pool(facts: Facts, node: ir.Node) -> Pooling | None:
-    """Of a float32 image. None for a mean along other axes."""
+    """Reads a pool of a float32 image. Returns None for a ReduceMean that is no global pool."""
     x, result = facts.through_casts(operands(node, 1)[0]), node.outputs[0]
     if node.op_type == "ReduceMean":
         given = optional(node, 1)
@@ -79,7 +79,7 @@ def read_pool(facts: Facts, node: ir.Node) -> Pooling | None:
 
 
 def padded(facts: Facts, node: ir.Node, window: Window) -> Window | None:
-    """The window that does this node's work too, if it is a Pad of zeros around the pixels."""
+    """Returns the window with this node's padding added, if it is a Pad of zeros along H and W."""
     given, fill, named_axes = (optional(node, index) for index in (1, 2, 3))
     if op_name(node) != "Pad" or given is None or window.padding:
         return None
@@ -95,16 +95,16 @@ def padded(facts: Facts, node: ir.Node, window: Window) -> Window | None:
         return None
     ends = np.zeros((2, RANK), np.int64)
     ends[:, list(axes)] = np.reshape(counts, (2, -1))
-    room = _MAX_SIDE - np.reshape(window.pads, (2, 2))
-    if ends[:, :2].any() or (ends < 0).any() or (ends[:, 2:] > room).any():
+    max_extra = _MAX_SIDE - np.reshape(window.pads, (2, 2))
+    if ends[:, :2].any() or (ends < 0).any() or (ends[:, 2:] > max_extra).any():
         return None
     return dataclasses.replace(window, pads=tuple((ends[:, 2:].ravel() + window.pads).tolist()))
 
 
 def _read_window(node: ir.Node, kernel: tuple[int, ...]) -> Window:
-    def sides(name: str, default: tuple[int, ...], count: int, least: int) -> tuple[int, ...]:
+    def sides(name: str, default: tuple[int, ...], count: int, minimum: int) -> tuple[int, ...]:
         values = tuple(node.attributes.get_ints(name, default))
-        if len(values) != count or min(values) < least:
+        if len(values) != count or min(values) < minimum:
             raise Refused(Code.MALFORMED, f"its {name} is not that of an image")
         return values
 
@@ -125,6 +125,6 @@ def _read_window(node: ir.Node, kernel: tuple[int, ...]) -> Window:
         raise Refused(
             Code.VARIANT, "with its auto_pad, ONNX Runtime would pad by less than nothing"
         )
-    if max(*window.reaches, *window.strides, *window.dilations, *window.pads) > _MAX_SIDE:
+    if max(*window.spans, *window.strides, *window.dilations, *window.pads) > _MAX_SIDE:
         raise Refused(Code.SHAPE, f"its window, a stride or a pad is longer than {_MAX_SIDE}")
     return window
