@@ -61,7 +61,7 @@ def optimize(
 
 
 def _for_genai(options: Options, *paths: Path | None) -> Options:
-    """With genai's settings for the model, at the first of these places that has any."""
+    """Adds the session settings of the first genai configuration that names one of these paths."""
     for path in filter(None, paths):
         if config := genai.config_naming(path):
             return options.for_session(config.effects(path), config.shared_initializers())
@@ -76,7 +76,7 @@ def _optimize_folder(work: FolderWork, options: Options) -> Report:
                 reports[model.as_posix()] = _optimize_member(work, model, options)
     total = total_of(reports)
     total.warnings += work.warnings
-    # genai's own models say best what its folder needs.
+    # The next step for a folder is that of a model that genai's configuration names, if any.
     for model in filter(work.config_of, work.tree.models):
         if (step := reports[model.as_posix()].next_step) != KEEP_THE_ORIGINAL:
             total.next_step = step
@@ -115,7 +115,7 @@ def restore(
 ) -> int:
     """Write a model of standard ops with plain weights. Returns how many nodes were expanded.
 
-    For a folder, that is each of its models; one for onnxruntime-genai also loses the library.
+    In a folder each model is restored, and a folder for onnxruntime-genai also loses the library.
     `force` is as in `optimize`.
     """
     if Path(source).is_dir():

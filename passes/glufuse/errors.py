@@ -25,7 +25,10 @@ def plain(text: str) -> str:
 
 @contextlib.contextmanager
 def reading_a_model() -> Iterator[None]:
-    """onnx_ir and numpy find a malformed attribute or tensor only when it is used."""
+    """Turns the errors that a malformed model causes into a GlufuseError.
+
+    onnx_ir and numpy find a malformed attribute or tensor only when it is used.
+    """
     try:
         yield
     except GlufuseError:

@@ -73,7 +73,7 @@ def fuse(model: ir.Model, options: Options, progress: Progress = silent) -> Repo
 
 
 def fuse_loaded(model: ir.Model, options: Options, progress: Progress = silent) -> Report:
-    """A model whose fused nodes do not follow its session's options is first restored."""
+    """Like `fuse`, but first restores a model whose fused nodes ignore a session option."""
     if ignored := options.overridden.intersection(records.absorbed_constants(model)):
         raise OptionError(
             f"shared_initializers cannot replace '{min(ignored)}', which this optimized model "
@@ -91,7 +91,7 @@ def fuse_loaded(model: ir.Model, options: Options, progress: Progress = silent) 
 
 
 def _obstacle(model: ir.Model, options: Options, report: Report) -> Refused | None:
-    """Why nothing at all may be fused. It also says so in the report."""
+    """Returns why nothing at all may be fused, or None. It also puts the reason in the report."""
     opset = model.opset_imports.get("", 0)
     if opset < ops.OLDEST_OPSET:
         report.warnings.append(f"nothing is fused below opset {ops.OLDEST_OPSET}; this is {opset}")
@@ -107,7 +107,7 @@ def _obstacle(model: ir.Model, options: Options, report: Report) -> Refused | No
 
 @contextlib.contextmanager
 def _overridable(model: ir.Model, names: Collection[str]) -> Iterator[None]:
-    """For a while these weights are inputs too, which no site takes for constants."""
+    """Temporarily lists these weights as graph inputs, so that no site takes them for constants."""
     weights = [value for name, value in model.graph.initializers.items() if name in names]
     added = [value for value in weights if not value.is_graph_input()]
     model.graph.inputs.extend(added)
@@ -170,7 +170,8 @@ class FusePass(ir.passes.InPlacePass):
         for name, value in model.graph.initializers.items():
             if name not in existing and value.const_value is not None:
                 value.const_value = ir.tensor(value.const_value.numpy(), name=name)
-        # A function is inlined for the sake of a site, even if that then fails its check.
+        # The model may have changed with no site fused: a function is inlined for the sake of a
+        # site, even if that site then fails its check.
         return FuseResult(
             model, bool(report.sites) or len(model.functions) != function_count, report
         )

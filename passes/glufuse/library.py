@@ -28,7 +28,7 @@ LIBRARY_NAMES = {
     "darwin": "libglufuse.dylib",
 }
 FATAL_ONLY = 4
-# Loadable by every ONNX Runtime that we support.
+# Every ONNX Runtime that we support loads this IR version.
 SAFE_IR_VERSION = 10
 
 
@@ -52,7 +52,7 @@ def copy_library(folder: Path) -> Path:
 
 
 def instruction_set() -> str:
-    """The one that the library's kernels use in this process."""
+    """Returns the name of the instruction set that the kernels use in this process."""
     ask = ctypes.CDLL(library_path()).GlufuseInstructionSet
     ask.restype = ctypes.c_char_p
     if not (name := ask()):
@@ -61,7 +61,7 @@ def instruction_set() -> str:
 
 
 def default_threads() -> int:
-    """Only a profile tells how many ONNX Runtime takes."""
+    """Returns how many threads ONNX Runtime takes by default, which only a profile tells."""
     options = session_options(plugin=False)
     with tempfile.TemporaryDirectory() as folder:
         options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
@@ -84,7 +84,7 @@ def session_options(*, plugin: bool, threads: int = 0) -> Any:
 
 
 def has_providers(options: Any) -> bool:
-    """Older versions have no way to put any in the options."""
+    """Whether providers were added to these SessionOptions. Older versions cannot add any."""
     return bool(getattr(options, "has_providers", bool)())
 
 
@@ -120,6 +120,7 @@ def _relu(opset: int, ir_version: int) -> bytes:
 
 @functools.cache
 def loads(opset: int, ir_version: int = SAFE_IR_VERSION) -> bool:
+    """Whether the installed ONNX Runtime loads a model of this opset and IR version."""
     try:
         open_session(_relu(opset, ir_version), session_options(plugin=False, threads=1))
     except Exception:  # ONNX Runtime's errors share no base class
@@ -157,7 +158,10 @@ def library_narrows_float16() -> bool:
 
 
 def windows_exclude_the_query() -> bool:
-    """Whether GroupQueryAttention sees a query's own key besides those of its local window."""
+    """Whether the installed GroupQueryAttention leaves a query's own key out of its window size.
+
+    The query then sees that key besides those of its local window.
+    """
     return tuple(map(int, ort.__version__.split(".")[:2])) < (1, 24)
 
 

@@ -17,13 +17,13 @@ _ROUNDED_TYPES = {"bfloat16": ops.BFLOAT16, "float16": ops.FLOAT16}
 
 
 class Keywords(TypedDict, total=False):
-    """Of `optimize` and `FusePass`.
+    """The keyword arguments of `optimize` and `FusePass`.
 
     Attributes:
         everywhere: Fuse each legal site, also where that is not expected to pay.
         skip: Kinds to leave alone, such as "MLP".
         target: "cpu", "ascend910b", "ascend310p" or "ascend950".
-        workspace_budget: The most scratch for one worker, in bytes.
+        workspace_budget: The maximum scratch memory for one worker, in bytes.
         dims: Upper bounds of symbolic dimensions, for planning. The model's shapes stay dynamic.
         weights: "bfloat16" or "float16", to round the projections that no 16-bit type holds.
         precision: "int16", to multiply float weights as 16-bit integers. Results then change.

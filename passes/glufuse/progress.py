@@ -9,4 +9,4 @@ Progress = Callable[[str, int, int], None]
 
 
 def silent(step: str, done: int, total: int) -> None:
-    """The default Progress."""
+    """Ignores the progress. This is the default callback."""

@@ -27,7 +27,7 @@ from glufuse.report import Report
 from glufuse.report.entries import FusedSite
 from glufuse.weights.store import Store
 
-# Two or three are usual. The limit keeps the time linear on a graph that would take more.
+# Two or three rounds are usual. The limit keeps the time linear on a graph that would take more.
 _MAX_ROUNDS = 8
 # The error of 16-bit integers that a site may have, as a share of its largest result. A tenth of
 # this is usual.
@@ -37,8 +37,9 @@ _Verdicts = list[tuple[Replacement, Verdict]]
 
 
 class Rounds:
-    """One fusion can clear the way for another, and a site that fails leaves its parts.
+    """Repeats the pass until it finds no more sites.
 
+    One fusion can clear the way for another, and the parts of a site that fails may still be fused.
     Going on until nothing is found also means that a second run changes nothing.
     """
 
@@ -52,7 +53,7 @@ class Rounds:
         self.left_alone = LeftAloneList()
 
     def run(self) -> Matches:
-        """Returns the last search, of the final model with its local functions inlined."""
+        """Runs the rounds. Returns the final model's matches, with its functions inlined."""
         has_checked = False
         for number in itertools.count():
             self._progress("Matching", 0, 0)
@@ -72,14 +73,20 @@ class Rounds:
         return inlined
 
     def finish(self) -> None:
-        """Call it once the compound ops are put back."""
+        """Records the absorbed constants, and calls the families' `after_pass`.
+
+        Call it once the compound ops are put back.
+        """
         if self._report.sites:
             self._traces.finish()
         for family in FAMILIES.with_kinds(self._report.counts):
             family.after_pass(self._matches.facts, self._original)
 
     def _match(self, store: Store) -> tuple[Matches, Matches]:
-        """Searches the model, and if it has local functions also a copy with all inlined."""
+        """Returns the model's matches, and those of a copy with all local functions inlined.
+
+        For a model without local functions, the two are the same.
+        """
         model, survey = self._model, None
         if functions.local_functions(model):
             needed, survey = functions.survey(model, FAMILIES, self._options)
@@ -97,7 +104,7 @@ class Rounds:
         return replacements
 
     def _check(self, replacements: list[Replacement]) -> _Verdicts | None:
-        """The verdicts in the graph's order, or None if the sites have to be matched anew."""
+        """Returns the verdicts in the graph's order, or None if the sites must be matched anew."""
         checker = Checker(self._matches.facts, FAMILIES)
         verdicts: _Verdicts = []
         for replacement in reversed(replacements):
@@ -111,7 +118,7 @@ class Rounds:
         return verdicts
 
     def _passed(self, verdicts: _Verdicts) -> list[Replacement]:
-        """Names the sites that are to be fused, and enters each verdict in the report."""
+        """Returns the replacements to apply, with their op names, and reports each verdict."""
         named, waiting = [], set()
         for replacement, verdict in verdicts:
             site = replacement.site
@@ -125,8 +132,9 @@ class Rounds:
                 self._failures.failed.update((site.kind, output) for output in site.outputs)
                 nodes = self._matches.facts.work_of(site)
                 self.left_alone.add([refused.at(site.kind, site.output, nodes)])
-                # The next round takes those groups that had no fault.
-                waiting |= {site.kind} if site.PAYS_IN_GROUPS else set()
+                if site.PAYS_IN_GROUPS:
+                    # The next round takes those groups that had no fault.
+                    waiting.add(site.kind)
         passed = [(each, verdict) for each, verdict in named if each.site.kind not in waiting]
         for replacement, verdict in passed:
             _enter(self._report, replacement, verdict)
@@ -141,6 +149,7 @@ class Rounds:
 
 
 def _imprecise_weights(verdicts: _Verdicts) -> dict[ir.Value, str]:
+    """Returns the weights that lose too much as 16-bit integers, each with the reason."""
     found: dict[ir.Value, str] = {}
     for replacement, verdict in verdicts:
         if replacement.site.is_approximate and verdict.error > _MAX_INT16_ERROR:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 class Effect(enum.Enum):
     # No product with quantized weights rounds its activations to 8 bits.
     FLOAT_ACTIVATIONS = enum.auto()
-    # The same, but only where the weights come from a DequantizeLinear.
+    # No product rounds its activations to 8 bits if its weights come from a DequantizeLinear.
     FLOAT_BEFORE_DEQUANTIZER = enum.auto()
     # GELU is computed with tanh instead of erf.
     APPROXIMATE_GELU = enum.auto()
@@ -24,7 +24,7 @@ class Effect(enum.Enum):
 
 class Option(NamedTuple):
     name: str
-    applies: Callable[[str], bool]  # to this value
+    applies: Callable[[str], bool]  # whether a value of the option has the effect
     effect: Effect
 
 
@@ -33,7 +33,7 @@ Effects = Mapping[Effect, str]
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
-# This is no configuration entry in ONNX Runtime, so its kernels cannot read it.
+# The optimization level is not a configuration entry in ONNX Runtime, so kernels cannot read it.
 OPTIMIZATION_LEVEL = "graph_optimization_level"
 
 # plugin/host/options.cc has the same rows, and a test holds that table to this one.
@@ -68,7 +68,10 @@ OPTIONS = (
 
 
 def effects_of(read: Callable[[str], str | None]) -> Effects:
-    """`read` gives an option's value, or None if it is not set."""
+    """Returns the effects of a session's options.
+
+    `read` takes an option's name and returns its value, or None if it is not set.
+    """
     effects: dict[Effect, str] = {}
     for option in OPTIONS:
         value = read(option.name)

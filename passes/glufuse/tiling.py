@@ -36,7 +36,7 @@ def plan(
 
 
 def workspace_bounds(op: str, shape: Sequence[int], dtype: str, **flags: bool) -> Bounds:
-    """The least scratch that `op` can run in on this shape, and the most that it can use."""
+    """Return the minimum scratch that `op` needs on this shape, and the maximum that it can use."""
     family = _family(op, dtype, flags)
     if not all(isinstance(size, numbers.Integral) for size in shape):
         raise GlufuseError(f"shape {list(shape)} has a dynamic dimension; bounds need sizes")

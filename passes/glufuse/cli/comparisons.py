@@ -23,13 +23,18 @@ def each_model(
     results: Mapping[str, _Result], lines: Callable[[_Result], Iterator[str]]
 ) -> Iterator[str]:
     for name, result in results.items():
-        yield from [f"{name}:"] * (len(results) > 1)
+        if len(results) > 1:
+            yield f"{name}:"
         yield from lines(result)
-        yield from [""] * (len(results) > 1)
+        if len(results) > 1:
+            yield ""
 
 
 def verify_facts(verdicts: Mapping[str, Verdict]) -> dict[str, Any]:
-    """For several models: all their outputs, and the predictions that diverge most."""
+    """Returns the JSON of `verify`.
+
+    For several models, its top level has all their outputs and the predictions that diverge most.
+    """
     models = {name: _verdict_facts(verdict) for name, verdict in verdicts.items()}
     facts = dict(max(models.values(), key=lambda own: own.get("kl_divergence", -1)))
     facts["passed"] = all(verdict.passed for verdict in verdicts.values())
@@ -89,7 +94,10 @@ def _prediction_lines(found: Predictions, count: bool) -> Iterator[str]:
 
 
 def bench_facts(measured: Mapping[str, Measurement]) -> dict[str, Any]:
-    """For several models, that of a decoder comes first, and then the slowest."""
+    """Returns the JSON of `bench`.
+
+    For several models, its top level is that of the slowest decoder, or else of the slowest model.
+    """
     models = {name: _measurement_facts(own) for name, own in measured.items()}
     lead = max(
         measured, key=lambda name: (len(measured[name].phases), measured[name].timing.a_seconds)
@@ -143,7 +151,8 @@ def _phase_lines(measured: Measurement) -> Iterator[str]:
     for name, own in measured.phases.items():
         work = f"after {own.cached_tokens:,}" if own.cached_tokens else f"of {own.tokens:,}"
         ratio = f"{own.timing.speedup:.2f}x ({own.timing.low:.2f}x to {own.timing.high:.2f}x)"
-        ratio += ", within noise" * own.timing.within_noise
+        if own.timing.within_noise:
+            ratio += ", within noise"
         rates = f"{own.a_tokens_per_second:,.1f}", f"{own.b_tokens_per_second:,.1f}"
         rows.append((f"{name} {work} tokens", *rates, ratio))
     yield from table(rows)
@@ -152,6 +161,6 @@ def _phase_lines(measured: Measurement) -> Iterator[str]:
 
 
 def _shapes(shapes: Shapes) -> str:
-    """The inputs of all layers are told as one."""
+    """Formats the inputs' shapes. Inputs that differ only in a layer's number are listed once."""
     layers = (f"{re.sub(r'[.][0-9]+[.]', '.*.', name)} {shape}" for name, shape in shapes.items())
     return ", ".join(dict.fromkeys(layers)) or "no inputs"

@@ -23,7 +23,7 @@ def show(as_json: bool, facts: Mapping[str, Any], lines: Iterable[str]) -> None:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no infinity."""
+    """Replaces each infinity and NaN with None, since JSON has neither."""
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -53,15 +53,15 @@ def progress_bar() -> Iterator[Progress]:
 
 def workspace_lines(title: str, bounds: tiling.Bounds, plan: tiling.Plan) -> Iterator[str]:
     yield title
-    yield from table(
-        [
-            ("min", f"{bounds.min} bytes"),
-            ("max", f"{bounds.max} bytes"),
-            ("workspace", f"{plan.workspace_bytes} bytes"),
-            ("tile", f"{plan.tile} {plan.unit}"),
-            ("full tiles", str(plan.full_tiles)),
-            ("tail", f"{plan.tail} {plan.unit}"),
-            *((name, str(value)) for name, value in plan.attributes.items()),
-            *([("note", plan.note)] if plan.note else []),
-        ]
-    )
+    rows = [
+        ("min", f"{bounds.min} bytes"),
+        ("max", f"{bounds.max} bytes"),
+        ("workspace", f"{plan.workspace_bytes} bytes"),
+        ("tile", f"{plan.tile} {plan.unit}"),
+        ("full tiles", str(plan.full_tiles)),
+        ("tail", f"{plan.tail} {plan.unit}"),
+    ]
+    rows += [(name, str(value)) for name, value in plan.attributes.items()]
+    if plan.note:
+        rows.append(("note", plan.note))
+    yield from table(rows)

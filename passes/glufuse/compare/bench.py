@@ -28,7 +28,7 @@ Shapes = dict[str, list[int]]
 
 @dataclass(frozen=True)
 class Throughput:
-    tokens: int  # of each text, in one run
+    tokens: int  # the new tokens of each sequence in one run
     cached_tokens: int
     a_tokens_per_second: float
     b_tokens_per_second: float
@@ -40,7 +40,7 @@ class Throughput:
 class Measurement:
     timing: timing.Comparison
     shapes: Shapes
-    phases: dict[str, Throughput]  # of a decoder
+    phases: dict[str, Throughput]  # decode and prefill, if the model is a decoder
     footprints: list[Footprint]
     threads: int
     instruction_set: str
@@ -50,47 +50,57 @@ class Measurement:
 def bench(pair: Pair, threads: int, seconds: float, progress: Progress) -> Measurement:
     progress("Loading", 0, 0)
     language, feeds = pair.a.language, pair.a.inputs.make(pair.given)
-    runs = [subject.open(threads) for subject in (pair.a, pair.b)]
-    works = _works(language, pair.given) if language and language.caches else {}
-    seconds /= 1 + len(works)
+    runs = [model.open(threads) for model in (pair.a, pair.b)]
+    lengths = _phase_lengths(language, pair.given) if language and language.caches else {}
+    seconds /= 1 + len(lengths)
     a, b = (functools.partial(run, feeds) for run in runs)
     comparison, phases, warnings = timing.compare(a, b, seconds, progress), {}, []
     config = genai.config_of(pair.b.path)
     if pair.b.is_fused and config and not config.has_library:
         warnings.append(f"genai will not get B's speed: {advice.for_file(pair.b.path, None)}")
-    for name, (length, past) in works.items():
+    for name, (length, past) in lengths.items():
         assert language is not None
         try:
-            own = _fitting(language, runs[0], language.context(feeds), length, past)
+            own = _feeds_that_fit(language, runs[0], language.context(feeds), length, past)
         except GlufuseError as error:
             warnings.append(f"{name} is not timed: {error}")
         else:
             phases[name] = _throughput(language, runs, own, seconds, progress)
     del a, b, runs
     progress("Measuring memory", 0, 0)
-    sizes = [footprint(subject.path, feeds, threads) for subject in (pair.a, pair.b)]
+    sizes = [footprint(model.path, feeds, threads) for model in (pair.a, pair.b)]
     setting = threads or library.default_threads(), library.instruction_set()
     return Measurement(comparison, _shapes(feeds), phases, sizes, *setting, warnings)
 
 
-def _works(language: Language, given: Feeds) -> dict[str, tuple[int, int]]:
-    """New and cached tokens. The user's sizes choose the context, and the length of the prompt."""
+def _phase_lengths(language: Language, given: Feeds) -> dict[str, tuple[int, int]]:
+    """Returns the numbers of new and of cached tokens with which to time each phase.
+
+    The user's sizes, if any, choose the cache's length in decode and the prompt's in prefill.
+    """
     tokens, cache = given.get(language.tokens.name), given.get(language.caches[0].name)
     length = language.inputs.stated(Role.TOKENS) if tokens is None else tokens.shape[1]
     past = language.inputs.stated(Role.CACHE) if cache is None else cache.shape[-2]
-    works = {"decode": (1, past or _CONTEXT)}
-    if not language.takes_one_token and (language.predicts_each_token or not _is_second(language)):
-        works["prefill"] = (length if length and length > 1 else _PROMPT), 0
-    return works
+    lengths = {"decode": (1, past or _CONTEXT)}
+    if not language.takes_one_token and (
+        language.predicts_each_token or not _needs_first_decoder(language)
+    ):
+        lengths["prefill"] = (length if length and length > 1 else _PROMPT), 0
+    return lengths
 
 
-def _is_second(language: Language) -> bool:
-    """Whether another model has to run the first tokens, and give it its encoder's cache."""
+def _needs_first_decoder(language: Language) -> bool:
+    """Whether another model has to run the first tokens, and give this one its encoder cache."""
     return any(not cache.present for cache in language.inputs.with_role(Role.ENCODER_CACHE))
 
 
-def _fitting(language: Language, run: Opened, context: Feeds, length: int, past: int) -> Feeds:
-    """A model does not say how many positions it has, so a small one gets fewer."""
+def _feeds_that_fit(
+    language: Language, run: Opened, context: Feeds, length: int, past: int
+) -> Feeds:
+    """Returns inputs for `length` new and `past` cached tokens, halving both until they run.
+
+    A model does not say how many positions it has.
+    """
     while True:
         feeds = language.inputs.make(context, length=length, past=past)
         try:
@@ -106,15 +116,13 @@ def _fitting(language: Language, run: Opened, context: Feeds, length: int, past:
 def _throughput(
     language: Language, runs: Sequence[Opened], feeds: Feeds, seconds: float, progress: Progress
 ) -> Throughput:
-    (batch, length), past = (
-        feeds[language.tokens.name].shape,
-        feeds[language.caches[0].name].shape[-2],
-    )
+    batch, length = feeds[language.tokens.name].shape
+    past = feeds[language.caches[0].name].shape[-2]
     bound = []
     for run in runs:
-        caches = run.subject.inputs.with_role(Role.CACHE)
-        shared = {slot.name: slot.present or "" for slot in caches if slot.grows_in_place}
-        with run.subject.running():
+        caches = run.model.inputs.with_role(Role.CACHE)
+        shared = {cache.name: cache.present or "" for cache in caches if cache.grows_in_place}
+        with run.model.running():
             bound.append(bound_runner(run.session, feeds, shared, past + length))
             bound[-1]()
     found = timing.compare(bound[0], bound[1], seconds, progress)
@@ -125,12 +133,16 @@ def _throughput(
 def bound_runner(
     session: Any, feeds: Feeds, shared: dict[str, str], total_length: int
 ) -> Callable[[], object]:
-    """As onnxruntime-genai binds them: each cache in `shared` is one buffer with that output."""
+    """Returns a function that runs the session, with its inputs bound as genai binds them.
+
+    `shared` maps each cache input to the output that shares its buffer of `total_length` positions.
+    """
     binding, buffers = session.io_binding(), {}
     for name, array in feeds.items():
         if name in shared:
             padded = np.pad(array, [(0, 0), (0, 0), (0, total_length - array.shape[2]), (0, 0)])
-            # From ONNX Runtime's allocator, as genai's are: numpy's do not start on a cache line.
+            # The buffer comes from ONNX Runtime's allocator, as genai's do. Those of numpy do not
+            # start on a cache line.
             buffers[name] = ort.OrtValue.ortvalue_from_shape_and_type(padded.shape, padded.dtype)
             buffers[name].update_inplace(padded)
             binding.bind_ortvalue_output(shared[name], buffers[name])
@@ -141,7 +153,7 @@ def bound_runner(
         if output.name not in shared.values():
             binding.bind_output(output.name)
 
-    def run(kept: object = buffers) -> None:  # a binding does not keep them alive
+    def run(kept: object = buffers) -> None:  # a binding does not keep its buffers alive
         session.run_with_iobinding(binding)
 
     return run

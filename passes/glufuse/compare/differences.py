@@ -44,9 +44,8 @@ def _error(actual: Any, expected: Any) -> float:
     if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):
         return 0.0 if actual is expected else math.inf
     if actual.dtype != expected.dtype or expected.dtype.kind in "OSU":
-        return (
-            0.0 if actual.dtype == expected.dtype and np.array_equal(actual, expected) else math.inf
-        )
+        is_equal = actual.dtype == expected.dtype and np.array_equal(actual, expected)
+        return 0.0 if is_equal else math.inf
     return relative_error(actual, expected)
 
 

@@ -44,35 +44,41 @@ def read_arrays(path: Path | None) -> Feeds:
 
 
 def require_taken(models: list[Inputs], arrays: Feeds, path: Path | None) -> None:
-    """Each array and each size has to be for one of these models."""
-    names = {name for inputs in models for name in inputs.slots}
+    """Raises unless each array and each named dimension belongs to an input of these models."""
+    names = {name for inputs in models for name in inputs.by_name}
     if unknown := sorted(arrays.keys() - names):
-        needed = [s.name for inputs in models for s in inputs.needed if s.name not in arrays]
+        needed = [x.name for inputs in models for x in inputs.needed if x.name not in arrays]
         lacking = f", and lacks the input '{needed[0]}'" if needed else ""
         raise GlufuseError(
             f"'{path}' holds '{unknown[0]}', which is no input of the model{lacking}"
         )
-    symbols = {symbol for inputs in models for slot in inputs.needed for symbol in slot.symbols}
+    symbols: set[str] = set()
+    for inputs in models:
+        for model_input in inputs.needed:
+            symbols |= model_input.symbols
     if unknown := sorted(models[0].dims.keys() - symbols):
         raise GlufuseError(f"no input has a dimension '{unknown[0]}'; there are {sorted(symbols)}")
 
 
 class Inputs:
-    """What a model takes. It does not keep the model."""
+    """Describes a model's inputs and makes arrays for them. It does not keep the model."""
 
     def __init__(self, model: ir.Model, dims: Mapping[str, int], seed: int) -> None:
-        self.slots = {slot.name: slot for slot in model_inputs_of(model)}
-        self.needed = [slot for slot in self.slots.values() if not slot.is_optional]
+        self.by_name = {model_input.name: model_input for model_input in model_inputs_of(model)}
+        self.needed = [x for x in self.by_name.values() if not x.is_optional]
         self.dims, self.seed = dims, seed
 
     def with_role(self, role: Role) -> list[ModelInput]:
-        return [slot for slot in self.needed if slot.role is role]
+        return [x for x in self.needed if x.role is role]
 
     def among(self, arrays: Feeds, path: Path | None) -> Feeds:
-        """Those of the arrays from `path` that this model takes."""
-        taken = {name: array for name, array in arrays.items() if name in self.slots}
+        """Returns the arrays that this model takes, after checking their types and ranks.
+
+        `path` is the file that they came from, for error messages.
+        """
+        taken = {name: array for name, array in arrays.items() if name in self.by_name}
         for name, array in taken.items():
-            dtype, dims = self.slots[name].dtype, self.slots[name].dims
+            dtype, dims = self.by_name[name].dtype, self.by_name[name].dims
             if dtype == ops.BFLOAT16 and array.dtype.kind == "V":  # as numpy saves it
                 taken[name] = array.view(dtype.numpy())
             elif dtype and dtype != ir.DataType.STRING and array.dtype != dtype.numpy():
@@ -87,18 +93,23 @@ class Inputs:
         return taken
 
     def stated(self, role: Role) -> int | None:
-        """How many tokens the caller's sizes give an input of this role."""
-        slots = self.with_role(role)
-        return self.dims.get(slots[0].length_symbol) if slots else None
+        """Returns how many tokens the caller's `dims` give an input of this role, or None."""
+        found = self.with_role(role)
+        return self.dims.get(found[0].length_symbol) if found else None
 
     def make(self, given: Feeds, *, length: int | None = None, past: int | None = None) -> Feeds:
-        """With this many new and cached tokens, unless the arrays that are given say otherwise."""
-        missing = [slot for slot in self.needed if slot.name not in given]
-        for slot in missing:
-            if slot.dims is None:
-                raise GlufuseError(f"input '{slot.name}' is no tensor of known rank; pass --inputs")
+        """Returns the `given` arrays, and seeded ones for all other inputs that the model needs.
+
+        There are `length` new tokens and `past` cached ones, unless the given arrays say otherwise.
+        """
+        missing = [model_input for model_input in self.needed if model_input.name not in given]
+        for model_input in missing:
+            if model_input.dims is None:
+                raise GlufuseError(
+                    f"input '{model_input.name}' is no tensor of known rank; pass --inputs"
+                )
         sizes, random = _Sizes(self, given, length, past), np.random.default_rng(self.seed)
-        return given | {s.name: _draw(s, sizes.shape(s), sizes.past, random) for s in missing}
+        return given | {x.name: _draw(x, sizes.shape(x), sizes.past, random) for x in missing}
 
 
 class _Sizes:
@@ -107,17 +118,19 @@ class _Sizes:
     def __init__(self, inputs: Inputs, given: Feeds, length: int | None, past: int | None) -> None:
         self._sizes, self._given = dict(inputs.dims), given
         tokens, caches, masks = map(inputs.with_role, (Role.TOKENS, Role.CACHE, Role.MASK))
-        for mask in masks if caches and past is not None else ():
-            self._sizes.pop(mask.symbol(-1), None)
-        for slots, size in ((tokens, length), (caches, past)):
-            self._sizes |= {slot.length_symbol: size for slot in slots if size is not None}
-        for slot in inputs.needed:
-            if slot.dims and slot.name in given:
-                shape = given[slot.name].shape
-                self._sizes |= {slot.symbol(axis): size for axis, size in enumerate(shape)}
+        if caches and past is not None:
+            for mask in masks:
+                self._sizes.pop(mask.symbol(-1), None)
+        for group, size in ((tokens, length), (caches, past)):
+            if size is not None:
+                self._sizes |= {model_input.length_symbol: size for model_input in group}
+        for model_input in inputs.needed:
+            if model_input.dims and model_input.name in given:
+                shape = given[model_input.name].shape
+                self._sizes |= {model_input.symbol(axis): size for axis, size in enumerate(shape)}
         for cache in caches:
-            if cache.head_size:
-                self._sizes.setdefault(cache.symbol(-1), cache.head_size)
+            if cache.head_dim:
+                self._sizes.setdefault(cache.symbol(-1), cache.head_dim)
         self.past = 0
         spans = [given[mask.name].shape[-1] for mask in masks if mask.name in given]
         if caches and tokens and spans:
@@ -130,28 +143,31 @@ class _Sizes:
                 self._sizes.setdefault(cache.length_symbol, max(max(spans, default=0) - new, 0))
         if caches:
             self.past = self.shape(caches[0])[-2]
-        for mask in masks if caches and new is not None else ():
-            self._sizes.setdefault(mask.symbol(-1), self.past + (new or 0))
+        if caches and new is not None:
+            for mask in masks:
+                self._sizes.setdefault(mask.symbol(-1), self.past + new)
 
-    def shape(self, slot: ModelInput) -> tuple[int, ...]:
-        if slot.name in self._given:
-            return self._given[slot.name].shape
-        return tuple(self._size(slot, axis) for axis in range(len(slot.dims or ())))
+    def shape(self, model_input: ModelInput) -> tuple[int, ...]:
+        if model_input.name in self._given:
+            return self._given[model_input.name].shape
+        return tuple(self._size(model_input, axis) for axis in range(len(model_input.dims or ())))
 
-    def _size(self, slot: ModelInput, axis: int) -> int:
-        assert slot.dims is not None
-        dim, rank, name = slot.dims[axis], len(slot.dims), slot.symbol(axis)
+    def _size(self, model_input: ModelInput, axis: int) -> int:
+        assert model_input.dims is not None
+        dim, rank, name = model_input.dims[axis], len(model_input.dims), model_input.symbol(axis)
         if isinstance(dim, int):
             return dim
-        is_image = rank == 4 and axis > 1 and slot.role is Role.OTHER and "mask" not in slot.name
+        may_be_image = model_input.role is Role.OTHER and "mask" not in model_input.name
+        is_image = may_be_image and rank == 4 and axis > 1
         default = _DEFAULT_IMAGE_SIDE if is_image else DEFAULT_SIZE
         if (axis == 0 and rank > 1) or "batch" in name:
             default = 1
-        # A size without a name is most likely that of a given array like it.
-        for array in self._given.values() if dim is None else ():
-            if array.ndim == rank or (axis == 0 and array.ndim > 1):
-                default = array.shape[axis]
-                break
+        if dim is None:
+            # A size without a name is most likely that of a similar array that the user gave.
+            for array in self._given.values():
+                if array.ndim == rank or (axis == 0 and array.ndim > 1):
+                    default = array.shape[axis]
+                    break
         if name not in self._sizes and re.fullmatch(r"\w+( *\+ *\w+)+", name):
             terms = re.findall(r"\w+", name)
             return sum(int(t) if t.isdigit() else self._sizes.setdefault(t, default) for t in terms)
@@ -159,13 +175,17 @@ class _Sizes:
 
 
 def _draw(
-    slot: ModelInput, shape: tuple[int, ...], past: int, random: np.random.Generator
+    model_input: ModelInput, shape: tuple[int, ...], past: int, random: np.random.Generator
 ) -> Array:
-    name, dtype = slot.name.lower(), slot.dtype
+    """Makes an array for one input, by its role, name and type.
+
+    Attention masks are all ones. Position ids count up from `past`, the number of cached tokens.
+    """
+    name, dtype = model_input.name.lower(), model_input.dtype
     if dtype is None or dtype == ir.DataType.STRING:
-        raise GlufuseError(f"cannot make up a value for input '{slot.name}'; pass --inputs")
+        raise GlufuseError(f"cannot make up a value for input '{model_input.name}'; pass --inputs")
     array: Array
-    if slot.role is Role.CACHE_SWITCH:
+    if model_input.role is Role.CACHE_SWITCH:
         array = np.full(shape, past > 0)
     elif dtype == ir.DataType.BOOL or ("mask" in name and (dtype.is_integer() or len(shape) == 2)):
         array = np.ones(shape)
@@ -176,7 +196,7 @@ def _draw(
     elif "type" in name or "segment" in name:
         array = np.zeros(shape)
     else:
-        count = min(slot.table_size or 16, dtype.max + 1)
+        count = min(model_input.table_size or 16, dtype.max + 1)
         array = random.integers(0, count, shape)
         # Language models reach their largest values at special tokens, which mostly come first.
         if shape and shape[-1] > len(_SPECIAL_TOKENS):

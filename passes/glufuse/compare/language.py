@@ -20,34 +20,41 @@ Run = Callable[[Feeds], dict[str, Any]]
 
 @dataclass(frozen=True)
 class Language:
+    """How to drive a language model: which inputs take its tokens and its caches."""
+
     inputs: Inputs
     tokens: ModelInput
-    caches: list[ModelInput]  # that its outputs renew; none if it reads the whole text each time
-    predicts_each_token: bool  # or only the last of a run's
+    # The caches that its outputs renew. There are none if it reads the whole text each time.
+    caches: list[ModelInput]
+    predicts_each_token: bool  # False if a run gives the logits of its last token only
 
     @property
     def takes_one_token(self) -> bool:
         return self.tokens.static_length == 1
 
     def context(self, feeds: Feeds) -> Feeds:
-        """What stays the same throughout a text, such as an encoder's results."""
+        """Returns the inputs that stay the same throughout a text, such as an encoder's results."""
         kept = {}
         for name, array in feeds.items():
-            slot = self.inputs.slots[name]
-            follows_tokens = self.tokens.length_symbol in slot.symbols or "position" in name
-            if slot.role is Role.ENCODER_CACHE or (slot.role is Role.OTHER and not follows_tokens):
+            model_input = self.inputs.by_name[name]
+            role = model_input.role
+            follows_tokens = self.tokens.length_symbol in model_input.symbols or "position" in name
+            if role is Role.ENCODER_CACHE or (role is Role.OTHER and not follows_tokens):
                 kept[name] = array
         return kept
 
     def first_rows(self, feeds: Feeds) -> Feeds:
-        """Of a batch whose size is dynamic."""
-        batch, slots = self.tokens.symbol(0), self.inputs.slots
-        return {name: x[:1] if slots[name].symbol(0) == batch else x for name, x in feeds.items()}
+        """Returns the inputs with a dynamic batch cut down to its first sequence."""
+        batch, rows = self.tokens.symbol(0), {}
+        for name, array in feeds.items():
+            is_batched = self.inputs.by_name[name].symbol(0) == batch
+            rows[name] = array[:1] if is_batched else array
+        return rows
 
 
 def language_of(model: ir.Model, inputs: Inputs) -> Language | None:
-    """None unless it predicts tokens, and takes texts of any length."""
-    tokens = [slot for slot in inputs.with_role(Role.TOKENS) if len(slot.dims or ()) == 2]
+    """Describes a model that predicts tokens for texts of any length. Returns None for others."""
+    tokens = [x for x in inputs.with_role(Role.TOKENS) if len(x.dims or ()) == 2]
     logits = next((value for value in model.graph.outputs if value.name == LOGITS), None)
     if len(tokens) != 1 or logits is None or (logits.shape and len(logits.shape) != 3):
         return None
@@ -60,20 +67,24 @@ def language_of(model: ir.Model, inputs: Inputs) -> Language | None:
     gives_cache = any("present" in (value.name or "") for value in model.graph.outputs)
     if not gives_cache and not (logits.shape and logits.shape[-1] == tokens[0].table_size):
         return None
-    caches += [cache for cache in inputs.with_role(Role.ENCODER_CACHE) if caches and cache.present]
+    if caches:
+        caches += [cache for cache in inputs.with_role(Role.ENCODER_CACHE) if cache.present]
     return Language(inputs, tokens[0], caches, not logits.shape or str(logits.shape[1]) != "1")
 
 
 class DecodeState:
-    """One model on its way through one batch of texts."""
+    """Feeds one batch of texts to one model piece by piece, and keeps the cache between runs."""
 
     def __init__(self, language: Language, run: Run, context: Feeds) -> None:
         self._language, self._run = language, run
-        self.state = dict(context)  # and later the cache
+        self.state = dict(context)  # the caches are added after the first run
         self._earlier: list[Array] = []
 
     def read(self, tokens: Array) -> Array:
-        """The first text's logits at these next tokens, or at the last ones if it gives no more."""
+        """Runs the model on the next tokens, and returns the first text's logits for them.
+
+        A model that predicts only after its last token gives fewer rows.
+        """
         language, count = self._language, tokens.shape[1]
         if language.takes_one_token and count > 1:
             return np.concatenate([self.read(tokens[:, [index]]) for index in range(count)])

@@ -24,11 +24,11 @@ _MAX_STEPS = 16
 
 class Role(enum.Enum):
     TOKENS = enum.auto()
-    MASK = enum.auto()  # of the cached tokens and the new ones
+    MASK = enum.auto()  # the attention mask, over the cached tokens and the new ones
     CACHE = enum.auto()
     ENCODER_CACHE = enum.auto()
     SWITCH = enum.auto()  # picks the branch of an If
-    CACHE_SWITCH = enum.auto()  # and is true if the cache is in use
+    CACHE_SWITCH = enum.auto()  # a switch that is true if the cache is in use
     OTHER = enum.auto()
 
 
@@ -40,12 +40,12 @@ class ModelInput:
     role: Role
     is_optional: bool
     table_size: int | None  # the rows of the smallest embedding table that it indexes
-    head_size: int | None  # of a cache whose last size is symbolic
+    head_dim: int | None  # only for a cache whose last size is symbolic
     present: str | None  # the output that a cache becomes
-    grows_in_place: bool  # whether the two may be one buffer
+    grows_in_place: bool  # whether a cache and its `present` output may share one buffer
 
     def symbol(self, axis: int) -> str:
-        """A name for the size of an axis, also if the model gives none."""
+        """Returns the name of an axis's size, or makes one up if the model gives none."""
         dims = self.dims or (None,)
         dim = dims[axis]
         return dim if isinstance(dim, str) else f"{self.name}[{axis % len(dims) - len(dims)}]"
@@ -61,7 +61,7 @@ class ModelInput:
 
     @property
     def length_symbol(self) -> str:
-        """Of tokens or a cache."""
+        """The name of the sequence axis, for an input of tokens or a cache."""
         return self.symbol(self._length_axis)
 
     @property
@@ -84,7 +84,7 @@ def model_inputs_of(model: ir.Model) -> Iterator[ModelInput]:
             role,
             value.is_initializer(),
             _table_size(value),
-            _head_size(value) if is_cache and dims and not isinstance(dims[-1], int) else None,
+            _head_dim(value) if is_cache and dims and not isinstance(dims[-1], int) else None,
             present.name if present else None,
             writer is not None and _grows_in_place(writer, value),
         )
@@ -111,7 +111,10 @@ def _role(value: ir.Value) -> Role:
 
 
 def _readers(value: ir.Value, steps: int = _MAX_STEPS) -> Iterator[tuple[ir.Node, int]]:
-    """With the place among their inputs, and past the nodes that only pass it on."""
+    """Yields each node that reads a value, with the index of that input.
+
+    It looks through nodes that only pass the value on, such as Cast and Reshape.
+    """
     for reader, index in value.uses():
         if reader.op_type in _PASSES_ON and index == 0 and reader.outputs and steps:
             yield from _readers(reader.outputs[0], steps - 1)
@@ -130,8 +133,8 @@ def _table_size(value: ir.Value) -> int | None:
     return min(filter(None, sizes), default=None)
 
 
-def _head_size(cache: ir.Value) -> int | None:
-    """onnxruntime-genai leaves it symbolic, but the attention node that reads the cache knows."""
+def _head_dim(cache: ir.Value) -> int | None:
+    """Returns a cache's head_dim from the node that reads it, since genai leaves it symbolic."""
     for reader in cache.consumers():
         if info := FAMILIES.info(reader):
             size = info.head_dim(reader)

@@ -46,7 +46,9 @@ class LoadedModel:
 
 @dataclass(frozen=True)
 class Opened:
-    subject: LoadedModel
+    """A model with its session. Calling it runs the model, and returns the outputs by name."""
+
+    model: LoadedModel
     session: Any
 
     @functools.cached_property
@@ -54,7 +56,7 @@ class Opened:
         return [output.name for output in self.session.get_outputs()]
 
     def __call__(self, feeds: Feeds) -> dict[str, Any]:
-        with self.subject.running():
+        with self.model.running():
             return dict(zip(self._names, library.run(self.session, feeds), strict=True))
 
 
@@ -63,7 +65,7 @@ class Pair:
     name: str
     a: LoadedModel
     b: LoadedModel
-    given: Feeds  # by the user
+    given: Feeds  # the inputs that the user gave
 
 
 def find_pairs(
@@ -83,7 +85,7 @@ def _paths(a: Path, b: Path) -> dict[str, tuple[Path, Path]]:
         second = dict(zip(first, second.values(), strict=True))
     if a.is_dir() and b.is_dir():
         unshared = sorted(first.keys() ^ second.keys())
-    else:  # a file meets the folder's model of its name
+    else:  # a file is paired with the folder's model of the same name
         unshared = sorted(min(first, second, key=len).keys() - max(first, second, key=len).keys())
     if unshared:
         raise GlufuseError(f"only one of '{a}' and '{b}' has the model '{unshared[0]}'")

@@ -18,10 +18,10 @@ from glufuse.progress import Progress
 _GENERATED_TOKENS, _DECODED_TOKENS, _WINDOW = 128, 32, 256
 # Without a cache, each token takes a run of all those before it.
 _UNCACHED_TOKENS = 48
-# A few tokens may all be close choices, so two are not held against a model.
+# In a short text the top choices may all be close, so two disagreements are forgiven.
 _MIN_AGREEMENT, _FORGIVEN_TOKENS = 0.75, 2
-# The divergence may be this share of the first model's own from guessing evenly. That suits a
-# trained model, where the latter is about 8, and one whose logits are all small.
+# KL(A, B) may be at most this share of KL(A, uniform). That suits both a trained model, where the
+# latter is about 8, and one whose logits are all small.
 _MAX_DIVERGENCE = 0.0025
 
 
@@ -32,8 +32,8 @@ class Tally:
     tokens: int = 0
     agreements: int = 0
     divergence: float = 0.0
-    confidence: float = 0.0  # the first model's divergence from guessing evenly
-    logit_error: float = 0.0  # the largest
+    confidence: float = 0.0  # KL(A, uniform)
+    logit_error: float = 0.0  # the largest relative error of the logits
     predicted: int = 0  # the tokens whose successor is known
     losses: list[float] = field(default_factory=lambda: [0.0, 0.0])
 
@@ -59,7 +59,7 @@ class Tally:
 class Phase:
     tokens: int
     top1_agreement: float
-    kl_divergence: float  # of the second model from the first, in nats for each token
+    kl_divergence: float  # KL(A, B), in nats for each token
     kl_limit: float
     logit_error: float
     passed: bool
@@ -77,7 +77,7 @@ class Phase:
 @dataclass(frozen=True)
 class Predictions:
     phases: dict[str, Phase]
-    perplexities: tuple[float, ...]  # of both models, if the text is the user's
+    perplexities: tuple[float, ...]  # those of A and B if the text is the user's, or else empty
 
     def mean(self, measure: str) -> float:
         phases = self.phases.values()
@@ -101,20 +101,23 @@ class PredictionComparer:
         self._batch = batch if isinstance(batch, int) else 1
 
     def generate(self, prompt: list[int], seed: int) -> list[int]:
-        """Sampled from the first model, since a greedy text soon repeats and is then too easy."""
+        """Continues the prompt by sampling from the first model, and returns the whole text.
+
+        A greedy text would soon repeat itself, and then be too easy to predict.
+        """
         count = _GENERATED_TOKENS if self._language.caches else _UNCACHED_TOKENS
         text, random = prompt[: count // 2], np.random.default_rng(seed)
-        reading = DecodeState(self._language, self._runs[0], self._context)
-        logits = self._read(reading, text)[-1, : self._language.tokens.table_size]
+        state = DecodeState(self._language, self._runs[0], self._context)
+        logits = self._read(state, text)[-1, : self._language.tokens.table_size]
         while len(text) < count:
             self._progress("Generating", len(text), count)
             token = int(np.argmax(logits.astype(np.float64) + random.gumbel(size=len(logits))))
             try:
-                logits = self._read(reading, [token])[-1, : len(logits)]
+                logits = self._read(state, [token])[-1, : len(logits)]
             except GlufuseError:
                 if len(text) < 2:
                     raise
-                break  # it has no more positions
+                break  # the model has no more positions
             text.append(token)
         return text
 
@@ -123,24 +126,29 @@ class PredictionComparer:
         window = self._longest_window(text)
         for start in range(0, len(text), window):
             part = text[start : start + window]
-            readings = [DecodeState(self._language, run, self._context) for run in self._runs]
+            states = [DecodeState(self._language, run, self._context) for run in self._runs]
             for begin, end in self._steps(len(part), is_first=start == 0, of_all=with_perplexity):
                 self._progress("Comparing predictions", start + begin, len(text))
-                expected, actual = (self._read(reading, part[begin:end]) for reading in readings)
+                expected, actual = (self._read(state, part[begin:end]) for state in states)
                 following = text[start + end - len(expected) + 1 : start + end + 1]
                 is_cached = begin > 0 and self._language.caches
                 tallies["decode" if is_cached else "prefill"].add(expected, actual, following)
         phases = {name: Phase.of(tally) for name, tally in tallies.items() if tally.tokens}
+        if not with_perplexity:
+            return Predictions(phases, ())
         predicted = sum(tally.predicted for tally in tallies.values())
         losses = np.sum([tally.losses for tally in tallies.values()], axis=0)
         with np.errstate(all="ignore"):
-            return Predictions(phases, tuple(np.exp(losses / predicted).tolist()) * with_perplexity)
+            return Predictions(phases, tuple(np.exp(losses / predicted).tolist()))
 
-    def _read(self, reading: DecodeState, tokens: list[int]) -> Array:
-        return reading.read(np.tile(tokens, (self._batch, 1)))
+    def _read(self, state: DecodeState, tokens: list[int]) -> Array:
+        return state.read(np.tile(tokens, (self._batch, 1)))
 
     def _longest_window(self, text: list[int]) -> int:
-        """A model does not say how many positions it has."""
+        """Returns how many tokens to read as one text, halving that until the first model runs.
+
+        A model does not say how many positions it has.
+        """
         window = min(_WINDOW, len(text))
         while window > 2:
             try:
@@ -152,7 +160,7 @@ class PredictionComparer:
         return window
 
     def _steps(self, count: int, *, is_first: bool, of_all: bool) -> Iterator[tuple[int, int]]:
-        """A prompt, and then one token at a time."""
+        """Yields the range of tokens for each run: a prompt, and then one token at a time."""
         language = self._language
         decoded = min(_DECODED_TOKENS, count // 2) if is_first and language.caches else 0
         if language.takes_one_token or (of_all and not language.predicts_each_token):

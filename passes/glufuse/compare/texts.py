@@ -23,8 +23,11 @@ def read_text(path: Path) -> str:
 
 
 def encode(text: str, models: Iterable[Path], vocabulary: int | None) -> list[int]:
-    """The tokenizer is beside one of the models, or above its folder as on the hub."""
-    import tokenizers  # only here, since it takes a while
+    """Tokenizes a text with the tokenizer.json that is beside one of the models.
+
+    It may also be one folder up, as on the Hugging Face hub.
+    """
+    import tokenizers  # imported only here, since that takes a while
 
     places = [folder for model in models for folder in model.absolute().parents[:2]]
     path = next((place / _TOKENIZER for place in places if (place / _TOKENIZER).is_file()), None)

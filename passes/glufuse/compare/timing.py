@@ -1,4 +1,4 @@
-"""Timing two functions in turn, so that whatever disturbs the machine disturbs both."""
+"""Timing two functions alternately, so that whatever disturbs the machine disturbs both."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from glufuse.progress import Progress, silent
 
 _MIN_ROUNDS = 9
-# A turn is long enough to hide the clock, and the cost of waking the threads.
-_TURN_SECONDS = 0.02
+# In each round a function repeats for this long, which hides the clock's resolution and the cost of
+# waking the threads.
+_SAMPLE_SECONDS = 0.02
 # Two sessions of one model differ by this much, from where their memory happens to lie.
 NOISE = 0.03
 
@@ -22,8 +23,8 @@ class Comparison:
     a_seconds: float
     b_seconds: float
     speedup: float  # of b over a: the median of the rounds' ratios
-    low: float  # their first quartile
-    high: float  # their third quartile
+    low: float  # the first quartile of those ratios
+    high: float  # the third quartile
     rounds: int
 
     @property
@@ -41,14 +42,15 @@ def _time(function: Callable[[], object], repeats: int) -> float:
 def compare(
     a: Callable[[], object], b: Callable[[], object], seconds: float, progress: Progress = silent
 ) -> Comparison:
-    # The first runs allocate.
+    # The first runs allocate memory, so the fastest of three sets the number of repeats.
     slowest = max(min(_time(function, 1) for _ in range(3)) for function in (a, b))
-    repeats = math.ceil(_TURN_SECONDS / slowest)
+    repeats = math.ceil(_SAMPLE_SECONDS / slowest)
     rounds = max(_MIN_ROUNDS, int(seconds / (2 * repeats * slowest)))
     times: tuple[list[float], list[float]] = ([], [])
     for done in range(rounds):
         progress("Timing", done, rounds)
-        for index in (0, 1) if done % 2 else (1, 0):
+        order = (0, 1) if done % 2 else (1, 0)
+        for index in order:
             times[index].append(_time((a, b)[index], repeats))
     low, middle, high = statistics.quantiles([x / y for x, y in zip(*times, strict=True)])
     a_seconds, b_seconds = map(statistics.median, times)

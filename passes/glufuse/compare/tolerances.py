@@ -1,4 +1,4 @@
-"""How far a model's own arithmetic lets an equal model stray from it."""
+"""How far the outputs of two equivalent models may differ, given the arithmetic that they use."""
 
 from __future__ import annotations
 
@@ -17,14 +17,16 @@ _16_BIT_TOLERANCES = {ops.FLOAT16: 1e-2, ops.BFLOAT16: 5e-2}
 class Arithmetic(NamedTuple):
     """Tolerances, as a share of an output's largest value."""
 
-    own: float  # by its narrowest arithmetic, whatever the type of its outputs
-    added: float  # by what a fused node states, and its original does not
+    own: float  # for the model's narrowest arithmetic, whatever the type of its outputs
+    added: float  # for rounding that a fused node states, and its original does not
 
 
 def arithmetic_of(model: ir.Model) -> Arithmetic:
     values = (*model.graph.inputs, *model.graph.outputs, *model.graph.initializers.values())
-    found = (limit for t, limit in _16_BIT_TOLERANCES.items() if any(v.dtype == t for v in values))
-    own, added = max(found, default=_FLOAT32_TOLERANCE), 0.0
+    own, added = _FLOAT32_TOLERANCE, 0.0
+    for dtype, tolerance in _16_BIT_TOLERANCES.items():
+        if any(value.dtype == dtype for value in values):
+            own = max(own, tolerance)
     for node in model.graph.all_nodes():
         level = node.attributes.get_int("accuracy_level")
         if level == ops.INTEGER_ACCURACY_LEVEL or node.op_type in ops.DYNAMIC_QUANTIZERS:

@@ -19,16 +19,18 @@ from glufuse.errors import GlufuseError
 from glufuse.fusion.op_info import INT8_TOLERANCE
 from glufuse.progress import Progress
 
-# For the logits and the cache of a quantized language model, which its predictions judge instead.
+# The tolerance for the logits and the cache of a quantized language model. It is loose, since such
+# a model is judged by its predictions instead.
 _GROSS_TOLERANCE = 0.4
-_FIRST_TOKEN = 1  # which many vocabularies keep for the start of a text
+_FIRST_TOKEN = 1  # many vocabularies keep this id for the start of a text
 
 
 @dataclass
 class Verdict:
     outputs: list[OutputDifference] = field(default_factory=list)
     predictions: Predictions | None = None
-    predictions_count: bool = True  # a tolerance of the user's own takes their place
+    # Whether the predictions decide too. They do not if the user gives a tolerance.
+    predictions_count: bool = True
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -76,37 +78,41 @@ class _Verifier:
 
     def _predict(self, language: Language, feeds: Feeds, text: str | None) -> Predictions | None:
         context = language.first_rows(language.context(feeds))
-        examiner = PredictionComparer(language, self._runs, context, self._progress)
+        comparer = PredictionComparer(language, self._runs, context, self._progress)
         if text is not None:
             paths = self._pair.a.path, self._pair.b.path
             tokens = texts.encode(text, paths, language.tokens.table_size)
             if len(tokens) > texts.MAX_TOKENS:
                 self._verdict.warnings.append(f"only the first {texts.MAX_TOKENS} tokens count")
-            return examiner.compare(tokens[: texts.MAX_TOKENS], with_perplexity=True)
+            return comparer.compare(tokens[: texts.MAX_TOKENS], with_perplexity=True)
         given = self._pair.given.get(language.tokens.name)
         prompt = given[0].tolist() if given is not None and given.size else [_FIRST_TOKEN]
         try:
-            tokens = examiner.generate(prompt, self._inputs.seed)
+            tokens = comparer.generate(prompt, self._inputs.seed)
         except GlufuseError as error:
             self._verdict.warnings.append(f"no predictions are compared: {error}")
             return None
-        return examiner.compare(tokens, with_perplexity=False)
+        return comparer.compare(tokens, with_perplexity=False)
 
     def _with_real_cache(self, feeds: Feeds) -> Feeds:
-        """On a random cache a language model is chaotic, and magnifies any rounding."""
+        """Returns the inputs with a cache that is filled by running the first model, if possible.
+
+        On a random cache a language model is chaotic, and magnifies any rounding.
+        """
         language, given = self._pair.a.language, self._pair.given
         if not language or not language.caches or language.caches[0].name in given:
             return feeds
         past, tokens = feeds[language.caches[0].name].shape[-2], feeds[language.tokens.name]
         if not past or not tokens.size:
             return feeds
-        reading = DecodeState(language, self._runs[0], language.context(feeds))
-        with contextlib.suppress(GlufuseError):  # it takes no empty cache
-            reading.read(np.resize(tokens[:, ::-1], (len(tokens), past)))
-            return feeds | reading.state | given
+        decoder = DecodeState(language, self._runs[0], language.context(feeds))
+        with contextlib.suppress(GlufuseError):  # the model may not take an empty cache
+            decoder.read(np.resize(tokens[:, ::-1], (len(tokens), past)))
+            return feeds | decoder.state | given
         return feeds
 
     def _other_branches(self, feeds: Feeds) -> Iterator[tuple[str, Feeds]]:
+        """Yields inputs that take the other branch of each switch, each with a description."""
         for switch in self._inputs.with_role(Role.SWITCH):
             if switch.name not in self._pair.given:
                 flipped = {switch.name: np.array(~feeds[switch.name])}
@@ -122,7 +128,7 @@ class _Verifier:
             )
 
     def _spans_cache(self, name: str) -> bool:
-        return self._inputs.slots[name].role in (Role.CACHE, Role.MASK) or "position" in name
+        return self._inputs.by_name[name].role in (Role.CACHE, Role.MASK) or "position" in name
 
     def _limit_of(self, output: str) -> float:
         is_judged = self._verdict.predictions and (output == LOGITS or "present" in output)
@@ -139,5 +145,6 @@ class _Verifier:
             self._note(replace(found, note=" ".join(filter(None, [found.note, case])) or None))
 
     def _note(self, found: OutputDifference) -> None:
+        """Keeps the worst difference that has been found for each output."""
         both = self._worst.get(found.name, found), found
         self._worst[found.name] = max(both, key=lambda own: (not own.passed, own.error))

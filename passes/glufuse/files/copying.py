@@ -14,7 +14,7 @@ from glufuse.files.placing import sync
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """What is made at the given place takes that of `path`, unless an exception is raised."""
+    """Yields a temporary path. What is made there replaces `path`, unless the block raises."""
     with scratch.folder_in(path.parent) as folder:
         yield folder / "new"
         (folder / "new").replace(path)

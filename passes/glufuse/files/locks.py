@@ -13,7 +13,8 @@ from pathlib import Path
 
 from glufuse.errors import GlufuseError
 
-# Any program may lock a folder, for as long as it likes. A reader then goes on without.
+# Any program may lock a folder, for as long as it likes. After these times a reader goes on without
+# the lock, and a writer fails.
 _MAX_READER_SECONDS, _MAX_WRITER_SECONDS = 5, 600
 _POLL_SECONDS = 0.01
 
@@ -21,7 +22,10 @@ if sys.platform == "win32":
     import msvcrt
 
     def _open(folder: Path) -> int:
-        """Windows locks no folder, so a file stands for it, among one user's processes."""
+        """Opens a file that stands for the folder, since Windows cannot lock a folder.
+
+        Only the processes of one user share that file.
+        """
         name = hashlib.sha256(os.fsencode(os.path.normcase(folder.resolve()))).hexdigest()
         return os.open(Path(tempfile.gettempdir(), f"glufuse-{name}.lock"), os.O_CREAT | os.O_RDWR)
 
@@ -49,7 +53,10 @@ else:
 
 @contextlib.contextmanager
 def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
-    """A model and its data are read, or switched, with no other switch in between."""
+    """Locks a folder, so that no other save comes between a model and its data files.
+
+    Readers share the lock, and a writer holds it alone.
+    """
     with contextlib.ExitStack() as stack:
         # Some network file systems lock no folder.
         with contextlib.suppress(OSError):
@@ -65,7 +72,11 @@ def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def claiming(path: Path, *, create: bool) -> Iterator[bool | None]:
-    """Locks a file at once. Gives False if another has it, and None if it cannot be locked."""
+    """Tries to lock a file without waiting.
+
+    Yields True if it is now ours, False if another process holds it, and None if it cannot be
+    locked.
+    """
     with contextlib.ExitStack() as stack:
         is_ours: bool | None = True
         try:

@@ -12,12 +12,15 @@ _MAX_LINKS = 40
 
 
 def entry(path: Path) -> Path:
-    """A file's place in its folder, even if it is a symlink: that is what a rename replaces."""
+    """Returns a file's directory entry: its path with the folder resolved, but not the file.
+
+    A rename replaces that entry, even if it is a symlink.
+    """
     return Path(os.path.realpath(path.parent), path.name)
 
 
 def link_chain(path: Path) -> list[Path]:
-    """The entry, and each one that its symlinks lead through."""
+    """Returns a path's directory entry, followed by each entry that its symlinks lead through."""
     chain = [entry(path)]
     with contextlib.suppress(OSError):  # the last is no link
         while len(chain) < _MAX_LINKS:
@@ -26,7 +29,7 @@ def link_chain(path: Path) -> list[Path]:
 
 
 def data_of(model: Path) -> set[Path]:
-    """The entries of a model's data files. Any other file has none."""
+    """Returns the directory entries of a model's data files. A file that is no model has none."""
     try:
         return {entry(model.parent / name) for name in references.in_binary(model)}
     except OSError:

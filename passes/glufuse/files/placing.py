@@ -28,13 +28,14 @@ from glufuse.files.reading import Loaded
 # No file of a user's has this in its name, so one that nothing reads can be deleted.
 _INTERIM = ".glufuse.next"
 _INTERIM_SUFFIX = re.compile(rf"{re.escape(_INTERIM)}\d*$")
-# Files of format version 1 name their data after its digest, which new data would belie.
+# Models of format version 1 name their data file after its digest. New data would not match that
+# name, so it is not reused.
 _DIGEST_NAME = re.compile(r".*\.[0-9a-f]{12}\.data")
 _OWNER_READS_AND_WRITES = 0o600
 
 
 def require_writable(path: Path) -> None:
-    """Fail before the work rather than after it."""
+    """Raises if `path` cannot become a file, so that we fail before the work and not after it."""
     if path.is_dir():
         raise GlufuseError(f"cannot write '{path}': it is a folder")
     if path.exists() and not path.is_file():
@@ -52,7 +53,7 @@ def sync(path: Path) -> None:
 
 
 class Placement:
-    """Made and used under the folder's lock."""
+    """Moves one staged model and its data into place. Make and use it under the folder's lock."""
 
     def __init__(self, path: Path, source: Loaded | None, reserved: Collection[Path] = ()) -> None:
         """`reserved` are entries that must not be written, besides those that other files read."""
@@ -80,7 +81,11 @@ class Placement:
         self._delete_released(None)
 
     def put_external(self, data: Path, write_model: Callable[[str], Path]) -> None:
-        """`write_model` stages a model that refers to a data file at the given location."""
+        """Moves a staged data file into place, with a model that refers to it.
+
+        `write_model` stages a model that reads its data from the given location, and returns its
+        path.
+        """
         wanted = next(self._data_names())
         name = next(name for name in self._data_names() if self._is_free(name, data))
         if name != wanted:
@@ -101,7 +106,7 @@ class Placement:
         self._delete_released(final)
 
     def _data_names(self) -> Iterator[str]:
-        """From the best on."""
+        """Yields names for the data file without end, in order of preference."""
         files = sorted(self._replaced) if self._is_in_place else self._source_data
         files = [_before_interim(file) for file in files]
         is_alone = self._is_in_place and len(files) == 1 and files[0].is_relative_to(self._folder)
@@ -112,7 +117,11 @@ class Placement:
         yield from (f"{self._path.name}.{number}{suffix}" for number in itertools.count(2))
 
     def _is_free(self, name: str, data: Path, *, switching: bool = True) -> bool:
-        """Any other file may be needed by a model that we cannot see, so it is never changed."""
+        """Whether the data may be written under this name.
+
+        With `switching`, that includes the replaced model's own data files. An unrelated file is
+        never changed, since a model that we cannot see may need it.
+        """
         place = self._folder / name
         if place in self._replaced:
             return switching and place in self._released
@@ -120,12 +129,16 @@ class Placement:
             return False
         if not os.path.lexists(place) or _INTERIM in name:
             return True
-        # A save that was cut short leaves the data that the model has just left, or our own.
+        # An interrupted save leaves behind the data file that the model has just switched from, or
+        # one that equals the new data.
         was_left = place in map(_before_interim, self._released)
         return was_left or (place.is_file() and filecmp.cmp(place, data, shallow=False))
 
     def _move(self, staged: Path, place: Path, like: Path) -> None:
-        """It gets the mode and owner of `like`, or else no more readers than the input has."""
+        """Renames a staged file to `place`, with the mode and the owner of `like`.
+
+        If `like` does not exist, the file gets no more readers than the input has.
+        """
         if like.exists():
             status = like.stat()
             staged.chmod(stat.S_IMODE(status.st_mode))
@@ -161,7 +174,7 @@ def is_unfinished(model: Path) -> bool:
 
 
 def _leftovers(data: Collection[Path]) -> set[Path]:
-    """The interim files beside these data files."""
+    """Returns the interim files that interrupted saves have left beside these data files."""
     found: set[Path] = set()
     for final in map(_before_interim, data):
         found.update(final.parent.glob(f"{glob.escape(final.name)}{_INTERIM}*"))
@@ -169,6 +182,6 @@ def _leftovers(data: Collection[Path]) -> set[Path]:
 
 
 def _before_interim(file: Path) -> Path:
-    """The name that a switch was on its way to, if it stopped at this one."""
+    """Returns the data file that an interim file stands in for, if that exists, or else `file`."""
     final = Path(_INTERIM_SUFFIX.sub("", str(file)))
     return final if final.is_file() else file

@@ -30,7 +30,7 @@ def graphs_of(attribute: onnx.AttributeProto) -> Iterable[onnx.GraphProto]:
 
 
 def locations(model: onnx.ModelProto) -> list[onnx.StringStringEntryProto]:
-    """The entries that name the data files of its external tensors."""
+    """Returns the `location` entries of the model's external tensors, which name data files."""
     tensors = list(model.graph.initializer)
     for attribute in _attributes(model):
         tensors += [attribute.t, *attribute.tensors]
@@ -43,7 +43,7 @@ def locations(model: onnx.ModelProto) -> list[onnx.StringStringEntryProto]:
 
 
 def hide_sparse_attributes(model: onnx.ModelProto) -> None:
-    """onnx_ir cannot hold them, so they pass through it as text."""
+    """Encodes sparse tensor attributes as strings, since onnx_ir cannot hold them."""
     for attribute in _attributes(model):
         if attribute.type not in _SPARSE_TYPES or attribute.ref_attr_name:
             continue

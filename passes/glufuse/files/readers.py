@@ -14,7 +14,10 @@ from glufuse.files import paths, references, scratch
 
 
 class Readers:
-    """Those of the files in some folders. All paths are entries, as `paths.entry` gives them."""
+    """Finds the models and configurations that read weights from the files in some folders.
+
+    All paths are directory entries, as `paths.entry` gives them.
+    """
 
     def __init__(self, places: Iterable[Path]) -> None:
         self._by_file: dict[Path, set[Path]] = defaultdict(set)
@@ -48,7 +51,7 @@ class Readers:
         return self._by_file.get(file, set())
 
     def files_of_others(self, model: Path) -> set[Path]:
-        """Those that are read by any but this model, or by a link to it."""
+        """Returns the data files that have a reader other than this model or a link to it."""
         needed = set()
         for file, readers in self._by_file.items():
             if any(model not in paths.link_chain(reader) for reader in readers):
@@ -57,7 +60,10 @@ class Readers:
 
 
 def _upward(folder: Path) -> list[Path]:
-    """No model outside a temporary folder knows its random name."""
+    """Returns a folder and those above it, stopping short of any of our temporary folders.
+
+    No model outside a temporary folder knows its random name.
+    """
     chain = []
     for above in (folder, *folder.parents):
         if scratch.is_scratch(above.name):

@@ -30,12 +30,12 @@ _OTHER_FORMATS = {
 class Loaded:
     model: ir.Model
     path: Path | None
-    data_files: frozenset[Path]  # their entries, which may be symlinks
+    data_files: frozenset[Path]  # their directory entries, which may be symlinks
 
 
 @reading_a_model()
 def load(path: Path, data_folder: Path | None = None) -> Loaded:
-    """The data files are beside the model, unless `data_folder` is given."""
+    """Loads a model, whose data files are beside it unless `data_folder` is given."""
     folder = Path(os.path.realpath(data_folder or path.parent))
     with locks.locked(folder, exclusive=False):
         try:
@@ -52,10 +52,11 @@ def load_bytes(data: bytes, data_folder: Path | None) -> Loaded:
 
 
 def linked_folders(path: Path | None, folder: Path) -> list[Path]:
-    """Where a data file's symlink may lead: where the model's own do, and into a hub cache's blobs.
+    """Returns the folders into which a data file's symlink may lead.
 
-    Such a cache has <repository>/snapshots and <repository>/blobs, and may share one more blobs
-    between its repositories.
+    Those are the data's own folder, the folders that the model's symlinks lead to, and the blobs of
+    a Hugging Face cache. Such a cache has <repository>/snapshots and <repository>/blobs, and may
+    share one more blobs folder between its repositories.
     """
     allowed = [folder, *(link.parent for link in (paths.link_chain(path) if path else ()))]
     for snapshots in (parent for parent in folder.parents if parent.name == "snapshots"):
@@ -63,9 +64,9 @@ def linked_folders(path: Path | None, folder: Path) -> list[Path]:
     return allowed
 
 
-def _parse(data: bytes, subject: str) -> onnx.ModelProto:
+def _parse(data: bytes, label: str) -> onnx.ModelProto:
     if not data:
-        raise GlufuseError(f"{subject} is empty")
+        raise GlufuseError(f"{label} is empty")
     problem = "not an ONNX model, or it is cut short"
     try:
         proto = onnx.load_from_string(data)
@@ -77,7 +78,7 @@ def _parse(data: bytes, subject: str) -> onnx.ModelProto:
     for (offset, mark), description in _OTHER_FORMATS.items():
         if data.startswith(mark, offset):
             problem = description
-    raise GlufuseError(f"{subject} is {problem}")
+    raise GlufuseError(f"{label} is {problem}")
 
 
 def _parse_text(path: Path) -> onnx.ModelProto:

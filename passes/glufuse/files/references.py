@@ -34,14 +34,17 @@ def in_stream(file: BinaryIO) -> set[str]:
     if file.read(1) == _MODEL_START:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
-        # It is no model after all, or a damaged one that still names some.
+        # The file may be no model after all, or a damaged one that still names some data files.
         with contextlib.suppress(DecodeError, RecursionError):
             _walk(file, size, onnx.ModelProto.DESCRIPTOR, found)
     return set(filter(is_a_path, found))
 
 
 def in_any_format(path: Path) -> set[str]:
-    """It goes by the content, whatever the file is called."""
+    """Returns the data files that a binary model, a text model or a genai configuration names.
+
+    The format is recognised by the content, whatever the file is called.
+    """
     with path.open("rb") as file:
         start = file.read(_TEXT_START_BYTES)
         file.seek(0)
@@ -66,7 +69,7 @@ def _in_text_model(path: Path) -> set[str]:
 
 
 def _in_config(text: bytes) -> set[str]:
-    """genai's `shared_initializers` are ranges of a `data_file`."""
+    """Returns each `data_file` in a genai configuration, as `shared_initializers` have them."""
     objects: list[dict[str, Any]] = []
     with contextlib.suppress(RecursionError, ValueError):
         json.loads(text, object_hook=objects.append)

@@ -25,7 +25,7 @@ def is_scratch(name: str) -> bool:
 
 @contextlib.contextmanager
 def folder_in(parent: Path) -> Iterator[Path]:
-    """An empty folder, from which a rename into the parent is atomic."""
+    """Yields an empty temporary folder, from which a rename into `parent` is atomic."""
     while True:
         made = Path(tempfile.mkdtemp(_SUFFIX, _PREFIX, parent))
         try:
@@ -52,12 +52,18 @@ def remove_abandoned(parent: Path) -> None:
 
 
 def _is_own(folder: Path) -> bool:
-    """In a shared temporary folder, another user's could turn into a link while it is removed."""
+    """Whether this user owns the folder.
+
+    In a shared temporary folder, another user's could turn into a link while it is removed.
+    """
     return not hasattr(os, "getuid") or folder.lstat().st_uid == os.getuid()
 
 
 def _remove(folder: Path) -> None:
-    """The lock goes last, so that whatever cannot be deleted now is tried again later."""
+    """Deletes a temporary folder, and its lock file last.
+
+    So whatever cannot be deleted now is tried again later.
+    """
     shutil.rmtree(folder / _CONTENT, ignore_errors=True)
     if not (folder / _CONTENT).exists():
         shutil.rmtree(folder, ignore_errors=True)

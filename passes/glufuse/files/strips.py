@@ -35,7 +35,10 @@ def stacked(parts: Sequence[ir.TensorProtocol]) -> ir.TensorProtocol:
 
 
 def has_strips(tensor: ir.TensorProtocol) -> bool:
-    """Any other is in memory already, or packs several values into a byte."""
+    """Whether a tensor is a float matrix that can be read from its data file in strips.
+
+    Tensors that are in memory already, or that pack several values into a byte, are not.
+    """
     is_matrix = len(tensor.shape) == 2 and tensor.dtype.is_floating_point()
     return isinstance(tensor, StoredTensor) and is_matrix and tensor.dtype.bitwidth >= 8
 

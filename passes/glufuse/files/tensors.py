@@ -34,9 +34,12 @@ def map_tensors(model: ir.Model, change: Callable[[ir.TensorProtocol], ir.Tensor
 
 
 class StoredTensor(ir.ExternalTensor):
-    """Read on each use. Its base class maps the whole file, which a memory limit would count."""
+    """An external tensor that is read from its file on each use.
 
-    stamp: tuple[int, ...]  # of the file as it was when the model was read
+    The base class maps the whole file, which would count against a memory limit.
+    """
+
+    stamp: tuple[int, ...]  # the file's inode, size and mtime when the model was read
 
     def numpy(self) -> Array:
         if self.dtype.bitwidth < 8:
@@ -46,7 +49,7 @@ class StoredTensor(ir.ExternalTensor):
             return np.fromfile(file, self.dtype.numpy(), self.size).reshape(self.shape.numpy())
 
     def read_runs(self, starts: Sequence[int], length: int) -> Array:
-        """For each start, as a row, that many elements from there on."""
+        """Returns a matrix with a row for each start, of the `length` elements from there on."""
         runs = np.empty((len(starts), length), self.dtype.numpy())
         with self._open() as file:
             origin = file.tell()
@@ -69,7 +72,10 @@ class StoredTensor(ir.ExternalTensor):
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[BinaryIO]:
-        """Another process may have saved a model under the same names, with other offsets."""
+        """Opens the data file at this tensor, and raises if the file has changed.
+
+        Another process may have saved a model under the same names, with other offsets.
+        """
         try:
             file = Path(self.path).open("rb")  # noqa: SIM115
         except OSError as error:
@@ -99,7 +105,7 @@ def locate(tensor: ir.ExternalTensor, folder: Path, linked: Sequence[Path]) -> S
         raise outside
     if not path.is_file():
         raise GlufuseError(f"the data file '{location}' is missing")
-    # ONNX Runtime takes a length of 0 for none.
+    # ONNX Runtime takes a length of 0 to mean that none is given.
     if tensor.length not in (None, 0, tensor.nbytes) or (tensor.offset or 0) < 0:
         raise GlufuseError(f"the offset or length of tensor '{tensor.name}' does not fit its shape")
     status = path.stat()

@@ -19,12 +19,12 @@ _CACHE_TAG = "CACHEDIR.TAG"
 
 @dataclass(frozen=True)
 class Tree:
-    """The paths are relative to `root`, and sorted."""
+    """The files in and below a folder. The paths are relative to `root`, and sorted."""
 
     root: Path
     models: list[Path]
-    others: list[Path]  # but for the data files that only the models read
-    data: list[Path]  # those
+    others: list[Path]  # all files that are in neither `models` nor `data`
+    data: list[Path]  # the data files that only the models read
 
     @classmethod
     def read(cls, root: Path, without: Path | None = None) -> Tree:
@@ -61,8 +61,11 @@ class Tree:
         return found
 
     def carry(self, other: Path, destination: Path) -> None:
-        """A hub snapshot's links become files. Any other link that leaves the folder stays a link,
-        so that a folder from a stranger cannot have private files copied."""
+        """Copies one of the `others` to the same place under `destination`.
+
+        The links of a Hugging Face snapshot become files. Any other link that leaves the folder
+        stays a link, so that a folder from a stranger cannot have private files copied.
+        """
         source, target = self.root / other, destination / other
         real = Path(os.path.realpath(source))
         root = self.root.resolve()
@@ -79,10 +82,10 @@ class Tree:
 
 
 def read_by(file: Path) -> set[Path]:
-    """The entries of the data files that any kind of file names."""
+    """Returns the directory entries of the data files that a file of any format names."""
     try:
         names = references.in_any_format(file) if file.is_file() else set()
-    except OSError:  # which shows when it is carried over
+    except OSError:  # the error shows when the file is carried over
         return set()
     return {paths.entry(file.parent / name) for name in names}
 
@@ -92,7 +95,7 @@ def is_cache(folder: Path) -> bool:
 
 
 def mark_as_cache(folder: Path) -> None:
-    """In the usual way, so that neither we nor a backup program take its files."""
+    """Writes a CACHEDIR.TAG, so that neither we nor a backup program copy the folder's files."""
     if not is_cache(folder):
         (folder / _CACHE_TAG).write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
 
@@ -111,7 +114,7 @@ def _walk(folder: Path, without: Path | None) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def filling(destination: Path) -> Iterator[Path]:
-    """Where to write. A new folder appears only once it is complete."""
+    """Yields the folder to write into. A new `destination` appears only once it is complete."""
     if destination.is_dir():
         yield destination
         return

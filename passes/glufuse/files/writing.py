@@ -33,7 +33,10 @@ _Piece = bytes | ir.TensorProtocol
 def save_like(
     source: Loaded, path: Path, progress: Progress, reserved: Collection[Path] = ()
 ) -> list[str]:
-    """Save a loaded model with its weights inline or external, as before. Returns warnings."""
+    """Saves a loaded model with its weights inline or external, as they were.
+
+    Returns the warnings of `save`.
+    """
     external = bool(source.data_files)
     return save(
         source.model, path, external=external, source=source, progress=progress, reserved=reserved
@@ -54,7 +57,11 @@ def save(
     progress: Progress = silent,
     reserved: Collection[Path] = (),
 ) -> list[str]:
-    """Returns warnings. The long part of the work is done aside, before the folder is locked."""
+    """Saves a model, and returns a warning if its data file could not have the usual name.
+
+    The weights are written to a temporary folder first, so the folder's lock is held only to put
+    them in place. No data file is written at one of the `reserved` paths.
+    """
     model, total = model.clone(), _large_bytes(model)
     external = total > 0 and (external or total > _MAX_INLINE_BYTES)
     scratch.remove_abandoned(path.parent)
@@ -98,7 +105,7 @@ def _is_large(tensor: ir.TensorProtocol) -> bool:
 
 
 def _write_data(model: ir.Model, file: BinaryIO, total: int, progress: Progress) -> None:
-    # Keeping each tensor keeps its id its own.
+    # Each tensor is kept alive here, so that no other can get its id.
     offsets: dict[int, tuple[int, ir.TensorProtocol]] = {}
 
     def write(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -121,9 +128,11 @@ class _Written(ir.ExternalTensor):
 def _write_bytes(tensor: ir.TensorProtocol, file: BinaryIO) -> None:
     if isinstance(tensor, ir.ExternalTensor):
         tensor.tofile(file)  # copies in pieces
-    else:
-        for part in tensor.parts if isinstance(tensor, Stacked) else [tensor]:
+    elif isinstance(tensor, Stacked):
+        for part in tensor.parts:
             file.write(part.tobytes())
+    else:
+        file.write(tensor.tobytes())
 
 
 def _to_proto(model: ir.Model) -> onnx.ModelProto:
@@ -138,7 +147,10 @@ def _to_proto(model: ir.Model) -> onnx.ModelProto:
 
 
 def _write_inline(model: ir.Model, file: BinaryIO, total: int, progress: Progress) -> None:
-    """Protobuf's own serializer would hold every inline weight three times over."""
+    """Streams a model with inline weights to a file.
+
+    Protobuf's own serializer would hold every weight in memory three times over.
+    """
     streamed: dict[str, ir.TensorProtocol] = {}
     for name, value in model.graph.initializers.items():
         tensor = value.const_value

@@ -1,4 +1,4 @@
-"""The one next step, by the program that a folder is for."""
+"""The next step that a report recommends, which depends on the program that loads the model."""
 
 from __future__ import annotations
 

@@ -45,12 +45,12 @@ class Config:
             raise GlufuseError(f"'{self._path}' has {_OPTIONS} that are not an object")
 
     def _sections(self) -> dict[Keys, dict[str, Any]]:
-        """The decoder, and each other part that has a file."""
+        """Returns the decoder's JSON object, and each other one that names a model file."""
         objects = _objects(self.values, ())
         return {keys: part for keys, part in objects if keys == _DECODER or _filenames(part)}
 
     def _options(self) -> dict[Keys, dict[str, Any]]:
-        """By the section that has them."""
+        """Returns the `session_options` of each section that has them, by the section's keys."""
         return {keys: part[_OPTIONS] for keys, part in self._sections().items() if _OPTIONS in part}
 
     def _parts_of(self, model: Path) -> list[dict[str, Any]]:
@@ -66,7 +66,7 @@ class Config:
         return bool(self._parts_of(model))
 
     def effects(self, model: Path) -> session_options.Effects:
-        """Of the options that genai runs this model with: its own, and the decoder's."""
+        """Returns the effects of this model's own session options and of the decoder's."""
         effects: dict[session_options.Effect, str] = {}
         for part in (self._sections()[_DECODER], *self._parts_of(model)):
             effects |= session_options.effects_of(_entries(part.get(_OPTIONS, {})).get)
@@ -104,13 +104,19 @@ class Config:
 
     @property
     def links_to_library(self) -> bool:
-        """genai refuses a library that links out of the folder, as in the Hugging Face cache."""
+        """Whether the library is a link out of the folder, which genai refuses.
+
+        The Hugging Face cache has such links.
+        """
         if self._library is None or not self._library.is_symlink():
             return False
         return not Path(os.path.realpath(self._library)).is_relative_to(self.folder.resolve())
 
     def add_library(self) -> None:
-        """genai looks for a bare name beside the configuration, so the folder can move."""
+        """Copies the library into the folder, and names it in each `session_options`.
+
+        genai looks for a bare name beside the configuration, so the folder can still be moved.
+        """
         name = copy_library(self.folder).name
         if _DECODER not in self._options():
             self._sections()[_DECODER][_OPTIONS], self._has_added_options = {}, True
@@ -119,7 +125,7 @@ class Config:
         self._save()
 
     def follow(self, other: Config) -> None:
-        """Takes the other's values, and keeps the library."""
+        """Rewrites this configuration with the values of `other`, and keeps the library in it."""
         self.values, self._has_added_options = copy.deepcopy(other.values), other._has_added_options
         self.add_library()
 
@@ -131,7 +137,7 @@ class Config:
                 (self.folder / name).unlink(missing_ok=True)
 
     def forget_library(self) -> None:
-        """Changes `values`, and not the file."""
+        """Removes our library from `values`, without changing the file."""
         for keys, part in self._sections().items():
             if not _is_ours(part.get(_OPTIONS, {}).get(_LIBRARY)):
                 continue
@@ -158,7 +164,7 @@ class Config:
 
 
 def config_of(model: Path) -> Config | None:
-    """The one beside the model, if it can be read."""
+    """Returns the configuration beside the model, or None if none can be read."""
     try:
         return Config(model.parent)
     except GlufuseError:
@@ -166,7 +172,7 @@ def config_of(model: Path) -> Config | None:
 
 
 def config_naming(model: Path) -> Config | None:
-    """The nearest one, beside the model or above it, that runs this model."""
+    """Returns the nearest configuration, beside the model or above it, that names the model."""
     for folder in paths.entry(model).parents:
         with contextlib.suppress(GlufuseError):
             if (config := Config(folder)).names(model):
@@ -175,7 +181,10 @@ def config_naming(model: Path) -> Config | None:
 
 
 def _filenames(part: dict[str, Any]) -> list[str]:
-    """Some kinds of model have several in one section, under keys such as `encoder_filename`."""
+    """Returns the model files that a section names.
+
+    Some kinds of model have several in one section, under keys such as `encoder_filename`.
+    """
     names = [str(part["filename"])] if "filename" in part else []
     for key, name in part.items():
         if key.endswith("_filename") and str(name).lower().endswith(".onnx"):
@@ -184,7 +193,10 @@ def _filenames(part: dict[str, Any]) -> list[str]:
 
 
 def _entries(options: dict[str, Any]) -> dict[str, str]:
-    """genai passes on any key as a configuration entry. Older versions have an object for them."""
+    """Returns the configuration entries that genai makes of a `session_options` object.
+
+    It passes on any key as an entry. Older versions have the object `config_entries` for them.
+    """
     nested = options.get("config_entries")
     entries = {**options, **(nested if isinstance(nested, dict) else {})}
     return {key: str(value) for key, value in entries.items()}
@@ -197,6 +209,8 @@ def _is_ours(library: object) -> bool:
 def _objects(value: Any, keys: Keys) -> Iterator[tuple[Keys, dict[str, Any]]]:
     if isinstance(value, dict):
         yield keys, value
-    if isinstance(value, dict | list):
-        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        for key, inner in value.items():
             yield from _objects(inner, (*keys, key))
+    elif isinstance(value, list):
+        for index, inner in enumerate(value):
+            yield from _objects(inner, (*keys, index))

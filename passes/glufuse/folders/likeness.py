@@ -22,13 +22,13 @@ from glufuse.progress import silent
 
 
 def place_of(source: files.Loaded) -> str:
-    """A digest of its path."""
+    """Returns a digest of the model's path."""
     assert source.path is not None
     return hashlib.sha256(os.fsencode(paths.entry(source.path))).hexdigest()
 
 
 def content_of(source: files.Loaded) -> str:
-    """A digest of its file and its data files."""
+    """Returns a digest of the model's file and its data files."""
     content = hashlib.sha256()
     for path in filter(None, [source.path, *sorted(source.data_files)]):
         try:
@@ -41,7 +41,7 @@ def content_of(source: files.Loaded) -> str:
 
 @reading_a_model()
 def holds_same_weights(source: ir.Model, optimized: ir.Model, options: Options | None) -> bool:
-    """Whether all of `optimized` is the source's, as it is or as these options fuse it."""
+    """Whether each part of `optimized` is in the source, as it is or as these options fuse it."""
     versions.complete_imports(source)
     unmatched = _parts(optimized) - _parts(source)
     if unmatched and options:
@@ -51,7 +51,7 @@ def holds_same_weights(source: ir.Model, optimized: ir.Model, options: Options |
 
 
 def _parts(model: ir.Model) -> set[object]:
-    """Its inputs, its stored tensors and its nodes, whose attributes may be weights too."""
+    """Returns a model's inputs, stored tensors and nodes, whose attributes may be weights too."""
     parts = _inputs(model)
     graphs = list(model.graphs())
     for (domain, _, _), function in model.functions.items():
@@ -61,13 +61,8 @@ def _parts(model: ir.Model) -> set[object]:
     for graph in graphs:
         parts.update((name, _digest(x.const_value)) for name, x in graph.initializers.items())
         for node in graph:
-            parts.add(
-                (
-                    node.op_identifier(),
-                    None if subgraphs(node) else _attributes(node),
-                    _operands(node),
-                )
-            )
+            attributes = None if subgraphs(node) else _attributes(node)
+            parts.add((node.op_identifier(), attributes, _operands(node)))
     return parts
 
 
@@ -76,7 +71,10 @@ def _inputs(model: ir.Model) -> set[object]:
 
 
 def _operands(node: ir.Node) -> object:
-    """The names by which it reads or gives constants. Releases differ in the names of the rest."""
+    """Returns the names of the constants that a node reads or gives.
+
+    Other names are left out, since they differ between releases of glufuse.
+    """
     values = node.outputs if op_name(node) == "Constant" else node.inputs
     return _names(x if x and stored_tensor(x) is not None else None for x in values)
 
@@ -90,7 +88,10 @@ def is_plain_copy(source: ir.Model, plain: ir.Model) -> bool:
 
 
 def _contents(model: ir.Model) -> object:
-    """All but the types of its computed values, of which the pass may state more."""
+    """Returns a comparable form of a whole model, without the types of its computed values.
+
+    The pass may have declared more of those.
+    """
     versions.complete_imports(model)
     functions = {name: _structure(function.graph) for name, function in model.functions.items()}
     defaults = {name: _attributes(function) for name, function in model.functions.items()}
@@ -109,14 +110,14 @@ def _structure(graph: ir.Graph) -> object:
 
 
 def _names(values: Iterable[ir.Value | None]) -> object:
-    """With their places, since saving drops the omitted ones at the end."""
+    """Returns the values' names with their indices, since saving drops omitted ones at the end."""
     return tuple((place, x.name) for place, x in enumerate(values) if x and x.name)
 
 
 def _attributes(owner: ir.Node | ir.Function) -> object:
     found: set[object] = set()
     for name, attribute in owner.attributes.items():
-        if attribute.value is None:  # the caller's
+        if attribute.value is None:  # it refers to an attribute of the calling node
             found.add((name, attribute.ref_attr_name, None))
         elif attribute.type == ir.AttributeType.GRAPH:
             found.add((name, _structure(attribute.value)))

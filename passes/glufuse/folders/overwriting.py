@@ -21,12 +21,15 @@ from glufuse.graph.editing import holds_fused_nodes
 from glufuse.library import LIBRARY_NAMES
 
 _DATA_SUFFIX = r"(\.\d+)?[._]data(\.glufuse\.next\d*)?"
-# Ours, and what file managers leave.
+# These files may always be lost: our library, and what file managers leave behind.
 _DISPOSABLE = (*LIBRARY_NAMES.values(), ".DS_Store", "Thumbs.db", "desktop.ini")
 
 
 def require_no_other_readers(source: Tree, destination: Path) -> None:
-    """Not even `force` may change the source, or the weights of a model that is not replaced."""
+    """Raises if writing would change the source, or the weights of a model that is not replaced.
+
+    Not even `force` overrides this.
+    """
     for model in source.models:
         if paths.entry(destination / model) in paths.link_chain(source.root / model):
             raise GlufuseError(f"cannot write '{destination / model}': the input links to it")
@@ -42,9 +45,10 @@ def require_no_other_readers(source: Tree, destination: Path) -> None:
 
 
 def require_replaceable(source: Tree, existing: Tree, options: Options | None) -> list[Path]:
-    """Returns the other files of an earlier result that differ from the source's, and are older.
+    """Raises unless all that `existing` would lose can be made again from `source`.
 
-    `options` are those of `optimize`, or None to restore.
+    Returns the files, other than models, that an earlier result holds and that the source's newer
+    ones will replace. `options` are those of `optimize`, or None for `restore`.
     """
 
     def refuse(name: Path, why: str) -> NoReturn:
@@ -81,7 +85,8 @@ def require_replaceable(source: Tree, existing: Tree, options: Options | None) -
         elif not _may_be_left(name, source):
             refuse(name, "is not from")
     for name in changed:
-        # Beside the same weights it could be a fine-tune's adapter. `restore` cannot warn of it.
+        # Even beside the same weights, a file that differs could be a fine-tune's adapter.
+        # `restore` always refuses, since it cannot give a warning.
         if not (options and is_a_result and _is_newer(source.root / name, existing.root / name)):
             refuse(name, "differs from the one in")
     for name in (*source.models, *source.others):
@@ -99,7 +104,7 @@ def _has_same_weights(
 
 
 def is_same_file(first: Path, second: Path) -> bool:
-    """But for the library's entry in genai's configuration."""
+    """Whether two files have equal contents, apart from our library in a genai configuration."""
     if not first.is_file() or not second.is_file():
         return False
     if first.name != genai.CONFIG:
@@ -121,7 +126,11 @@ def _read(path: Path) -> files.Loaded | None:
 
 
 def _may_be_left(name: Path, source: Tree) -> bool:
-    """A run that was cut short can leave a data file without its model."""
+    """Whether a file that is not among the source's `others` may be in the destination.
+
+    Besides disposable files, that allows data files: an interrupted run can leave one without its
+    model.
+    """
     if name.name in _DISPOSABLE or name.name.startswith("._") or name in source.data:
         return True
     patterns = (re.escape(str(model)) + _DATA_SUFFIX for model in source.models)

@@ -1,4 +1,4 @@
-"""Taking each model of a folder to the same place in another, or in itself."""
+"""Writing each model of a folder to the same relative path in another folder, or in place."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ from glufuse.progress import Progress
 
 
 class FolderWork:
-    """Whatever can be wrong with the input is found before anything is written."""
+    """The file handling of one `optimize` or `restore` of a folder.
+
+    Whatever can be wrong with the input is found before anything is written.
+    """
 
     def __init__(
         self,
@@ -38,7 +41,7 @@ class FolderWork:
         self.tree = trees.Tree.read(source, without).require_models()
         places = [other.parent for other in self.tree.others if other.name == genai.CONFIG]
         self._configs = {place: genai.Config(source / place) for place in places}
-        self._root: Path | None = None  # of the result, while it is written
+        self._root: Path | None = None  # the folder that the result is being written to
         self._read_from_above: set[Path] = set()
         self.warnings = self.tree.warnings
         if destination and not self._is_in_place:
@@ -58,7 +61,7 @@ class FolderWork:
 
     @contextlib.contextmanager
     def started(self) -> Iterator[None]:
-        """With the other files carried over."""
+        """Prepares the destination, with the files other than models carried over."""
         if self.destination is None:
             yield
             return
@@ -72,7 +75,10 @@ class FolderWork:
             yield
 
     def _note_readers_above(self, destination: Path, root: Path) -> None:
-        """A new folder is filled under another name, where they would not be found."""
+        """Notes the files in a new destination that models in the folders above it read.
+
+        A new folder is filled under a temporary name, where those readers would not be found.
+        """
         for file in Readers([destination.parent]).files_of_others(destination):
             if root != destination and file.is_relative_to(destination):
                 self._read_from_above.add(root / file.relative_to(destination))
@@ -86,13 +92,18 @@ class FolderWork:
         for done, other in enumerate(changed):
             self._progress("Copying", done, len(changed))
             self._carry(other, root)
-        # Its reader may have been equal to the source's, and removed only for its data's sake.
+        # `_release` may have removed a file that was equal to the source's, only because it read
+        # data that has now been replaced.
         for other in self.tree.others:
             if not os.path.lexists(root / other):
                 self._carry(other, root)
 
     def _release(self, targets: set[Path], root: Path) -> None:
-        """Nothing may read these files while they are replaced, even if the work stops halfway."""
+        """Makes sure that nothing in `root` reads the `targets`, which are about to be replaced.
+
+        A model is saved with its data elsewhere, and any other reader is removed. So nothing reads
+        the wrong data even if the work stops halfway.
+        """
         for model in self.tree.models:
             if targets & paths.data_of(root / model):
                 files.save_like(files.load(root / model), root / model, self._progress, targets)
@@ -113,7 +124,7 @@ class FolderWork:
         return files.load(self.tree.root / model)
 
     def save(self, model: Path, loaded: files.Loaded, *, has_changed: bool) -> list[str]:
-        """Returns warnings."""
+        """Writes one model to the destination, if that is needed, and returns any warnings."""
         if self._root is None:
             return []
         path = self._root / model
@@ -135,7 +146,10 @@ class FolderWork:
         return files.save_like(loaded, path, self.progress_of(model), self._read_from_above)
 
     def _copy(self, model: Path, loaded: files.Loaded, root: Path) -> bool:
-        """Byte for byte. Returns False if the names of its data files mean something else there."""
+        """Copies a model and its data files byte for byte.
+
+        Returns False, with nothing copied, if the data files cannot keep their names under `root`.
+        """
         source = self.tree.root.resolve()
         if not all(file.is_relative_to(source) for file in loaded.data_files):
             return False
@@ -179,7 +193,7 @@ class FolderWork:
 
 @contextlib.contextmanager
 def naming(model: Path) -> Iterator[None]:
-    """An error says which of a folder's models it is about."""
+    """Puts the model's path in front of the message of a GlufuseError that does not name it."""
     try:
         yield
     except GlufuseError as error:

@@ -26,7 +26,11 @@ from glufuse.graph.shapes.known import MAX_RANK
 
 
 def apply(model: ir.Model, facts: Facts, replacements: Sequence[Replacement]) -> None:
-    """Readers must come before the sites that they read, so that their new inputs are updated."""
+    """Replaces each site with its fused node, and removes what is then unused.
+
+    A site must be listed before the sites whose outputs it reads, so that its new node's inputs are
+    updated when those are replaced.
+    """
     if not replacements:
         return
     model.opset_imports[ops.DOMAIN] = ops.VERSION
@@ -63,7 +67,7 @@ def apply(model: ir.Model, facts: Facts, replacements: Sequence[Replacement]) ->
 
 
 def _unhide_operands(model: ir.Model, replacements: Sequence[Replacement], names: Names) -> None:
-    """A node may now read an outer value whose name a subgraph has given to one of its own."""
+    """Renames the values in subgraphs that would shadow an operand from an outer graph."""
     inner: dict[str | None, list[ir.Value]] = defaultdict(list)
     for graph in model.graph.subgraphs():
         for value in values_of(graph):
@@ -76,6 +80,7 @@ def _unhide_operands(model: ir.Model, replacements: Sequence[Replacement], names
 
 
 def _redirect_shape_readers(facts: Facts, site: Site, names: Names) -> None:
+    """Gives each Shape node that reads an inner value the shape that `Site.measure` computes."""
     for value in site.measured:
         readers = [node for node in facts.readers(value) if node not in facts.data_readers(value)]
         if not readers or value.graph is None:
@@ -94,7 +99,10 @@ def _redirect_shape_readers(facts: Facts, site: Site, names: Names) -> None:
 def _replace(
     facts: Facts, replacement: Replacement, weights: Mapping[str, ir.Value], names: Names
 ) -> dict[ir.Value, ir.Node]:
-    """Returns the Casts around a widened node, by the site's value that each converts."""
+    """Inserts the nodes of one replacement, and lets them take over the site's outputs.
+
+    Returns the Casts around a widened node, keyed by the operand or output that each converts.
+    """
     site = replacement.site
     root = site.place(facts).producer()
     assert root is not None and root.graph is not None
@@ -102,11 +110,12 @@ def _replace(
     sources = {
         value: _reachable(value, root.graph, names) for value in dict.fromkeys(site.operands)
     }
-    for operand in sources if replacement.is_widened else ():
-        is_narrow = facts.dtype(operand) in (ops.FLOAT16, ops.BFLOAT16)
-        if is_narrow and operand not in site.unwidened:
-            casts[operand] = _cast(sources[operand], ops.FLOAT32)
-            sources[operand] = casts[operand].outputs[0]
+    if replacement.is_widened:
+        for operand in sources:
+            is_narrow = facts.dtype(operand) in (ops.FLOAT16, ops.BFLOAT16)
+            if is_narrow and operand not in site.unwidened:
+                casts[operand] = _cast(sources[operand], ops.FLOAT32)
+                sources[operand] = casts[operand].outputs[0]
     operands = [sources[value] for value in site.operands]
     nodes = [*casts.values(), *replacement.make_nodes(operands, weights)]
     fused, last = fused_among(nodes), nodes[-1]
@@ -127,7 +136,8 @@ def _replace(
             nodes.append(casts[old])
             new = casts[old].outputs[0]
         substitute(old, new)
-        # Other tools cannot infer past a custom node. ONNX Runtime trusts this, so it is proved.
+        # Other tools cannot infer past a custom node, so we state its type and shape. ONNX Runtime
+        # trusts what is stated, so only proved sizes are.
         result.dtype = ops.FLOAT32
         new.dtype = facts.dtype(old) or site.dtype
         for value in {result, new}:
@@ -138,7 +148,10 @@ def _replace(
 
 
 def _reachable(value: ir.Value, graph: ir.Graph, names: Names) -> ir.Value:
-    """ONNX Runtime drops a pair of Casts without telling a subgraph that reads their result."""
+    """Returns the value, or an Identity of it if it comes from a Cast outside `graph`.
+
+    ONNX Runtime drops a pair of Casts without telling a subgraph that reads their result.
+    """
     producer = value.producer()
     if producer is None or producer.graph in (None, graph) or op_name(producer) != "Cast":
         return value

@@ -44,7 +44,7 @@ class Coverage:
 
 def measure(facts: Facts, families: Families) -> Coverage:
     coverage, stock_ops = Coverage(), other_products.STOCK_OPS | families.stock_ops
-    rows: dict[ir.Value, float] = {}  # of each value, for one row of the model's input
+    rows: dict[ir.Value, float] = {}  # how many each value has, for one row of the model's input
     stored: set[ir.Value] = set()
     for node in facts.nodes:
         inputs = list(filter(None, node.inputs))
@@ -69,6 +69,7 @@ def measure(facts: Facts, families: Families) -> Coverage:
 
 
 def _rows(use: Use) -> float:
+    """Counts the rows of a stock node's result, for one row of the model's input."""
     node = use.node
     if op_name(node) in ("Shape", "Size"):
         return 0

@@ -18,7 +18,8 @@ class _Decomposed(NamedTuple):
     original: ir.Node
     parts: Sequence[ir.Node]
     results: dict[int, ir.Value]
-    # For each of the original's inputs, a part that reads it and where: a site may replace it.
+    # For each input of the original, a part that reads it and the index at which it does. The value
+    # is looked up there when the original is put back, since a fusion may have replaced it.
     readers: dict[int, tuple[ir.Node, int]]
 
 
@@ -55,7 +56,7 @@ class Decomposer:
             self._put_back()
 
     def _put_back(self) -> None:
-        """Those of which no part was fused."""
+        """Puts back each compound op of which no part was fused."""
         for original, parts, results, readers in self._decomposed:
             graph = parts[0].graph
             if graph is None or any(part.graph is None for part in parts):

@@ -37,7 +37,7 @@ class Eligibility:
         self._needs_ranks = any(map(_infers_its_rank, (*facts.nodes, *called)))
 
     def refusal(self, site: Site, *, is_whole: bool = True) -> Refusal | None:
-        """Why the site may not be fused, or None."""
+        """Returns why the site may not be fused, or None if it may."""
         try:
             self.require(site, is_whole=is_whole)
         except Refused as refused:
@@ -48,23 +48,26 @@ class Eligibility:
         return any((site.kind, output) in self._failed for output in site.outputs)
 
     def is_stored(self, value: ir.Value) -> bool:
-        """Whether it comes from the model's own tensors, though a caller may override them."""
+        """Whether a value comes from the model's own tensors, even overridable ones."""
         return value in self._folded or value.is_initializer()
 
     def is_weight(self, value: ir.Value | None) -> bool:
-        """Whether it is stored, or dequantized from what is."""
+        """Whether a value is stored in the model, or dequantized from a value that is."""
         dequantizer = find_dequantizer(self._facts, value)[0] if value else None
         source = optional(dequantizer, 0) if dequantizer else value
         return source is not None and self.is_stored(source)
 
     def _lacks_a_type(self, site: Site) -> bool:
-        """Whether an operand may or may not need a Cast to float32."""
+        """Whether an operand's type is unknown, so that we cannot tell if it needs a Cast."""
         if not site.needs_float32(self._facts):
             return False
         return None in map(self._facts.dtype, set(site.operands).difference(site.unwidened))
 
     def require(self, site: Site, *, is_whole: bool = True) -> None:
-        """Unless the site `is_whole`, it is a part of one, and need not pay by itself."""
+        """Raises Refused if the site may not be fused.
+
+        With `is_whole=False` the site is a part of a larger one, and need not pay by itself.
+        """
         target = self._options.target
         if 0 in (self._facts.shape(site.operands[0]) or ()):
             raise Refused(Code.SHAPE, "it is statically empty")
@@ -92,7 +95,10 @@ class Eligibility:
         return None
 
     def _will_state_rank(self, output: ir.Value) -> bool:
-        """What a model declares of its own outputs stays as it is."""
+        """Whether the fused model will declare this output's rank for the nodes that read it.
+
+        What a model declares of its graphs' outputs stays as it is.
+        """
         if output.is_graph_output() and output.shape is None and self._facts.readers(output):
             return False
         return self._facts.shape(output) is not None
@@ -112,8 +118,10 @@ class Eligibility:
 
 
 def _infers_its_rank(node: ir.Node) -> bool:
-    bodies = subgraphs(node) if op_name(node) == "Scan" else ()
-    return any(output.shape is None for body in bodies for output in body.outputs)
+    """Whether a node is a Scan whose body declares no shape for one of its outputs."""
+    if op_name(node) != "Scan":
+        return False
+    return any(output.shape is None for body in subgraphs(node) for output in body.outputs)
 
 
 def _may_expand(facts: Facts, node: ir.Node) -> bool:

@@ -20,64 +20,91 @@ from glufuse.graph.refusals import Refusal
 from glufuse.session_options import Effect, Effects
 from glufuse.workspace.plan import Bounds, LiveBuffers, Plan, PlanRequest
 
-# Records the meaning of a compound op, and returns its outputs by index. None leaves it whole.
+# A decomposition records a compound op as simpler nodes, and returns their results by the index of
+# the output that each replaces. It returns None to leave the op whole.
 Decomposition = Callable[[Body, ir.Node], dict[int, ir.Value] | None]
-# Computes an op in float64. It takes the attributes, then each input as an Estimate or an array.
+# A reference rule computes an op in float64, for the check. It takes the attributes, and then each
+# input as an Estimate or an array.
 ReferenceRule = Callable[..., Any]
 
 _EMPTY: Mapping[Any, Any] = types.MappingProxyType({})
 
 
 class Family(ABC):
-    kinds: tuple[str, ...]  # for --skip, the help and the report
-    ops: Mapping[str, OpInfo]  # by exact name
-    # By op name, for the ops that its sites hold and check/standard_ops.py lacks.
+    """A group of related fusions, with all that the generic code needs to know about them.
+
+    A family finds sites, plans their workspace, and describes the ops that replace them. It takes
+    part in the pass once it is listed in `glufuse.families.FAMILIES`.
+    """
+
+    # The names of its kinds of site, as --skip, the help and the report show them.
+    kinds: tuple[str, ...]
+    # Its ops in glufuse's domain, by exact name.
+    ops: Mapping[str, OpInfo]
+    # The float64 rules, by op name, for the ops in its sites that check/standard_ops.py lacks.
     reference: Mapping[str, ReferenceRule] = _EMPTY
-    # The ops that it fuses or could, which the report must not pass over.
+    # The ops of ONNX and ONNX Runtime that it fuses or could fuse, by op name. The report lists
+    # each such node that stays unfused.
     stock_ops: Mapping[str, StockOp] = _EMPTY
-    # The ops that hold parts of several sites, and are decomposed while the pass matches.
+    # The ops that hold parts of several sites, by op name. They are decomposed while the pass
+    # matches, and put back if no part is fused.
     compound_ops: Mapping[str, Decomposition] = _EMPTY
-    # A kind whose kernels cannot follow a session option that has this effect.
+    # For an effect of a session option, the kind that is skipped because its kernels cannot follow
+    # that option.
     skipped_for: Mapping[Effect, str] = _EMPTY
 
-    dtypes: tuple[str, ...] = ("float32", "float16", "bfloat16")  # the first is the default
+    # The element types that `glufuse.tiling` accepts for it. The first is the command's default.
+    dtypes: tuple[str, ...] = ("float32", "float16", "bfloat16")
+    # The boolean keywords of `glufuse.tiling` that it reads from `PlanRequest.flags`.
     plan_flags: tuple[str, ...] = ()
-    shape_axes: Mapping[str, Sequence[str]] = _EMPTY  # of a kind that is not planned for a tensor
+    # For the help: the names of the axes of `PlanRequest.shape`, for each kind whose plan does not
+    # simply take a tensor's shape.
+    shape_axes: Mapping[str, Sequence[str]] = _EMPTY
 
     @abstractmethod
     def match(self, search: Search) -> Iterator[Site | Refusal]:
-        """Finds its sites, without changing the model. It sees those of earlier families."""
+        """Yields its sites, and a refusal for each near miss, without changing the model.
+
+        `search` holds the sites of the families before it.
+        """
 
     @abstractmethod
-    def plan(self, request: PlanRequest) -> Plan: ...
+    def plan(self, request: PlanRequest) -> Plan:
+        """Chooses the tile and the workspace of one node, for the request's target and budget."""
 
     @abstractmethod
-    def bounds(self, request: PlanRequest) -> Bounds: ...
+    def bounds(self, request: PlanRequest) -> Bounds:
+        """Returns the minimum workspace that a node can run in, and the maximum that it can use."""
 
     def live_buffers(self, request: PlanRequest) -> LiveBuffers:
+        """Returns how the maximum workspace grows with the input. By default it does not grow."""
         raise GlufuseError(f"the workspace of {request.kind} does not grow with its input")
 
     def shape_for_bounds(self, shape: Sequence[int], dtype: str) -> Sequence[int]:
-        """The shape that `bounds` takes, from the one that `plan` takes."""
+        """Converts a shape as `plan` takes it to the shape that `bounds` takes."""
         return shape
 
-    # These may edit the model. The facts are those from before the edits, so they renew them.
+    # The hooks below may edit the model. Their `facts` date from before the latest edits, so a hook
+    # that needs current ones calls `facts.renewed()`.
 
     def after_round(self, facts: Facts) -> None:  # noqa: B027
         """Called after each round of the pass that fused some of its sites."""
 
     def after_pass(self, facts: Facts, original: Collection[ir.Node]) -> None:  # noqa: B027
-        """Called once if any of its sites was fused. `original` are the input model's nodes."""
+        """Called once after the last round, if any of its sites was fused.
+
+        `original` holds the nodes that the model had before the pass.
+        """
 
     def before_unpacking(self, inlined: Sequence[ir.Node]) -> None:  # noqa: B027
-        """Called by `restore` with the nodes of all bodies, before it folds their constants."""
+        """Called by `restore` with the nodes of all inlined bodies, before it folds constants."""
 
     def after_restore(self, facts: Facts) -> None:  # noqa: B027
-        """Called by `restore` last, if the model had some of its nodes."""
+        """Called at the end of `restore`, if the model had some of this family's nodes."""
 
 
 class Families:
-    """In the order in which they match."""
+    """The families in the order in which they match, with their tables of ops merged."""
 
     def __init__(self, *members: Family) -> None:
         self._members = members
@@ -105,14 +132,14 @@ class Families:
         return [family for family in self if not wanted.isdisjoint(family.kinds)]
 
     def info(self, node: ir.Node) -> OpInfo | None:
-        """None unless the node is one of ours that this release knows."""
+        """Describes a fused node. Returns None for other nodes, and for ops this release lacks."""
         return self.ops.get(node.op_type) if node.domain == ops.DOMAIN else None
 
     def facts(self, model: ir.Model) -> Facts:
         return Facts(model, self.shape_rules)
 
     def kinds_skipped_for(self, effects: Effects) -> dict[str, str]:
-        """The kinds that must stay unfused in a session, each with the option that is the cause."""
+        """Maps each kind that must stay unfused in a session to the option that is the cause."""
         skipped = {}
         for family in self:
             for effect, kind in family.skipped_for.items():
@@ -121,7 +148,7 @@ class Families:
         return skipped
 
     def find_conflict(self, model: ir.Model, effects: Effects) -> str | None:
-        """The name of a session option that one of the model's fused nodes does not follow."""
+        """Returns the name of a session option that one of the fused nodes ignores, or None."""
         for node in model.graph.all_nodes():
             info = self.info(node)
             for effect, option in effects.items():

@@ -13,8 +13,8 @@ from glufuse.graph.refusals import Refusal
 
 @dataclass
 class Matches:
-    facts: Facts  # of the model that was searched
-    sites: list[Site]  # readers before the sites that they read
+    facts: Facts  # the facts of the model that was searched
+    sites: list[Site]  # each comes before the sites whose outputs it reads
     refusals: list[Refusal]  # in the graph's order
 
 

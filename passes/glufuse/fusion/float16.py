@@ -29,7 +29,10 @@ _NEVER_NARROWED = {*_WIDENED, "Cast", "Constant", "Gelu", "Relu", "Sum"}
 
 
 def library_hazard(model: ir.Model, fused_shapes: ShapeRules) -> str | None:
-    """What the installed ONNX Runtime would do to this model once any library is registered."""
+    """Returns how registering any library would harm this model in the installed ONNX Runtime.
+
+    Returns None if it would not.
+    """
     if not library_narrows_float16():
         return None
     known = inference.infer(model, fused_shapes)
@@ -44,7 +47,7 @@ def library_hazard(model: ir.Model, fused_shapes: ShapeRules) -> str | None:
 
 
 def open_edges(facts: Facts, site: Site) -> set[ir.Value]:
-    """The operands and the outputs, but for those that the site's own Casts already convert."""
+    """Returns a widened site's operands and outputs, except those that its own Casts convert."""
     edges: set[ir.Value] = set()
     if site.dtype != ops.FLOAT16 or not site.needs_float32(facts):
         return edges
@@ -76,7 +79,11 @@ def _converts(facts: Facts, node: ir.Node) -> bool:
 
 
 def _needs_copy(facts: Facts, site: Site, neighbour: ir.Node, *, is_reader: bool) -> bool:
-    """A copy is nothing beside a projection's work, so there we rely on no list of ops."""
+    """Whether a Sum of one input must stand between our Cast and a neighbour, to keep it widened.
+
+    A copy costs nothing beside a matrix product, so a site with matrices does not rely on the list
+    of ops that ONNX Runtime widens.
+    """
     if _converts(facts, neighbour) or op_name(neighbour) == "Sum":
         return False
     # ONNX Runtime never widens a node for its neighbours' sake if it gives an output of the graph.
@@ -88,14 +95,17 @@ def _needs_copy(facts: Facts, site: Site, neighbour: ir.Node, *, is_reader: bool
 
 @dataclass(frozen=True)
 class Edge:
-    """One of our Casts, on an open edge of a site."""
+    """A Cast that we added at one of a site's `open_edges`."""
 
     site: Site
     cast: ir.Node
 
 
 def keep_float32(facts: Facts, edge: Edge, names: Names) -> list[ir.Value]:
-    """Returns the values that may have lost their readers."""
+    """Keeps a value in float32 across an edge, by bypassing a pair of Casts or adding a Sum.
+
+    Returns the values that may have lost their readers.
+    """
     is_input = edge.cast.outputs[0].dtype == ops.FLOAT32
     return (_join_input if is_input else _join_output)(facts, edge, names)
 

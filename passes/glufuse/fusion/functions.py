@@ -26,7 +26,7 @@ def local_functions(model: ir.Model) -> list[ir.OperatorIdentifier]:
 def survey(
     model: ir.Model, families: Families, options: Options
 ) -> tuple[set[ir.OperatorIdentifier], Matches]:
-    """Match a fully inlined copy. Returns the functions to inline, and what the copy holds."""
+    """Matches a fully inlined copy. Returns the functions to inline, and the copy's matches."""
     copy, names = model.clone(), local_functions(model)
     for index, name in enumerate(names):
         for node in copy.functions[name].all_nodes():
@@ -45,7 +45,7 @@ def survey(
 
 
 def _add_sources(facts: Facts, site: Site, found: set[ir.Node]) -> None:
-    """A site's nodes, and those that give it its constants or that it sees through."""
+    """Adds to `found` a site's nodes, those that compute its constants, and Casts that it skips."""
     inputs, pending = site.operands, facts.between(site.operands, *site.outputs)
     found.update(pending)
     found.update(reader for value in site.measured for reader in facts.readers(value))

@@ -1,7 +1,7 @@
-"""The report's list of what is not fused, which misses no node that does work with weights.
+"""The report's list of what is not fused. It includes every node that does work with weights.
 
-The matchers explain the places that are nearly sites. Any other node that `coverage` finds gets
-the reason that its op has in general.
+The matchers explain the near misses. Any other node that `coverage` finds gets the general reason
+for its op.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ from glufuse.report.entries import FusedSite, LeftAlone
 @dataclass
 class _Entry:
     place: LeftAlone
-    covers: frozenset[str]  # the names of its nodes, since the nodes may belong to a copy
+    # Its nodes, by the names of their outputs, since the nodes may belong to a copy of the model.
+    covers: frozenset[str]
     multiply_adds: float = 0.0
 
     @classmethod
@@ -35,7 +36,7 @@ class LeftAloneList:
         self._entries: list[_Entry] = []
 
     def add(self, refusals: Iterable[Refusal]) -> None:
-        """Call it before the model is edited, while the values have their names."""
+        """Records refusals. Call it before the model is edited, while values have their names."""
         self._entries += map(_Entry.of, refusals)
 
     def finish(
@@ -45,7 +46,10 @@ class LeftAloneList:
         coverage: Coverage,
         skipped: Callable[[str], Refused | None],
     ) -> list[LeftAlone]:
-        """The largest share of the work comes first. `skipped` tells why a kind was not tried."""
+        """Returns the list, with the largest share of the work first.
+
+        `skipped` returns the reason why a kind was not tried, or None if it was.
+        """
         fused = {(site.kind, site.output) for site in sites}
         entries = [x for x in self._entries if (x.place.kind, x.place.output) not in fused]
         # A later round sees some places for the first time, once their neighbours are fused.
@@ -69,12 +73,12 @@ class LeftAloneList:
 
 
 def _output(node: ir.Node) -> ir.Value:
-    """The first that has a name. A recurrent op may omit its first."""
+    """Returns the node's first output that has a name. A recurrent op may omit its first."""
     return next((value for value in node.outputs if value.name), node.outputs[0])
 
 
 def _by_node(entries: Iterable[_Entry]) -> dict[str, _Entry]:
-    """Of several entries about one node, the one with the fewest nodes says most about it."""
+    """Maps each node to the entry about it that has the fewest nodes, and so is most specific."""
     by_node = {}
     for entry in sorted(entries, key=lambda entry: -len(entry.covers)):
         by_node.update(dict.fromkeys(entry.covers, entry))

@@ -15,7 +15,7 @@ from glufuse.graph.refusals import Code, Refused
 class OpNames:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
-        self._bodies: dict[str, bytes | None] = {}  # by the names that are taken
+        self._bodies: dict[str, bytes | None] = {}  # the body of each op name that is taken
         for node in model.graph.all_nodes():
             if node.domain == ops.DOMAIN:
                 self._bodies[node.op_type] = None
@@ -24,7 +24,10 @@ class OpNames:
                 self._bodies[name] = body_of(function)
 
     def assign(self, replacement: Replacement) -> Replacement:
-        """Raises Refused if its pool has no name left."""
+        """Returns the replacement with an op name from its pool, if it has a pool.
+
+        Equal bodies share a name. Raises Refused if the pool has no name left.
+        """
         pool = replacement.spec.op
         if not isinstance(pool, Pool):
             return replacement
@@ -40,7 +43,7 @@ class OpNames:
 
 
 def body_of(function: ir.Function) -> bytes:
-    """Equal for functions that differ only in their names."""
+    """Returns a serialization that is equal for functions that differ only in their names."""
     proto = ir.serde.serialize_function(function)
     proto.ClearField("name")
     return proto.SerializeToString()

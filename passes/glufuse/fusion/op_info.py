@@ -1,4 +1,8 @@
-"""What generic code may ask about a node: one of ours, or a stock op that a family could take."""
+"""What generic code may ask about a fused op, or about a stock op that a family could fuse.
+
+A stock op is one of ONNX or of ONNX Runtime. Work is counted for each row of a node's result, and a
+row is the values of one token or one pixel.
+"""
 
 from __future__ import annotations
 
@@ -16,24 +20,25 @@ from glufuse.session_options import Effect
 # How far rounding to integers may move an output, as a share of its largest value. A value that
 # rounds to the next 8-bit step in one layer moves every layer after it.
 INT8_TOLERANCE, INT16_TOLERANCE = 0.15, 1e-2
-# The rows of a globally pooled image, for each pixel of an input of the usual size.
+# A global pool leaves one row for a whole image, which is taken to have 224x224 pixels.
 POOLED_ROWS = 1 / 224**2
 
 
 @dataclass(frozen=True)
 class Use:
-    """A node, with what is known of the work that reaches it."""
+    """One node of a model, with what is needed to count its work."""
 
     facts: Facts
     node: ir.Node
     stored: Container[ir.Value]  # the values that are computed from stored tensors alone
-    input_rows: Sequence[float]  # of each input, for one token or pixel of the model's input
+    # How many rows each input has, for one token or one pixel of the model's input.
+    input_rows: Sequence[float]
 
     def is_weight(self, index: int) -> bool:
         return optional(self.node, index) in self.stored
 
     def size(self, index: int) -> int:
-        """The number of elements of an input, or 0 if it is absent or of unknown shape."""
+        """Returns the number of elements of an input, or 0 if it is absent or of unknown shape."""
         value = optional(self.node, index)
         sizes = self.facts.shape(value) if value else None
         return 0 if sizes is None else math.prod(size or 0 for size in sizes)
@@ -50,41 +55,49 @@ class Use:
 
 
 def stated_type(node: ir.Node) -> ir.DataType | None:
-    """The type of a fused node's result."""
+    """Returns the element type of a fused node's result, which its attribute `T` states."""
     return ir.DataType(node.attributes.get_int("T", 0)) or None
 
 
 def strided_rows(use: Use) -> float:
+    """Counts a result's rows as those of the largest input, divided by the node's strides."""
     return max(use.input_rows, default=1.0) / use.stride_area
 
 
 def pooled_rows(use: Use) -> float:
+    """Counts the rows of a global pool's result."""
     return min(max(use.input_rows, default=1.0), POOLED_ROWS)
 
 
 def unbounded_work(use: Use) -> float:
-    """For an op whose work is not counted, and may be most of a model's."""
+    """Serves as `other_work` for an op whose work is not counted, but may dominate a model's."""
     return math.inf
 
 
 @dataclass(frozen=True)
 class OpInfo:
-    """One of our ops. Work is for one row of its result."""
+    """Describes one fused op to shape inference, the report, sessions, `verify` and `bench`."""
 
-    kind: str
-    infer: ShapeRule
+    kind: str  # the entry of `Family.kinds` that it belongs to
+    infer: ShapeRule  # gives the types and shapes of its outputs
+    # Its multiply-adds with weights, for one row of its result.
     multiply_adds: Callable[[Use], float] = lambda use: 0
-    # Its work without weights, as the multiply-adds that take as long.
+    # Its work without weights for one row, as the number of multiply-adds that take as long.
     other_work: Callable[[Use], float] = lambda use: 0
+    # How many rows its result has, for one token or one pixel of the model's input.
     rows: Callable[[Use], float] = strided_rows
-    # How far it may move results beyond the original node's own arithmetic.
+    # How far `verify` lets it move an output, as a share of that output's largest value, if it
+    # rounds more than the original node's own arithmetic does.
     tolerance: Callable[[ir.Node], float] = lambda node: 0
-    # Whether it fails to follow a session option that has this effect.
+    # Whether a node fails to follow a session option that has this effect. A model with such a node
+    # is restored and fused again.
     ignores: Callable[[ir.Node, Effect], bool] = lambda node, effect: False
-    # For making inputs: the entries of a table that it indexes, the head_dim of its cache, and
-    # which of its inputs are caches that may share a buffer with their outputs.
+    # The rest help `verify` and `bench` to make a model's inputs. This is the number of entries in
+    # the table that a node indexes, so that the token ids stay in range.
     table_size: Callable[[ir.Node], int | None] = lambda node: None
+    # The head_dim of a node's cache, for models that leave that size symbolic.
     head_dim: Callable[[ir.Node], int | None] = lambda node: None
+    # The indices of the inputs that are caches and may share a buffer with their outputs.
     cache_inputs: tuple[int, ...] = ()
 
 
@@ -92,18 +105,22 @@ class OpInfo:
 class StockOp:
     """An op of ONNX or ONNX Runtime that the report has to list if it is not fused."""
 
-    kind: str
-    # For one row of its result. None if this node need not be listed, as when it has no weights.
+    kind: str  # the kind that the report lists it under
+    # Its multiply-adds with weights, for one row of its result. None means that this node need not
+    # be listed, as when it has no weights.
     multiply_adds: Callable[[Use], float | None]
-    # Why it is left alone, if no matcher has said so.
+    # Gives the reason why a node is left alone, if no matcher has given one.
     explain: Callable[[Use], Refused] = lambda use: Refused(
         Code.NO_KERNEL, f"no kernel takes a {use.node.op_type}"
     )
-    rows: Callable[[Use], float] = strided_rows
+    rows: Callable[[Use], float] = strided_rows  # as in OpInfo
 
 
 def weights_at(*indices: int) -> Callable[[Use], float | None]:
-    """Counts an op that multiplies each row by all the weights among these inputs."""
+    """Returns a `multiply_adds` for an op that multiplies each row by all its weights.
+
+    Of the inputs at `indices`, it counts those that are weights.
+    """
 
     def count(use: Use) -> float | None:
         sizes = [use.size(index) for index in indices if use.is_weight(index)]

@@ -23,8 +23,9 @@ class Options:
     dims: Mapping[str, int] = field(default_factory=dict)
     weights: ir.DataType | None = None
     precision: str | None = None
-    # How the session that will run the model changes its results, and which weights it replaces.
+    # How the options of the session that will run the model change its results.
     effects: Effects = field(default_factory=dict)
+    # The names of the weights that this session replaces, which must not be fused.
     overridden: frozenset[str] = frozenset()
 
     def for_session(self, effects: Effects, overridden: Iterable[str] = ()) -> Options:

@@ -29,7 +29,11 @@ _KNOWN |= {"LayerNormalization", "SimplifiedLayerNormalization"}
 
 
 def _chosen_experts(use: Use, weights: Sequence[int], per_element: Sequence[float]) -> float:
-    """A row meets k of the experts, which lie along the first axis of each weight."""
+    """Counts the multiply-adds of the k experts that one row is routed to.
+
+    The experts lie along the first axis of each weight. `per_element` says how many weights each
+    stored element holds.
+    """
     total = 0.0
     for index, count in zip(weights, per_element, strict=True):
         value = optional(use.node, index)
@@ -69,12 +73,15 @@ _COUNTS: dict[str, Callable[[Use], float | None]] = {
     f"{ops.MICROSOFT}.MoE": _float_experts,
     f"{ops.MICROSOFT}.QMoE": _quantized_experts,
 }
-# Their kind is the op's own name.
+# The report lists each under its op type, without the domain.
 STOCK_OPS = {name: StockOp(name.rpartition(".")[2], count) for name, count in _COUNTS.items()}
 
 
 def unknown_op(facts: Facts, node: ir.Node) -> StockOp | None:
-    """For an op that is not ONNX's own, which may multiply by whatever large tensors it holds."""
+    """Describes an op that we do not know, which may multiply by any large tensor that it holds.
+
+    Returns None for ONNX's own ops, and for those that are known to hold no product.
+    """
     is_standard = node.domain == "" and onnx.defs.has(node.op_type)
     if is_standard or op_name(node) in _KNOWN:
         return None
@@ -91,7 +98,10 @@ def _count_unknown(use: Use) -> float | None:
 
 
 def _count_call(use: Use) -> float:
-    """A call is still there only if its function could not be inlined, so it may hold anything."""
+    """Counts a call of a function that could not be inlined.
+
+    It never returns None: such a function may hold anything, so the report always lists it.
+    """
     return _count_unknown(use) or 0
 
 

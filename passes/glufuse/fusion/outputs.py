@@ -13,7 +13,7 @@ from glufuse.graph.shapes.known import Dims, Known, ShapeRules, declared_dims
 
 
 def state_outputs(model: ir.Model, fused_shapes: ShapeRules) -> None:
-    """As ONNX Runtime would report them for this model."""
+    """Declares the outputs' types and shapes as ONNX Runtime would infer them for this model."""
     inferred = inference.infer(model, fused_shapes, proves=False)
     for output in model.graph.outputs:
         known = inferred.get(output, Known())
@@ -32,7 +32,7 @@ def state_outputs(model: ir.Model, fused_shapes: ShapeRules) -> None:
 
 
 def _refined(declared: Dims, inferred: Dims) -> Dims:
-    """As in ONNX, a number replaces a name, and a name only fills a gap."""
+    """Merges two shapes as ONNX does: a number replaces a name, and a name only fills a gap."""
     if len(declared) != len(inferred):
         return declared
     dims = []

@@ -1,4 +1,7 @@
-"""What, around a legal site, keeps it from paying. Each family also has a rule of its own."""
+"""Finding the surroundings in which a legal site would not pay.
+
+Each family also has a rule of its own, in `Site.why_unprofitable`.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from glufuse.graph import ops
 from glufuse.graph.editing import subgraphs
 from glufuse.graph.facts import Facts
 
-_ENDS_THE_WAY = {"Einsum", "FusedMatMul", "Gemm", "MatMul", "MatMulNBits", "Shape", "Size"}
+_ENDS_THE_SEARCH = {"Einsum", "FusedMatMul", "Gemm", "MatMul", "MatMulNBits", "Shape", "Size"}
 
 
 _NEVER_FOLDED = {"Bernoulli", "DequantizeLinear", "Dropout", "Multinomial"}
@@ -33,7 +36,7 @@ def quantized_values(facts: Facts) -> set[ir.Value]:
         if value is None or value in quantized:
             continue
         quantized.add(value)
-        if (node := value.producer()) and node.op_type not in _ENDS_THE_WAY:
+        if (node := value.producer()) and node.op_type not in _ENDS_THE_SEARCH:
             pending += [*node.inputs, *(v for body in subgraphs(node) for v in body.outputs)]
     return quantized
 

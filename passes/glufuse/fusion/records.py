@@ -21,16 +21,17 @@ _SOURCE_SIBLINGS = "glufuse.source_siblings"
 class Origin(NamedTuple):
     """The SHA-256 digests of the model that another was written from."""
 
-    place: str  # of its path, which retraining does not change; empty if it was replaced
-    content: str  # of its file and its data files
-    # Of the other models in its folder. Those in which nothing is fused are copied byte for byte,
-    # so they have no record of their own.
+    # The digest of its path, which retraining does not change. Empty if it was optimized in place.
+    place: str
+    content: str  # the digest of its file and its data files
+    # The digests of the other models in its folder. Those in which nothing is fused are copied byte
+    # for byte, so they have no record of their own.
     siblings: tuple[str, ...] = ()
 
 
 @reading_a_model()
 def absorbed_constants(model: ir.Model) -> list[str]:
-    """The original's constants that fused nodes hold in another form, or no longer read by name."""
+    """Names the original's constants that fused nodes hold in another form, or no longer read."""
     return [str(name) for name in json.loads(model.graph.metadata_props.get(_ABSORBED, "[]"))]
 
 
@@ -40,7 +41,7 @@ def add_absorbed_constants(model: ir.Model, names: Iterable[str]) -> None:
 
 
 def origin(model: ir.Model) -> Origin:
-    """Its digests are empty if it has no such record."""
+    """Returns the model's record of its source, with empty digests if it has none."""
     metadata = model.graph.metadata_props
     siblings = tuple(metadata.get(_SOURCE_SIBLINGS, "").split())
     return Origin(metadata.get(_SOURCE_PLACE, ""), metadata.get(_SOURCE_CONTENT, ""), siblings)

@@ -1,4 +1,4 @@
-"""A site, planned and packed: all that its node needs, still apart from the graph."""
+"""A site with its plan and its packed weights, ready to be checked and put into the graph."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Replacement:
     site: Site
     spec: NodeSpec
     plan: Plan
-    op: str  # for a pool, its first name until `OpNames` has chosen one
+    op: str  # if the spec has a pool, this is its first name until `OpNames` has chosen one
     output_type: ir.DataType
     target: str
     is_widened: bool  # the site is 16-bit, and its node takes and gives float32
@@ -33,11 +33,9 @@ class Replacement:
 
     @classmethod
     def of(cls, facts: Facts, site: Site, options: Options, store: Store) -> Replacement:
-        plan, spec, is_widened = (
-            site.plan(facts, options),
-            site.spec(store),
-            site.needs_float32(facts),
-        )
+        plan = site.plan(facts, options)
+        spec = site.spec(store)
+        is_widened = site.needs_float32(facts)
         op = spec.op.names[0] if isinstance(spec.op, Pool) else spec.op
         output_type = facts.dtype(site.output) or site.dtype
         if is_widened and site.output not in site.unwidened:
@@ -60,7 +58,7 @@ class Replacement:
     def make_nodes(
         self, operands: Sequence[ir.Value], weights: Mapping[str, ir.Value]
     ) -> list[ir.Node]:
-        """New nodes that read these values as the site's operands. The last gives its outputs."""
+        """Returns new nodes that compute the site from `operands`. The last gives its outputs."""
         op = Body(self.opset)
         by_role = {**self.site.connect(op, operands), **weights}
         inputs, count = [by_role[role] for role in self.spec.roles], len(self.site.outputs)
@@ -70,7 +68,10 @@ class Replacement:
         return [*op.nodes, fused]
 
     def function(self, model: ir.Model) -> ir.Function:
-        """The one that the model has for an op of a fixed name, or else a new one."""
+        """Returns the op's fallback function.
+
+        It is built anew, unless the op has a fixed name and the model already has its function.
+        """
         existing = model.functions.get((ops.DOMAIN, self.op, ""))
         if existing is not None and not isinstance(self.spec.op, Pool):
             return existing

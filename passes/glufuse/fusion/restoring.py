@@ -1,4 +1,4 @@
-"""Back to standard ops: inline each fused node's body, and fold the steps that unpack weights."""
+"""Restoring standard ops, by inlining each fused node's body and folding its unpacking steps."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from glufuse.weights.restored import Recipe, RestoredWeights, narrow_codes
 
 @reading_a_model()
 def restore_model(model: ir.Model, families: Families, progress: Progress) -> int:
-    """Returns how many fused nodes there were."""
+    """Turns the model's fused nodes back into standard ops, and returns how many there were."""
     versions.complete_imports(model)
     before = list(model.graph.all_nodes())
     if any(node.domain == ops.BLOCKED_LAYOUT for node in before):
@@ -55,6 +55,7 @@ def restore_model(model: ir.Model, families: Families, progress: Progress) -> in
 def _fold(
     model: ir.Model, nodes: list[ir.Node], weights: RestoredWeights, progress: Progress
 ) -> None:
+    """Replaces the values that `nodes` compute from stored tensors alone with new weights."""
     recipes: dict[ir.Value, Recipe] = {}
     for node in nodes:
         inputs = [recipes.get(value) or _stored(value) for value in node.inputs if value]
@@ -64,7 +65,7 @@ def _fold(
             recipes[node.outputs[0]] = _recipe(model, node, list(filter(None, inputs)))
     folded = {value.producer() for value in recipes}
     needed = [value for value in recipes if not folded.issuperset(value.consumers())]
-    # Backwards, so that an output head holds its weights, and an embedding derives them.
+    # We go backwards, so that an output head holds its weights and a tied embedding derives them.
     for done, value in enumerate(reversed(needed)):
         progress("Unpacking", done, len(needed))
         array, last = recipes[value](), value.producer()

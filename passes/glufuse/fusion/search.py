@@ -1,4 +1,4 @@
-"""One round's search for sites, which the families carry on one after another."""
+"""One round's search for sites, which the families continue one after another."""
 
 from __future__ import annotations
 
@@ -16,33 +16,41 @@ from glufuse.graph.facts import Facts
 from glufuse.graph.refusals import Refusal, Refused
 from glufuse.weights.store import Store
 
-# Yields the refusals at a node, until it finds a site that ends there.
+# A root rule tries to match a site that ends at a node. It takes the facts, that node and the kinds
+# to skip, and yields refusals until it finds a site.
 RootRule = Callable[[Facts, ir.Node, Collection[str]], Iterator[Site | Refusal]]
 
 
 @dataclass
 class CheckFailures:
-    """What the check has found, for the next round of matching."""
+    """What the check has rejected so far, which later rounds of matching must avoid."""
 
-    failed: set[Place] = field(default_factory=set)
+    failed: set[Place] = field(default_factory=set)  # the sites that must not be tried again
     # The stored tensors that lose too much as 16-bit integers, each with the reason.
     imprecise: dict[ir.Value, str] = field(default_factory=dict)
 
 
 class Search:
+    """What a family's `match` is given: the model's facts, and what earlier families have found.
+
+    A family may add to `absorbed` and `claimed`. The sites that it yields are added to `sites` for
+    it.
+    """
+
     def __init__(
         self, facts: Facts, options: Options, store: Store, failures: CheckFailures
     ) -> None:
         self.facts, self.options, self.store, self.failures = facts, options, store, failures
         self.eligibility = Eligibility(facts, options, failures.failed)
-        self.sites: list[Site] = []  # of the earlier families
-        self.absorbed: set[Site] = set()  # those of them that a later site has taken in
+        self.sites: list[Site] = []  # the sites that earlier families have found
+        self.absorbed: set[Site] = set()  # those sites that have become part of a later one
         self.claimed: set[ir.Node] = set()  # the nodes that no later site may take
 
     def walk(self, rules: Mapping[str, RootRule]) -> list[Site | Refusal]:
-        """Tries the rule for each op, from the outputs back, so that the largest site comes first.
+        """Tries each op's rule on its nodes, and returns the sites and the refusals.
 
-        A site claims its nodes whether or not it is eligible.
+        It goes from the outputs back, so that the largest site is found first. A site claims its
+        nodes whether or not it is eligible.
         """
         facts, taken = self.facts, frozenset(self.claimed)
         sites: list[Site] = []
@@ -56,7 +64,7 @@ class Search:
                 continue
             nodes = facts.freed_by(site)
             self.claimed |= nodes
-            # It has grown forward into a later site. The next round finds what is left of it.
+            # The site has grown forward into a later one. The next round finds what is left of it.
             if any(output.producer() in replaced for output in site.outputs):
                 continue
             if not site.has_op:

@@ -12,7 +12,10 @@ from glufuse.graph.shapes.known import declared_dims
 
 
 def forget_stale_sizes(model: ir.Model, facts: Facts) -> None:
-    """Unproved sizes help ONNX Runtime to optimize, so they go only if one of them looks stale."""
+    """Drops all unproved sizes from `value_info`, if one of them looks stale.
+
+    Otherwise they stay, since they help ONNX Runtime to optimize.
+    """
     inner = [v for node in facts.nodes for v in node.outputs if v.shape and not v.is_graph_output()]
     is_dynamic = any(s is None or None in s for s in map(facts.shape, model.graph.inputs))
     if not any(_looks_stale(facts, value, is_dynamic) for value in inner):
@@ -26,12 +29,17 @@ def forget_stale_sizes(model: ir.Model, facts: Facts) -> None:
 
 
 def _looks_stale(facts: Facts, value: ir.Value, is_dynamic: bool) -> bool:
-    """A size where another one or a dynamic one arrives, or where an unproved batch would be."""
+    """Whether a value declares a fixed size that is probably out of date.
+
+    That is so if inference finds another size or a symbolic one there, or if the model is dynamic
+    and the fixed size is an unproved first axis, where a batch would be.
+    """
     declared, hint = declared_dims(value) or (), facts.hint(value)
     if hint and any(
         isinstance(a, int) and a != b for a, b in zip(declared, hint.dims, strict=False)
     ):
         return True
-    return (
-        is_dynamic and isinstance(declared[0], int) and (facts.shape(value) or (None,))[0] is None
-    )
+    if not is_dynamic or not isinstance(declared[0], int):
+        return False
+    proved = facts.shape(value)
+    return not proved or proved[0] is None

@@ -1,4 +1,4 @@
-"""What is carried from the original model to the fused one, across all turns of the pass."""
+"""What is carried from the original model to the fused one, across all rounds of the pass."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ class Traces:
         self._has_sites = False
 
     def note(self, facts: Facts, sites: Sequence[Site]) -> None:
-        """Call it just before these sites are replaced."""
+        """Updates the declared shapes, and notes which constants these sites read.
+
+        Call it just before the sites are replaced.
+        """
         if not sites:
             return
         forget_stale_sizes(self._model, facts)
@@ -35,6 +38,7 @@ class Traces:
                 self._read_by_sites.update(value.name for value in inputs)
 
     def finish(self) -> None:
+        """Records in the model which of the original's constants the fused nodes have absorbed."""
         model = self._model
         gone = self._constants.difference(constant_names(model))
         records.add_absorbed_constants(model, gone | self._constants & self._read_by_sites)

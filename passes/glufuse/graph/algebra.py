@@ -11,16 +11,21 @@ from glufuse.graph import ops
 from glufuse.graph.editing import op_name
 from glufuse.graph.facts import CASTS, Facts, operands
 
-# Deeper than any spelling of an activation. It keeps long chains of Muls from costing more.
+# No spelling of an activation is this deep. The limit keeps long chains of Muls from costing more.
 _MAX_DEPTH = 10
 _MAX_DEGREE = 3
+# For each op of a product tree, whether each of its inputs is a divisor.
+_INVERTED_INPUTS = {"Mul": (False, False), "Div": (False, True), "Reciprocal": (True,)}
 
 Polynomial = dict[int, float]  # degree -> coefficient
 
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """A node of a product tree: scale * its parts, or a factor if it has none."""
+    """A node of a product tree.
+
+    It is `scale` times the product of its `parts`, or a single factor if `parts` is None.
+    """
 
     value: ir.Value
     inverted: bool = False
@@ -40,7 +45,7 @@ class Term:
         return max((1 + part.depth() for part in self.parts or ()), default=0)
 
     def pruned(self, depth: int) -> Term:
-        """The same tree, with each subtree at this depth as one factor."""
+        """Returns the same tree, with each subtree at this depth as one factor."""
         if not self.parts or not self.factors():
             return self
         if depth == 0:
@@ -49,7 +54,7 @@ class Term:
         return Term(self.value, self.inverted, self.scale, parts)
 
     def isolate(self, kept: list[Term]) -> Term:
-        """The same tree, with each largest subtree that has none of `kept` as one factor."""
+        """Returns the same tree, with each largest subtree that lacks `kept` as one factor."""
         factors = self.factors()
         if self.parts is None or not factors:
             return self
@@ -60,11 +65,12 @@ class Term:
 
 
 class Algebra:
-    """For a site whose tensors have type `dtype`. A 16-bit site may compute in float32."""
+    """Reads the arithmetic of a site of type `dtype`. A 16-bit site may compute in float32."""
 
     def __init__(self, facts: Facts, dtype: ir.DataType) -> None:
         self.facts, self.dtype = facts, dtype
-        # Two roundings in a 16-bit type; in float32, also a constant written with seven digits.
+        # This allows for two roundings in a 16-bit type. In float32 it also allows for a constant
+        # that was written with seven digits.
         self._tolerance = ops.epsilon(dtype) * (1.01 if dtype.itemsize == 2 else 4)
 
     def close(self, actual: float, exact: float) -> bool:
@@ -90,7 +96,10 @@ class Algebra:
         return node
 
     def products(self, value: ir.Value) -> Iterator[Term]:
-        """The whole product; then ever less of it, as its deeper factors may be another site's."""
+        """Yields the whole product tree of a value, and then ever shallower versions of it.
+
+        The deeper factors may belong to another site.
+        """
         tree = self.product(value)
         yield tree
         for depth in range(tree.depth() - 1, 1, -1):
@@ -104,9 +113,7 @@ class Algebra:
         node = value.producer()
         if node is None or depth == _MAX_DEPTH or (depth and not self.facts.sole_reader(value)):
             return Term(value, inverted)
-        flips = {"Mul": (False, False), "Div": (False, True), "Reciprocal": (True,)}.get(
-            op_name(node), (False,) if self._recasts(node) else ()
-        )
+        flips = (False,) if self._recasts(node) else _INVERTED_INPUTS.get(op_name(node), ())
         if not flips:
             return Term(value, inverted)
         inputs = zip(operands(node, len(flips)), flips, strict=True)
@@ -114,7 +121,7 @@ class Algebra:
         return Term(value, inverted, 1.0, parts)
 
     def offset_curve(self, value: ir.Value) -> tuple[float, ir.Node] | None:
-        """Read c + c * f(...) as c and the node f."""
+        """Reads a value as c + c * f(...), and returns c and the node f, or else None."""
         node = self.producer(value)
         if node is None or op_name(node) != "Add":
             return None
@@ -128,7 +135,7 @@ class Algebra:
         return None
 
     def polynomial(self, value: ir.Value, x: ir.Value, depth: int = 0) -> Polynomial | None:
-        """A value as a polynomial in x."""
+        """Returns a value as a polynomial in x, or None if it is not one of a low degree."""
         if self.source(value) is x:
             return {1: 1.0}
         if (scalar := self.facts.scalar(value)) is not None:
@@ -146,7 +153,7 @@ class Algebra:
         return result if result and max(result) <= _MAX_DEGREE else None
 
     def leaves(self, value: ir.Value, x: ir.Value, depth: int = 0) -> Iterator[ir.Value]:
-        """What a value is computed from by arithmetic alone, not looking behind x."""
+        """Yields the values from which `value` is computed by arithmetic alone, stopping at x."""
         node = self.producer(value)
         arity = _ARITY.get(op_name(node), 0)
         if self.source(value) is x or node is None or not arity or depth == _MAX_DEPTH // 2:

@@ -17,19 +17,19 @@ _FIRST_OPSET_WITH_ALLOWZERO = 14
 
 
 class Reference(NamedTuple):
-    """An attribute of the node that calls the function."""
+    """Refers, inside a function's body, to an attribute of the node that calls the function."""
 
     name: str
     type: ir.AttributeType = ir.AttributeType.INT
 
 
 def number(value: float) -> Array:
-    """A float attribute. It is a tensor, because a function body at opset 11 can read no other."""
+    """Returns a float attribute as a tensor. A function body at opset 11 can read no other kind."""
     return np.array(value, np.float32)
 
 
 class Body(ir.tape.Tape):
-    """`body.Mul(a, b)` adds a node and returns its output."""
+    """Records nodes. For example, `body.Mul(a, b)` adds a Mul node and returns its output."""
 
     def __init__(self, opset: int) -> None:
         super().__init__()
@@ -49,6 +49,7 @@ class Body(ir.tape.Tape):
         }
 
     def parameter(self, name: str) -> ir.Value:
+        """Returns the calling node's tensor attribute of this name, as a constant."""
         return self.Constant(value=Reference(name, ir.AttributeType.TENSOR))
 
     def number(self, value: float) -> ir.Value:
@@ -58,16 +59,17 @@ class Body(ir.tape.Tape):
         return self.Constant(value=ir.tensor(np.array(values, np.int64)))
 
     def entry(self, vector: ir.Value, index: int) -> ir.Value:
-        """One element, as a vector."""
+        """Returns one element of a vector, as a vector of length 1."""
         return self.Gather(vector, self.integers([index]))
 
     def along(self, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+        """Records an op whose axes are an attribute or an input, depending on the opset."""
         if self.opset < _AXES_AS_INPUT[op_type]:
             return self.op(op_type, [x], {"axes": list(axes)})
         return self.op(op_type, [x, self.integers(axes)])
 
     def reshape_to(self, x: ir.Value, shape: ir.Value) -> ir.Value:
-        """A zero in the shape means an empty axis, where the opset can say so."""
+        """Records a Reshape in which a zero means an empty axis, if the opset has `allowzero`."""
         zeros = {"allowzero": 1} if self.opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
         return self.Reshape(x, shape, **zeros)
 
@@ -81,11 +83,15 @@ class Body(ir.tape.Tape):
         return self.widen(self.Cast(weights, to=Reference("weight_type")))
 
     def narrow(self, x: ir.Value) -> ir.Value:
-        """A function must not end in a Cast. If the model casts the result back, ONNX Runtime
-        drops both, and gives a subgraph the body's own name, which a call in there also has."""
+        """Casts a result to the calling node's type `T`, and adds an Identity.
+
+        A function must not end in a Cast. If the model casts the result back, ONNX Runtime drops
+        both Casts and gives a subgraph the body's own name for the value, which a call inside that
+        subgraph also uses.
+        """
         return self.Identity(self.Cast(x, to=Reference("T")))
 
     def normalize(self, x: ir.Value, weights: ir.Value, epsilon: ir.Value) -> ir.Value:
-        """By the root of the mean square, in the spelling that ONNX Runtime fuses."""
+        """Records an RMS normalization, in the spelling that ONNX Runtime fuses."""
         mean = self.along("ReduceMean", self.Pow(x, self.number(2)), [-1])
         return self.Mul(self.Div(x, self.Sqrt(self.Add(mean, epsilon))), weights)

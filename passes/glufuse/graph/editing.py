@@ -43,7 +43,10 @@ def holds_fused_nodes(model: ir.Model) -> bool:
 
 
 def constant_names(model: ir.Model) -> list[str]:
-    """ONNX Runtime turns a Constant into an initializer, which its options can then replace."""
+    """Returns the names of the initializers and of the outputs of Constant nodes.
+
+    ONNX Runtime turns a Constant into an initializer, which its options can then replace.
+    """
     names = [name for graph in model.graphs() for name in graph.initializers]
     constants = (node for node in model.graph.all_nodes() if op_name(node) == "Constant")
     names += [output.name for node in constants for output in node.outputs if output.name]
@@ -68,7 +71,10 @@ def turn_into_copy(node: ir.Node, source: ir.Value) -> None:
 
 
 def bypass(node: ir.Node, source: ir.Value) -> None:
-    """Let a node's readers read `source` instead. If it gives a graph's output, it only copies."""
+    """Let a node's readers read `source` instead.
+
+    A node that gives a graph's output becomes an Identity of `source`.
+    """
     if node.outputs[0].is_graph_output():
         turn_into_copy(node, source)
     else:
@@ -118,6 +124,6 @@ class Names:
         return name
 
     def assign(self, nodes: Iterable[ir.Node], wanted: str) -> None:
-        """Name new nodes of one output, each like its output."""
+        """Give each new node and its single output the same fresh name, based on `wanted`."""
         for node in nodes:
             node.name = node.outputs[0].name = self.fresh(wanted)

@@ -27,7 +27,7 @@ _SOURCES = ("Constant", "Shape")
 
 
 def operands(node: ir.Node, count: int) -> list[ir.Value]:
-    """A node's first inputs. A malformed node that lacks one is no part of any site."""
+    """Returns a node's first `count` inputs. Raises Refused if one is missing."""
     found = [value for value in node.inputs[:count] if value is not None]
     if len(found) < count:
         raise Refused(Code.MALFORMED, f"{node.op_type} '{node.name}' lacks an input")
@@ -35,6 +35,7 @@ def operands(node: ir.Node, count: int) -> list[ir.Value]:
 
 
 def optional(node: ir.Node, index: int) -> ir.Value | None:
+    """Returns a node's input at this index, or None if it is omitted."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
@@ -43,7 +44,7 @@ def has_output(node: ir.Node, index: int) -> bool:
 
 
 class Subgraph(Protocol):
-    """The nodes of a site."""
+    """What `Facts` needs to know of a site. `glufuse.fusion.site.Site` explains the members."""
 
     @property
     def dtype(self) -> ir.DataType: ...
@@ -57,7 +58,10 @@ class Subgraph(Protocol):
 
 class Facts:
     def __init__(self, model: ir.Model, fused_shapes: ShapeRules) -> None:
-        """`fused_shapes` has the rule for each of our ops. Any other of our domain is unknown."""
+        """`fused_shapes` has the shape rule of each fused op.
+
+        An op that it lacks has unknown shapes.
+        """
         self.model, self.fused_shapes = model, fused_shapes
         self.opsets = dict(model.opset_imports)
         self.main_graph, self.functions = model.graph, model.functions
@@ -74,11 +78,11 @@ class Facts:
                 self._first_equal[node.outputs[0]] = equal
 
     def renewed(self) -> Facts:
-        """The facts of the same model, after it has been edited."""
+        """Gathers the facts of the same model again, after it has been edited."""
         return Facts(self.model, self.fused_shapes)
 
     def _find_equal(self, node: ir.Node, conversions: dict[object, ir.Value]) -> ir.Value | None:
-        """An earlier value that this node's output repeats."""
+        """Returns the first value that is known to equal this node's output, or None."""
         name, source, output = op_name(node), optional(node, 0), node.outputs[0]
         if source is None or self.dtype(output) is None:
             return None
@@ -110,7 +114,7 @@ class Facts:
 
     @functools.cached_property
     def stored_size(self) -> int:
-        """How many values the stored tensors hold."""
+        """The total number of elements in the stored tensors that nodes read."""
         size = 0
         for value in self._readers:
             if value.is_initializer() or op_name(value.producer()) == "Constant":
@@ -140,18 +144,22 @@ class Facts:
         return Hint(tuple(b if a is None else a for a, b in zip(dims, declared, strict=True)))
 
     def one_broadcasts(self, a: ir.Value, b: ir.Value) -> bool:
-        """Whether that is likely. A kernel would be right, but repeat work that is done once."""
+        """Whether the hints suggest that one of two values is broadcast against the other.
+
+        A fused kernel would still be right, but would repeat work that the original does once.
+        """
         first, second = self.hint(a), self.hint(b)
         if first is None or second is None:
             return False
-        if len(first.dims) != len(second.dims) or (first.sizes[-1:] == [1]) != (
-            second.sizes[-1:] == [1]
-        ):
+        if len(first.dims) != len(second.dims):
+            return True
+        if (first.sizes[-1:] == [1]) != (second.sizes[-1:] == [1]):
             return True
         pairs = zip(first.sizes, second.sizes, strict=True)
         return any(None not in pair and pair[0] != pair[1] for pair in pairs)
 
     def constant(self, value: ir.Value) -> Array | None:
+        """Returns the elements of a small constant, or None for any other value."""
         return self._known[value].constant
 
     def is_constant(self, value: ir.Value) -> bool:
@@ -166,7 +174,7 @@ class Facts:
         return None if array is None or array.dtype.kind != "i" else array.ravel().tolist()
 
     def position(self, value: ir.Value) -> int:
-        """Of its producer, among all nodes."""
+        """Returns the index of a value's producer among all nodes, or -1 if it has none."""
         node = value.producer()
         return -1 if node is None else self._order[node]
 
@@ -178,7 +186,7 @@ class Facts:
         return self._readers.get(value, [])
 
     def data_readers(self, value: ir.Value) -> list[ir.Node]:
-        """Those that need more than its shape, or are in another graph."""
+        """Returns a value's readers, except for Shape nodes in the value's own graph."""
         readers = self.readers(value)
         return [n for n in readers if op_name(n) != "Shape" or n.graph is not value.graph]
 
@@ -190,7 +198,7 @@ class Facts:
     def through_casts(self, value: ir.Value, narrow: ir.DataType | None = None) -> ir.Value:
         """The value behind Identities, no-op Casts, and a Cast that widens `narrow` to float32.
 
-        Of several equal conversions of one value, it is the first.
+        Of several equal conversions of one value, it returns the first.
         """
         value = self._first_equal.get(value, value)
         node = value.producer()
@@ -207,7 +215,7 @@ class Facts:
 
     def between(self, inputs: Collection[ir.Value], *outputs: ir.Value) -> list[ir.Node]:
         """The nodes that compute `outputs` from `inputs` and constants, in the graph's order."""
-        # Then other constants may be computed from that input.
+        # If an input is itself constant, other constants may be computed from it.
         has_constant = any(self.constant(value) is not None for value in inputs)
         nodes: set[ir.Node] = set()
         pending = list(outputs)
@@ -246,7 +254,7 @@ class Facts:
         return freed
 
     def work_of(self, site: Subgraph) -> list[ir.Node]:
-        """The nodes of a site that depend on its operands, but for those that only widen them."""
+        """Returns a site's nodes that depend on its operands, except Casts that only widen them."""
         computed, work = set(site.operands), []
         for node in self.between(site.operands, *site.outputs):
             if not computed.isdisjoint(self.data_inputs(node)):

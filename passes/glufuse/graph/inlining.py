@@ -15,13 +15,13 @@ from glufuse.graph.editing import Names, subgraphs, substitute
 
 
 def can_inline(model: ir.Model, function: ir.Function) -> bool:
-    """An op can change its meaning between opsets, so a body must have the model's own."""
+    """Whether a function has the model's own opsets. An op's meaning can change between them."""
     imports = function.opset_imports.items()
     return all(model.opset_imports.get(domain, version) == version for domain, version in imports)
 
 
 def inline(model: ir.Model, functions: Collection[ir.OperatorIdentifier]) -> None:
-    """Expand their calls in the model's graphs, and drop those that no other function calls."""
+    """Expands the calls of these functions, and drops each that no remaining function calls."""
     chosen = {name for name in functions if can_inline(model, model.functions[name])}
     if not chosen:
         return
@@ -108,9 +108,9 @@ class Expansion:
         )
 
     def _attribute(self, attribute: ir.Attr) -> ir.Attr | None:
-        given = (
-            self._arguments.get(attribute.ref_attr_name or "") if attribute.is_ref() else attribute
-        )
+        given: ir.Attr | None = attribute
+        if attribute.is_ref():
+            given = self._arguments.get(attribute.ref_attr_name or "")
         if given is None:
             return None
         value = given.value

@@ -43,10 +43,8 @@ def _changes_nothing(facts: Facts, node: ir.Node) -> bool:
         source = node.inputs[0]
         return source is not None and facts.dtype(source) == node.attributes.get_int("to")
     if node.op_type == "Slice" and len(node.inputs) == 4:
-        return [value and facts.integers(value) for value in node.inputs[1:3]] == [
-            [0],
-            [ops.SLICE_END],
-        ]
+        starts, ends = (value and facts.integers(value) for value in node.inputs[1:3])
+        return starts == [0] and ends == [ops.SLICE_END]
     if node.op_type == "Transpose":
         order = node.attributes.get_ints("perm")
         return order is not None and list(order) == sorted(order)
@@ -59,7 +57,7 @@ def _changes_nothing(facts: Facts, node: ir.Node) -> bool:
 
 
 def _fits(facts: Facts, shape: Sequence[int], value: ir.Value | None) -> bool:
-    """Whether broadcasting with this shape is proved to leave the value's as it is."""
+    """Whether broadcasting a value with this shape is proved not to change the value's shape."""
     sizes = (value and facts.shape(value)) or ()
     pairs = zip(shape[::-1], sizes[::-1], strict=False)
     return len(shape) <= len(sizes) and all(size in (1, proved) for size, proved in pairs)

@@ -32,9 +32,10 @@ def other_operand(facts: Facts, node: ir.Node, value: ir.Value) -> ir.Value:
 
 
 def clamp(facts: Facts, value: ir.Value) -> tuple[ir.Value, float, float]:
-    """Read a value as min(max(x, low), high). One that is no Clip, Min or Max is its own x.
+    """Reads a value as min(max(x, low), high), and returns x, low and high.
 
-    A Clip that lacks a limit stops at its type's largest number, given here as float32's.
+    A value that comes from no Clip, Min or Max is returned itself, with infinite limits. A Clip
+    that lacks a limit stops at its type's largest number, given here as float32's.
     """
     node, unclamped = value.producer(), (value, -math.inf, math.inf)
     if node is not None and op_name(node) == "Clip":

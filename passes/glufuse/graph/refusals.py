@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 
 class Code(enum.StrEnum):
-    """docs/optimizing.md explains each."""
+    """The categories of refusal, which docs/optimizing.md explains."""
 
     READ_ELSEWHERE = "read_elsewhere"
     NOT_CONSTANT = "not_constant"
@@ -34,13 +34,14 @@ class Code(enum.StrEnum):
 
 
 class Refused(Exception):
-    """Raised inside a rule, for a place that is nearly a site."""
+    """Raised inside a matching rule, for nodes that almost form a site but cannot be fused."""
 
     def __init__(self, code: Code, reason: str) -> None:
         super().__init__(reason)
         self.code = code
 
     def at(self, kind: str, output: ir.Value, nodes: Iterable[ir.Node] = ()) -> Refusal:
+        """Returns this reason as the refusal of a site of this kind that would give `output`."""
         return Refusal(kind, output, self.code, str(self), tuple(nodes))
 
 
@@ -50,7 +51,8 @@ class Refusal:
     output: ir.Value
     code: Code
     reason: str
-    nodes: tuple[ir.Node, ...] = ()  # that it is about, if not just the producer of `output`
+    # The nodes that the refusal is about. If empty, it is about the producer of `output`.
+    nodes: tuple[ir.Node, ...] = ()
 
 
 SKIPPED = Refused(Code.SKIPPED, "its kind was skipped")

@@ -14,7 +14,7 @@ _FIRST_IR_VERSION_WITH_OVERRIDES = 4
 
 
 def complete_imports(model: ir.Model) -> None:
-    """Call the standard domain "", and import ONNX Runtime's own where it is used without."""
+    """Renames the domain "ai.onnx" to "", and adds a missing import of com.microsoft."""
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         imports = graph.opset_imports
         if "ai.onnx" in imports:
@@ -27,12 +27,14 @@ def complete_imports(model: ir.Model) -> None:
 
 @contextlib.contextmanager
 def weights_as_constants(model: ir.Model) -> Iterator[None]:
-    """Below IR version 4 each initializer is listed as an input, and is constant all the same.
+    """Temporarily removes the initializers from the inputs of a model below IR version 4.
 
-    From 4 up a caller could override it, so it is listed again only if the version stays.
+    Such a model lists each initializer as an input, although it is constant. From version 4 up a
+    caller could override it, so it is listed again only if the version is still below 4.
     """
-    is_old = model.ir_version < _FIRST_IR_VERSION_WITH_OVERRIDES
-    listed = {graph: list(graph.inputs) for graph in model.graphs()} if is_old else {}
+    listed: dict[ir.Graph, list[ir.Value]] = {}
+    if model.ir_version < _FIRST_IR_VERSION_WITH_OVERRIDES:
+        listed = {graph: list(graph.inputs) for graph in model.graphs()}
     for graph, inputs in listed.items():
         graph.inputs.clear()
         graph.inputs.extend(value for value in inputs if not value.is_initializer())

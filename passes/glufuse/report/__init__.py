@@ -35,9 +35,10 @@ class Report:
     weight_bytes_before: int = 0
     weight_bytes_after: int = 0
     is_worthwhile: bool = False  # whether enough is fused for the library to gain anything
-    why_nothing: str | None = None  # if no site was fused
+    why_nothing: str | None = None  # the reason, if no site was fused
     next_step: str = KEEP_THE_ORIGINAL
-    models: dict[str, Report] = field(default_factory=dict)  # of a folder, by their paths in it
+    # For a folder, the report of each model, by its path in the folder.
+    models: dict[str, Report] = field(default_factory=dict)
 
     @property
     def lossless(self) -> bool:
@@ -55,7 +56,7 @@ class Report:
         return {"counts": self.counts, "lossless": self.lossless, **own, "models": models}
 
     def __str__(self) -> str:
-        """Whether it was worth it, what to do now, and then the details."""
+        """Says whether fusing was worth it and what to do next, and then gives the details."""
         warnings = (f"Warning: {warning}" for warning in self.warnings)
         parts = self._summary(), self._models(), self._plans(), text.left_alone(self.left_alone)
         paragraphs = ("\n".join(map(plain, lines)) for lines in (*parts, warnings))
@@ -101,14 +102,15 @@ class Report:
 
 
 def report_from_dict(facts: Mapping[str, Any]) -> Report:
-    """Undoes `to_dict`, for one model."""
+    """Rebuilds the report of one model from the result of `Report.to_dict`."""
     report = Report(**{known.name: facts[known.name] for known in fields(Report)})
     report.sites = [FusedSite(**site) for site in facts["sites"]]
-    report.left_alone = [LeftAlone(**near) for near in facts["left_alone"]]
+    report.left_alone = [LeftAlone(**place) for place in facts["left_alone"]]
     return report
 
 
 def total_of(models: dict[str, Report]) -> Report:
+    """Returns a folder's report, which sums up the reports of its models."""
     # What the largest fused model needs next is what the folder needs.
     lead = max(
         models.values(), key=lambda own: (own.next_step != KEEP_THE_ORIGINAL, own.multiply_adds)

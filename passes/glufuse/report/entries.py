@@ -27,4 +27,5 @@ class LeftAlone:
     reason: str
     code: str = ""  # for programs: the reason's wording may change
     multiply_adds: float = 0.0  # with weights, as `Report.multiply_adds` counts them
-    share: float = 0.0  # of the model's, or in a folder's report of all its models'
+    # Its share of the model's multiply-adds, or in a folder's report of those of all the models.
+    share: float = 0.0

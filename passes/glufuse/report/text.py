@@ -32,7 +32,7 @@ def size(total: int) -> str:
 
 
 def percent(share: float) -> str:
-    """Only none is 0%, and only all is 100%."""
+    """Formats a share as a percentage, without ever rounding it to 0% or to 100%."""
     if 0 < share < 0.0001:
         return "under 0.01%"
     if 0 < share < 0.01:
@@ -41,8 +41,8 @@ def percent(share: float) -> str:
 
 
 def _span(numbers: Sequence[int]) -> str:
-    least, most = min(numbers), max(numbers)
-    return f"{least:,}" if least == most else f"{least:,}-{most:,}"
+    low, high = min(numbers), max(numbers)
+    return f"{low:,}" if low == high else f"{low:,}-{high:,}"
 
 
 def _plan_row(sites: Sequence[FusedSite]) -> Sequence[str]:
@@ -65,7 +65,10 @@ def plans(sites: Sequence[FusedSite]) -> Iterator[str]:
 
 
 def left_alone(places: Sequence[LeftAlone]) -> Iterator[str]:
-    """Reasons that differ only in the names that they quote make one line, told by the first."""
+    """Yields a line for each kind and reason, with the largest share of the work first.
+
+    Reasons that differ only in the names that they quote share a line, which shows the first.
+    """
     groups: dict[object, list[LeftAlone]] = defaultdict(list)
     for place in places:
         groups[place.kind, _QUOTED.sub("", place.reason)].append(place)

@@ -1,4 +1,7 @@
-"""Optimized models that outlive their session. An entry is a folder, named by its origins."""
+"""A cache of optimized models that outlive their session.
+
+Each entry is a folder, named by a digest of the source, the options and the software's versions.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ _SIZE_VARIABLE, _DEFAULT_BYTES = "GLUFUSE_CACHE_BYTES", 20 * 10**9
 @dataclass(frozen=True)
 class Entry:
     report: Report
-    constant_names: list[str]  # of the source
+    constant_names: list[str]  # the names of the source's constants
     was_fused: bool  # whether the source had fused nodes already
     absorbed_names: list[str]  # the constants that those nodes hold
     conflict: str | None  # an option that those nodes do not follow
@@ -45,14 +48,15 @@ class Entry:
 
 
 class Cache:
-    """The place of one model, with one set of options."""
+    """Finds and stores the cache entry of one model with one set of options."""
 
     def __init__(
         self, folder: Path, source: Path | bytes, data_folder: Path | None, options: Options
     ) -> None:
         self._folder, self._digests = folder, Digests(folder / "digests")
         self._source = source
-        self._is_inline = data_folder is not None  # where ours would be looked for too
+        # ONNX Runtime would look for our data file in the options' folder too, so we write none.
+        self._is_inline = data_folder is not None
         beside = source.parent if isinstance(source, Path) else Path()
         self._data_folder = Path(os.path.realpath(data_folder or beside))
         self.data_files: list[Path] = []
@@ -65,15 +69,14 @@ class Cache:
 
     def _work_out_content(self) -> str:
         source = self._source
-        model = (
-            self._digests.of(source)
-            if isinstance(source, Path)
-            else hashlib.sha256(source).hexdigest()
-        )
+        if isinstance(source, Path):
+            model = self._digests.of(source)
+        else:
+            model = hashlib.sha256(source).hexdigest()
         found = (
             Path(os.path.normpath(self._data_folder / name)) for name in self._data_names(model)
         )
-        # Loading refuses a model with any other.
+        # Loading refuses a model whose data is missing or lies outside the folder.
         self.data_files = [p for p in found if p.is_relative_to(self._data_folder) and p.is_file()]
         data = [(p.relative_to(self._data_folder), self._digests.of(p)) for p in self.data_files]
         return digest_of(model, data)
@@ -87,14 +90,17 @@ class Cache:
         return list(json.loads(self._digests.remembered(("data files", model), search)))
 
     def _versions(self) -> object:
-        """Two builds can have one version number. What is fused depends on the runtime too."""
+        """Identifies this build of glufuse, and ONNX Runtime, on which the fusions depend too.
+
+        The code is hashed because two builds can have one version number.
+        """
         package = Path(__file__).parent.parent
         sources = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(package.rglob("*.py")))))
         library = self._digests.of(Path(library_path()))
         return importlib.metadata.version("glufuse"), sources.hexdigest(), library, ort.__version__
 
     def find(self) -> Entry | None:
-        """None if there is none, or it is damaged."""
+        """Returns the cached entry, or None if there is none or it is damaged."""
         place = self._folder / self._key
         if (manifest := _read_manifest(place)) is None:
             return None
@@ -107,7 +113,10 @@ class Cache:
         return None
 
     def keep(self, loaded: files.Loaded, entry: Entry) -> Entry | None:
-        """Returns it as it is kept, or None if the model changed while it was being read."""
+        """Stores an entry, and returns it as `find` would.
+
+        Returns None if the source changed while it was being read.
+        """
         limit = _size_limit()
         if entry.has_changed and entry.report.weight_bytes_after > limit:
             raise GlufuseError(f"the model is larger than {_SIZE_VARIABLE}, which is {limit}")
@@ -133,7 +142,11 @@ class Cache:
         return kept
 
     def _unwanted(self, limit: int) -> Iterator[Path]:
-        """The entries of this file's older versions, and the least recently used past the limit."""
+        """Yields the entries to evict.
+
+        Those are the entries of this file's older versions, and the least recently used ones past
+        the size limit.
+        """
         entries = [place for place in self._folder.iterdir() if _is_entry(place)]
         entries.sort(key=lambda place: (place / _MANIFEST).stat().st_mtime_ns, reverse=True)
         total = 0
@@ -169,7 +182,7 @@ def _size_limit() -> int:
 
 
 def _is_entry(place: Path) -> bool:
-    """The folder may hold the caller's files too."""
+    """Whether a path is one of our entries. The cache's folder may hold the caller's files too."""
     return bool(DIGEST.fullmatch(place.name)) and is_cache(place) and (place / _MANIFEST).is_file()
 
 

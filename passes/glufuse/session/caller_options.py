@@ -63,7 +63,10 @@ class CallerOptions:
 
     @contextlib.contextmanager
     def quietly(self, **settings: Any) -> Iterator[Any]:
-        """The options with these settings, and with no log, profile or compiled model."""
+        """Yields the options with these settings, and with no log, profile or compiled model.
+
+        The caller's own settings are put back afterwards.
+        """
         settings |= {"enable_profiling": False, "log_severity_level": library.FATAL_ONLY}
         before = {name: getattr(self.options, name) for name in settings}
         # A probe must not be compiled to the file that is meant for the model.
@@ -81,7 +84,11 @@ class CallerOptions:
                 self.options.add_session_config_entry(key, "1")
 
     def runs_on_cpu(self, providers: Any, provider_options: Sequence[Any] | None) -> bool:
-        """A provider that is named may be missing, and a policy may pick one that is not."""
+        """Whether the session would use only CPU providers.
+
+        In doubt it opens a tiny model, since a named provider may be missing and a policy may pick
+        one that is not named.
+        """
         available = set(ort.get_available_providers())
         named = {
             entry[0] if isinstance(entry, tuple) else str(entry) for entry in providers or available
@@ -94,7 +101,8 @@ class CallerOptions:
                 session = ort.InferenceSession(
                     model, options, providers, provider_options, enable_fallback=0
                 )
-            except Exception:  # so will the real session, or fall back as the caller chose
+            # The real session will fail too, or fall back as the caller chose.
+            except Exception:
                 return False
         return set(session.get_providers()) <= _CPU_PROVIDERS
 
@@ -104,7 +112,10 @@ class CallerOptions:
             raise GlufuseError(f"the options replace the weight '{replaced}'")
 
     def require_none_replaced(self, absorbed: Sequence[str]) -> None:
-        """ONNX Runtime ignores a replacement for a constant that a model no longer has."""
+        """Raises if the options replace a constant that a fused node has absorbed.
+
+        ONNX Runtime would ignore a replacement for a constant that the model no longer has.
+        """
         try:
             replaced = self._find_replaced(absorbed, ())
         except GlufuseError as error:
@@ -122,13 +133,15 @@ class CallerOptions:
         stored = {name: onnx.numpy_helper.from_array(_STAND_IN, name) for name in names}
         nodes, outputs = [], list(names)
         if data_files:
-            # Data files in memory would have to include one that is not the model's.
+            # The probe reads a data file that is not the model's. So it fails to load if the
+            # options supply the data files from memory.
             longest = max(names, key=len, default="")
             first, unread, shape = (f"{longest}.{part}" for part in ("first", "unread", "shape"))
             location = Path("probe.onnx")
             if self.data_folder:
-                # Not every version looks there. The only other name that it surely has is its own,
-                # which will do for a tensor that is never read.
+                # Not every version of ONNX Runtime looks in the options' data folder. The only
+                # other name that the folder surely has is ".", which will do for a tensor that is
+                # never read.
                 location = min(data_files).relative_to(self.data_folder.resolve())
                 stored[unread] = _external(unread, ".")
                 nodes, outputs = [helper.make_node("Shape", [unread], [shape])], [*outputs, shape]

@@ -23,18 +23,19 @@ def digest_of(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def write_sealed(path: Path, text: str, subject: object) -> None:
-    """`read_sealed` gives the text back only if it is whole, and about the same subject."""
+def write_sealed(path: Path, text: str, key: object) -> None:
+    """Writes a text with a checksum, so that `read_sealed` can detect damage or another key."""
     with copying.replacing(path) as staged:
-        staged.write_bytes(f"{digest_of(subject, text)}\n{text}".encode())
+        staged.write_bytes(f"{digest_of(key, text)}\n{text}".encode())
 
 
-def read_sealed(path: Path, subject: object) -> str | None:
+def read_sealed(path: Path, key: object) -> str | None:
+    """Returns the text of `write_sealed`, or None unless it is whole and has the same key."""
     try:
         seal, _, text = path.read_bytes().decode().partition("\n")
     except (OSError, ValueError):
         return None
-    return text if seal == digest_of(subject, text) else None
+    return text if seal == digest_of(key, text) else None
 
 
 class Digests:
@@ -42,7 +43,10 @@ class Digests:
         self._folder = folder
 
     def of(self, path: Path) -> str:
-        """Any write to a file moves its ctime, which no program can set back."""
+        """Returns a file's SHA-256 digest, which is remembered for as long as its status is equal.
+
+        Any write to a file moves its ctime, which no program can set back.
+        """
         stamp = _stamp(path)
         latest = max(stamp[-2:])
         age = time.time() - latest / _SECOND
@@ -53,21 +57,26 @@ class Digests:
             with path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
 
-        # Some file systems count whole seconds, or two.
+        # Some file systems count whole seconds, or two. There the digest of a file that is so new
+        # is not remembered.
         return self.remembered(stamp, read) if latest % _SECOND or age > 2 else read()
 
-    def remembered(self, subject: object, work_out: Callable[[], str]) -> str:
-        memo = self._folder / digest_of(subject)
-        if (text := read_sealed(memo, subject)) is None:
+    def remembered(self, key: object, work_out: Callable[[], str]) -> str:
+        """Returns the text that is stored for `key`. If there is none, it stores `work_out()`."""
+        memo = self._folder / digest_of(key)
+        if (text := read_sealed(memo, key)) is None:
             text = work_out()
             with contextlib.suppress(OSError):  # a cache may be read-only
                 self._folder.mkdir(parents=True, exist_ok=True)
                 mark_as_cache(self._folder)
-                write_sealed(memo, text, subject)
+                write_sealed(memo, text, key)
         return text
 
     def forget_oldest(self) -> None:
-        """Each version of each file leaves a memo. One that is still needed is worked out again."""
+        """Deletes the oldest memos past the limit, since each version of each file leaves one.
+
+        A memo that is still needed is computed again.
+        """
         with contextlib.suppress(OSError):
             scratch.remove_abandoned(self._folder)
             memos = [path for path in self._folder.iterdir() if DIGEST.fullmatch(path.name)]

@@ -35,7 +35,7 @@ class HeldModel:
 
     @contextlib.contextmanager
     def copy(self) -> Iterator[Path]:
-        """The model under a temporary name."""
+        """Yields the path of a temporary copy of the model, with its data files beside it."""
         with temporary_folder() as folder:
             for name, file in self._files.items():
                 # Forked processes share a file's position, which a mapping does not use.

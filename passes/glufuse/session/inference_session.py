@@ -29,7 +29,7 @@ from glufuse.session.caller_options import CallerOptions
 from glufuse.session.held import HeldModel, temporary_folder
 
 _ORT_FORMAT_MARK = b"ORTM"
-_REGISTERED = "glufuse.registered"  # by the library, in the options
+_REGISTERED = "glufuse.registered"  # the library sets this entry in the options
 
 Source = str | bytes | os.PathLike[str]
 
@@ -91,7 +91,10 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             warnings.warn(f"glufuse left the model as it is: {obstacle}", stacklevel=2)
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        """ONNX Runtime reads the model's files again for this, and those may have no name now."""
+        """Changes the providers, as in ONNX Runtime.
+
+        That reads the model's files again. Ours may have been deleted, so it gets a temporary copy.
+        """
         with contextlib.ExitStack() as stack:
             if self._held:
                 self._model_path = str(stack.enter_context(self._held.copy()))
@@ -104,7 +107,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         cache_dir: Path | None,
         until_loaded: contextlib.ExitStack,
     ) -> HeldModel | None:
-        """Gives the fused model, if there is one."""
+        """Returns the fused model, or None if the source is to run as it is."""
         readable = _readable(source, caller)
         if readable is None:
             _register(caller)
@@ -168,7 +171,10 @@ def _keep(loaded: files.Loaded, entry: Entry, cache: Cache | None) -> Entry:
 
 @contextlib.contextmanager
 def _following(conflict: str | None) -> Iterator[None]:
-    """A model whose fused nodes ignore an option must not run as it is."""
+    """Turns a failure into an OptionError, if the fused nodes ignore the option `conflict`.
+
+    Such a model must not run as it is.
+    """
     try:
         yield
     except (GlufuseError, OSError) as error:
@@ -178,7 +184,10 @@ def _following(conflict: str | None) -> Iterator[None]:
 
 
 def _register(caller: CallerOptions) -> None:
-    """Only where it is needed, since it stays in the caller's options."""
+    """Registers the library.
+
+    It stays in the caller's options, so call this only if it is needed.
+    """
     caller.options.register_custom_ops_library(library_path())
 
 
@@ -188,7 +197,7 @@ def _require_library_harmless(model: ir.Model, caller: CallerOptions) -> None:
     if harm is None:
         return
     fused = {node.op_identifier() for node in model.graph.all_nodes() if node.domain == ops.DOMAIN}
-    if not fused <= model.functions.keys():  # it cannot run without
+    if not fused <= model.functions.keys():  # the model cannot run without the library
         _register(caller)
     if caller.entry(_REGISTERED):
         harm += "; and these options hold the library"
@@ -196,7 +205,10 @@ def _require_library_harmless(model: ir.Model, caller: CallerOptions) -> None:
 
 
 def _readable(source: Source, caller: CallerOptions) -> Path | bytes | None:
-    """None for ONNX Runtime's own format, and for what only it can say what is wrong with."""
+    """Returns the source as a path or as bytes, or None if we must leave it to ONNX Runtime.
+
+    That is so for the .ort format, and for an argument of a wrong type, which ONNX Runtime reports.
+    """
     if caller.entry("session.load_model_format") == "ORT":
         return None
     if isinstance(source, bytes):

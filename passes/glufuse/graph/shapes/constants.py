@@ -15,7 +15,8 @@ from glufuse.graph import ops
 from glufuse.graph.editing import op_name
 from glufuse.graph.shapes.known import MAX_CONSTANT_ELEMENTS, UNPROVED, Array, Known
 
-# These only move the elements of their first input, or for Concat of all: so also unproved ones.
+# These ops only move the elements of their first input, or for Concat of all inputs. So they can
+# also be folded when some of those elements are unproved sizes.
 _SELECTIONS = {"Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
 _SELECTIONS |= {"Transpose"}
 _ARITHMETIC = {"Add", "Cast", "Div", "Floor", "Mul", "Neg", "Reciprocal", "Sqrt", "Sub"}
@@ -27,7 +28,10 @@ _MAGNIFYING = {"Add", "Floor", "Sub"}
 
 
 def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
-    """The tensor of an initializer or a Constant. A caller can override one that is an input."""
+    """Returns the tensor of an initializer or a Constant node, or else None.
+
+    An initializer that is also a graph input gives None, since a caller can override it.
+    """
     node = value.producer()
     if node is None:
         return None if value.is_graph_input() else value.const_value
@@ -38,7 +42,7 @@ def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
 
 
 def lone_node(node: ir.Node) -> onnx.NodeProto:
-    """A copy of its op and attributes, that reads in0, in1, ... and gives out0, out1, ..."""
+    """Returns a copy of a node that reads in0, in1, ... and gives out0, out1, ..."""
     proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
     proto.input.extend(f"in{index}" if value else "" for index, value in enumerate(node.inputs))
     proto.output.extend(f"out{index}" for index in range(len(node.outputs)))
@@ -65,7 +69,10 @@ def evaluator(
 def fold(
     node: ir.Node, inputs: Sequence[Known], opsets: Mapping[str, int], *, proves: bool
 ) -> Known | None:
-    """The node's first output, if it is a small constant. Unless it `proves`, it takes more ops."""
+    """Returns the node's first output if it is a small constant, or else None.
+
+    With `proves=False` it also folds the ops in `_OTHERS`, as ONNX Runtime does.
+    """
     name, given = op_name(node), [k for k, value in zip(inputs, node.inputs, strict=True) if value]
     if name == "Shape" and given:
         return _shape(node, given[0])

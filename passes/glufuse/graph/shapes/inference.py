@@ -1,5 +1,7 @@
-"""One walk through a model, from its inputs and weights. The shapes that it declares further in
-may be stale or guessed, so they only lend their names.
+"""Shape inference, in one walk through a model from its inputs and weights.
+
+The shapes that the model declares for inner values may be stale or guessed, so only the names of
+their dimensions are used.
 """
 
 from __future__ import annotations
@@ -15,7 +17,8 @@ from glufuse.graph.inlining import Expansion
 from glufuse.graph.shapes import constants, other_ops, standard_ops
 from glufuse.graph.shapes.known import Dims, Known, ShapeRules, declared_dims
 
-# A loop's body is walked up to three times, so deeper loops are not tried for what they keep.
+# A loop's body is walked up to three times. So in loops that are nested deeper than this, the
+# shapes of the carried values are taken for unknown.
 _MAX_SETTLED_LOOPS = 3
 
 Opsets = Mapping[str, int]
@@ -24,7 +27,11 @@ Opsets = Mapping[str, int]
 def infer(
     model: ir.Model, fused_shapes: ShapeRules, *, proves: bool = True
 ) -> dict[ir.Value, Known]:
-    """Unless it `proves`, it believes what ONNX Runtime does: declared sizes and rounded ones."""
+    """Returns what is known of each value of the model.
+
+    With `proves=False` it also believes what ONNX Runtime does: declared sizes, and sizes that
+    depend on rounding.
+    """
     # ONNX Runtime checks the static sizes of what a caller gives.
     inputs = []
     for value in model.graph.inputs:
@@ -51,7 +58,7 @@ class _Walk:
         self._open_loops = 0
 
     def graph(self, graph: ir.Graph, inputs: Sequence[Known], opsets: Opsets) -> list[Known]:
-        """Returns what is known of its outputs."""
+        """Infers the values of a graph, and returns what is known of its outputs."""
         for value in graph.initializers.values():
             if value.const_value is not None:
                 self.known[value] = Known.of_tensor(value.const_value)
@@ -61,7 +68,10 @@ class _Walk:
         return self._read(graph.outputs)
 
     def pass_types_back(self, node: ir.Node, opsets: Opsets) -> None:
-        """After an unknown op, a type shows only at the next weight or output."""
+        """Gives a node's untyped inputs the types that they must share with its outputs.
+
+        After an unknown op, a type shows only at the next weight or graph output.
+        """
         if all(self.known.get(value, Known()).dtype for value in node.inputs if value):
             return
         schema = standard_ops.find_schema(node.op_type, node.domain, opsets.get(node.domain, 0))
@@ -120,11 +130,10 @@ class _Walk:
         key = (schema.since_version, proto.SerializeToString(), *inputs)
         if key not in self._results:
             folded = constants.fold(node, inputs, opsets, proves=self._proves)
-            self._results[key] = (
-                [folded]
-                if folded
-                else standard_ops.infer(schema, proto, inputs, proves=self._proves)
-            )
+            if folded:
+                self._results[key] = [folded]
+            else:
+                self._results[key] = standard_ops.infer(schema, proto, inputs, proves=self._proves)
         return self._results[key]
 
     def _call(self, node: ir.Node, inputs: list[Known]) -> list[Known]:
@@ -164,7 +173,10 @@ class _Walk:
         slices: list[Known],
         opsets: Opsets,
     ) -> list[Known]:
-        """A size of a carried value is proved if it holds at the start, and each turn keeps it."""
+        """Returns what is known of the outputs of a Loop or a Scan.
+
+        A size of a carried value is proved if it holds at the start and each iteration keeps it.
+        """
         body = subgraphs(node)[0]
         self._open_loops += 1
         for guesses_left in (2, 1, 0):
@@ -176,7 +188,7 @@ class _Walk:
             if all(old.sizes == new.sizes for old, new in zip(assumed, carried, strict=False)):
                 break
         self._open_loops -= 1
-        # The rest are stacked, once for each turn that happens to run.
+        # The other outputs are stacked, with one entry for each iteration that happens to run.
         stacked = results[len(carried) :]
         if self._proves:
             return carried + [known.with_dims(None) for known in stacked]

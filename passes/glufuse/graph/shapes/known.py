@@ -14,7 +14,7 @@ import onnx_ir as ir
 Array = npt.NDArray[Any]
 # A proved shape. None is a size that depends on the input, or that no rule gives.
 Sizes = tuple[int | None, ...]
-# The same while it is inferred, when an unproved size may carry a name along.
+# A shape during inference, in which an unproved size may carry a symbolic name.
 Dims = tuple[int | str | None, ...]
 
 MAX_CONSTANT_ELEMENTS = 64
@@ -43,14 +43,14 @@ class Hint:
 
 @dataclass(frozen=True)
 class Known:
-    """Hashable, so that equal nodes are inferred once."""
+    """What is known of one value. It is hashable, so that equal nodes are inferred once."""
 
     dtype: ir.DataType | None = None
     dims: Dims | None = None
-    is_sequence: bool = False  # of tensors like this
-    data: bytes | None = None  # of a small constant
+    is_sequence: bool = False  # whether it is a sequence of tensors of this type and shape
+    data: bytes | None = None  # the elements, if it is a small constant
     is_partial: bool = False  # the data comes from a Shape, and holds UNPROVED
-    # It was computed by way of float16, where ONNX Runtime may round less often.
+    # Whether it was computed by way of float16, where ONNX Runtime may round less often than we do.
     is_rough: bool = False
 
     @classmethod
@@ -69,7 +69,7 @@ class Known:
 
     @classmethod
     def of_declared_type(cls, value: ir.Value) -> Known:
-        """ONNX Runtime refuses a model that declares a wrong type, so that much is proved."""
+        """Takes a value's declared type as proved, since ONNX Runtime refuses a wrong one."""
         is_sequence = isinstance(value.type, ir.SequenceType)
         element = value.type.elem_type if value.type and is_sequence else value.type
         return cls(value.dtype, None, is_sequence) if isinstance(element, ir.TensorType) else cls()
@@ -82,7 +82,7 @@ class Known:
 
     @property
     def elements(self) -> Array | None:
-        """The data, even if it is partial."""
+        """The data as an array, even if some of its elements are UNPROVED."""
         if self.data is None or self.dtype is None:
             return None
         shape = [size or 0 for size in self.sizes or ()]
@@ -96,7 +96,7 @@ class Known:
         return Known(self.dtype, dims, self.is_sequence)
 
     def join(self, other: Known) -> Known:
-        """What holds for a value that may be either."""
+        """Returns what is known of a value that may be either this one or `other`."""
         if self.dims is None or other.dims is None or len(self.dims) != len(other.dims):
             return (self if self.dtype else other).with_dims(None)
         pairs = zip(self.dims, other.dims, strict=True)
@@ -104,7 +104,7 @@ class Known:
 
 
 def declared_dims(value: ir.Value) -> Dims | None:
-    """Some exporters write -1 for a dynamic size."""
+    """Returns the shape that the file declares. A negative size, as in some exports, is dynamic."""
     if value.shape is None:
         return None
     dims = (dim if isinstance(dim, int) else dim.value or None for dim in value.shape)

@@ -10,7 +10,8 @@ from glufuse.graph import ops
 from glufuse.graph.editing import op_name
 from glufuse.graph.shapes.known import Dims, Known, ShapeRule
 
-# Their first input has the type of their output, which shows it even after an unknown op.
+# The first input of these ops has the type of their output. That reveals its type even if it comes
+# from an unknown op.
 TYPED_BY_WEIGHTS = (f"{ops.MICROSOFT}.FusedMatMul", f"{ops.MICROSOFT}.MatMulNBits")
 
 
@@ -30,7 +31,7 @@ def _like_input(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
 
 
 def _skip_normalization(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
-    """The fourth output is the sum that it normalizes."""
+    """The result and the fourth output, the sum that is normalized, are both like the input."""
     (result,) = _like_input(node, inputs)
     return [result, Known(), Known(), result]
 
@@ -45,13 +46,16 @@ def _with_width(result: Known, width: int | str | None) -> Known:
 
 
 def _present(past: Known) -> Known:
-    """A cache of [batch, head, position, depth], after some positions are appended."""
+    """Returns a cache of [batch, head, position, head_dim] after some positions are appended."""
     dims = past.dims
     return past.with_dims((*dims[:2], None, dims[3]) if dims and len(dims) == 4 else None)
 
 
 def declared_head_dim(node: ir.Node, *, is_packed: bool) -> int | None:
-    """From the declared width of a node's queries, which may be packed with keys and values."""
+    """Returns an attention node's head_dim from the declared width of its queries, or None.
+
+    With `is_packed`, that input holds the keys and the values too.
+    """
     query, heads = node.inputs[0], node.attributes.get_int("num_heads", 0)
     if not (heads and query and query.shape and isinstance(width := query.shape[-1], int)):
         return None
@@ -87,21 +91,21 @@ def _quantized_gather(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     if table.dims is None or indices.dims is None or node.attributes.get_int("gather_axis"):
         return [Known(scales.dtype)]
     rest: list[int | str | None] = list(table.dims[1:])
-    if table.dtype == ir.DataType.UINT8 and rest:  # of which each holds several values
+    if table.dtype == ir.DataType.UINT8 and rest:  # each byte holds several values
         count = 8 // node.attributes.get_int("bits", 4)
         rest[-1] = rest[-1] * count if isinstance(rest[-1], int) else None
     return [Known(scales.dtype, (*indices.dims, *rest))]
 
 
 def _quantized_product(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
-    """MatMulBnb4 alone can take its matrix the other way round."""
+    """The result is N wide, or K wide for a MatMulBnb4 that takes its matrix untransposed."""
     is_flipped = node.op_type == "MatMulBnb4" and not node.attributes.get_int("transB", 1)
     width = node.attributes.get_int("K" if is_flipped else "N")
     return [with_last_size(Known(inputs[2].dtype, inputs[0].dims), width)]
 
 
 def _product(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
-    """Rows times a matrix. An integer product has the type of its scale, the third input."""
+    """Infers rows times a matrix. An integer product has the type of its scale, the third input."""
     x, matrix = inputs[:2]
     result = Known(inputs[2].dtype if len(inputs) > 2 else x.dtype or matrix.dtype)
     moves_rows = any(map(node.attributes.get_int, ("transA", "transBatchA", "transBatchB")))
@@ -121,7 +125,7 @@ def _same_type(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
 
 
 def _scaled(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
-    """The shape of the input, in the type of its scale."""
+    """The result has the shape of the first input, and the type of the second, its scale."""
     return [Known(inputs[1].dtype, inputs[0].dims)]
 
 

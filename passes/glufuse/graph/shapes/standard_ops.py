@@ -41,7 +41,7 @@ def _shared_types(schema: onnx.defs.OpSchema, inputs: Sequence[Known]) -> dict[s
 
 
 def complete_types(schema: onnx.defs.OpSchema, inputs: Sequence[Known]) -> list[Known]:
-    """An input from an unknown op has the type that it must share with another."""
+    """Returns the inputs, with each unknown type taken from another input that must share it."""
     return _with_types(schema, inputs, _shared_types(schema, inputs))
 
 
@@ -58,7 +58,7 @@ def _with_types(
 def types_from_outputs(
     schema: onnx.defs.OpSchema, inputs: Sequence[Known], outputs: Sequence[Known]
 ) -> list[Known]:
-    """The inputs, with any type that they must share with an output."""
+    """Returns the inputs, with each unknown type taken from an output that must share it."""
     pairs = zip(_type_names(schema.outputs, len(outputs)), outputs, strict=True)
     return _with_types(schema, inputs, {name: known for name, known in pairs if known.dtype})
 
@@ -107,7 +107,7 @@ def infer(
 
 
 def _without_rounded_sizes(node: onnx.NodeProto, x: Known, output: Known) -> Known:
-    """ONNX Runtime rounds some scaled and pooled sizes differently than ONNX's rules do."""
+    """Forgets the scaled and pooled sizes that ONNX Runtime may round differently than ONNX."""
     if output.dims is None or x.dims is None or len(x.dims) != len(output.dims):
         return output
     if node.op_type in ("Resize", "Upsample"):
@@ -119,7 +119,10 @@ def _without_rounded_sizes(node: onnx.NodeProto, x: Known, output: Known) -> Kno
 
 
 def _window_may_overhang(node: onnx.NodeProto, image: Dims) -> bool:
-    """Versions of ONNX Runtime differ on a pool whose window is longer than the padded image."""
+    """Whether a pool's window is longer than the padded image.
+
+    Versions of ONNX Runtime differ on the result of such a pool.
+    """
     lists = {attribute.name: list(attribute.ints) for attribute in node.attribute}
     kernel = lists.get("kernel_shape", [])
     pads = lists.get("pads") or [0] * 2 * len(kernel)
@@ -132,7 +135,7 @@ def _window_may_overhang(node: onnx.NodeProto, image: Dims) -> bool:
 
 
 def _with_implied_rank(op_type: str, inputs: Sequence[Known]) -> Sequence[Known]:
-    """These take an input of their weight's rank."""
+    """Gives the input of a Conv or a Gemm the rank of its weight, if its own is unknown."""
     weight = inputs[1].dims if op_type in ("Conv", "Gemm") else None
     if weight and inputs[0].dims is None:
         return [inputs[0].with_dims((None,) * len(weight)), *inputs[1:]]
@@ -147,7 +150,7 @@ def _refine(node: onnx.NodeProto, inputs: Sequence[Known], output: Known) -> Kno
     if node.op_type == "Reshape" and (output.dims is None or inputs[1].is_partial):
         return output.with_dims(_reshaped(node, *inputs[:2]))
     if node.op_type in _BROADCASTS and output.dims:
-        # A size that meets an unknown one probably keeps its name.
+        # A symbolic size that is broadcast with an unknown one probably keeps its name.
         for known in inputs:
             if known.dims and len(known.dims) == len(output.dims or ()):
                 output = with_names(output, known.dims)

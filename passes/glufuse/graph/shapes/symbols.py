@@ -42,7 +42,7 @@ class Size:
         return Size(self.factor * other.factor, tuple(sorted(self.symbols + other.symbols)))
 
     def over(self, other: Size) -> Size | None:
-        """The quotient, if it is exact."""
+        """Returns this size divided by `other`, or None if the division is not exact."""
         mine, theirs = Counter(self.symbols), Counter(other.symbols)
         if other.factor == 0 or self.factor % other.factor or theirs - mine:
             return None
@@ -78,14 +78,17 @@ class Symbols:
         return self._shapes[value]
 
     def elements(self, value: ir.Value) -> Sizes | None:
-        """Of a scalar or a vector of sizes. Only a number can be negative."""
+        """Returns the elements of a scalar or a vector of sizes, or None if they are unknown.
+
+        An element that has symbols is never negative.
+        """
         array = self._known[value].constant
         if array is not None and array.dtype.kind in "ib" and array.ndim <= 1:
             return [Size(int(number)) for number in array.ravel()]
         return self._elements.get(value)
 
     def covers(self, size: Size, other: Size) -> bool:
-        """Whether `other` is `size` or 1."""
+        """Whether `other` is proved to be `size` or 1, so that it broadcasts to `size`."""
         return other in (size, ONE) or other in self._members.get(size, ())
 
     def _fresh(self) -> Size:
@@ -151,16 +154,15 @@ class Symbols:
         return [*x[:-1], None] if name == "com.microsoft.MatMulNBits" else None
 
     def new_axes(self, unsqueeze: ir.Node, rank: int) -> list[int]:
-        """In rising order."""
+        """Returns the axes that an Unsqueeze adds to an input of this rank, in rising order."""
         axes = unsqueeze.attributes.get_ints("axes") or self._numbers_of(unsqueeze, 1)
         return sorted(axis % (rank + len(axes)) for axis in axes)
 
     def _broadcast(self, *shapes: Sizes) -> list[Size]:
         result = []
         for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=ONE):
-            members = frozenset(m for size in sizes for m in self._members.get(size, [size])) - {
-                ONE
-            }
+            members = frozenset(m for size in sizes for m in self._members.get(size, [size]))
+            members -= {ONE}
             if len(members) <= 1:
                 result.append(next(iter(members), ONE))
             elif len(members) > _MAX_SYMBOLS:
