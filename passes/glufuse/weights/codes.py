@@ -1,4 +1,7 @@
-"""Integer codes in blocks, each with a scale and a zero point. Packing changes no value."""
+"""Block-quantized weights: integer codes, with a scale and a zero point for each block.
+
+Packing them changes no value.
+"""
 
 from __future__ import annotations
 
@@ -29,16 +32,19 @@ class Codes(Matrix):
     scales: Weight
     zero_points: Weight | None
     bits: int
-    block_size: int  # 0 if one block has the whole depth
+    block_size: int  # zero if one block spans all of K
     accuracy_level: int = field(default=0, compare=False)  # the packed bytes do not depend on it
 
     @abstractmethod
     def _code_bytes(self) -> Array:
-        """[column, byte] to the padded depth. Of two codes in a byte, the first is the low one."""
+        """Returns the codes as [column, byte], padded to `padded_K`.
+
+        Of two codes in a byte, the first is in the low nibble.
+        """
 
     @abstractmethod
     def _block_scales(self) -> Array:
-        """[block, column]"""
+        """Returns the scales as [block, column]."""
 
     @abstractmethod
     def _zero_point_part(self) -> ir.TensorProtocol | None: ...
@@ -53,7 +59,7 @@ class Codes(Matrix):
 
     @property
     def zero_point_bytes(self) -> int:
-        """Of one column."""
+        """The number of bytes that one column's zero points take."""
         return -(-self.blocks * self.bits // 8)
 
     @property
@@ -87,13 +93,17 @@ class Codes(Matrix):
         return parts
 
     def _words(self) -> Array:
-        """Eight depths of 8 bits are two words, the even depths and the odd, as nibbles unpack."""
+        """Returns the codes as [word, column, byte], where a word is four bytes.
+
+        Eight 8-bit codes along K make two words, one of the even codes and one of the odd. That is
+        the order in which the nibbles of 4-bit codes unpack.
+        """
         by_step = self._code_bytes().reshape(self.stored_N, -1, _WORD, self.bits // 4)
         return by_step.transpose(1, 3, 0, 2).reshape(-1, self.stored_N, _WORD)
 
 
 def by_columns(op: Body, parts: Sequence[ir.Value]) -> list[ir.Value]:
-    """Undo `pack`: each tensor as [column, the rest], but for the padding."""
+    """Records the inverse of `pack`. Each result is [column, the rest], and is still padded."""
     codes = op.Flatten(op.Transpose(parts[0], perm=[0, 3, 1, 4, 2]), axis=2)
     return [codes, *(by_column(op, part) for part in parts[1:])]
 

@@ -52,7 +52,10 @@ class Dense(Matrix):
         return super().is_padded or self.K % K_STEP != 0
 
     def repeats(self, other: Matrix) -> bool:
-        """Exporters fold the Transpose between an embedding and its head into a second tensor."""
+        """Whether the two matrices hold the same bits, even if in different tensors.
+
+        Exporters fold the Transpose between an embedding and its head into a second tensor.
+        """
         if not isinstance(other, Dense) or self.columns != other.columns:
             return False
         if (self.weight.shape, self.weight.dtype) != (other.weight.shape, other.weight.dtype):
@@ -71,14 +74,15 @@ class Dense(Matrix):
         return float_types
 
     def pack(self, dtype: ir.DataType) -> dict[str, ir.TensorProtocol]:
-        depth = round_up(self.K, K_STEP)
+        padded_K = round_up(self.K, K_STEP)
         is_whole = self.columns == range(self.stored_N)
         strips = map(_of_weight, self.weight.strips()) if is_whole else [self]
-        parts = [strip._panels(strip.weight.read, dtype, [depth]) for strip in strips]
+        parts = [strip._panels(strip.weight.read, dtype, [padded_K]) for strip in strips]
         return {"weights": stacked(parts)}
 
     def multiply(self, op: Body, x: ir.Value, parts: Sequence[ir.Value], index: int) -> ir.Value:
-        # ONNX Runtime's heap keeps a copy for each step that it folds: so few, and widening last.
+        # ONNX Runtime's heap keeps a copy of the weights for each node that it constant-folds. So
+        # we use few nodes, and widen to float32 last.
         matrix = op.Flatten(op.Transpose(parts[0], perm=[1, 0, 2]), axis=1)
         if self.is_padded:
             matrix = op.Slice(matrix, op.integers([0, 0]), op.parameter(f"shape_{index}"))
@@ -98,5 +102,5 @@ def _read(facts: Facts, value: ir.Value, transposed: bool) -> Dense:
 
 
 def _of_weight(weight: Weight) -> Dense:
-    depth, width = weight.shape
-    return Dense(depth, width, range(width), weight)
+    K, N = weight.shape
+    return Dense(K, N, range(N), weight)

@@ -1,4 +1,7 @@
-"""Integer weights behind a DequantizeLinear. Signed codes are shifted, with their zero points."""
+"""Integer weights that pass through a DequantizeLinear.
+
+Signed codes and their zero points are stored plus 8 or 128, which makes them unsigned.
+"""
 
 from __future__ import annotations
 
@@ -25,14 +28,14 @@ _SIGNED = (ir.DataType.INT4, ir.DataType.INT8)
 _CODE_TYPES = (*_SIGNED, ir.DataType.UINT4, BYTE)
 _FIRST_OPSET_WITH_AXIS = 13
 FIRST_OPSET_WITH_BLOCKS = 21
-# ONNX Runtime moves a pair of quantizers across these.
-_MOVES = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+# ONNX Runtime moves a QuantizeLinear and DequantizeLinear pair across these ops.
+_LAYOUT_OPS = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _MAX_STEPS = 8
 
 
 @dataclass(frozen=True)
 class Dequantized(Codes):
-    """Its tensors are read as [depth, width] and [blocks, width], or broadcast to that."""
+    """Its codes are read as [K, N]. Its scales and zero points broadcast to [blocks, N]."""
 
     FORMAT = "DQ"
     PRODUCTS = FLOAT_PRODUCTS
@@ -55,7 +58,7 @@ class Dequantized(Codes):
 
     @property
     def stored(self) -> Sequence[Weight]:
-        """Exporters share equal scales and zero points, which are small, among matrices."""
+        """Lists only the codes. Exporters share equal scales and zero points, which are small."""
         return [self.codes]
 
     @property
@@ -73,7 +76,7 @@ class Dequantized(Codes):
         }
 
     def _bytes(self, integers: Array, count: int) -> Array:
-        """[n, column] as [column, byte], padded to `count` integers."""
+        """Pads [n, column] integers to n = `count`, and packs them as unsigned [column, byte]."""
         flip = 1 << (self.bits - 1) if self.codes.dtype in _SIGNED else 0
         padded = np.zeros((count, self.stored_N), np.uint8)
         padded[: len(integers)] = integers.view(np.uint8)
@@ -102,7 +105,7 @@ class Dequantized(Codes):
     def multiply(self, op: Body, x: ir.Value, parts: Sequence[ir.Value], index: int) -> ir.Value:
         shifts = op.Cast(op.parameter(f"shifts_{index}"), to=int(BYTE))
 
-        def one_to_a_byte(packed: ir.Value) -> ir.Value:
+        def one_code_per_byte(packed: ir.Value) -> ir.Value:
             high = op.BitShift(op.Reshape(packed, op.integers([0, 0, 1])), shifts, direction="LEFT")
             return op.Flatten(op.BitShift(high, op.entry(shifts, 0), direction="RIGHT"), axis=1)
 
@@ -111,8 +114,8 @@ class Dequantized(Codes):
             return op.Slice(padded, op.integers([0, 0]), op.parameter(f"{ends}_{index}"))
 
         codes, scales, zero_points = by_columns(op, parts)
-        inputs = [trimmed(one_to_a_byte(codes), "shape")]
-        for part in (op.widen(scales), one_to_a_byte(zero_points)):
+        inputs = [trimmed(one_code_per_byte(codes), "shape")]
+        for part in (op.widen(scales), one_code_per_byte(zero_points)):
             inputs.append(
                 op.Reshape(trimmed(part, "blocks"), op.parameter(f"scales_shape_{index}"))
             )
@@ -120,15 +123,16 @@ class Dequantized(Codes):
         if op.opset >= FIRST_OPSET_WITH_BLOCKS:
             attributes["block_size"] = Reference(f"block_size_{index}")
         matrix = op.DequantizeLinear(*inputs, **attributes)
-        # With a copy between the two, ONNX Runtime does not start to quantize the rows. In a
-        # subgraph that rewrite would also fail on our tensors, which are outside it.
+        # A Max of one input is a copy. Between the DequantizeLinear and the MatMul, it keeps ONNX
+        # Runtime from rewriting them to quantize the rows. In a subgraph that rewrite would also
+        # fail, because our tensors are in the outer graph.
         if self.row_group is None or self.is_in_subgraph:
             matrix = op.Max(matrix)
         return op.MatMul(x, matrix)
 
 
 def find_dequantizer(facts: Facts, value: ir.Value) -> tuple[ir.Node | None, bool]:
-    """The node that gives a matrix, and whether that is transposed on the way."""
+    """Returns the DequantizeLinear behind a value, or None, and whether it is then transposed."""
     transposed = False
     for _ in range(_MAX_STEPS):
         node = facts.through_casts(value).producer()
@@ -148,7 +152,7 @@ def _has_quantized_activations(facts: Facts, product: ir.Node) -> bool:
     for _ in range(_MAX_STEPS):
         source = optional(node, 0) if node else None
         node = facts.through_casts(source).producer() if source else None
-        if op_name(node) not in _MOVES:
+        if op_name(node) not in _LAYOUT_OPS:
             break
     readers = map(op_name, facts.readers(product.outputs[0]))
     return op_name(node) in DEQUANTIZERS or any(name in QUANTIZERS for name in readers)
@@ -162,31 +166,31 @@ def _read(facts: Facts, value: ir.Value, product_transposes: bool) -> Dequantize
     _require_types(facts, node, codes, scaling)
     if len(codes.shape) != 2 or not codes.size:
         raise Refused(Code.SHAPE, f"the weight '{codes.source.name}' is not a matrix")
-    depth_axis = int(transposed != product_transposes)
-    depth, width = codes.shape[depth_axis], codes.shape[1 - depth_axis]
+    K_axis = int(transposed != product_transposes)
+    K, N = codes.shape[K_axis], codes.shape[1 - K_axis]
     block_size = node.attributes.get_int("block_size", 0)
     axis = node.attributes.get_int("axis", 1)
     shapes: list[tuple[int, ...]]
     if block_size > 0:
-        blocks = -(-depth // block_size)
-        fits = axis in (depth_axis, depth_axis - 2)
-        shapes = [(width, blocks) if depth_axis else (blocks, width)]
+        blocks = -(-K // block_size)
+        fits = axis in (K_axis, K_axis - 2)
+        shapes = [(N, blocks) if K_axis else (blocks, N)]
     else:
-        fits = axis in (1 - depth_axis, -1 - depth_axis) or scaling[0].size == 1
-        shapes = [(), (1,), (width,)]
+        fits = axis in (1 - K_axis, -1 - K_axis) or scaling[0].size == 1
+        shapes = [(), (1,), (N,)]
     if not fits:
         raise Refused(Code.FORMAT, "one of its scales spans several columns")
     if block_size < 0 or any(w.shape not in shapes or w.size != scaling[0].size for w in scaling):
         raise Refused(Code.MALFORMED, f"the tensors of '{node.name}' do not fit together")
-    if block_size >= depth and block_size not in BLOCK_SIZES:
+    if block_size >= K and block_size not in BLOCK_SIZES:
         block_size = 0
     if block_size:
         require_block_size(block_size)
-    if depth_axis:
+    if K_axis:
         codes, *scaling = (weight.transpose() for weight in (codes, *scaling))
     zero_points = scaling[1] if len(scaling) > 1 else None
     bits = codes.dtype.bitwidth
-    return Dequantized(depth, width, range(width), codes, scaling[0], zero_points, bits, block_size)
+    return Dequantized(K, N, range(N), codes, scaling[0], zero_points, bits, block_size)
 
 
 def _require_types(facts: Facts, node: ir.Node, codes: Weight, scaling: Sequence[Weight]) -> None:

@@ -1,7 +1,7 @@
-"""Float weights rounded to 16-bit integers, with a scale for each 128 of a column.
+"""Float weights rounded to 16-bit integers, with a scale for each 128 weights of a column.
 
-The scale keeps their Euclidean norm within 46,300, as the kernel does for each 128 of a row. By
-Cauchy-Schwarz no sum of their products can then leave int32.
+The scale keeps the Euclidean norm of those 128 integers within 46,300. The kernel does the same for
+each 128 values of a row, so by Cauchy-Schwarz no sum of their products can overflow int32.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ from glufuse.weights.matrix import Matrix
 from glufuse.weights.stored import Weight
 
 _MAX_NORM, _MAX_CODE = 46300, 32767
-# Between these the kernel's products of scales neither underflow nor overflow.
+# With scales in this range, the kernel's products of scales neither underflow nor overflow.
 _MIN_SCALE, _MAX_SCALE = 2.0**-100, 2.0**90
-# With a code's 15 bits, a weight is then exact in float32.
+# A scale of this many significant bits times a 15-bit code is exact in float32.
 _SCALE_BITS = 9
-# A weight below this many steps has lost most of its bits.
+# A weight smaller than this many quantization steps has lost most of its bits.
 _FEW_STEPS = 8
 _SAMPLES = 1 << 14
 
@@ -73,7 +73,7 @@ class Int16(Matrix):
     @functools.cached_property
     @np.errstate(all="ignore")
     def _scales(self) -> Array:
-        """[chunk, column]"""
+        """The scales as [chunk, column]."""
         steps = []
         for chunk in self._chunks():
             norms = np.sqrt(np.einsum("kn,kn->n", chunk, chunk, dtype=np.float64))
@@ -89,7 +89,8 @@ class Int16(Matrix):
         if not (self._scales <= _MAX_SCALE).all():
             return f"the weight '{name}' holds a value that is huge or not finite"
         typical = self._typical_size()
-        # Elsewhere the bits that are lost are far below the matrix's other weights.
+        # Only chunks with a coarse scale need a closer look. In the others, the rounding error is
+        # far below the matrix's typical weight.
         coarse = _FEW_STEPS * self._scales > typical
         if not coarse.any():
             return None
@@ -131,7 +132,7 @@ class Int16(Matrix):
 def _rounded_weights(op: Body, parts: Sequence[ir.Value], index: int) -> ir.Value:
     shape, zero = op.parameter(f"shape_{index}"), op.integers([0, 0])
     codes = op.Slice(op.Flatten(op.Transpose(parts[0], perm=[1, 3, 0, 2]), axis=2), zero, shape)
-    # There are no more chunks than rows, so this drops only columns.
+    # There are at most K chunks, so slicing to [K, N] drops only the padding columns.
     scales = op.Slice(op.Flatten(op.Transpose(parts[1], perm=[1, 0, 2]), axis=1), zero, shape)
     rows = op.Range(op.integers(0), op.Gather(shape, op.integers(0)), op.integers(1))
     return op.Mul(op.widen(codes), op.Gather(scales, op.Div(rows, op.integers(CHUNK))))

@@ -5,7 +5,9 @@ from __future__ import annotations
 PANEL = 32  # columns of weights that are stored together
 K_STEP = 8  # a matrix's rows are padded to a multiple of this
 MAX_SIDE = 1 << 24  # the largest K or N that a kernel accepts
-GROUP = 32  # values of a row that share a scale in 8 bits, unless the weights' blocks are smaller
+# This many values of a row share a scale when it is quantized to 8 bits, unless the weights' blocks
+# are smaller.
+GROUP = 32
 CHUNK = 128  # values along K that are multiplied at a time
 
 

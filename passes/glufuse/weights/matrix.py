@@ -1,4 +1,4 @@
-"""What every format of weights can do. docs/ops.md has the layouts."""
+"""The interface that every weight format implements. docs/ops.md has the packed layouts."""
 
 from __future__ import annotations
 
@@ -35,18 +35,19 @@ class Lookup(NamedTuple):
 
 @dataclass(frozen=True)
 class Matrix(ABC):
-    """Some columns of a stored [depth, width] matrix. Equal ones are packed once."""
+    """Some or all columns of a stored [K, stored_N] matrix. Equal matrices are packed once."""
 
     # The value of a fused node's attribute `format`, unless `format_name` is overridden.
     FORMAT: ClassVar[str]
     # The ops that multiply by a matrix in this format, and those that read its columns.
     PRODUCTS: ClassVar[tuple[str, ...]]
     LOOKUPS: ClassVar[tuple[str, ...]] = ()
-    # Whether `--weights` applies.
+    # Whether the option `--weights` may round it to a 16-bit float type.
     MAY_ROUND: ClassVar[bool] = False
-    # Whether its products give up bits that the original's keep.
+    # Whether its products are less precise than the original model's.
     IS_APPROXIMATE: ClassVar[bool] = False
-    # The time of our product over ONNX Runtime's in float32, for many rows and cached weights.
+    # The time of our product divided by that of ONNX Runtime's float32 one, for many rows and
+    # weights that are in the cache.
     COST: ClassVar[float]
 
     K: int
@@ -59,45 +60,51 @@ class Matrix(ABC):
 
     @classmethod
     def read_product(cls, facts: Facts, node: ir.Node) -> Product | None:
-        """None if the node is no product of rows and a matrix; a refusal if we cannot take it."""
+        """Reads a node that multiplies rows by a matrix in this format, or returns None.
+
+        Raises Refused for such a product that cannot be fused.
+        """
         return None
 
     @classmethod
     def read_lookup(cls, facts: Facts, node: ir.Node) -> Lookup | None:
-        """Likewise."""
+        """Reads a node that gathers from a table in this format, or returns None.
+
+        Raises Refused for such a lookup that cannot be fused.
+        """
         return None
 
     @property
     def original(self) -> Matrix:
-        """As the model has it."""
+        """The matrix in the format of the input model, before any conversion to int16."""
         return self
 
     @property
     @abstractmethod
     def stored(self) -> Sequence[Weight]:
-        """The tensors that must not be held twice."""
+        """The model's tensors that packing replaces, and that must not stay beside their copies."""
 
     @property
     @abstractmethod
     def floats(self) -> Weight | None:
-        """The tensor that may be stored in 16 bits."""
+        """The float tensor (weights or scales) that may be stored in 16 bits, if there is one."""
 
     @property
     def format_name(self) -> str:
         return self.FORMAT
 
     def attributes(self, index: int) -> Mapping[str, int | Array]:
-        """For a node that has it as matrix number `index`."""
+        """Returns the format's attributes for a fused node whose matrix number `index` this is."""
         return {}
 
     @property
     def arithmetic(self) -> Mapping[str, int]:
-        """For the check: how its products round, where their own nodes do not say."""
+        """Tells the float64 check of rounding that the original nodes do not state."""
         return {}
 
     @property
     def row_group(self) -> int | None:
-        """If rows are rounded to 8 bits for it, how many values share a scale."""
+        """How many values of an input row share an 8-bit scale, or None if rows are not 8-bit."""
         return None
 
     @property
@@ -107,7 +114,7 @@ class Matrix(ABC):
 
     @property
     def format(self) -> object:
-        """Equal for matrices that can share a node."""
+        """A key that is equal for matrices that can share a fused node."""
         return self.format_name
 
     def repeats(self, other: Matrix) -> bool:
@@ -119,24 +126,24 @@ class Matrix(ABC):
 
     @abstractmethod
     def pack(self, dtype: ir.DataType) -> dict[str, ir.TensorProtocol]:
-        """A node's inputs, by role and in order. `dtype` is for `floats`."""
+        """Returns the packed tensors by input role, in order. `floats` is stored as `dtype`."""
 
     @abstractmethod
     def multiply(self, op: Body, x: ir.Value, parts: Sequence[ir.Value], index: int) -> ir.Value:
-        """Record the product with a node's matrix number `index`, from its packed `parts`."""
+        """Records x @ matrix in a function body, from the packed `parts` of matrix `index`."""
 
     def look_up(self, op: Body, indices: ir.Value, parts: Sequence[ir.Value]) -> ir.Value:
-        """Record the reading of columns, if it has `LOOKUPS`."""
+        """Records a gather of columns in a function body. Formats with `LOOKUPS` implement it."""
         raise NotImplementedError
 
     def _panels(
-        self, read: Callable[[], Array], dtype: ir.DataType, depth: Sequence[int], *element: int
+        self, read: Callable[[], Array], dtype: ir.DataType, K_dims: Sequence[int], *element: int
     ) -> ir.TensorProtocol:
-        """[depth, column, *element] as [panel, *depth, column, *element], padded with zeros.
+        """Packs [k, column, *element] as [panel, *K_dims, column, *element], padded with zeros.
 
-        It is packed anew whenever it is read, so that memory holds one matrix at a time.
+        The tensor is packed anew whenever it is read, so that memory holds one matrix at a time.
         """
-        shape = [-(-self.N // PANEL), *depth, PANEL, *element]
+        shape = [-(-self.N // PANEL), *K_dims, PANEL, *element]
         chosen = slice(self.columns.start, self.columns.stop, self.columns.step)
 
         def build() -> ir.TensorProtocol:
@@ -150,5 +157,5 @@ class Matrix(ABC):
 
 
 def by_column(op: Body, panels: ir.Value) -> ir.Value:
-    """Undo `_panels` for a node's tensor, as [column, the rest], but for the padding."""
+    """Records the inverse of `_panels`. The result is [column, the rest], and is still padded."""
     return op.Flatten(op.Transpose(panels, perm=[0, 2, 1]), axis=2)

@@ -41,7 +41,8 @@ class NBits(Codes):
             raise Refused(Code.TYPE, "its quantized projections compute in bfloat16")
         sizes = attributes.get_int("K", 0), attributes.get_int("N", 0)
         matrix = _read(facts, node, [codes, scales, optional(node, 3)], *sizes, 0)
-        if matrix.has_float_zero_points:  # with which ONNX Runtime never rounds the rows
+        # With float zero points, ONNX Runtime never quantizes the rows to 8 bits.
+        if matrix.has_float_zero_points:
             level = 0
         return Product(dataclasses.replace(matrix, accuracy_level=level), bias=optional(node, 5))
 
@@ -56,11 +57,11 @@ class NBits(Codes):
             or not attributes.get_int("quantize_axis", 1) % 2
         ):
             return None
-        depth, width = 8 * (sizes[1] or 0) // _bits(node), sizes[0] or 0
-        matrix = _read(facts, node, [codes, scales, optional(node, 3)], depth, width, 128)
+        K, N = 8 * (sizes[1] or 0) // _bits(node), sizes[0] or 0
+        matrix = _read(facts, node, [codes, scales, optional(node, 3)], K, N, 128)
         # Versions of ONNX Runtime differ on where an odd number of zero points ends.
         whole_bytes = matrix.block_size * (8 // matrix.bits if matrix.zero_points else 1)
-        if depth % whole_bytes or matrix.has_float_zero_points:
+        if K % whole_bytes or matrix.has_float_zero_points:
             return None
         return Lookup(matrix, indices)
 
@@ -74,22 +75,24 @@ class NBits(Codes):
 
     @property
     def format_name(self) -> str:
-        return "QF" if self.has_float_zero_points else "QZ" if self.zero_points else "Q"
+        if self.has_float_zero_points:
+            return "QF"
+        return "QZ" if self.zero_points else "Q"
 
-    def _by_depth(self, weight: Weight) -> Array:
-        """MatMulNBits keeps each column's weights, scales and zero points together."""
+    def _columns_last(self, weight: Weight) -> Array:
+        """Returns a tensor as [the rest, column]. MatMulNBits stores each column contiguously."""
         return weight.read().reshape(self.stored_N, -1).T
 
     def _code_bytes(self) -> Array:
-        return self._by_depth(self.codes).T
+        return self._columns_last(self.codes).T
 
     def _block_scales(self) -> Array:
-        return self._by_depth(self.scales)
+        return self._columns_last(self.scales)
 
     def _zero_point_part(self) -> ir.TensorProtocol | None:
         if self.zero_points is None:
             return None
-        read = partial(self._by_depth, self.zero_points)
+        read = partial(self._columns_last, self.zero_points)
         if self.has_float_zero_points:
             return self._panels(read, ops.FLOAT32, [self.blocks])
         return self._panels(read, BYTE, [self.zero_point_bytes])
@@ -113,7 +116,8 @@ class NBits(Codes):
         )
 
     def look_up(self, op: Body, indices: ir.Value, parts: Sequence[ir.Value]) -> ir.Value:
-        # This op wants static shapes, so the bounds are constants. No row is longer than the depth.
+        # GatherBlockQuantized needs static shapes, so the Slice's bounds are constants. No row of
+        # these tensors is longer than K, so the Slice drops only the padding columns.
         bounds = op.integers([0, 0]), op.parameter("shape_0"), op.integers([1, 0])
         codes, *rest = _unpack(op, parts, *bounds)
         return op.GatherBlockQuantized(
@@ -126,7 +130,10 @@ def _references(index: int) -> dict[str, Any]:
 
 
 def _unpack(op: Body, parts: Sequence[ir.Value], *bounds: ir.Value) -> list[ir.Value]:
-    """`bounds` are those of a Slice that drops the padding's columns, if there are any."""
+    """Records the unpacking of `parts` into MatMulNBits's layout.
+
+    `bounds` are the inputs of a Slice that drops the padding columns, if there are any.
+    """
     unpacked = by_columns(op, parts)
     if bounds:
         unpacked = [op.Slice(padded, *bounds) for padded in unpacked]
@@ -147,8 +154,8 @@ def _read(
     facts: Facts,
     node: ir.Node,
     tensors: Sequence[ir.Value | None],
-    depth: int,
-    width: int,
+    K: int,
+    N: int,
     default_block_size: int,
 ) -> NBits:
     bits, block_size = _bits(node), node.attributes.get_int("block_size", default_block_size)
@@ -157,19 +164,21 @@ def _read(
     are_floats = any(weight.dtype != BYTE for weight in weights[2:])
     if are_floats and (bits != 4 or weights[2].dtype != weights[1].dtype):
         raise Refused(Code.FORMAT, "its zero points are of a type that ONNX Runtime does not take")
-    blocks = -(-depth // block_size)
+    blocks = -(-K // block_size)
     counts = [
         blocks * block_size * bits // 8,
         blocks,
         blocks if are_floats else -(-blocks * bits // 8),
     ]
     for index, (weight, count) in enumerate(zip(weights, counts, strict=False)):
-        if min(depth, width) < 1 or weight.size != width * count:
+        if min(K, N) < 1 or weight.size != N * count:
             raise Refused(
                 Code.MALFORMED,
                 f"the tensors of {node.op_type} '{node.name}' do not have the sizes it states",
             )
-        if not weight.transposed:  # then its shape means nothing, and its readers differ in it
-            weights[index] = dataclasses.replace(weight, stored_shape=(width, count))
+        # The shape of an untransposed tensor carries no meaning, and its readers may disagree on
+        # it, so it is given one standard shape.
+        if not weight.transposed:
+            weights[index] = dataclasses.replace(weight, stored_shape=(N, count))
     zero_points = weights[2] if len(weights) > 2 else None
-    return NBits(depth, width, range(width), weights[0], weights[1], zero_points, bits, block_size)
+    return NBits(K, N, range(N), weights[0], weights[1], zero_points, bits, block_size)

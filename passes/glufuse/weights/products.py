@@ -1,4 +1,4 @@
-"""The standard ops that multiply rows by a float matrix, wherever that comes from."""
+"""Reads the ops that multiply rows by a float matrix, be that stored or dequantized."""
 
 from __future__ import annotations
 
@@ -13,12 +13,15 @@ from glufuse.graph.refusals import Code, Refused
 from glufuse.weights.matrix import Matrix, Product
 
 FLOAT_PRODUCTS = ("MatMul", "Gemm", "com.microsoft.FusedMatMul", "Einsum")
-# Takes the product's second input, and whether the product transposes it.
+# Reads the matrix, given the product's second input and whether the product transposes it.
 Reader = Callable[[Facts, ir.Value, bool], Matrix]
 
 
 def read_float_product(facts: Facts, node: ir.Node, read: Reader) -> Product | None:
-    """MatMul, Gemm and FusedMatMul each have a subset of these attributes and inputs."""
+    """Reads a MatMul, Gemm, FusedMatMul or Einsum.
+
+    The first three share one reader, as each has a subset of the same attributes and inputs.
+    """
     if node.op_type == "Einsum":
         return _read_einsum(facts, node, read)
     attributes, subject = node.attributes, f"{node.op_type} '{node.name}'"
@@ -36,13 +39,13 @@ def read_float_product(facts: Facts, node: ir.Node, read: Reader) -> Product | N
 
 def _read_einsum(facts: Facts, node: ir.Node, read: Reader) -> Product | None:
     equation = node.attributes.get_string("equation", "").replace(" ", "")
-    form = re.fullmatch(r"((?:\.\.\.)?\w*)(\w),(\w)(\w)->\1(\w)", equation)
-    if form is None or not (sizes := facts.shape(operands(node, 1)[0])):
+    parsed = re.fullmatch(r"((?:\.\.\.)?\w*)(\w),(\w)(\w)->\1(\w)", equation)
+    if parsed is None or not (sizes := facts.shape(operands(node, 1)[0])):
         return None
-    rows, depth, first, second, width = form.groups()
-    letters = rows.replace(".", "") + depth + width
-    if len(set(letters)) != len(letters) or {first, second} != {depth, width}:
+    row_labels, k_label, first, second, n_label = parsed.groups()
+    labels = row_labels.replace(".", "") + k_label + n_label
+    if len(set(labels)) != len(labels) or {first, second} != {k_label, n_label}:
         return None
-    matrix = read(facts, operands(node, 2)[1], first == width)
+    matrix = read(facts, operands(node, 2)[1], first == n_label)
     # Unlike MatMul, Einsum broadcasts the dimension that it sums over.
     return Product(matrix) if sizes[-1] == matrix.K else None

@@ -1,4 +1,4 @@
-"""The weights that `restore` unpacks. One that several nodes shared is shared again."""
+"""Stores the weights that `restore` unpacks, so that nodes which shared one share it again."""
 
 from __future__ import annotations
 
@@ -15,36 +15,40 @@ from glufuse.weights.dequantized import FIRST_OPSET_WITH_BLOCKS
 
 # Computes a constant anew on each call, so that memory holds one weight at a time.
 Recipe = Callable[[], Array]
-_SMALL = 1024
+_MAX_EAGER_SIZE = 1024
 
 
 class RestoredWeights:
     def __init__(self, model: ir.Model, packed: Container[ir.Value]) -> None:
-        """Nothing is derived from `packed`, though one panel may have its matrix's bytes."""
+        """`packed` are the packed tensors, which no restored weight may reuse.
+
+        They must be named, because a tensor of one panel can have the same bytes as its matrix.
+        """
         self._graph, self._names = model.graph, Names(model)
-        self._by_sum: dict[object, list[tuple[ir.Value, Recipe]]] = defaultdict(list)
+        self._by_checksum: dict[object, list[tuple[ir.Value, Recipe]]] = defaultdict(list)
         self._unread: dict[object, list[tuple[ir.Value, Recipe]]] = defaultdict(list)
         for value in model.graph.initializers.values():
             if value not in packed and (tensor := stored_tensor(value)) is not None:
                 self._unread[tensor.dtype, tensor.size].append((value, tensor.numpy))
 
     def add(self, name: str, array: Array, recipe: Recipe) -> ir.Value:
+        """Returns a value that holds `array`, from an existing initializer if possible."""
         for value, read in self._unread.pop((ir.DataType.from_numpy(array.dtype), array.size), ()):
-            self._by_sum[_checksum(read())].append((value, read))
-        similar = self._by_sum[_checksum(array)]
+            self._by_checksum[_checksum(read())].append((value, read))
+        similar = self._by_checksum[_checksum(array)]
         for value, read in similar:
             if (found := self._derive(name, array, value, read())) is not None:
                 return found
         name = self._names.fresh(name)
         value = ir.Value(name=name, const_value=_tensor(name, array, recipe))
         self._graph.register_initializer(value)
-        similar.append((value, recipe if array.size > _SMALL else lambda: array))
+        similar.append((value, recipe if array.size > _MAX_EAGER_SIZE else lambda: array))
         return value
 
     def _derive(self, name: str, wanted: Array, value: ir.Value, stored: Array) -> ir.Value | None:
         if _is_same(stored, wanted):
             return value
-        if ir.DataType.from_numpy(stored.dtype).bitwidth < 8:  # which few ops take
+        if ir.DataType.from_numpy(stored.dtype).bitwidth < 8:  # few ops accept 4-bit types
             return None
         if stored.ndim == 2 and _is_same(stored.T, wanted):
             node = ir.node("Transpose", [value])
@@ -59,7 +63,10 @@ class RestoredWeights:
 
 
 def narrow_codes(dequantizer: ir.Node, recipes: dict[ir.Value, Recipe], opset: int) -> None:
-    """A body has each code in a byte. Store them in 4 bits if they fit, and signed if symmetric."""
+    """Stores a DequantizeLinear's codes in 4 bits if they fit, and as signed if symmetric.
+
+    A function body gives it one unsigned byte for each code.
+    """
     codes, _, zero_points = dequantizer.inputs
     if codes not in recipes or zero_points not in recipes:
         return
@@ -80,7 +87,7 @@ def _bits(array: Array) -> Array:
 
 
 def _checksum(array: Array) -> object:
-    """The same in any order of the elements."""
+    """Returns a key that does not depend on the order of the elements."""
     return array.dtype, array.size, int(_bits(array).sum(dtype=np.uint64))
 
 
@@ -89,7 +96,7 @@ def _is_same(a: Array, b: Array) -> bool:
 
 
 def _tensor(name: str, array: Array, recipe: Recipe) -> ir.TensorProtocol:
-    if array.size <= _SMALL or not array.any():
+    if array.size <= _MAX_EAGER_SIZE or not array.any():
         return ir.tensor(array, name=name)
     dtype = ir.DataType.from_numpy(array.dtype)
     return ir.LazyTensor(lambda: ir.Tensor(recipe()), dtype, ir.Shape(array.shape), name=name)

@@ -1,4 +1,4 @@
-"""Which stored tensors would be held twice if some nodes had packed copies of them."""
+"""Finds the stored tensors that a model would hold twice if some nodes had packed copies."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from glufuse.weights.stored import WEIGHT_STEPS
 
 
 def held_twice(facts: Facts, matrices: Iterable[Matrix], inside: set[ir.Node]) -> set[ir.Value]:
-    """The tensors that a node outside `inside` would keep, or that would be packed in two ways."""
+    """Returns the tensors that a node not in `inside` reads, or that would be packed twice."""
     packings: dict[ir.Value, set[Matrix]] = defaultdict(set)
     for matrix in matrices:
         for weight in matrix.stored:

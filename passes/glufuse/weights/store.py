@@ -20,9 +20,9 @@ from glufuse.weights.stored import Weight, narrowest_type, why_not_roundable
 @dataclass(frozen=True)
 class Packed:
     parts: Mapping[str, ir.TensorProtocol]
-    dtype: ir.DataType  # of its floats
+    dtype: ir.DataType  # the type in which `Matrix.floats` is stored
     is_rounded: bool = False
-    why_unrounded: str | None = None  # if that was asked for
+    why_unrounded: str | None = None  # why rounding was not possible, if it was requested
 
 
 class Store:
@@ -31,7 +31,8 @@ class Store:
         self._vectors: dict[object, ir.TensorProtocol] = {}
         self.narrowest_type = functools.cache(functools.partial(narrowest_type, opset=opset))
         self.matrix = functools.cache(self._pack)
-        self.int16 = functools.cache(Int16.of)  # so that each measures its weights once
+        # The cache makes sure that each matrix's scales are computed only once.
+        self.int16 = functools.cache(Int16.of)
         self.copy = functools.cache(self._copy)
         self.table = functools.cache(self._narrow)
 

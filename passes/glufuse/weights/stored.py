@@ -19,19 +19,20 @@ from glufuse.graph.shapes.constants import stored_tensor
 from glufuse.graph.shapes.known import Array
 from glufuse.weights.layout import PANEL, round_up
 
-# What may lie between a stored tensor and its reader.
+# These ops may lie between a stored tensor and the node that reads it as a weight.
 WEIGHT_STEPS = (*CASTS, "Reshape", "Transpose")
 _MAX_STEPS = 16
 # Scanning in pieces keeps the temporaries in the cache, and stops at the first inexact piece.
-_PIECE = 1 << 16
-# A strip has about this many weights, and enough columns that a row's are worth a read.
+_PIECE_SIZE = 1 << 16
+# A strip is a range of columns with about this many weights. It has enough columns that each row's
+# part is worth a separate read from the file.
 _STRIP_WEIGHTS, _MIN_STRIP_COLUMNS = 1 << 21, 4096
 _FIRST_BFLOAT16_OPSET = 13
 
 
 @dataclass(frozen=True)
 class Weight:
-    """The tensor is cast, then given the shape `stored_shape`, then perhaps transposed."""
+    """A stored tensor that is cast, then reshaped to `stored_shape`, then perhaps transposed."""
 
     source: ir.Value
     tensor: ir.TensorProtocol = field(compare=False)
@@ -62,30 +63,31 @@ class Weight:
         return array.T if self.transposed else array
 
     def strips(self) -> list[Weight]:
-        """Its columns from left to right, in whole panels if its file lets them be read apart.
+        """Splits the matrix from left to right into strips of whole panels.
 
-        Strips of one width compare equal, so they are no keys.
+        It stays in one piece unless its file lets columns be read separately. Strips of equal width
+        compare equal, so they must not be used as keys.
         """
         if not has_strips(self.tensor) or self.stored_shape != tuple(self.tensor.shape.numpy()):
             return [self]
-        depth, width = self.shape
-        step = round_up(max(_STRIP_WEIGHTS // max(depth, 1), _MIN_STRIP_COLUMNS), PANEL)
-        if width <= step:
+        K, N = self.shape
+        step = round_up(max(_STRIP_WEIGHTS // max(K, 1), _MIN_STRIP_COLUMNS), PANEL)
+        if step >= N:
             return [self]
         strips = []
-        for start in range(0, width, step):
-            tensor = strip_of(self.tensor, 0 if self.transposed else 1, range(width)[start:][:step])
+        for start in range(0, N, step):
+            tensor = strip_of(self.tensor, 0 if self.transposed else 1, range(N)[start:][:step])
             strips.append(
                 dataclasses.replace(self, tensor=tensor, stored_shape=tuple(tensor.shape.numpy()))
             )
         return strips
 
     def pieces(self) -> Iterator[Array]:
-        """In any order."""
+        """Yields all the values as small flat arrays, in no particular order."""
         for strip in self.strips():
             flat = strip.read().ravel("K")
-            for start in range(0, flat.size, _PIECE):
-                yield flat[start : start + _PIECE]
+            for start in range(0, flat.size, _PIECE_SIZE):
+                yield flat[start : start + _PIECE_SIZE]
 
 
 def read_weight(facts: Facts, value: ir.Value, role: str = "weight") -> Weight:
@@ -130,7 +132,7 @@ def narrow_types(opset: int) -> list[ir.DataType]:
 
 
 def narrowest_type(weight: Weight, opset: int) -> ir.DataType:
-    """A 16-bit type that holds every value, or else float32."""
+    """Returns a 16-bit type that holds every value exactly, or else float32."""
     candidates = narrow_types(opset)
     if weight.dtype in candidates:
         return weight.dtype

@@ -1,4 +1,4 @@
-"""Each gate as ONNX text, and in float64."""
+"""Each activation and GLU, as ONNX text and as a float64 function."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 from support import models
 
 ALPHA = 1.702
-# From `a` and `b` to `h`.
+# Each text computes `h` from the gate `a` and the value `b`.
 SPELLINGS = {
     "SwiGLU": "s = Sigmoid(a) t = Mul(a, s) h = Mul(t, b)",
     "ReGLU": "t = Relu(a) h = Mul(t, b)",
@@ -68,7 +68,8 @@ def layouts(half):
     return [(0, 1, half), (half, 1, 0), (0, 2, 1), (1, 2, 0)]
 
 
-# Each activation of one tensor, by its name in the table: from `a` to `t`, and in float64.
+# The ungated activations, by their names in the table. Each has a text that computes `t` from `a`,
+# and a float64 function.
 ALONE = {
     "Swish": ("s = Sigmoid(a) t = Mul(a, s)", lambda a: exact("SwiGLU", a, 1)),
     "ReLU": ("t = Relu(a)", lambda a: np.maximum(a, 0)),

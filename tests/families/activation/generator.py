@@ -1,4 +1,4 @@
-"""Stages of activations and GLUs."""
+"""The stages with activations and GLUs for the random graph generator."""
 
 import math
 
@@ -75,7 +75,7 @@ def glu(scope, x):
         other = scope.constant(plan.random.standard_normal(plan.width).astype(scope.dtype))
     else:
         other = x if form == "same" else scope.op("Tanh", scope.op("Neg", x))
-    if form in ("row", "column"):  # of a size that only shows at run time
+    if form in ("row", "column"):  # the size of 1 is known only at run time
         one = scope.op("Div", *[scope.op("Add", scope.rows(x), scope.integers(1))] * 2)
         other = scope.op(
             "Slice", other, scope.integers(0), one, scope.integers(int(form == "column"))
@@ -84,7 +84,7 @@ def glu(scope, x):
 
 
 def halves(scope, whole, half):
-    """Gate and value from the last axis."""
+    """Splits the last axis into gate and value in a random way, which may be a near miss."""
     plan = scope.plan
     axis, form = (
         plan.pick(1, -1),
@@ -120,13 +120,13 @@ def packed(scope, x):
 
 
 def packed_rows(scope, x):
-    """At most 8 rows are halved: it is tempting to take them for 8."""
+    """Halves an axis of at most 8 rows, which a matcher could mistake for exactly 8."""
     whole = scope.slice(scope.op("Concat", x, scope.op("Tanh", x), axis=0), 0, 8, 0)
     return gated(scope, *scope.halve(whole, 0))
 
 
 def packed_rank_by_input(scope, x):
-    """Axis 1 is the last only if Squeeze drops a batch of one."""
+    """Halves axis 1, which is the last axis only if Squeeze drops a batch of one."""
     wide = scope.op("Concat", x, scope.op("Tanh", x), axis=1)
     cube = scope.op("Tile", scope.with_axes("Unsqueeze", wide, [1]), scope.integers(1, 2, 1))
     return scope.as_rows(gated(scope, *scope.halve(scope.op("Squeeze", cube), 1)))
@@ -142,7 +142,10 @@ def alpha_from_shape(scope, x):
 
 
 def converted_for_each_reader(scope, x):
-    """The integers come from the caller, since quantizing would magnify any rounding."""
+    """Builds a Swish whose two reads of x each have a DequantizeLinear of their own.
+
+    The integers come from the caller, since quantizing would magnify any rounding.
+    """
     if not scope.is_main:
         return x
     scale, zero = scope.constant(np.float32(1e-4)), scope.constant(np.int32(0))
@@ -153,7 +156,7 @@ def converted_for_each_reader(scope, x):
 
 
 def stale(scope, x):
-    """A shape that was left over from a batch of one, and slices that would cover only that."""
+    """Declares a stale shape from a batch of one, with slices that cover only that one row."""
     width = scope.plan.width
     scope.plan.has_stale_sizes = True
     whole = scope.op("Tanh", scope.op("Concat", x, x, axis=1))
@@ -164,7 +167,7 @@ def stale(scope, x):
 
 
 def lone(scope, x):
-    """Any activation of one tensor, also one that has no GLU."""
+    """Applies any ungated activation, including those that have no GLU."""
     plan = scope.plan
     if scope.dtype == "float64" or plan.chance(0.7):
         return product(scope, *plan.pick(swish_factors, relu_factors, gelu_factors)(scope, x))

@@ -31,7 +31,7 @@ def rounded(array, dtype):
 
 
 def assert_same_bits(actual, expected):
-    """But for the payloads of NaNs."""
+    """Asserts that two arrays have the same bits, except for the payloads of NaNs."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     nan = np.isnan(rounded(expected, np.float32))
     np.testing.assert_array_equal(np.isnan(rounded(actual, np.float32)), nan)
@@ -114,7 +114,8 @@ def test_any_workspace_and_thread_count_give_the_same_bits_within_the_scratch(ke
         model = glu(name, dtype, budget)
         stated = models.attributes(models.fused_nodes(model)[0])
         result = kernel.run(model, gate, value, threads=threads)
-        # Gate and value of one tile, as float32: the kernel steps by the node's own tile.
+        # The scratch holds one tile of gate and value as float32, which shows that the kernel steps
+        # by the node's own tile.
         assert result.largest_block == 8 * min(stated["tile"], gate.size)
         assert result.largest_block <= stated["workspace_bytes"] <= budget
         assert result.peak_scratch <= threads * stated["workspace_bytes"]

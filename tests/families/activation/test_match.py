@@ -199,7 +199,8 @@ def test_one_body_serves_mixed_alphas_and_axes_at_every_opset(opset, dtype):
     model = models.fuse(original)[0]
     assert [op for op in models.op_types(model) if op != "Cast"] == ["PackedSwiGLU"] * 2
     assert len(model.functions) == 1
-    # Up to 1.21, ONNX Runtime gives one name to what it makes of two unnamed pairs of Slices.
+    # Up to 1.21, ONNX Runtime gives the same name to the nodes that it makes from two unnamed pairs
+    # of Slices.
     for node in original.graph.node:
         node.name = node.output[0]
     models.assert_same_results(original, model, tolerance=models.TOLERANCE[dtype])

@@ -9,7 +9,7 @@ from support import models
 
 
 def in_bytes(numbers, bits):
-    """Each row as MatMulNBits packs it."""
+    """Packs each row into bytes, as MatMulNBits does."""
     numbers = numbers.astype(np.uint8)
     if bits == 8:
         return numbers
@@ -19,17 +19,17 @@ def in_bytes(numbers, bits):
 
 @dataclass(kw_only=True)
 class Weights:
-    """Projections in one format. A subclass sets `signature` and `body`."""
+    """Builds projections in one weight format. A subclass sets `signature` and `body`."""
 
     dtype: str = "float32"
     exact_in: tuple = ()  # the types that hold each projection's weights, or their scales
     biased: bool = False
-    block_size: int | tuple = 0  # of quantized weights; a tuple has one for each projection
+    block_size: int | tuple = 0  # zero for float weights; a tuple has one for each projection
     bits: int | tuple = 4
     zero_points: bool | str = False  # or "float"
     # "signed" or "unsigned" codes behind a DequantizeLinear. A block size of 0 is then per channel.
     dequantized: str = ""
-    transposed: bool = False  # after the DequantizeLinear
+    transposed: bool = False  # whether a Transpose follows the DequantizeLinear
     level: int = 0
     opset: int = 0
     seed: int = 0
@@ -49,28 +49,28 @@ class Weights:
             self.dtype
         )
 
-    def _quantize(self, x, y, product, depth, width, index):
-        """Returns the nodes, and the matrix in float64."""
+    def _quantize(self, x, y, product, K, N, index):
+        """Returns the nodes as ONNX text, and the matrix in float64."""
         bits, block = (
             n[index] if isinstance(n, tuple) else n for n in (self.bits, self.block_size)
         )
-        random, top, size = self._random, 2**bits, block or depth
-        blocks = -(-depth // size)
-        least = -top // 2 if self.dequantized == "signed" else 0
-        codes = least + random.integers(0, top, (width, blocks * size))
-        scales = random.uniform(-6.4, 6.4, (width, blocks)) / top / np.sqrt(depth)
+        random, top, size = self._random, 2**bits, block or K
+        blocks = -(-K // size)
+        min_code = -top // 2 if self.dequantized == "signed" else 0
+        codes = min_code + random.integers(0, top, (N, blocks * size))
+        scales = random.uniform(-6.4, 6.4, (N, blocks)) / top / np.sqrt(K)
         scales = self._rounded(scales, index)
-        zeros = np.full((width, blocks), 0 if self.dequantized else top // 2)
+        zeros = np.full((N, blocks), 0 if self.dequantized else top // 2)
         if self.zero_points == "float":
             zeros = random.uniform(0, top, zeros.shape).astype(self.dtype)
         elif self.zero_points:
-            zeros = least + random.integers(0, top, zeros.shape)
-        centred = codes.reshape(width, blocks, size) - zeros.astype(float)[..., None]
-        matrix = (centred * scales.astype(float)[..., None]).reshape(width, -1)[:, :depth].T
+            zeros = min_code + random.integers(0, top, zeros.shape)
+        centred = codes.reshape(N, blocks, size) - zeros.astype(float)[..., None]
+        matrix = (centred * scales.astype(float)[..., None]).reshape(N, -1)[:, :K].T
 
         if self.dequantized:
-            dtype = getattr(ml_dtypes if bits == 4 else np, f"{'' if least else 'u'}int{bits}")
-            stored = [codes[:, :depth].astype(dtype), scales, zeros.astype(dtype)]
+            dtype = getattr(ml_dtypes if bits == 4 else np, f"{'' if min_code else 'u'}int{bits}")
+            stored = [codes[:, :K].astype(dtype), scales, zeros.astype(dtype)]
             stored = [array if self.transposed else array.T for array in stored]
             stored[1:] = [array if block else array.ravel() for array in stored[1:]]
             axis = int(self.transposed == bool(block))
@@ -79,27 +79,27 @@ class Weights:
             text += f"{y}_turned = Transpose({y}_wide) " * self.transposed
             text += f"{product} = MatMul({x}, {y}_{'turned' if self.transposed else 'wide'}) "
         else:
-            stored = [in_bytes(codes, bits).reshape(width, blocks, -1), scales]
+            stored = [in_bytes(codes, bits).reshape(N, blocks, -1), scales]
             stored.append(zeros if self.zero_points == "float" else in_bytes(zeros, bits))
-            sizes = f"K={depth}, N={width}, bits={bits}, block_size={block}"
+            sizes = f"K={K}, N={N}, bits={bits}, block_size={block}"
             text = f" {product} = com.microsoft.MatMulNBits<{sizes}, accuracy_level={self.level}>"
             text += f"({x}, TENSORS) "
         names = [f"{y}_weight", f"{y}_scales", f"{y}_zeros"][: 2 + bool(self.zero_points)]
         self.constants.update(zip(names, stored, strict=False))
         return text.replace("TENSORS", ", ".join(names)), matrix
 
-    def _project(self, x, y, depth, width, index):
+    def _project(self, x, y, K, N, index):
         random, product = self._random, f"{y}_product" if self.biased else y
         if self.block_size or self.dequantized:
-            text, weight = self._quantize(x, y, product, depth, width, index)
+            text, weight = self._quantize(x, y, product, K, N, index)
         else:
-            weight = self._rounded(random.standard_normal((depth, width)) / np.sqrt(depth), index)
+            weight = self._rounded(random.standard_normal((K, N)) / np.sqrt(K), index)
             self.constants[f"{y}_weight"] = weight
             text = f" {product} = MatMul({x}, {y}_weight) "
         self.matrices[y] = weight
-        bias = np.zeros(width)
+        bias = np.zeros(N)
         if self.biased:
-            bias = self.constants[f"{y}_bias"] = random.standard_normal(width).astype(self.dtype)
+            bias = self.constants[f"{y}_bias"] = random.standard_normal(N).astype(self.dtype)
             text += f"{y} = Add({product}, {y}_bias) "
         self._exact[y] = lambda rows: rows @ weight.astype(float) + bias.astype(float)
         return text

@@ -1,4 +1,4 @@
-"""Stages with weights: Linear, the MLPs and embeddings, or nearly."""
+"""The stages with Linears, MLPs, embeddings and their near misses, for the graph generator."""
 
 import functools
 import math
@@ -10,11 +10,11 @@ from families.reductions.generator import cumsum
 from support.generator.sites import again, doubtful, leaky, product
 
 
-def dense(scope, x, depth, width, biased):
+def dense(scope, x, K, N, biased):
     plan = scope.plan
-    weight = plan.random.standard_normal((depth, width)) / math.sqrt(2 * depth)
+    weight = plan.random.standard_normal((K, N)) / math.sqrt(2 * K)
     weight = weight.astype(plan.pick("float32", "float16", "bfloat16")).astype(scope.dtype)
-    bias = [scope.constant(plan.random.uniform(-1, 1, width).astype(scope.dtype))] if biased else []
+    bias = [scope.constant(plan.random.uniform(-1, 1, N).astype(scope.dtype))] if biased else []
     form = plan.pick("MatMul", "MatMul", "MatMul", "Gemm", "Transpose", "Einsum", "FusedMatMul")
     if form == "Einsum" and plan.opset >= 12 and scope.dtype != "float16":
         return scope.op("Einsum", x, scope.constant(weight.T), equation="...k,nk->...n")
@@ -33,33 +33,33 @@ def dense(scope, x, depth, width, biased):
     return scope.op("Add", result, *bias) if biased else result
 
 
-def nbits(scope, x, depth, width, biased, level, zero_points):
+def nbits(scope, x, K, N, biased, level, zero_points):
     plan, random = scope.plan, scope.plan.random
     bits = 4 if zero_points == "float" else plan.pick(4, 8)
     block_size = plan.pick(16, 32, 32, 256)
-    blocks, reach = -(-depth // block_size), 3.2 / 2**bits / math.sqrt(depth)
-    stored = [random.integers(0, 256, (width, blocks, block_size * bits // 8), np.uint8)]
-    stored += [random.uniform(-reach, reach, width * blocks).astype(scope.dtype)]
+    blocks, max_scale = -(-K // block_size), 3.2 / 2**bits / math.sqrt(K)
+    stored = [random.integers(0, 256, (N, blocks, block_size * bits // 8), np.uint8)]
+    stored += [random.uniform(-max_scale, max_scale, N * blocks).astype(scope.dtype)]
     if zero_points == "float":
-        stored += [random.uniform(0, 15, width * blocks).astype(scope.dtype)]
+        stored += [random.uniform(0, 15, N * blocks).astype(scope.dtype)]
     elif zero_points:
-        stored += [random.integers(0, 256, width * -(-blocks * bits // 8), np.uint8)]
-    sizes = {"K": depth, "N": width, "bits": bits, "block_size": block_size}
+        stored += [random.integers(0, 256, N * -(-blocks * bits // 8), np.uint8)]
+    sizes = {"K": K, "N": N, "bits": bits, "block_size": block_size}
     tensors = map(scope.constant, stored)
     result = scope.op("com.microsoft.MatMulNBits", x, *tensors, **sizes, accuracy_level=level)
     return scope.op("Add", result, scope.number(0.25)) if biased else result
 
 
-def dequantized(scope, x, depth, width, biased, transposed):
+def dequantized(scope, x, K, N, biased, transposed):
     plan, random, has_blocks = scope.plan, scope.plan.random, scope.plan.opset >= 21
     dtype = plan.pick(np.int8, np.uint8, *[ml_dtypes.int4, ml_dtypes.uint4] * has_blocks)
-    least, end = int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max) + 1
+    min_code, end = int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max) + 1
     block_size = plan.pick(0, 16, 32, 24) if has_blocks else 0
-    shape = (-(-depth // block_size), width) if block_size else plan.pick((width,), (width,), ())
-    reach = 2.4 / (end - least) / math.sqrt(depth)
-    stored = [random.integers(least, end, (depth, width)).astype(dtype)]
-    stored += [np.asarray(random.uniform(reach / 4, reach, shape)).astype(scope.dtype)]
-    stored += [np.asarray(random.integers(least, end, shape)).astype(dtype)] * plan.chance()
+    shape = (-(-K // block_size), N) if block_size else plan.pick((N,), (N,), ())
+    max_scale = 2.4 / (end - min_code) / math.sqrt(K)
+    stored = [random.integers(min_code, end, (K, N)).astype(dtype)]
+    stored += [np.asarray(random.uniform(max_scale / 4, max_scale, shape)).astype(scope.dtype)]
+    stored += [np.asarray(random.integers(min_code, end, shape)).astype(dtype)] * plan.chance()
     attributes = {"axis": int(transposed == bool(block_size))}
     attributes |= {"block_size": block_size} if block_size else {}
     tensors = [scope.constant(array.T.copy() if transposed else array) for array in stored]
@@ -72,7 +72,7 @@ def dequantized(scope, x, depth, width, biased, transposed):
 
 
 def projector(scope):
-    """Makes projections of one format, from an input, its width and theirs."""
+    """Returns a function of (x, K, N) that adds a projection, always in the same random format."""
     plan, form = scope.plan, {"biased": scope.plan.chance()}
     if plan.chance(0.65) or scope.dtype == "float64":
         return functools.partial(dense, scope, **form)
@@ -88,7 +88,10 @@ def projector(scope):
 
 
 def normalized(scope, x):
-    """Often not at all. A large epsilon keeps a row near zero from magnifying its rounding."""
+    """Returns x, or at random its RMS normalization.
+
+    A large epsilon keeps a row near zero from magnifying its rounding error.
+    """
     plan = scope.plan
     form = plan.pick("none", "none", "none", "formula", "op", "skip")
     if form == "none" or scope.dtype == "float64":
@@ -110,7 +113,7 @@ def normalized(scope, x):
 
 
 def finished(scope, result, x):
-    """Perhaps scaled, and with a residual that may have one row."""
+    """At random, scales the result and adds a residual, which may have only one row."""
     plan = scope.plan
     if plan.chance(0.2):
         result = scope.op(plan.pick("Mul", "Div"), leaky(scope, result), doubtful(scope, 1.5))
@@ -127,7 +130,7 @@ def linear(scope, x):
 
 
 def siblings(scope, x):
-    """Several projections of one input, with other work between them."""
+    """Adds several projections of one input, with other work between them."""
     plan, rows, project = scope.plan, normalized(scope, x), projector(scope)
     result = scope.op("Tanh", project(rows, plan.width, plan.width))
     for _ in range(plan.pick(1, 2, 3)):
@@ -163,7 +166,7 @@ def mlp(scope, x):
 
 
 def embedding(scope, x):
-    """One entry for each row, and perhaps a head with the same table."""
+    """Looks up one entry for each row, and may add a head with the same table."""
     plan, count = scope.plan, scope.plan.pick(5, 33)
     values = plan.random.standard_normal((count, plan.width)) / math.sqrt(plan.width)
     table = scope.constant(
@@ -182,7 +185,7 @@ def embedding(scope, x):
 
 
 def beyond_float16(scope, x):
-    """Sites whose inputs and results pass 65,504, as ONNX Runtime lets them between nodes."""
+    """Adds sites whose values exceed 65,504, as ONNX Runtime allows between float16 nodes."""
     plan = scope.plan
     if not scope.is_main or scope.dtype != "float16":
         return x

@@ -20,7 +20,7 @@ HAS_EIGHT_BITS = ort.__version__ >= "1.22"
 needs_eight_bits = pytest.mark.skipif(not HAS_EIGHT_BITS, reason="MatMulNBits has only 4 bits")
 
 EPSILON = 1e-5
-# From `x` to `n`.
+# Each text normalizes `x` to give `n`.
 NORMS = {
     "op": "n = SimplifiedLayerNormalization(x, gain) ",
     "formula": "q = Pow(x, two) m = ReduceMean(q, last) e = Add(m, epsilon) root = Sqrt(e)"
@@ -31,12 +31,12 @@ ACTIVATIONS = {name: text for name, (text, _) in gates.ALONE.items()}
 
 @dataclass
 class Layer(Weights):
-    """Projections of one input. A single one may go on to an activation, and to another."""
+    """Projections of one input. With one, an activation and a down projection may follow."""
 
     depth: int = 24
     widths: tuple = (40,)
     activation: str = ""
-    down: int = 0  # the width after the activation
+    down: int = 0  # the N of the down projection, or 0 for none
     norm: str = ""
     scale: float = 1.0
     residual: bool = False
@@ -57,7 +57,9 @@ class Layer(Weights):
             (self.scale != 1, "k", "k = Mul(LAST, factor)"),
             (self.residual, "y", "y = Add(r, LAST)"),
         ]
-        for _, name, text in (step for step in steps if step[0]):
+        for is_present, name, text in steps:
+            if not is_present:
+                continue
             body, self.outputs = f"{body} {text.replace('LAST', self.outputs[0])} ", [name]
         if self.activation == "Clip":
             self.constants |= gates.LIMITS
@@ -88,7 +90,7 @@ class Layer(Weights):
 
 
 def layers(residual=None, sizes=SIZES, **weights):
-    """A strategy for every family. Each keyword is a strategy too."""
+    """Returns a Hypothesis strategy for Linears and ungated MLPs. Each argument is a strategy."""
     shared = {"depth": SIZES, "norm": st.sampled_from(["", *NORMS]), "biased": st.booleans()}
     shared |= {"exact_in": st.sampled_from(STORAGE), **weights}
     one = {"widths": st.tuples(sizes), "residual": st.booleans() if residual is None else residual}
@@ -102,7 +104,11 @@ def layers(residual=None, sizes=SIZES, **weights):
 
 
 def embedding_model(form, count=70, depth=24, *, exact_in="bfloat16", changed=False, **options):
-    """`form` is "alone", or how a head has the table: "transposed", "gemm", "genai" or "copied"."""
+    """Builds an embedding, perhaps with an output head that has the same table.
+
+    `form` is "alone", or says how the head gets the table: "transposed", "gemm", "genai" or
+    "copied".
+    """
     dtype = options.get("dtype", "float32")
     table = np.random.default_rng(0).standard_normal((count, depth)).astype(exact_in).astype(dtype)
     body, constants = {
@@ -119,7 +125,7 @@ def embedding_model(form, count=70, depth=24, *, exact_in="bfloat16", changed=Fa
 
 
 def quantized_embedding(count=70, depth=64, **options):
-    """A quantized head, and the same bytes as a table, as genai's builder ties them."""
+    """Builds a quantized head whose bytes are also an embedding table, as genai's builder does."""
     layer = Layer(depth=depth, widths=(count,), **{"block_size": 32, **options})
     zeros = ", a_zeros" if layer.zero_points else ""
     lookup = "table = Reshape(a_weight, shape) e = com.microsoft.GatherBlockQuantized"

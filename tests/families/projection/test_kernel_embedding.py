@@ -1,4 +1,4 @@
-"""A lookup gives the table's own bits."""
+"""An embedding lookup returns the table's entries bit for bit."""
 
 import numpy as np
 import pytest

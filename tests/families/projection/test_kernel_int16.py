@@ -20,7 +20,7 @@ def fused(weights, **options):
 
 
 def row_errors(actual, exact):
-    """Relative RMS errors."""
+    """Returns the relative RMS error of each row."""
     return np.linalg.norm(actual - exact, axis=-1) / np.linalg.norm(exact, axis=-1)
 
 
@@ -61,7 +61,7 @@ def test_any_workspace_and_thread_count_give_the_same_bits_within_the_scratch(in
 
 @pytest.mark.parametrize("filled", [1, 2, 3, 64, 127, 128, 300])
 def test_parallel_rows_and_columns_do_not_overflow(integer_kernel, filled):
-    """Cauchy-Schwarz is an equality for these."""
+    """For parallel vectors the sum of products reaches the Cauchy-Schwarz bound."""
     layer = Layer(300, (32,))
     columns = np.random.default_rng(0).uniform(0.5, 2, (32, 300)).astype(np.float32)
     columns[:16] = columns[:16, :1]

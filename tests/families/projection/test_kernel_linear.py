@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from support import models
 from support.edges import BUDGETS, ROWS
 
-# Around a group of rows, a block of them, and where a task takes its rows through all the steps.
+# These row counts lie around the sizes of a group of rows and of a row block, and around the count
+# at which a task takes its rows through all the steps.
 MANY_ROWS = [63, 64, 95, 96, 131, 132, 133, 191, 192, 193, 263, 264, 265, 529]
 
 
@@ -50,7 +51,7 @@ def test_every_row_count(kernel, name):
 @pytest.mark.parametrize("exact_in", ["float32", "bfloat16"])
 @pytest.mark.parametrize("width", [524, 537])
 def test_a_row_has_the_same_bits_among_any_others(kernel, exact_in, width):
-    """Each number of rows has its own tiles, and they take the depth in their own order."""
+    """Each number of rows has its own register tiles, which go through K in their own order."""
     layer = Layer(552, (width,), residual=True, biased=True, exact_in=(exact_in,))
     model, operands = fused(layer), layer.operands(70)
     whole = kernel.run(model, *operands).output

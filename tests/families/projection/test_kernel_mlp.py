@@ -118,7 +118,7 @@ def test_traps(kernel, path):
 
 
 def test_the_names_of_format_version_1(integer_kernel):
-    """They have a layout of their own, and take 16-bit rows."""
+    """The MLPs of format version 1 have a weight layout of their own, and take 16-bit rows."""
     paths = [path for path in frozen.PATHS if "GLUMLP" in path.stem]
     assert len(paths) >= 30
     for path in paths:

@@ -31,7 +31,8 @@ def limit(model):
 @given(data=st.data(), storage=QUANTIZED, rows=st.sampled_from(ROWS), budget=BUDGETS)
 def test_layers_of_odd_sizes(integer_kernel, data, storage, rows, budget):
     plain = {}
-    if "dequantized" in storage:  # then an Add can change the accuracy of one product
+    # After a DequantizeLinear, an Add can change the accuracy level of one of the products.
+    if "dequantized" in storage:
         plain = {"biased": st.just(False), "residual": st.just(False), "sizes": WIDE}
     layer = data.draw(layers(**{name: st.just(x) for name, x in storage.items()}, **plain))
     model, operands = fused(layer, workspace_budget=budget), layer.operands(rows)
@@ -68,7 +69,7 @@ def test_gated_mlps_of_odd_sizes(integer_kernel, storage, form, rows, budget):
 @pytest.mark.parametrize("zero_points", [False, True])
 @pytest.mark.parametrize("bits", [4, pytest.param(8, marks=needs_eight_bits)])
 def test_products_are_exact_at_the_extremes(integer_kernel, bits, zero_points, block_size, level):
-    """The largest codes times the largest activations, of either sign: a narrow sum saturates."""
+    """The largest codes times the largest inputs, of either sign, would saturate a narrow sum."""
     storage = {"bits": bits, "block_size": block_size, "zero_points": zero_points, "level": level}
     layer, top = Layer(256, (4,), **storage), 2**bits - 1
     layer.constants["a_weight"][...] = np.uint8([0xFF, 0xFF, 0, 0])[:, None, None]

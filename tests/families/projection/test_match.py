@@ -37,7 +37,7 @@ def layer_model(body, outputs="T[3,10] y", inputs=""):
 
 
 def assert_fuses_to(original, expected, folder, **options):
-    """With the same results, also when restored."""
+    """Asserts the op types, and that the kernel, fallback and restored model match the original."""
     model, report = models.fuse(original, **options)
     assert models.op_types(model) == expected
     assert not report.warnings
@@ -149,7 +149,7 @@ def test_an_mlp_without_a_gate(activation, storage, tmp_path):
 
 
 def test_an_mlp_whose_hidden_layer_is_reshaped_and_measured(tmp_path):
-    """As GPT-2's Conv1D is exported."""
+    """GPT-2's Conv1D layers are exported in this form."""
     body = "p = Gemm(x, w, bias) a = Reshape(p, cube) h = Relu(a) s = Shape(h)"
     original = layer_model(body + " k = Reshape(h, flat) y = Gemm(k, wt)", "T[3,6] y, int64[3] s")
     model = models.fuse(original)[0]
@@ -181,7 +181,7 @@ def test_a_weight_is_stored_once_for_all_its_readers(tmp_path):
 
 @pytest.mark.parametrize("rank", [0, 4])
 def test_adapters_given_as_inputs_work_beside_a_fused_weight(rank):
-    """As Olive writes LoRA: each adapter is an input, whose default is empty."""
+    """Olive writes LoRA in this form: each adapter is an input whose default is empty."""
     body = "p = MatMul(x, w) l = MatMul(x, lora_a) m = MatMul(l, lora_b) y = Add(p, m)"
     original = layer_model(body, inputs=", T[6,R] lora_a, T[R,10] lora_b")
     for name, shape in (("lora_a", (6, 0)), ("lora_b", (0, 10))):

@@ -12,7 +12,6 @@ from support import models
 from support.breaks import after
 
 import glufuse
-from glufuse import weights
 from glufuse.check.runners import Runners
 from glufuse.families.projection import site
 from glufuse.weights import store
@@ -48,7 +47,7 @@ def stored(model):
 
 
 def as_from_memory(original, folder, **options):
-    """A model in memory is never divided."""
+    """Asserts that fusing from a file equals fusing in memory, where strips are never used."""
     model, report = from_a_file(original, folder, **options)
     whole, expected = models.fuse(original, **options)
     assert report.sites == expected.sites

@@ -1,1 +1,1 @@
-"""Activations and GLUs, however they are spelled. Other families use its table and matcher."""
+"""Activations and GLUs, however a model writes them. Other families use this table and matcher."""

@@ -1,4 +1,4 @@
-"""Which images ONNX Runtime holds in its blocked layout, which a custom node would break."""
+"""Finds the images that ONNX Runtime holds in its blocked layout, which a custom node breaks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import onnx_ir as ir
 from glufuse.graph.editing import op_name
 from glufuse.graph.facts import Facts
 
-# ONNX Runtime carries its blocked layout from a 2-D convolution or pool through these.
+# ONNX Runtime's blocked (NCHWc) layout starts at a 2-D convolution or pool, and is carried on
+# through the ops in _KEEPS_LAYOUT.
 _STARTS_LAYOUT = {"AveragePool", "Conv", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"}
 _STARTS_LAYOUT |= {"com.microsoft.FusedConv"}
 _KEEPS_LAYOUT = {"Add", "BatchNormalization", "Cast", "Clip", "Concat", "Div", "Erf", "HardSigmoid"}

@@ -1,4 +1,4 @@
-"""What the check has to know about activations, to draw fair and small samples."""
+"""Helps the float64 check to draw small and fair samples for activations."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from glufuse.graph.editing import op_name
 from glufuse.graph.facts import CASTS, Facts
 from glufuse.graph.shapes.known import Array
 
-# Up to powers of two and reciprocals, which exporters move in and out of them.
+# These are GELU's constants. Exporters may write one as its reciprocal, or times a power of two.
 _GELU_CONSTANTS = (
     math.sqrt(2),
     table.GELU_SCALE,
@@ -30,8 +30,9 @@ _MAX_DERIVING_NODES = 32
 # An op that changes its input's shape cannot derive a GLU's value from its gate.
 _DERIVING_OPS = {*standard_ops.ARITHMETIC, *reference.RULES, *CASTS} - {"com.microsoft.SwiGLU"}
 _MAX_PACKED_AXIS = 4096
-# On a shortened axis, an index keeps its distance from the start, middle or end, up to this.
-_REACH = 256
+# An index this close to the start, middle or end of an axis keeps that distance when the axis is
+# shortened.
+_MAX_KEPT_DISTANCE = 256
 
 
 class Shortened(NamedTuple):
@@ -41,9 +42,10 @@ class Shortened(NamedTuple):
 
 
 def shorten_axis(size: int, spec: NodeSpec, probe: Probe) -> Shortened | None:
-    """Moves the halves of a long axis onto a short one, in the original and in the fused node.
+    """Shortens a packed GLU's long axis, in both the original nodes and the fused node.
 
-    A Gather stays as it is, since it is no longer than the indices that the file holds.
+    Returns None if the axis is short already, or if a Gather takes the halves. Such an axis is no
+    longer than the indices that the model file holds.
     """
     if size <= _MAX_PACKED_AXIS or any(step.op == "Gather" for step in probe.steps):
         return None
@@ -52,7 +54,7 @@ def shorten_axis(size: int, spec: NodeSpec, probe: Probe) -> Shortened | None:
     def move(index: int) -> int:
         distance, sign = abs(index), -1 if index < 0 else 1
         for old, new in ((0, 0), (size // 2, short // 2), (size, short)):
-            if abs(distance - old) <= _REACH:
+            if abs(distance - old) <= _MAX_KEPT_DISTANCE:
                 return sign * (new + distance - old)
         return index if distance > size else sign * short // 4
 
@@ -68,7 +70,9 @@ def shorten_axis(size: int, spec: NodeSpec, probe: Probe) -> Shortened | None:
 
     steps = []
     for step in probe.steps:
-        pairs = [(k, tuple(map(move, v)) if k == "split" else v) for k, v in step.attributes]
+        pairs = []
+        for key, value in step.attributes:
+            pairs.append((key, tuple(map(move, value)) if key == "split" else value))
         steps.append(dataclasses.replace(step, attributes=tuple(pairs)))
     probe = dataclasses.replace(
         probe, constants=tuple(map(moved, probe.constants)), steps=tuple(steps)
@@ -80,8 +84,13 @@ def shorten_axis(size: int, spec: NodeSpec, probe: Probe) -> Shortened | None:
 
 
 def value_follows_gate(facts: Facts, gate: ir.Value, value: ir.Value) -> bool:
-    """As in a squared ReLU. The activation may pass through such a value, so it is not free."""
-    pending, reaches_gate = [] if value is gate else [value], False
+    """Whether a GLU's value is computed from its gate alone, as in a squared ReLU.
+
+    The activation may pass through such a value, so the check cannot draw it independently.
+    """
+    if value is gate:
+        return False
+    pending, reaches_gate = [value], False
     for _ in range(_MAX_DERIVING_NODES):
         if not pending:
             return reaches_gate
@@ -101,7 +110,7 @@ def value_follows_gate(facts: Facts, gate: ir.Value, value: ir.Value) -> bool:
 def gelu_constants(
     facts: Facts, nodes: Iterable[ir.Node], dtype: ir.DataType
 ) -> dict[ir.Value, float]:
-    """The exact value of each scalar that these nodes of a GELU multiply or divide by."""
+    """Returns the exact value of each scalar that these nodes of a GELU multiply or divide by."""
     exact = {}
     for node in nodes:
         if node.op_type in ("Mul", "Div"):
@@ -112,16 +121,16 @@ def gelu_constants(
 
 
 def _unrounded(number: float, dtype: ir.DataType) -> float:
-    """GELU's own constant, if `number` is one that a 16-bit model has rounded.
+    """Returns the GELU constant that a 16-bit model has rounded to `number`, or else `number`.
 
-    In bfloat16 that rounding moves the result as far as erf's GELU lies from tanh's.
+    In bfloat16 that rounding moves the result as much as the erf and tanh forms of GELU differ.
     """
     if dtype.itemsize != 2 or not 0 < abs(number) < math.inf:
         return number
     candidates = []
-    for exact in (x for constant in _GELU_CONSTANTS for x in (constant, 1 / constant)):
-        candidates.append(
-            math.copysign(exact * 2.0 ** round(math.log2(abs(number) / exact)), number)
-        )
+    for constant in _GELU_CONSTANTS:
+        for exact in (constant, 1 / constant):
+            exponent = round(math.log2(abs(number) / exact))
+            candidates.append(math.copysign(exact * 2.0**exponent, number))
     nearest = min(candidates, key=lambda candidate: abs(candidate - number))
     return nearest if abs(nearest - number) <= ops.epsilon(dtype) * abs(number) else number

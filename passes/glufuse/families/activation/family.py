@@ -30,7 +30,7 @@ _WORK_PER_VALUE = 20
 
 
 def _infer(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
-    """Two inputs broadcast, so only what they have in common is proved."""
+    """Gate and value may broadcast, so only the sizes on which they agree are proved."""
     return [Known(stated_type(node), inputs[0].join(inputs[-1]).dims)]
 
 
@@ -39,7 +39,10 @@ def _infer_packed(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
 
 
 def _work(use: Use) -> float:
-    """A row is a token's values, along the last axis, or a pixel's, along an image's second."""
+    """Returns the work for one row, in multiply-adds.
+
+    A row is a token's values along the last axis, or a pixel's along the second axis of an image.
+    """
     sizes = use.facts.shape(use.node.outputs[0]) or (None,)
     return _WORK_PER_VALUE * (sizes[1 if len(sizes) == 4 else -1] or math.inf)
 
@@ -92,7 +95,7 @@ class ActivationFamily(Family):
 
 
 def _is_shared_gate(facts: Facts, site: ActivationSite) -> bool:
-    """Whether it is a Swish that would be a GLU's gate, but for its other readers."""
+    """Whether the site is a Swish that would be a GLU's gate if nothing else read its result."""
     if site.kind != "Swish" or facts.sole_reader(site.output):
         return False
     for reader in facts.readers(site.output):

@@ -1,4 +1,4 @@
-"""Whether gate and value are the two halves of one tensor, side by side or interleaved."""
+"""Finds a gate and a value that are the halves of one tensor, side by side or interleaved."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ class Part:
 
 
 def find_halves(facts: Facts, gate: ir.Value, value: ir.Value) -> tuple[ir.Value, Halves] | None:
+    """Returns the tensor that gate and value are the halves of, and how it is split, or None."""
     a, b = part_of(facts, gate), part_of(facts, value)
     if a is None or b is None or (a.whole, a.axis) != (b.whole, b.axis) or a.size % 2 or not a.size:
         return None
@@ -46,6 +47,7 @@ def halves_of_last_axis(facts: Facts, whole: ir.Value) -> Halves:
 
 
 def part_of(facts: Facts, value: ir.Value) -> Part | None:
+    """Returns the part of another tensor that a Split, Slice or Gather gives, or None."""
     value = facts.through_casts(value)
     node = value.producer()
     rule = _RULES.get(op_name(node))
@@ -131,10 +133,12 @@ def _gather(facts: Facts, node: ir.Node, value: ir.Value) -> Part | None:
 
     def choose(size: int) -> range | None:
         indices, half = tensor.numpy().tolist(), size // 2
-        forms = (range(half), range(half, size), range(0, size, 2), range(1, size, 2))
-        return next(
-            (form for form in forms if len(indices) == half and indices == list(form)), None
-        )
+        if len(indices) != half:
+            return None
+        for candidate in (range(half), range(half, size), range(0, size, 2), range(1, size, 2)):
+            if indices == list(candidate):
+                return candidate
+        return None
 
     return _of_axis(facts, whole, node.attributes.get_int("axis", 0), choose)
 

@@ -1,4 +1,4 @@
-"""Activations and GLUs. A product becomes a site if:
+"""Matches activations and GLUs. An elementwise product becomes a site if:
 
 1. two of its factors, or one op, form an activation, with constants right for the type;
 2. at most one other factor remains, and the scalars multiply to exactly 1;
@@ -26,7 +26,7 @@ from glufuse.graph.editing import op_name
 from glufuse.graph.facts import Facts, operands, optional
 from glufuse.graph.patterns import clamp
 from glufuse.graph.refusals import Code, Refusal, Refused
-from glufuse.weights.affine import least_rank
+from glufuse.weights.affine import min_rank
 
 ROOTS = (
     "Mul",
@@ -35,7 +35,7 @@ ROOTS = (
     "CastLike",
     *spellings.ACTIVATION_OPS,
     *spellings.GLU_OPS,
-    *spellings.LONE_OPS,
+    *spellings.UNGATED_OPS,
 )
 _MAX_FACTORS = 12
 # The kernel multiplies alpha by log2(e), in float32.
@@ -43,7 +43,7 @@ _MAX_ALPHA = 1e38
 
 
 def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[ActivationSite | Refusal]:
-    """Yield refusals, until a site is found."""
+    """Yields a refusal for each near miss that ends at `root`, and stops at the first site."""
     output = root.outputs[0]
     dtype = facts.dtype(output)
     # Other sites read past a no-op Cast, so none may be a site's output.
@@ -60,19 +60,20 @@ def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Activa
             yield result
             if isinstance(result, ActivationSite):
                 return
-    rule = spellings.LONE_OPS.get(op_name(root))
-    if rule and (lone := rule(facts, root)):
-        with contextlib.suppress(Refused):  # it has no op, so it is not nearly one
-            yield _make_site(algebra, lone, None, output)
+    rule = spellings.UNGATED_OPS.get(op_name(root))
+    if rule and (ungated := rule(facts, root)):
+        # Such an activation has no fused op of its own, so a refusal is not worth reporting.
+        with contextlib.suppress(Refused):
+            yield _make_site(algebra, ungated, None, output)
 
 
 def lone_activations(facts: Facts, skip: Collection[str]) -> dict[ir.Value, ActivationSite]:
-    """Each activation of one tensor that another family's node could apply, by that tensor."""
+    """Returns the ungated activations that another family's node could apply, keyed by input."""
     found = {}
     for node in facts.nodes:
         if op_name(node) not in ROOTS or not node.outputs:
             continue
-        with contextlib.suppress(Refused):  # the node lacks an input
+        with contextlib.suppress(Refused):  # raised if the node lacks an input
             for site in match(facts, node, skip):
                 if isinstance(site, ActivationSite) and not (site.has_value or site.prepares_gate):
                     found[site.inputs[0]] = site
@@ -83,7 +84,9 @@ def _match_product(
     algebra: Algebra, product: Term, skip: Collection[str]
 ) -> Iterator[ActivationSite | Refusal]:
     factors = product.factors()
-    for factor in factors if len(factors) <= _MAX_FACTORS else ():
+    if len(factors) > _MAX_FACTORS:
+        return
+    for factor in factors:
         try:
             activation = spellings.find_activation(algebra, factor, factors)
         except Refused as refusal:
@@ -93,7 +96,7 @@ def _match_product(
                 yield refusal.at(kind, curve.node.outputs[0])
             continue
         if activation is not None:
-            yield from _complete(algebra, activation, product, skip)
+            yield from _match_other_factors(algebra, activation, product, skip)
 
 
 def _whole_glu(
@@ -101,7 +104,7 @@ def _whole_glu(
 ) -> ActivationSite | Refusal:
     output = node.outputs[0]
     if op_name(node) != "com.microsoft.SwiGLU" or optional(node, 1):
-        return _attempt(algebra, activation, operands(node, 2)[1], output)
+        return _site_or_refusal(algebra, activation, operands(node, 2)[1], output)
     try:
         site = _make_site(algebra, activation, activation.x, output)
         halves = halves_of_last_axis(algebra.facts, site.inputs[0])
@@ -110,12 +113,15 @@ def _whole_glu(
     return _packed(site, site.inputs[0], halves)
 
 
-def _complete(
+def _match_other_factors(
     algebra: Algebra, activation: FoundActivation, product: Term, skip: Collection[str]
 ) -> Iterator[ActivationSite | Refusal]:
-    """Account for the product's other factors: as one subtree, or else one by one."""
+    """Yields the site or refusal that an activation makes with the product's other factors.
+
+    Those factors are first tried as one subtree, and then one by one.
+    """
     own = list(activation.factors)
-    near: ActivationSite | Refusal | None = None
+    result: ActivationSite | Refusal | None = None
     for tree in (product.isolate(own), product):
         rest = [factor for factor in tree.factors() if factor not in own]
         kind = activation.function.kind_of(has_value=bool(rest))
@@ -125,19 +131,21 @@ def _complete(
             continue
         scale = tree.total_scale() * activation.scale
         if scale == 1:
-            near = _attempt(algebra, activation, rest[0].value if rest else None, product.value)
+            result = _site_or_refusal(
+                algebra, activation, rest[0].value if rest else None, product.value
+            )
         else:
-            near = Refusal(kind, own[0].value, Code.NEAR_MISS, f"it is multiplied by {scale:.7g}")
-        # No op is a GELU or a ReLU alone, so none of those is nearly one.
-        if isinstance(near, Refusal) and not rest and kind != "Swish":
+            result = Refusal(kind, own[0].value, Code.NEAR_MISS, f"it is multiplied by {scale:.7g}")
+        # A GELU or ReLU without a value has no fused op, so its refusal is not worth reporting.
+        if isinstance(result, Refusal) and not rest and kind != "Swish":
             return
         if scale == 1:
             break
-    if near:
-        yield near
+    if result:
+        yield result
 
 
-def _attempt(
+def _site_or_refusal(
     algebra: Algebra, activation: FoundActivation, value: ir.Value | None, output: ir.Value
 ) -> ActivationSite | Refusal:
     try:
@@ -183,7 +191,7 @@ def _make_site(
 
 
 def _require_legal(facts: Facts, site: ActivationSite) -> None:
-    rank = max(least_rank(facts, operand) for operand in site.inputs)
+    rank = max(min_rank(facts, operand) for operand in site.inputs)
     for node in facts.between(site.operands, site.output):
         is_clipped_relu = op_name(node) == "Clip" and site.function is table.RELU
         if is_clipped_relu and clamp(facts, node.outputs[0])[2] != math.inf:
@@ -200,7 +208,7 @@ def _require_legal(facts: Facts, site: ActivationSite) -> None:
 
 
 def _unclamped(facts: Facts, value: ir.Value) -> tuple[ir.Value, float, float]:
-    """One Clip, or a Min and a Max in either order."""
+    """Returns the input, min and max of one Clip, or of a Min and a Max in either order."""
     x, low, high = clamp(facts, facts.through_casts(value))
     inner, inner_low, inner_high = clamp(facts, facts.through_casts(x))
     both = max(low, inner_low), min(high, inner_high)
@@ -220,7 +228,7 @@ def _unshifted(facts: Facts, value: ir.Value) -> tuple[ir.Value, float]:
 
 
 def _with_clamps(algebra: Algebra, site: ActivationSite) -> ActivationSite:
-    """gpt-oss's form: swish(min(gate, limit)) * (clip(value) + offset)."""
+    """Extends a SwiGLU to gpt-oss's swish(min(gate, limit)) * (clip(value) + offset) if it can."""
     if site.function is not table.SWISH or site.prepares_gate or site.parameters["alpha"] <= 0:
         return site
     facts = algebra.facts
@@ -229,7 +237,8 @@ def _with_clamps(algebra: Algebra, site: ActivationSite) -> ActivationSite:
     value, value_min, value_max = _unclamped(facts, value)
     if gate_min > -ops.FLOAT32_MAX or gate_max >= ops.FLOAT32_MAX:
         return site
-    # Where a Clip without a limit stops depends on the type that ONNX Runtime runs it in.
+    # A Clip with an absent limit clamps to the largest number of the type that ONNX Runtime runs it
+    # in, so its result depends on that type.
     if ops.FLOAT32_MAX in (-value_min, value_max):
         return site
     limits = {"gate_max": gate_max, "value_min": value_min, "value_max": value_max}
@@ -245,7 +254,7 @@ def _with_clamps(algebra: Algebra, site: ActivationSite) -> ActivationSite:
 
 
 def _with_halves(algebra: Algebra, site: ActivationSite) -> ActivationSite:
-    """Read gate and value in place, if they are the halves of one tensor and of no other use."""
+    """Reads gate and value in place, if they are halves of one tensor and have no other reader."""
     found = None if site.prepares_gate else find_halves(algebra.facts, *site.inputs)
     if found is None:
         return site

@@ -1,4 +1,4 @@
-"""The scratch and the tiles of activations."""
+"""Plans the scratch memory and the tile size of activations."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from glufuse.families.activation import table
 from glufuse.workspace.buffers import MIN_BUFFER, Tiling, plan_elementwise
 from glufuse.workspace.plan import LiveBuffers, Plan, PlanRequest
 
-# The tile of a 16-bit activation on a CPU, in elements. Widened, it stays in the L1 cache.
+# The tile of a 16-bit activation on a CPU, in elements. As float32 it fits the L1 cache.
 _CPU_TILE = 256
 
 

@@ -1,4 +1,7 @@
-"""The ops that spell activations, in float64. It shares nothing with the table or the matcher."""
+"""Float64 rules for the ops that make up activations.
+
+They share no code with the activation table or the matcher.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Activations and GLUs."""
+"""The site of an activation or a GLU."""
 
 from __future__ import annotations
 
@@ -52,8 +52,10 @@ class ActivationSite(Site):
     inputs: tuple[ir.Value, ...]  # a gate and a value, a tensor with both halves, or a gate alone
     result: ir.Value
     dtype: ir.DataType
-    gate_bias: ir.Value | None = None  # of a BiasGelu: added to the first input, ahead of the op
-    gate_scale: float = 1.0  # of a ScaledSiLU: multiplies the first input, ahead of the op
+    # A BiasGelu's bias is added to the first input, ahead of the fused op.
+    gate_bias: ir.Value | None = None
+    # A ScaledSiLU's scale multiplies the first input, ahead of the fused op.
+    gate_scale: float = 1.0
     halves: Halves | None = None
 
     @property
@@ -62,7 +64,7 @@ class ActivationSite(Site):
 
     @property
     def has_op(self) -> bool:
-        """Without a value, only Swish is faster as a node of its own."""
+        """Of the ungated activations, only Swish is faster as a fused node of its own."""
         return self.has_value or self.function is table.SWISH
 
     @property
@@ -90,7 +92,7 @@ class ActivationSite(Site):
         return {name: number(value) for name, value in self.parameters.items()}
 
     def supersedes(self, refusal: Refusal) -> bool:
-        """It is worth knowing why a fused Swish is not part of a GLU."""
+        """A fused Swish keeps refusals of other kinds, which say why it is not part of a GLU."""
         return self.kind != "Swish" or refusal.kind == "Swish"
 
     def spec(self, store: Store) -> NodeSpec:
@@ -111,7 +113,8 @@ class ActivationSite(Site):
         return dict(zip(self._roles, inputs, strict=True))
 
     def needs_float32(self, facts: Facts) -> bool:
-        if self.prepares_gate:  # with standard ops, which have no bfloat16 kernels either
+        # The gate's bias and scale are applied by standard ops, which have no bfloat16 kernels.
+        if self.prepares_gate:
             return self.dtype != ops.FLOAT32
         return super().needs_float32(facts)
 
@@ -180,13 +183,13 @@ class ActivationSite(Site):
 
 
 def epilogue_attributes(site: ActivationSite | None) -> dict[str, Attribute]:
-    """For another family's node that applies this activation to its results."""
+    """Returns the attributes with which another family's node applies this activation."""
     if site is None:
         return {"activation": table.NO_ACTIVATION}
     return {"activation": site.function.name, **site.attributes}
 
 
 def ignores_gelu_approximation(node: ir.Node, effect: Effect) -> bool:
-    """For a node with `epilogue_attributes`."""
+    """Whether a node with `epilogue_attributes` keeps exact GELU in a session that approximates."""
     is_gelu = node.attributes.get_string("activation") == table.GELU.name
     return is_gelu and effect is Effect.APPROXIMATE_GELU

@@ -67,7 +67,11 @@ def _scaled_silu(facts: Facts, node: ir.Node) -> FoundActivation | None:
 
 
 def _microsoft_swiglu(facts: Facts, node: ir.Node) -> FoundActivation | None:
-    """Its rounding of the activation is one that we leave out, like any other."""
+    """Reads ONNX Runtime's SwiGLU op.
+
+    That op rounds the activation's result. The fused op omits this, as it does any intermediate
+    rounding.
+    """
     gate = operands(node, 1)[0]
     parameters = {"alpha": node.attributes.get_float("activation_alpha", 1.0)}
     limit, offset = (node.attributes.get_float(name, 0.0) for name in ("limit", "activation_beta"))
@@ -85,7 +89,8 @@ def _microsoft_swiglu(facts: Facts, node: ir.Node) -> FoundActivation | None:
 
 def _clip(facts: Facts, node: ir.Node) -> FoundActivation | None:
     x, low, high = clamp(facts, node.outputs[0])
-    # Where a Clip without a limit stops depends on the type that ONNX Runtime runs it in.
+    # A Clip with an absent limit clamps to the largest number of the type that ONNX Runtime runs it
+    # in, so its result depends on that type.
     lacks_limit = ops.FLOAT32_MAX in (-low, high)
     if x is node.outputs[0] or (lacks_limit and facts.dtype(x) != ops.FLOAT32):
         return None
@@ -104,16 +109,16 @@ def _spelled_hard_swish(facts: Facts, node: ir.Node) -> FoundActivation | None:
     return None
 
 
-Spelling = Callable[[Facts, ir.Node], FoundActivation | None]
-# The ops that end an activation which has no GLU, and so is fused only with another site.
-LONE_OPS: dict[str, Spelling] = {
+ActivationRule = Callable[[Facts, ir.Node], FoundActivation | None]
+# These ops end an activation that has no GLU, and so is fused only as part of another site.
+UNGATED_OPS: dict[str, ActivationRule] = {
     "Clip": _clip,
     "HardSwish": _plain(table.HARD_SWISH),
     "Mul": _spelled_hard_swish,
     "Sigmoid": _plain(table.SIGMOID),
 }
-# The ops that are a whole activation which has a GLU.
-ACTIVATION_OPS: dict[str, Spelling] = {
+# Each of these ops is a whole activation that can gate a GLU.
+ACTIVATION_OPS: dict[str, ActivationRule] = {
     "Swish": _swish(1.0),
     "com.microsoft.QuickGelu": _swish(1.702),
     "com.microsoft.ScaledSiLU": _scaled_silu,
@@ -125,8 +130,8 @@ ACTIVATION_OPS: dict[str, Spelling] = {
     "Max": _relu_as_limit,
     "Clip": _relu_as_limit,
 }
-# Ops that are a whole GLU, with the value as their second input or in their first.
-GLU_OPS: dict[str, Spelling] = {
+# Each of these ops is a whole GLU. The value is its second input, or half of its first.
+GLU_OPS: dict[str, ActivationRule] = {
     "SwiGLU": _swish(1.0),
     "GeGLU": _gelu,
     "com.microsoft.SwiGLU": _microsoft_swiglu,
@@ -135,7 +140,7 @@ GLU_OPS: dict[str, Spelling] = {
 
 @dataclass(frozen=True)
 class SCurve:
-    """A factor that equals scale * f(slope * argument), where f is the sigmoid or else Phi."""
+    """A factor scale * f(slope * argument), where f is the sigmoid or the normal CDF, Phi."""
 
     node: ir.Node
     scale: float
@@ -165,7 +170,7 @@ def read_curve(algebra: Algebra, factor: Term) -> SCurve | None:
 def _classify(
     algebra: Algebra, curve: SCurve, p: Polynomial
 ) -> tuple[table.Activation, dict[str, float]]:
-    """Which activation x * f(p(x)) is."""
+    """Returns the activation that x * f(p(x)) is, and its parameters, or raises Refused."""
     # Swish = x sigmoid(alpha x)
     if curve.is_sigmoid and p.keys() == {1}:
         return table.SWISH, {"alpha": p[1]}
@@ -187,7 +192,10 @@ def _classify(
 
 
 def _why_no_polynomial(algebra: Algebra, curve: SCurve, x: ir.Value) -> Refused | None:
-    """The reason, if the curve's argument comes from x and stored tensors alone."""
+    """Explains why the curve's argument is not a polynomial in x.
+
+    Returns None unless the argument comes from x and stored tensors alone.
+    """
     leaves = set(algebra.leaves(operands(curve.node, 1)[0], x))
     others = sorted(leaves - {x}, key=lambda leaf: leaf.name or "")
     if x not in leaves or not all(o.is_initializer() or stored_tensor(o) for o in others):
@@ -203,7 +211,7 @@ def _why_no_polynomial(algebra: Algebra, curve: SCurve, x: ir.Value) -> Refused 
 
 
 def find_activation(algebra: Algebra, factor: Term, factors: list[Term]) -> FoundActivation | None:
-    """The activation that `factor` is, alone or with another of the product's factors."""
+    """Returns the activation that `factor` is, alone or times another of `factors`, or None."""
     node = algebra.producer(factor.value)
     if node and (rule := ACTIVATION_OPS.get(op_name(node))):
         whole = None if factor.inverted else rule(algebra.facts, node)
@@ -211,7 +219,7 @@ def find_activation(algebra: Algebra, factor: Term, factors: list[Term]) -> Foun
     curve = read_curve(algebra, factor)
     if curve is None:
         return None
-    near = None
+    near_miss = None
     for other in factors:
         if other is factor or other.inverted:
             continue
@@ -221,9 +229,9 @@ def find_activation(algebra: Algebra, factor: Term, factors: list[Term]) -> Foun
             if polynomial is not None:
                 function, parameters = _classify(algebra, curve, scaled(polynomial, curve.slope))
                 return FoundActivation(function, x, parameters, None, curve.scale, (factor, other))
-            near = near or _why_no_polynomial(algebra, curve, x)
+            near_miss = near_miss or _why_no_polynomial(algebra, curve, x)
         except Refused as refusal:
-            near = refusal
-    if near:
-        raise near
+            near_miss = refusal
+    if near_miss:
+        raise near_miss
     return None

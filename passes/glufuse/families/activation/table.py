@@ -1,6 +1,6 @@
-"""The activations. Each row serves GLUs, projections and convolutions.
+"""The table of activations, which GLUs, projections and convolutions all read.
 
-The library has the same rows, and a test holds the two tables together.
+The C++ library has the same table, and a test checks that the two agree.
 """
 
 from __future__ import annotations
@@ -28,16 +28,19 @@ class Activation:
     name: str  # the value of the attribute `activation`
     formula: Formula
     parameters: tuple[str, ...] = ()  # the attributes that the formulas read
-    # As a gate it gives the ops `<glu>` and `Packed<glu>`, whose sites are of this kind.
+    # If it can gate a GLU, the fused ops are `<glu>` and `Packed<glu>`, and their sites have the
+    # kind `kind`.
     glu: str | None = None
     kind: str | None = None
     value_formula: Formula | None = None  # what such a GLU applies to its value
-    live_buffers: int = 6  # of such a GLU in 16 bits, in the workspace model
-    # Whether ONNX Runtime spends no more time on it than on any pass over the values.
+    live_buffers: int = 6  # the buffers that the workspace model counts for a 16-bit GLU
+    # Whether it takes ONNX Runtime no longer than any other elementwise pass over the values.
     is_cheap: bool = False
 
     def kind_of(self, *, has_value: bool) -> str:
-        return "Swish" if self is SWISH and not has_value else self.kind or self.name
+        if self is SWISH and not has_value:
+            return "Swish"
+        return self.kind or self.name
 
     def record(self, op: Body, gate: ir.Value, value: ir.Value | None = None) -> ir.Value:
         result = self.formula(op, gate)

@@ -1,1 +1,1 @@
-"""What only the models of earlier releases need. It is closed: new ops add nothing here."""
+"""Support for the models that earlier releases wrote. New ops add nothing here."""

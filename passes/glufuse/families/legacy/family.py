@@ -31,25 +31,29 @@ class LegacyFamily(Family):
         raise GlufuseError(f"unknown op '{request.kind}'")
 
     def before_unpacking(self, inlined: Sequence[ir.Node]) -> None:
-        """The bodies of format version 2 chose their steps with Ifs."""
+        """Resolves the If nodes with which the bodies of format version 2 chose their steps."""
         for node in inlined:
             if subgraphs(node):
                 _take_branch(node)
 
 
-def _take_branch(choice: ir.Node) -> None:
-    """A body's If tests whether an attribute equals a number."""
-    test = choice.inputs[0].producer() if choice.op_type == "If" and choice.inputs[0] else None
+def _take_branch(if_node: ir.Node) -> None:
+    """Replaces an If that compares two constants with the branch that it takes.
+
+    Each If of an inlined body tests whether one of the fused node's attributes equals a number.
+    """
+    test = if_node.inputs[0].producer() if if_node.op_type == "If" and if_node.inputs[0] else None
     sides = [stored_tensor(value) for value in test.inputs if value] if test else []
-    if test is None or test.op_type != "Equal" or choice.graph is None or None in sides:
+    if test is None or test.op_type != "Equal" or if_node.graph is None or None in sides:
         return
     first, second = (side.numpy() for side in sides if side is not None)
-    branch = choice.attributes["then_branch" if first == second else "else_branch"].as_graph()
+    branch = if_node.attributes["then_branch" if first == second else "else_branch"].as_graph()
     nodes, result = list(branch), branch.outputs.pop()
     branch.remove(nodes)
-    choice.graph.insert_before(choice, nodes)
-    substitute(choice.outputs[0], result)
-    for node in (node for body in subgraphs(choice) for node in body):
-        for index in range(len(node.inputs)):
-            node.replace_input_with(index, None)
-    choice.graph.remove(choice, safe=True)
+    if_node.graph.insert_before(if_node, nodes)
+    substitute(if_node.outputs[0], result)
+    for body in subgraphs(if_node):
+        for node in body:
+            for index in range(len(node.inputs)):
+                node.replace_input_with(index, None)
+    if_node.graph.remove(if_node, safe=True)

@@ -24,11 +24,11 @@ from glufuse.graph.shapes.other_ops import with_last_size
 from glufuse.session_options import Effect
 
 _GLUS = ("SwiGLU", "ClampedSwiGLU", "ReGLU", "GeGLU", "TanhGeGLU")
-# The suffixes of format version 2, with today's names of their formats.
+# Maps each op name suffix of format version 2 to the current name of its weight format.
 _FORMATS = {"": "float", "Q": "Q", "QZ": "QZ", "QF": "QF", "DQ": "DQ", "I16": "I16"}
-_FAMILIES = {"Linear": "Linear", "Linear2": "Linear", "Linear3": "Linear"}
-_FAMILIES |= {"MLP": "MLP", "GatedMLP": "MLP"}
-_GELU_CODE = 4  # of a projection's attribute `activation`
+_KINDS = {"Linear": "Linear", "Linear2": "Linear", "Linear3": "Linear"}
+_KINDS |= {"MLP": "MLP", "GatedMLP": "MLP"}
+_GELU_CODE = 4  # the value of a projection's attribute `activation` that means GELU
 
 
 def _stored_integer(node: ir.Node, name: str) -> int | None:
@@ -67,24 +67,24 @@ def _version_2_product(kind: str, format_name: str) -> OpInfo:
     return replace(product_info(kind, _version_2_sizes), tolerance=tolerance, ignores=ignores)
 
 
-def _spellings(name: str, suffix: str) -> list[str]:
-    """`Half` marks float16 tensors, which the format I16 never has."""
+def _op_names(name: str, suffix: str) -> list[str]:
+    """Returns an op name and its `Half` form for float16 tensors, which the format I16 lacks."""
     return [name + suffix] if suffix == "I16" else [name + suffix, f"{name}{suffix}Half"]
 
 
 def op_infos() -> dict[str, OpInfo]:
     infos: dict[str, OpInfo] = {}
     for glu, suffix in itertools.product(_GLUS, ("", "Q4", "Q4Z")):
-        infos |= dict.fromkeys(_spellings(f"{glu}MLP", suffix), _version_1_mlp(glu))
+        infos |= dict.fromkeys(_op_names(f"{glu}MLP", suffix), _version_1_mlp(glu))
     lookup = embedding_info(_version_2_sizes)
-    infos |= dict.fromkeys(_spellings("Embedding", ""), lookup)
+    infos |= dict.fromkeys(_op_names("Embedding", ""), lookup)
     for suffix, format_name in _FORMATS.items():
-        for name, kind in _FAMILIES.items():
-            infos |= dict.fromkeys(_spellings(name, suffix), _version_2_product(kind, format_name))
+        for name, kind in _KINDS.items():
+            infos |= dict.fromkeys(_op_names(name, suffix), _version_2_product(kind, format_name))
         if suffix not in ("QF", "DQ"):
             tolerance = functools.partial(format_tolerance, format_name=format_name)
             tied = replace(lookup, tolerance=tolerance)
-            infos |= dict.fromkeys(_spellings("TiedEmbedding", suffix), tied)
+            infos |= dict.fromkeys(_op_names("TiedEmbedding", suffix), tied)
     for name in ("Attention", "CachedAttention", "CachedAttentionHalf"):
         infos[name] = DOT_PRODUCT_INFO
     convolution = replace(

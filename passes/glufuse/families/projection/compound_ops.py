@@ -1,7 +1,7 @@
-"""The ops of ONNX Runtime that hold parts of several sites, as standard ops.
+"""Decomposes the ops of ONNX Runtime that hold parts of several sites.
 
 SkipSimplifiedLayerNormalization is one site's residual and the next one's normalization.
-MatMulNBitsMlp is those, and an MLP without its last projection.
+MatMulNBitsMlp is a residual, a normalization, and an MLP without its down projection.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def _epsilon(op: Body, node: ir.Node, default: float) -> ir.Value:
 
 
 def _skip_normalization(op: Body, node: ir.Node) -> dict[int, ir.Value] | None:
-    """Not with a bias, on which versions of ONNX Runtime differ."""
+    """A node with a bias is left whole, because versions of ONNX Runtime differ on its meaning."""
     x, skip, weights = (optional(node, index) for index in range(3))
     is_plain = not any(node.inputs[3:]) and not has_output(node, 1) and not has_output(node, 2)
     if not (x and skip and weights and is_plain) or _stored_type(weights) != ops.FLOAT32:

@@ -1,4 +1,4 @@
-"""Looking rows up in a table: one that a projection has packed, or one that 16 bits hold."""
+"""An embedding lookup, in a projection's packed weights or in a 16-bit table of its own."""
 
 from __future__ import annotations
 
@@ -28,9 +28,10 @@ POOL = Pool("Embedding", 4)
 TABLE_FORMAT = "table"
 
 _SAMPLED_INDICES = 67
-# Shorter entries are copied faster than they are widened.
-_MIN_DEPTH = 256
-# Reading a column of packed weights costs as much as multiplying by a hundred.
+# Entries shorter than this are copied by Gather faster than we widen them to float32.
+_MIN_K = 256
+# Looking up one column of packed weights costs as much as multiplying by a hundred columns, so the
+# head must have many for tying to pay.
 _MIN_TIED_ENTRIES = 8192
 
 
@@ -42,7 +43,7 @@ class Embedding(Site):
     index_type: ir.DataType
     result: ir.Value
     dtype: ir.DataType
-    matrix: Matrix  # whose columns are the table's rows
+    matrix: Matrix  # its columns are the table's rows
     is_tied: bool
 
     @property
@@ -88,13 +89,14 @@ class Embedding(Site):
             rows = self.matrix.look_up(op, indices, parts)
         else:
             rows = op.widen_weights(op.Gather(parts[0], indices), parts[0].dtype)
-        # As in `Body.narrow`; but this Cast outlasts the optimizer, and an Identity would not.
+        # A function must not end in a Cast (see `Body.narrow`). This Cast survives ONNX Runtime's
+        # optimizer and an Identity would not, so a Sum of one input follows it.
         return [op.Sum(rows)]
 
     def why_unprofitable(self, facts: Facts) -> str | None:
         if self.is_tied and self.matrix.N < _MIN_TIED_ENTRIES:
             return "its table is too small for the head's gain to pay for a slower lookup"
-        if not self.is_tied and self.matrix.K < _MIN_DEPTH:
+        if not self.is_tied and self.matrix.K < _MIN_K:
             return "its entries are too short to be widened as fast as they are copied"
         return None
 
@@ -116,7 +118,10 @@ class Embedding(Site):
 
 
 def widen_tables(nodes: Sequence[ir.Node]) -> None:
-    """A body widens the rows that it has looked up. The original's table was wide itself."""
+    """Casts each table ahead of its Gather, so that `restore` gives the table its original type.
+
+    A function body casts only the rows that it has looked up.
+    """
     for lookup in nodes:
         readers = lookup.outputs[0].consumers()
         if lookup.op_type == "Gather" and [reader.op_type for reader in readers] == ["Cast"]:

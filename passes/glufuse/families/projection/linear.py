@@ -1,4 +1,4 @@
-"""One projection with its activation and residual, or two or three bare ones of one input."""
+"""Linear: one projection with its activation and residual, or up to three of one input."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ class Linear(ProjectionSite):
         return POOL
 
     def plan(self, facts: Facts, options: Options) -> Plan:
-        first, width = self.matrices[0], sum(matrix.N for matrix in self.matrices)
-        shape = [self._rows(facts, options), first.K, width]
+        K, N = self.matrices[0].K, sum(matrix.N for matrix in self.matrices)
+        shape = [self._rows(facts, options), K, N]
         return self._plan_products(shape, options)
 
     def body(self, op: Body, inputs: Inputs) -> Sequence[ir.Value]:

@@ -1,8 +1,8 @@
-"""Growing projections into the largest sites that they can be. What cannot grow stays a Linear.
+"""Matches each projection into the largest site that it can join, and at least into a Linear.
 
 1. An activation with projections on both sides becomes an MLP.
 2. Any other projection takes in the activation and the residual Add that follow it.
-3. Projections with neither share a node with others of their input.
+3. Projections with no activation or residual share a node with others that have the same input.
 4. A site takes in a normalization that nothing else reads.
 5. An embedding reads the packed copy of a projection's weights, or a 16-bit table of its own.
 """
@@ -32,7 +32,7 @@ from glufuse.weights import affine
 from glufuse.weights.affine import AffineMap
 from glufuse.weights.sharing import held_twice
 
-_Kind = TypeVar("_Kind", bound=ProjectionSite)
+_SiteT = TypeVar("_SiteT", bound=ProjectionSite)
 
 
 # Leaving one weight alone can split a site, and so change how another weight would be packed.
@@ -40,7 +40,10 @@ _MAX_ATTEMPTS = 4
 
 
 def match_projections(search: Search) -> Iterator[Site | Refusal]:
-    """A weight that would be held twice is left alone, and the sites are grown again without it."""
+    """Yields the sites and refusals of all projections and embeddings.
+
+    If a weight would be held twice, it is left alone and the matching starts again without it.
+    """
     facts, left_alone = search.facts, set[ir.Value]()
     for _ in range(_MAX_ATTEMPTS):
         matcher = ProjectionMatcher(search, left_alone)
@@ -56,7 +59,7 @@ def match_projections(search: Search) -> Iterator[Site | Refusal]:
 
 
 class ProjectionMatcher:
-    """One attempt, which leaves the stored tensors in `shared` as they are."""
+    """One attempt at matching, which leaves the stored tensors in `shared` as they are."""
 
     def __init__(self, search: Search, shared: Container[ir.Value]) -> None:
         self._facts, self._eligibility, self._shared = search.facts, search.eligibility, shared
@@ -77,7 +80,7 @@ class ProjectionMatcher:
             self._add_linears({site.inputs[0]: site for site in activations if not site.has_value})
             packed = dict.fromkeys(matrix for site in self.sites for matrix in site.matrices)
             for site in match_embedding.find(self._facts, search.store, packed, self._claimed):
-                self._admit(site)
+                self._add_if_allowed(site)
 
     def _skip_mlps(self) -> None:
         self._skipped = match_mlp.products_in_mlps(self._facts)
@@ -87,37 +90,39 @@ class ProjectionMatcher:
 
     def _add_mlp(self, activation: ActivationSite) -> None:
         try:
-            site = match_mlp.grow(self._facts, activation, self._claimed)
+            site = match_mlp.find_mlp(self._facts, activation, self._claimed)
             if site is not None:
-                self._admit(self._with_normalization(self._with_residual(site)))
+                self._add_if_allowed(self._with_normalization(self._with_residual(site)))
         except Refused as refused:
-            # Many an activation follows a projection, and is no MLP's.
+            # Many ungated activations follow a projection without being part of an MLP, so most of
+            # their refusals are not worth reporting.
             if activation.has_value or refused.code == Code.FORMAT:
                 self.refusals.append(refused.at(mlp.KIND, activation.result))
 
     def _add_linears(self, activations: Mapping[ir.Value, ActivationSite]) -> None:
-        bare: dict[object, list[AffineMap]] = defaultdict(list)
+        without_epilogue: dict[object, list[AffineMap]] = defaultdict(list)
         for node in reversed(self._facts.nodes):
             if op_name(node) not in affine.PRODUCTS or node in self.fused or node in self._skipped:
                 continue
             try:
                 site = self._read_linear(node)
             except Refused as refused:
-                # The product of two activations is not nearly a projection.
+                # A product of two run-time tensors is no near miss, so it is not reported.
                 if self._eligibility.is_weight(optional(node, 1)):
                     self.refusals.append(refused.at(linear.KIND, node.outputs[0]))
                 continue
             if site is None:
                 continue
-            grown = self._with_residual(self._with_activation(site, activations.get(site.output)))
-            if grown is site:
+            extended = self._with_residual(
+                self._with_activation(site, activations.get(site.output))
+            )
+            if extended is site:
                 (projection,) = site.projections
-                bare[node.graph, site.x, projection.matrix.K, projection.matrix.format].append(
-                    projection
-                )
+                key = node.graph, site.x, projection.matrix.K, projection.matrix.format
+                without_epilogue[key].append(projection)
             else:
-                self._admit(self._with_normalization(grown))
-        for siblings in bare.values():
+                self._add_if_allowed(self._with_normalization(extended))
+        for siblings in without_epilogue.values():
             self._add_groups(siblings[::-1])
 
     def _read_linear(self, node: ir.Node) -> Linear | None:
@@ -139,13 +144,13 @@ class ProjectionMatcher:
             results = tuple(member.output for member in members)
             return Linear(projections=tuple(members), results=results, dtype=dtype)
 
-        # Whether they pay is asked of the group.
+        # Whether fusing pays is decided for the whole group, not for each member.
         allowed = [
             member for member in siblings if self._is_allowed(site_of([member]), is_whole=False)
         ]
         for start in range(0, len(allowed), linear.MAX_PROJECTIONS):
             group = site_of(allowed[start : start + linear.MAX_PROJECTIONS])
-            self._admit(self._with_normalization(group))
+            self._add_if_allowed(self._with_normalization(group))
 
     def _with_activation(self, site: Linear, activation: ActivationSite | None) -> Linear:
         if activation is None or activation in self.absorbed or activation.dtype != site.dtype:
@@ -154,12 +159,12 @@ class ProjectionMatcher:
             ups = tuple(match_mlp.ups_of(self._facts, activation, None))
         except Refused:
             return site
-        grown = dataclasses.replace(
+        extended = dataclasses.replace(
             site, projections=ups, results=activation.outputs, activation=activation
         )
-        return grown if ups and self._facts.is_exclusive(grown) else site
+        return extended if ups and self._facts.is_exclusive(extended) else site
 
-    def _with_residual(self, site: _Kind) -> _Kind:
+    def _with_residual(self, site: _SiteT) -> _SiteT:
         facts = self._facts
         add = next_reader(facts, site.output)
         if add is None or op_name(add) != "Add" or add in self._claimed or None in add.inputs[:2]:
@@ -167,10 +172,10 @@ class ProjectionMatcher:
         residual = other_operand(facts, add, site.output)
         if self._eligibility.is_stored(residual) or facts.one_broadcasts(site.output, residual):
             return site
-        grown = dataclasses.replace(site, results=tuple(add.outputs), residual=residual)
-        return grown if self._facts.is_exclusive(grown) else site
+        extended = dataclasses.replace(site, results=tuple(add.outputs), residual=residual)
+        return extended if self._facts.is_exclusive(extended) else site
 
-    def _with_normalization(self, site: _Kind) -> _Kind:
+    def _with_normalization(self, site: _SiteT) -> _SiteT:
         found = None
         if site.dtype == ops.FLOAT32:
             found = match_norm.ending_in(self._facts, site.x, site.matrices[0].K)
@@ -179,11 +184,12 @@ class ProjectionMatcher:
         nodes = self._facts.between([found.input], found.output)
         if any(node in self._claimed or site.residual in node.outputs for node in nodes):
             return site
-        grown = dataclasses.replace(site, normalization=found)
-        return grown if self._facts.is_exclusive(grown) else site
+        extended = dataclasses.replace(site, normalization=found)
+        return extended if self._facts.is_exclusive(extended) else site
 
     def _why_shared(self, site: Site) -> Refusal | None:
-        for source in (weight.source for matrix in site.matrices for weight in matrix.stored):
+        sources = [weight.source for matrix in site.matrices for weight in matrix.stored]
+        for source in sources:
             if source in self._shared:
                 reason = f"the weight '{source.name}' is read elsewhere, so it would be held twice"
                 nodes = self._facts.work_of(site)
@@ -197,7 +203,7 @@ class ProjectionMatcher:
             return False
         return not self._eligibility.has_failed(site)
 
-    def _admit(self, site: Site) -> None:
+    def _add_if_allowed(self, site: Site) -> None:
         if isinstance(site, ProjectionSite):
             site = self._precision.applied_to(site)
         if not self._is_allowed(site):

@@ -1,4 +1,4 @@
-"""Embeddings. One is replaced if a projection packs its table, or if 16 bits hold a float32 one."""
+"""Matches embeddings whose table a projection packs, or whose float32 table fits 16 bits."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from glufuse.graph.editing import op_name
 from glufuse.graph.facts import Facts
 from glufuse.graph.refusals import Refused
 from glufuse.weights import FORMATS
-from glufuse.weights.matrix import Matrix
+from glufuse.weights.matrix import Lookup, Matrix
 from glufuse.weights.store import Store
 
 _LOOKUPS = {op for matrix_format in FORMATS for op in matrix_format.LOOKUPS}
@@ -25,29 +25,34 @@ def find(
     for node in facts.nodes:
         if op_name(node) not in _LOOKUPS or node in claimed or len(node.outputs) != 1:
             continue
-        formats = (each for each in FORMATS if op_name(node) in each.LOOKUPS)
         try:
-            lookup = next(filter(None, (each.read_lookup(facts, node) for each in formats)), None)
+            lookup = _read_in_any_format(facts, node)
         except Refused:
             continue
         if lookup is None:
             continue
-        matrix, indices, result = (
-            lookup.matrix,
-            facts.through_casts(lookup.indices),
-            node.outputs[0],
-        )
+        matrix, result = lookup.matrix, node.outputs[0]
+        indices = facts.through_casts(lookup.indices)
         dtype, index_type = facts.dtype(result), facts.dtype(indices)
         if dtype is None or dtype not in ops.FLOAT_TYPES:
             continue
         if index_type is None or index_type not in _INDEX_TYPES or facts.is_constant(indices):
             continue
-        tied = _tied(store, matrix, packed)
-        if tied or _shrinks(store, matrix):
+        tied = _find_tied_matrix(store, matrix, packed)
+        if tied or _fits_16_bits(store, matrix):
             yield Embedding(indices, index_type, result, dtype, tied or matrix, tied is not None)
 
 
-def _tied(store: Store, table: Matrix, packed: Collection[Matrix]) -> Matrix | None:
+def _read_in_any_format(facts: Facts, node: ir.Node) -> Lookup | None:
+    for matrix_format in FORMATS:
+        if op_name(node) not in matrix_format.LOOKUPS:
+            continue
+        if lookup := matrix_format.read_lookup(facts, node):
+            return lookup
+    return None
+
+
+def _find_tied_matrix(store: Store, table: Matrix, packed: Collection[Matrix]) -> Matrix | None:
     for matrix in packed:
         if matrix.original == table:
             return matrix
@@ -57,6 +62,6 @@ def _tied(store: Store, table: Matrix, packed: Collection[Matrix]) -> Matrix | N
     return None
 
 
-def _shrinks(store: Store, matrix: Matrix) -> bool:
+def _fits_16_bits(store: Store, matrix: Matrix) -> bool:
     table = matrix.stored[0]
     return table.dtype == ops.FLOAT32 and store.narrowest_type(table) != ops.FLOAT32

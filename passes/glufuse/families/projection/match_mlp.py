@@ -1,4 +1,4 @@
-"""Growing an activation into an MLP, down(act(x Wgate) * (x Wvalue)). It is legal if:
+"""Matches the MLP around an activation, down(act(x Wgate) * (x Wvalue)). It can be fused if:
 
 1. the gate, and the value if there is one, are projections of one input, or the halves of one
    projection's columns;
@@ -31,19 +31,23 @@ from glufuse.weights.affine import AffineMap
 
 _LINEAR_OPS = {*CASTS, "Add", "Gather", "Reshape", "SequenceAt", "Slice", "Split", "Sum"}
 _LINEAR_OPS |= {"SplitToSequence"}
-_OTHER_OPS = {"Div", "Erf", "Exp", "HardSigmoid", "Min", "Neg", "Pow", "Reciprocal", "Sub", "Tanh"}
-_OTHER_OPS |= {*spellings.ACTIVATION_OPS, *spellings.GLU_OPS, *spellings.LONE_OPS}
-_OTHER_OPS |= {f"{ops.DOMAIN}.{name}" for name in ActivationFamily.ops}
+_OPS_IN_ACTIVATIONS = {"Div", "Erf", "Exp", "HardSigmoid", "Min", "Neg", "Pow", "Reciprocal"}
+_OPS_IN_ACTIVATIONS |= {"Sub", "Tanh"}
+_OPS_IN_ACTIVATIONS |= {*spellings.ACTIVATION_OPS, *spellings.GLU_OPS, *spellings.UNGATED_OPS}
+_OPS_IN_ACTIVATIONS |= {f"{ops.DOMAIN}.{name}" for name in ActivationFamily.ops}
 _MAX_HIDDEN_NODES = 128
 
 
-def grow(facts: Facts, activation: ActivationSite, claimed: Container[ir.Node]) -> Mlp | None:
-    """None if no projection feeds the activation; a refusal if it cannot be fused with them."""
+def find_mlp(facts: Facts, activation: ActivationSite, claimed: Container[ir.Node]) -> Mlp | None:
+    """Returns the MLP around an activation, or None if no projection feeds the activation.
+
+    Raises Refused if the activation cannot be fused with its projections.
+    """
     reshape = None if activation.has_value else _reshape_before(facts, activation)
     ups = ups_of(facts, activation, reshape)
     if not ups:
         return None
-    down = _down(facts, activation.result, claimed, reshape is not None)
+    down = _down_projection(facts, activation.result, claimed, reshape is not None)
     sizes = {(up.matrix.K, up.matrix.N) for up in ups}
     if len(sizes) > 1 or down.matrix.K != ups[0].matrix.N:
         raise Refused(Code.SHAPE, "the sizes of its projections do not fit together")
@@ -70,7 +74,10 @@ def _reshape_before(facts: Facts, activation: ActivationSite) -> ir.Node | None:
 
 
 def ups_of(facts: Facts, activation: ActivationSite, reshape: ir.Node | None) -> list[AffineMap]:
-    """The projections that give the gate and any value, with what the activation adds to them."""
+    """Returns the up projections, which give the gate and any value.
+
+    The activation's own bias and scale are folded into the gate's projection.
+    """
     inputs = operands(reshape, 2)[:1] if reshape else activation.inputs
     found = [affine.ending_in(facts, operand) for operand in inputs]
     ups = list(filter(None, found))
@@ -97,7 +104,7 @@ def _columns(projection: AffineMap, columns: slice) -> AffineMap:
     return dataclasses.replace(projection, matrix=matrix, bias=bias)
 
 
-def _down(
+def _down_projection(
     facts: Facts, hidden: ir.Value, claimed: Container[ir.Node], is_reshaped: bool
 ) -> AffineMap:
     if is_reshaped:
@@ -117,7 +124,7 @@ def _down(
 
 
 def products_in_mlps(facts: Facts) -> set[ir.Node]:
-    """The products on either side of a hidden layer, whether or not its activation is fused."""
+    """Returns the products on either side of each hidden layer, even of an unfused activation."""
     found: set[ir.Node] = set()
     for node in facts.nodes:
         if op_name(node) in affine.PRODUCTS and (ups := _products_before(facts, node)):
@@ -126,7 +133,11 @@ def products_in_mlps(facts: Facts) -> set[ir.Node]:
 
 
 def _products_before(facts: Facts, down: ir.Node) -> list[ir.Node]:
-    """None, unless they alone give its input, through some activation."""
+    """Returns the products that feed `down` through an activation.
+
+    The list is empty if there is no activation between them, or if any other run-time float tensor
+    goes into the input of `down`.
+    """
     ups, seen, pending = [], set[ir.Node](), list(filter(None, down.inputs[:1]))
     while pending:
         value = pending.pop()
@@ -139,8 +150,8 @@ def _products_before(facts: Facts, down: ir.Node) -> list[ir.Node]:
         seen.add(node)
         if name in affine.PRODUCTS:
             ups.append(node)
-        elif name in _LINEAR_OPS or name in _OTHER_OPS:
+        elif name in _LINEAR_OPS or name in _OPS_IN_ACTIVATIONS:
             pending += facts.data_inputs(node)
         else:
             return []
-    return ups if any(op_name(node) in _OTHER_OPS for node in seen) else []
+    return ups if any(op_name(node) in _OPS_IN_ACTIVATIONS for node in seen) else []

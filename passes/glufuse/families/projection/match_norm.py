@@ -1,4 +1,4 @@
-"""Reading a value as rows that were divided by the root of their mean square, and weighted."""
+"""Matches RMS normalization, as one op or as its formula."""
 
 from __future__ import annotations
 
@@ -20,27 +20,28 @@ _OPS = ("RMSNormalization", "SimplifiedLayerNormalization")
 DEFAULT_EPSILON = 1e-5
 
 
-def ending_in(facts: Facts, value: ir.Value, depth: int) -> Normalization | None:
-    """For rows of this depth, in float32."""
+def ending_in(facts: Facts, value: ir.Value, K: int) -> Normalization | None:
+    """Returns the float32 RMS normalization of rows of K values that gives `value`, or None."""
     node, sizes = value.producer(), facts.shape(value)
     if node is None or not sizes or node.outputs[0] is not value:
         return None
     try:
         rule = _read_op if op_name(node) in _OPS else _read_formula
-        found = rule(facts, node, len(sizes), depth)
+        found = rule(facts, node, len(sizes), K)
     except Refused:
         return None
     if found is None or not 0 <= found.epsilon < math.inf:
         return None
-    # Or the weights or a constant might be what gives the result its shape.
+    # The input must have the result's rank and K itself. Otherwise the result might get its shape
+    # by broadcasting with the weights or a constant.
     before = facts.shape(found.input) or ()
-    fits = len(before) == len(sizes) and before[-1] == depth
+    fits = len(before) == len(sizes) and before[-1] == K
     return found if fits and facts.dtype(found.input) == ops.FLOAT32 else None
 
 
-def _read_op(facts: Facts, node: ir.Node, rank: int, depth: int) -> Normalization | None:
+def _read_op(facts: Facts, node: ir.Node, rank: int, K: int) -> Normalization | None:
     x, weights = operands(node, 2)
-    vector, attributes = _vector(facts, weights, depth), node.attributes
+    vector, attributes = _vector(facts, weights, K), node.attributes
     if vector is None or attributes.get_int("axis", -1) not in (-1, rank - 1):
         return None
     if attributes.get_int("stash_type", ops.FLOAT32) != ops.FLOAT32:
@@ -49,8 +50,8 @@ def _read_op(facts: Facts, node: ir.Node, rank: int, depth: int) -> Normalizatio
     return Normalization(facts.through_casts(x), node.outputs[0], vector, epsilon)
 
 
-def _read_formula(facts: Facts, node: ir.Node, rank: int, depth: int) -> Normalization | None:
-    """x / sqrt(mean(x^2) + epsilon) * weights, in any grouping, and perhaps without weights."""
+def _read_formula(facts: Facts, node: ir.Node, rank: int, K: int) -> Normalization | None:
+    """Reads x / sqrt(mean(x^2) + epsilon) * weights, in any grouping. The weights are optional."""
     algebra = Algebra(facts, ops.FLOAT32)
     product = algebra.product(node.outputs[0])
     divisors = [factor.value for factor in product.factors() if factor.inverted]
@@ -65,7 +66,7 @@ def _read_formula(facts: Facts, node: ir.Node, rank: int, depth: int) -> Normali
     for x in others:
         if algebra.polynomial(squares, x) == {2: 1.0}:
             others.remove(x)
-            vector = _vector(facts, others[0], depth) if others else np.ones(depth, np.float32)
+            vector = _vector(facts, others[0], K) if others else np.ones(K, np.float32)
             if vector is None:
                 return None
             return Normalization(
@@ -77,7 +78,7 @@ def _read_formula(facts: Facts, node: ir.Node, rank: int, depth: int) -> Normali
 def _mean_plus_epsilon(
     algebra: Algebra, value: ir.Value, rank: int
 ) -> tuple[ir.Value, float] | None:
-    """What the mean along the last axis is taken of, and the number that is added to it."""
+    """Returns (v, epsilon) if `value` is mean(v) + epsilon along the last axis, or else None."""
     facts, add = algebra.facts, algebra.producer(value)
     if add is None or op_name(add) != "Add":
         return None
@@ -93,8 +94,8 @@ def _mean_plus_epsilon(
     return None
 
 
-def _vector(facts: Facts, value: ir.Value, depth: int) -> Array | None:
+def _vector(facts: Facts, value: ir.Value, K: int) -> Array | None:
     weight = read_weight(facts, value)
-    if weight.size != depth or weight.shape[-1:] != (depth,):
+    if weight.size != K or weight.shape[-1:] != (K,):
         return None
     return weight.read().astype(np.float32).ravel()

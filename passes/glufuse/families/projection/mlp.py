@@ -1,4 +1,4 @@
-"""Two projections around an activation, or three around a GLU."""
+"""The site of an MLP: two projections around an activation, or three around a GLU."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ POOL = Pool(KIND, 12)
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Mlp(ProjectionSite):
-    # Gives the hidden layer another shape for the activation, as in GPT-2. x is then a matrix.
+    # A Reshape of the hidden layer before the activation, as in GPT-2. With one, x has rank 2.
     reshape: ir.Node | None = None
 
     @property
@@ -57,9 +57,10 @@ class Mlp(ProjectionSite):
         return op.Shape(op.Reshape(empty, self.reshape.inputs[1], **self.reshape.attributes))
 
     def spec(self, store: Store) -> NodeSpec:
-        for matrix in self.matrices if self.is_gated else ():
-            if reason := store.matrix(matrix).why_unrounded:
-                raise GlufuseError(reason)
+        if self.is_gated:
+            for matrix in self.matrices:
+                if reason := store.matrix(matrix).why_unrounded:
+                    raise GlufuseError(reason)
         return super().spec(store)
 
     def plan(self, facts: Facts, options: Options) -> Plan:

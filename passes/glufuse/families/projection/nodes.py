@@ -20,11 +20,11 @@ from glufuse.weights.dequantized import Dequantized
 from glufuse.weights.int16 import Int16
 
 
-def matrix_sizes(node: ir.Node, depth: str = "K", width: str = "N") -> list[tuple[int, int]]:
-    """K and N of each of a node's matrices, from the attributes that have these stems."""
+def matrix_sizes(node: ir.Node, K_prefix: str = "K", N_prefix: str = "N") -> list[tuple[int, int]]:
+    """Returns (K, N) of each of a node's matrices, from the attributes with these prefixes."""
     sizes: list[tuple[int, int]] = []
-    while columns := node.attributes.get_int(f"{width}_{len(sizes)}"):
-        sizes.append((node.attributes.get_int(f"{depth}_{len(sizes)}", 0), columns))
+    while N := node.attributes.get_int(f"{N_prefix}_{len(sizes)}"):
+        sizes.append((node.attributes.get_int(f"{K_prefix}_{len(sizes)}", 0), N))
     return sizes
 
 
@@ -33,9 +33,9 @@ SizeReader = Callable[[ir.Node], list[tuple[int, int]]]
 
 def product_info(kind: str, read_sizes: SizeReader) -> OpInfo:
     def infer(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
-        """The outputs have the widths of the last matrices."""
+        """The last axis of each output has the N of one of the node's last matrices, in order."""
         last = read_sizes(node)[-len(node.outputs) :]
-        results = [with_last_size(inputs[0], width) for _, width in last]
+        results = [with_last_size(inputs[0], N) for _, N in last]
         if node.attributes.get_int("adds_residual"):
             return [results[0].with_dims(_broadcast(results[0].dims, inputs[2].dims))]
         return results
@@ -49,7 +49,7 @@ def embedding_info(read_sizes: SizeReader) -> OpInfo:
         return [Known(stated_type(node), None if dims is None else (*dims, read_sizes(node)[0][0]))]
 
     def table_size(node: ir.Node) -> int | None:
-        return next((width for _, width in read_sizes(node)), None)
+        return next((N for _, N in read_sizes(node)), None)
 
     return OpInfo(linear.KIND, infer, table_size=table_size)
 
@@ -59,7 +59,10 @@ def rounds_rows(node: ir.Node) -> bool:
 
 
 def format_tolerance(node: ir.Node, format_name: str | None) -> float:
-    """A MatMulNBits states its own rounding, but a DequantizeLinear and a MatMul do not."""
+    """Returns how far a format may move results beyond the original nodes' own arithmetic.
+
+    A MatMulNBits states its own rounding, but a DequantizeLinear and a MatMul do not.
+    """
     if format_name == Dequantized.FORMAT and rounds_rows(node):
         return INT8_TOLERANCE
     return INT16_TOLERANCE if format_name == Int16.FORMAT else 0
@@ -83,10 +86,15 @@ def _ignores(node: ir.Node, effect: Effect) -> bool:
 def _broadcast(first: Dims | None, second: Dims | None) -> Dims | None:
     if first is None or second is None:
         return None
-    dims = []
+    dims: list[int | str | None] = []
     for a, b in itertools.zip_longest(first[::-1], second[::-1], fillvalue=1):
         fixed = [size for size in (a, b) if isinstance(size, int) and size != 1]
-        dims.append(fixed[0] if fixed else a if b in (1, a) else b if a == 1 else None)
+        if fixed:
+            dims.append(fixed[0])
+        elif b in (1, a):
+            dims.append(a)
+        else:
+            dims.append(b if a == 1 else None)
     return tuple(dims[::-1])
 
 

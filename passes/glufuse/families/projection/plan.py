@@ -1,4 +1,7 @@
-"""The limits of Linear and the MLPs. Within them plugin/gemm/driver.cc chooses the blocking."""
+"""Plans the workspace of Linear and the MLPs.
+
+Within these limits, plugin/gemm/driver.cc chooses the blocking at run time.
+"""
 
 from __future__ import annotations
 
@@ -39,30 +42,30 @@ def require_rank(op: str, shape: Sequence[int | None]) -> None:
         raise GlufuseError(f"{article} {op}'s shape is [{axes}], not {list(shape)}")
 
 
-def max_workspace(rows: int | None, width: int) -> int:
-    """`width` is that of the first product."""
-    pairs = min(_MAX_PAIRS, ceil_div(width, PANEL))
+def max_workspace(rows: int | None, N: int) -> int:
+    """Returns the scratch beyond which more is of no use. N is that of the first product."""
+    pairs = min(_MAX_PAIRS, ceil_div(N, PANEL))
     return _DECODED_BYTES + pairs * min(rows or _MAX_ROWS, _MAX_ROWS) * _PAIR_ROW_BYTES
 
 
-def block(rows: int | None, sizes: Sequence[int], budget: int, integer: bool) -> Blocking:
-    """Spend the budget on rows first, since each block of rows reads all the weights.
+def choose_blocking(rows: int | None, sizes: Sequence[int], budget: int, integer: bool) -> Blocking:
+    """Chooses the blocking. The budget goes to rows first, as each row block reads all weights.
 
-    `sizes` are the input's and the output's, with the hidden layer's between if there is one.
+    `sizes` is [input, output] for a Linear, and [input, hidden, output] for an MLP.
     """
-    inputs, width, *outputs = sizes
-    budget = min(budget, max_workspace(rows, width))
+    K, N, *outputs = sizes
+    budget = min(budget, max_workspace(rows, N))
     row_block = min(rows or _MAX_ROWS, _MAX_ROWS, budget // _PAIR_ROW_BYTES)
     pair_bytes = row_block * _PAIR_ROW_BYTES
     decoded = _DECODED_BYTES if budget >= pair_bytes + _DECODED_BYTES else 0
     pairs = min(_MAX_PAIRS, (budget - decoded) // pair_bytes) if decoded else 1
     chunk_bytes = _INT8_CHUNK_BYTES if integer else _FLOAT_CHUNK_BYTES
-    shared_row, tile = ceil_div(inputs, CHUNK) * chunk_bytes, 0
+    shared_row, tile = ceil_div(K, CHUNK) * chunk_bytes, 0
     if outputs:
-        tiles = ceil_div(width, pairs * _HIDDEN_PER_PAIR)
-        tile = ceil_div(width, tiles * CHUNK) * CHUNK
+        tiles = ceil_div(N, pairs * _HIDDEN_PER_PAIR)
+        tile = ceil_div(N, tiles * CHUNK) * CHUNK
         shared_row += tile // CHUNK * chunk_bytes
-        shared_row += round_up(outputs[0], PANEL) * 4 if tile < width else 0
+        shared_row += round_up(outputs[0], PANEL) * 4 if tile < N else 0
     return Blocking(tile, row_block, decoded + pairs * pair_bytes, row_block * shared_row)
 
 
@@ -72,14 +75,19 @@ def product_bounds(request: PlanRequest) -> Bounds:
 
 
 def plan_product(request: PlanRequest) -> Plan:
-    """The flag `integer` says that the rows are rounded to 8 bits, and so take less room."""
+    """Plans a Linear or an MLP.
+
+    The flag `integer` says that the rows are rounded to 8 bits, and so take less room.
+    """
     require_rank(request.kind, request.shape)
     rows, sizes = request.shape[0], [size or 0 for size in request.shape[1:]]
     if not all(sizes):
         raise GlufuseError(f"only the rows of {request.kind} can be dynamic")
     request.require_budget(MIN_WORKSPACE)
     integer = request.flags.get("integer", False)
-    tile, row_block, workspace, shared = block(rows, sizes, request.room(MAX_WORKSPACE), integer)
+    tile, row_block, workspace, shared = choose_blocking(
+        rows, sizes, request.room(MAX_WORKSPACE), integer
+    )
     spaces = workspace, MIN_WORKSPACE, None if rows is None else max_workspace(rows, sizes[1])
     attributes, note = {"shared_workspace_bytes": shared}, None
     if row_block < min(rows or FAST_ROW_BLOCK, FAST_ROW_BLOCK):

@@ -1,4 +1,4 @@
-"""The arithmetic of a site's products, where the caller's options change it."""
+"""Changes the arithmetic of a site's products where the caller's options ask for that."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from glufuse.weights.int16 import Int16
 from glufuse.weights.matrix import Matrix
 from glufuse.weights.store import Store
 
-_Kind = TypeVar("_Kind", bound=ProjectionSite)
+_SiteT = TypeVar("_SiteT", bound=ProjectionSite)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Precision:
     store: Store
     imprecise: Mapping[ir.Value, str]  # stored tensors that the check keeps in float, and why
 
-    def applied_to(self, site: _Kind) -> _Kind:
+    def applied_to(self, site: _SiteT) -> _SiteT:
         if self._keeps_float_rows(site.matrices[0]):
             return _with_matrices(site, _at_level_zero)
         if self.options.precision is None or not isinstance(site.matrices[0], Dense):
@@ -52,7 +52,7 @@ class Precision:
         return None if self.options.everywhere else lowered.why_unprofitable(self.facts)
 
 
-def _with_matrices(site: _Kind, change: Callable[[Matrix], Matrix]) -> _Kind:
+def _with_matrices(site: _SiteT, change: Callable[[Matrix], Matrix]) -> _SiteT:
     changed = (dataclasses.replace(p, matrix=change(p.matrix)) for p in site.projections)
     return dataclasses.replace(site, projections=tuple(changed))
 

@@ -1,4 +1,4 @@
-"""Products, lookups and normalizations in float64. It shares nothing with the packer."""
+"""Float64 rules for products, lookups and normalizations. They share no code with packing."""
 
 from __future__ import annotations
 
@@ -30,15 +30,15 @@ def _normalization(a: Attributes, x: Any, weights: Array) -> tuple[Estimate, ...
     return (x * factor * wide(weights), factor)[: a["outputs"]]
 
 
-def _product(a: Attributes, x: Any, columns: Callable[[slice], Array], width: int) -> Estimate:
+def _product(a: Attributes, x: Any, columns: Callable[[slice], Array], N: int) -> Estimate:
     x = wide(x)
     if a.get("accuracy_level") == ops.INTEGER_ACCURACY_LEVEL:
         x = estimates.quantized(x, a["row_group"])
-    return estimates.product(x, columns, width, is_16_bit=a.get("rounded_bits") == 16)
+    return estimates.product(x, columns, N, is_16_bit=a.get("rounded_bits") == 16)
 
 
 def _matmul(a: Attributes, x: Any, matrix: Any, bias: Array | None = None) -> Estimate:
-    """MatMul, Gemm and FusedMatMul."""
+    """Computes a MatMul, Gemm or FusedMatMul."""
     if isinstance(matrix, Estimate) or matrix.ndim > 2:
         return estimates.matmul(wide(x), wide(matrix))
     if any(a.get(name) for name in ("transA", "transBatchA", "transBatchB")):
@@ -58,28 +58,29 @@ def _einsum(a: Attributes, x: Any, matrix: Array) -> Estimate:
 
 def _dequantize(
     a: Attributes,
-    width: int,
+    N: int,
     chosen: slice | Array,
     packed: Array,
     scales: Array,
     zero_points: Array | None,
 ) -> Array:
-    """Some columns of MatMulNBits's weights, each as a row."""
+    """Dequantizes the `chosen` columns of MatMulNBits's weights, and returns each as a row."""
     bits = a.get("bits", 4)
     if bits not in (4, 8):
         raise ValueError(f"it holds weights of {bits} bits")
 
     def numbers(stored: Array) -> Array:
-        rows = stored.reshape(width, -1)[chosen]
+        rows = stored.reshape(N, -1)[chosen]
         if bits == 4 and rows.dtype == np.uint8:
             rows = np.stack([rows & 15, rows >> 4], axis=-1).reshape(len(rows), -1)
         return rows.astype(np.float64)
 
     scale = numbers(scales)[..., None]
     codes = numbers(packed).reshape(*scale.shape[:2], a.get("block_size", 128))
-    codes -= (
-        2 ** (bits - 1) if zero_points is None else numbers(zero_points)[:, : scale.shape[1], None]
-    )
+    if zero_points is None:
+        codes -= 2 ** (bits - 1)
+    else:
+        codes -= numbers(zero_points)[:, : scale.shape[1], None]
     codes *= scale
     return codes.reshape(len(scale), -1)
 
@@ -104,21 +105,21 @@ def _matmul_nbits(
     order: None = None,
     bias: Array | None = None,
 ) -> Estimate:
-    depth, width = a["K"], a["N"]
+    K, N = a["K"], a["N"]
     if order is not None:
         raise ValueError("it holds a MatMulNBits in another format")
     noise: Any = 0.0
     if zero_points is not None and zero_points.dtype != np.uint8:
         a = {**a, "accuracy_level": 0}
-        # ONNX Runtime scales a code and a float zero point apart, and then subtracts.
+        # ONNX Runtime scales a code and a float zero point separately, and then subtracts them.
         offsets = np.abs(zero_points.ravel().astype(np.float64) * scales.ravel())
         norms = np.linalg.norm(wide(x).value, axis=-1, keepdims=True)
-        noise = EPSILON * norms * offsets.reshape(width, -1).max(1)
+        noise = EPSILON * norms * offsets.reshape(N, -1).max(1)
 
     def columns(strip: slice) -> Array:
-        return _dequantize(a, width, strip, packed, scales, zero_points)[:, :depth].T
+        return _dequantize(a, N, strip, packed, scales, zero_points)[:, :K].T
 
-    result = _product(a, x, columns, width).add_error(noise)
+    result = _product(a, x, columns, N).add_error(noise)
     return result if bias is None else result + wide(bias)
 
 

@@ -25,7 +25,8 @@ from glufuse.weights.matrix import Matrix
 from glufuse.weights.store import Packed, Store
 from glufuse.workspace.plan import Plan, product
 
-# Whatever the size of the weights, some of these rows reach the bend of an activation.
+# The check's sample rows have these scales. However large the weights are, some rows then fall
+# where the activation is not linear.
 _ROW_SCALES = 2.0 ** np.array([0, *range(-12, 14)])
 # This stands for an absent input, so that the others keep their places.
 _ABSENT = number(0)
@@ -123,17 +124,20 @@ class ProjectionSite(Site):
         return self.dtype != ops.FLOAT32
 
     def why_unprofitable(self, facts: Facts) -> str | None:
-        widths = []  # of each elementwise node that ONNX Runtime would run
+        widths = []  # the width of each elementwise node that ONNX Runtime would run
         for projection in self.projections:
-            widths += [projection.matrix.N] * (projection.bias is not None)
-        first, last = self.matrices[0].N, self.matrices[-1].N
-        widths += [last] * (self.residual is not None)
+            if projection.bias is not None:
+                widths.append(projection.matrix.N)
+        first_N, last_N = self.matrices[0].N, self.matrices[-1].N
+        if self.residual is not None:
+            widths.append(last_N)
         columns = 0
         if self.activation:
-            widths += [first] * (1 + self.activation.has_value)
-            columns += 0 if self.activation.function.is_cheap else first
-        # Each projection of a group would read the input anew.
-        columns += sum(matrix.N for matrix in self.matrices) * (not self.has_epilogue)
+            widths += [first_N] * (1 + self.activation.has_value)
+            columns += 0 if self.activation.function.is_cheap else first_N
+        if not self.has_epilogue:
+            # Unfused, each projection of a group would read the input again.
+            columns += sum(matrix.N for matrix in self.matrices)
         sizes = facts.shape(self.x)
         rows = None if sizes is None else product(sizes[:-1])
         nodes = len(widths) + (self.normalization is not None)
@@ -150,7 +154,10 @@ class ProjectionSite(Site):
         return None if shape is None else product(shape[:-1])
 
     def _plan_products(self, shape: Sequence[int | None], options: Options) -> Plan:
-        """Rows in smaller groups take more room, so they are given that of float rows."""
+        """Only 8-bit rows with one scale for each GROUP values are planned as integer rows.
+
+        Rows in smaller groups need more room, so they are given as much as float rows.
+        """
         is_compact = all(matrix.row_group == GROUP for matrix in self.matrices)
         return plan_product(self._request(shape, options, integer=is_compact))
 
@@ -187,14 +194,19 @@ class ProjectionSite(Site):
         spread = _ROW_SCALES[:, None] if len(shape) > 1 else 1
         arrays = {self.x: spread * random.standard_normal(shape)}
         if self.residual and self.residual is not self.x:
-            # Large enough to be missed, and too small to hide the product in its rounding.
+            # The residual is large enough for the check to notice if it is lost, and too small to
+            # hide the product in its rounding error.
             values = random.standard_normal((*shape[:-1], self.matrices[-1].N))
             arrays[self.residual] = spread * values / 16
         yield arrays
 
 
 def matrix_attributes(matrix: Matrix, index: int) -> dict[str, Attribute]:
-    """A kernel and MatMulNBits read integers; a function can only compute with a tensor."""
+    """Returns the attributes that describe a fused node's matrix number `index`.
+
+    K and N are stated twice: the kernel and MatMulNBits read integers, but a function body can only
+    compute with a tensor.
+    """
     shape = np.array([matrix.K, matrix.N], np.int64)
     sizes = {f"K_{index}": matrix.K, f"N_{index}": matrix.N}
     return {**sizes, f"shape_{index}": shape, **matrix.attributes(index)}

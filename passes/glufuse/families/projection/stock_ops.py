@@ -24,21 +24,21 @@ def _why_integer(use: Use) -> Refused:
 
 
 def _einsum(use: Use) -> float | None:
-    """With one input it only moves or sums values."""
+    """An Einsum of one input only moves or sums values, so it is not counted."""
     count = len(use.node.inputs)
     return weights_at(*range(count))(use) if count > 1 else None
 
 
-def _by_attributes(*widths: str) -> Callable[[Use], float]:
-    """Counts an op with packed weights, whose attributes give K and the width of each matrix."""
-    return lambda use: use.attribute("K") * sum(map(use.attribute, widths))
+def _by_attributes(*N_attributes: str) -> Callable[[Use], float]:
+    """Counts an op with packed weights, whose attributes give K and the N of each matrix."""
+    return lambda use: use.attribute("K") * sum(map(use.attribute, N_attributes))
 
 
 def _by_result(use: Use) -> float:
     """Counts an op with packed weights from the lengths of its input's and its result's rows."""
-    depth = (use.facts.shape(operands(use.node, 1)[0]) or (None,))[-1]
-    width = (use.facts.shape(use.node.outputs[0]) or (None,))[-1]
-    return depth * width if depth and width else use.size(1)
+    K = (use.facts.shape(operands(use.node, 1)[0]) or (None,))[-1]
+    N = (use.facts.shape(use.node.outputs[0]) or (None,))[-1]
+    return K * N if K and N else use.size(1)
 
 
 def _by_stated_shape(use: Use) -> float:

@@ -1,4 +1,4 @@
-"""A site of one wide matrix, as several that each have a strip of its columns.
+"""Splits a site with one wide matrix into strips of columns, for the check to run one by one.
 
 No result depends on another column's weights. Each strip runs on its share of the node's own
 packed tensor, against the same columns of the original.
@@ -20,8 +20,8 @@ from glufuse.fusion.site import NodeSpec
 from glufuse.weights.layout import PANEL, ceil_div
 from glufuse.weights.matrix import Matrix
 
-# These name columns by their number.
-_CUTS = ("Slice", "Split", "SplitToSequence")
+# These ops refer to columns by index, so they would go wrong on a strip.
+_SLICING_OPS = ("Slice", "Split", "SplitToSequence")
 
 
 class Strip(NamedTuple):
@@ -31,25 +31,26 @@ class Strip(NamedTuple):
 
 
 def in_strips(matrices: Sequence[Matrix], spec: NodeSpec, probe: Probe) -> list[Strip]:
-    """Empty unless the strips stand for the whole node."""
+    """Returns the strips, or an empty list if checking them would not cover the whole node."""
     stacks = [
         (role, tensor) for role, tensor in spec.weights.items() if isinstance(tensor, Stacked)
     ]
-    if not stacks or len(matrices) > 1 or not _divides(matrices[0], probe):
+    if not stacks or len(matrices) > 1 or not _can_split(matrices[0], probe):
         return []
     ((role, stack),) = stacks
-    depth, width, stated = matrices[0].K, matrices[0].N, spec.attributes
-    if [stated["K_0"], stated["N_0"], *np.ravel(stated["shape_0"])] != [depth, width] * 2:
+    K, N, stated = matrices[0].K, matrices[0].N, spec.attributes
+    if [stated["K_0"], stated["N_0"], *np.ravel(stated["shape_0"])] != [K, N] * 2:
         return []
-    if stated.get("biased_0") and spec.weights["bias_0"].shape.numpy() != (width,):
+    if stated.get("biased_0") and spec.weights["bias_0"].shape.numpy() != (N,):
         return []
-    entry_columns = 1 if len(stack.shape) == 2 else PANEL  # of a table, or of packed panels
-    if stack.shape[0] != ceil_div(width, entry_columns):
+    # An entry of the first axis is one column in an embedding table, or else a whole panel.
+    entry_columns = 1 if len(stack.shape) == 2 else PANEL
+    if stack.shape[0] != ceil_div(N, entry_columns):
         return []
     strips, start = [], 0
     for part in stack.parts:
-        columns = range(start, min(start + part.shape.numpy()[0] * entry_columns, width))
-        constants = tuple(_narrow_constant(each, width, columns) for each in probe.constants)
+        columns = range(start, min(start + part.shape.numpy()[0] * entry_columns, N))
+        constants = tuple(_narrow_constant(each, N, columns) for each in probe.constants)
         matrix = dataclasses.replace(matrices[0], columns=columns)
         narrow = _narrow_spec(spec, matrix, {role: part})
         strips.append(Strip(matrix, narrow, dataclasses.replace(probe, constants=constants)))
@@ -57,9 +58,12 @@ def in_strips(matrices: Sequence[Matrix], spec: NodeSpec, probe: Probe) -> list[
     return strips
 
 
-def _divides(matrix: Matrix, probe: Probe) -> bool:
-    """The columns' axis is known by its size."""
-    if matrix.K == matrix.N or any(step.op in _CUTS for step in probe.steps):
+def _can_split(matrix: Matrix, probe: Probe) -> bool:
+    """Whether the original nodes can be run on a strip of the columns.
+
+    The axis of the columns is recognised by its size, so K and N must differ.
+    """
+    if matrix.K == matrix.N or any(step.op in _SLICING_OPS for step in probe.steps):
         return False
     sizes = sorted([matrix.K, matrix.N])
     return any(
@@ -68,13 +72,13 @@ def _divides(matrix: Matrix, probe: Probe) -> bool:
     )
 
 
-def _narrow_constant(constant: Constant, width: int, columns: range) -> Constant:
+def _narrow_constant(constant: Constant, N: int, columns: range) -> Constant:
     stored = constant.stored
-    if stored and has_strips(stored.tensor) and width in stored.shape:
-        strip = strip_of(stored.tensor, stored.shape.index(width), columns)
+    if stored and has_strips(stored.tensor) and N in stored.shape:
+        strip = strip_of(stored.tensor, stored.shape.index(N), columns)
         return dataclasses.replace(constant, read=lambda: stored.convert(strip.numpy()))
     array = constant.read()
-    if array.shape[-1:] == (width,):
+    if array.shape[-1:] == (N,):
         array = array[..., columns.start : columns.stop]
     return dataclasses.replace(constant, read=lambda: array)
 
