@@ -37,12 +37,12 @@ class GroupQueryAttention : public Kernel {
         variant_(variant),
         later_(variant.FirstLaterInput()),
         heads_(attributes.Int("num_heads", 1, kMaxTile)),
-        shared_heads_(attributes.Int("kv_num_heads", 1, kMaxTile)),
+        kv_heads_(attributes.Int("kv_num_heads", 1, kMaxTile)),
         window_(attributes.Int("local_window_size", -1, INT32_MAX)),
         interleaved_(attributes.Int("rotary_interleaved", 0, 1)),
         scale_(ReadFinite(attributes, "scale")),
         softcap_(ReadFinite(attributes, "softcap")) {
-    if (heads_ % shared_heads_) Fail("num_heads is no multiple of kv_num_heads");
+    if (heads_ % kv_heads_) Fail("num_heads is no multiple of kv_num_heads");
     if (window_ == 0) Fail("attribute 'local_window_size' is 0");
     RejectOption(attributes, Effect::kTransposedValues);
   }
@@ -83,10 +83,10 @@ class GroupQueryAttention : public Kernel {
       problem.rotary = caches[0].rotary = ReadTable(context, positions, head_dim);
     }
 
-    const Shape shape = {batches, shared_heads_, capacity, head_dim};
+    const Shape shape = {batches, kv_heads_, capacity, head_dim};
     for (const size_t i : {kPastKey, kPastValue}) {
       const Tensor past = i == kPastKey ? past_key : context.Input(later_ + i);
-      RequireShape(past, {batches, shared_heads_, held, head_dim}, "the cache");
+      RequireShape(past, {batches, kv_heads_, held, head_dim}, "the cache");
       caches[i].past = ViewOf(past.type, past.data, past.shape);
       caches[i].present = ViewOf(past.type, context.Output(shape, 1 + i), shape);
       caches[i].last_keys = is_prompt && appended ? nullptr : visibility.last_keys;
@@ -116,7 +116,7 @@ class GroupQueryAttention : public Kernel {
 
   void ReadHeads(Context& context, HeadsView& query, Cache (&caches)[2]) const {
     const Tensor first = context.Input(0);
-    const int64_t heads = heads_ + (variant_.is_packed ? 2 * shared_heads_ : 0);
+    const int64_t heads = heads_ + (variant_.is_packed ? 2 * kv_heads_ : 0);
     if (first.shape.size() != 3 || first.shape[2] == 0 || first.shape[2] % heads) {
       Fail("the queries' shape " + Describe(first.shape) + " does not hold " +
            std::to_string(heads) + " heads");
@@ -126,15 +126,14 @@ class GroupQueryAttention : public Kernel {
     int64_t length = first.shape[1];
     for (const int64_t i : {0, 1}) {
       if (variant_.is_packed) {
-        caches[i].appended = Split(first, heads_ + i * shared_heads_, shared_heads_, head_dim);
+        caches[i].appended = Split(first, heads_ + i * kv_heads_, kv_heads_, head_dim);
         continue;
       }
       const Tensor appended = context.Input(size_t(1 + i));
       // A layer that shares another's cache appends nothing.
       if (i == 0 && appended.shape.size() == 3 && appended.shape[1] == 0) length = 0;
-      RequireShape(appended, {first.shape[0], length, shared_heads_ * head_dim},
-                   "the keys or values");
-      caches[i].appended = Split(appended, 0, shared_heads_, head_dim);
+      RequireShape(appended, {first.shape[0], length, kv_heads_ * head_dim}, "the keys or values");
+      caches[i].appended = Split(appended, 0, kv_heads_, head_dim);
     }
   }
 
@@ -170,7 +169,7 @@ class GroupQueryAttention : public Kernel {
   AttentionDriver driver_;
   Variant variant_;
   size_t later_;
-  int64_t heads_, shared_heads_, window_;
+  int64_t heads_, kv_heads_, window_;
   bool interleaved_;
   float scale_, softcap_;
 };

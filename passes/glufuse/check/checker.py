@@ -219,7 +219,8 @@ class _Trial:
         given = dict(zip(probe.operands, inputs, strict=True))
         if probe.derived is not None:
             with np.errstate(over="ignore"):
-                given[self._site.operands[1]] = compute([probe.derived]).value.astype(np.float32)
+                (derived,) = set(self._site.operands) - given.keys()
+                given[derived] = compute([probe.derived]).value.astype(np.float32)
         return _Case(inputs, [given[value] for value in self._site.operands], exact, unquantized)
 
     def _in_type(self, dtype: ir.DataType) -> Replacement:

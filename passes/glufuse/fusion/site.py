@@ -236,7 +236,7 @@ class Site(ABC):
         return {}
 
     def derived_operand(self, facts: Facts) -> ir.Value | None:
-        """Returns the second operand if the model computes it from another, or else None.
+        """Returns an operand that the model computes from another one, or None.
 
         The check then computes that operand too, instead of drawing it at random.
         """

@@ -218,7 +218,7 @@ class Attention(AttentionSite):
             if not heads.is_contiguous:
                 return f"its {role} is held transposed, and would have to be copied"
         if self.heads["query"].sizes[-1] == 1:
-            return "its heads have a depth of 1, so there is no product to gain on"
+            return "its heads have a head_dim of 1, so there is no product to gain on"
         return None
 
     # The check

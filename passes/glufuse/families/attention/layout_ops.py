@@ -76,7 +76,7 @@ def require_type(facts: Facts, value: ir.Value) -> ir.DataType:
 
 def require_sizes(heads: int, *head_dims: int | None) -> None:
     if not all(head_dims):
-        raise Refused(Code.SHAPE, "the depth of its heads is not known")
+        raise Refused(Code.SHAPE, "its head_dim is not known")
     hidden_size = heads * max(filter(None, head_dims))
     if not 0 < heads <= MAX_HEADS or hidden_size > MAX_HIDDEN_SIZE:
         raise Refused(Code.SHAPE, "its heads are too many or too deep to be checked")

@@ -9,7 +9,7 @@ from glufuse.weights.layout import round_up
 from glufuse.workspace.plan import Bounds, Plan, PlanRequest
 
 KIND = "Attention"
-AXES = ("queries", "key depth", "value depth")
+AXES = ("queries", "key head_dim", "value head_dim")
 # The number of queries in a tile, and each head_dim in scratch, is a multiple of this.
 STEP = 16
 MAX_QUERIES = 48
