@@ -1,4 +1,4 @@
-"""The full-size models. The figures that these print are those in docs/benchmarks.md."""
+"""The full-size models. docs/comparing.md quotes some of the figures that these tests print."""
 
 import fcntl
 import os
