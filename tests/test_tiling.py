@@ -134,5 +134,5 @@ def test_attention(budget, tile):
     assert tiling.workspace_bounds("Attention", [100, 64, 50], "float32") == (28672, 53248)
     with pytest.raises(GlufuseError, match="minimum of 28672 "):
         tiling.plan("Attention", [None, 64, 50], "float32", workspace_budget=28671)
-    with pytest.raises(GlufuseError, match="queries, key depth, value depth"):
+    with pytest.raises(GlufuseError, match="queries, key head_dim, value head_dim"):
         tiling.plan("Attention", [100, 64], "float32")

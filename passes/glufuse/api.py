@@ -55,6 +55,8 @@ def optimize(
     report = fuse_loaded(loaded.model, options, progress)
     if report.is_worthwhile:
         report.next_step = advice.for_file(Path(source), target)
+    elif target and report.sites and target.resolve() == Path(source).resolve():
+        report.next_step = advice.RESTORE
     if target:
         report.warnings += files.save_like(loaded, target, progress)
     return report
@@ -80,6 +82,8 @@ def _optimize_folder(work: FolderWork, options: Options) -> Report:
     for model in filter(work.config_of, work.tree.models):
         if (step := reports[model.as_posix()].next_step) != KEEP_THE_ORIGINAL:
             total.next_step = step
+    if work.is_in_place and total.sites and not total.is_worthwhile:
+        total.next_step = advice.RESTORE
     return total
 
 

@@ -40,7 +40,7 @@ def fuse(model: ir.Model, options: Options, progress: Progress = silent) -> Repo
     report.weight_bytes_before = report.weight_bytes_after = coverage.weight_bytes(model)
     if obstacle := _obstacle(model, options, report):
         work = coverage.measure(FAMILIES.facts(model), FAMILIES)
-        report.left_alone = LeftAloneList().finish([], [], work, lambda kind: obstacle)
+        report.left_alone = LeftAloneList().finish([], work, lambda kind: obstacle)
         report.multiply_adds = work.total
         return report
     unknown = sorted(options.dims.keys() - dimension_names(model))
@@ -63,7 +63,7 @@ def fuse(model: ir.Model, options: Options, progress: Progress = silent) -> Repo
     ):
         last = rounds.run()
         work = coverage.measure(last.facts, FAMILIES)
-        report.left_alone = rounds.left_alone.finish(report.sites, last.refusals, work, why_skipped)
+        report.left_alone = rounds.left_alone.finish(report.sites, work, why_skipped)
     rounds.finish()
     if report.sites:
         hazard = library_hazard(model, FAMILIES.shape_rules)

@@ -47,7 +47,7 @@ class Rounds:
         self, model: ir.Model, options: Options, report: Report, progress: Progress
     ) -> None:
         self._model, self._options, self._report, self._progress = model, options, report, progress
-        self._failures, self._names, self._traces = CheckFailures(), OpNames(model), Traces(model)
+        self._failures, self._traces = CheckFailures(), Traces(model)
         self._original = set(model.graph.all_nodes())
         self.decomposer = Decomposer(model, FAMILIES.compound_ops)
         self.left_alone = LeftAloneList()
@@ -59,6 +59,8 @@ class Rounds:
             self._progress("Matching", 0, 0)
             store = Store(self._model.opset_imports[""], self._options.weights)
             self._matches, inlined = self._match(store)
+            if has_checked:
+                self.left_alone.add_later(inlined.refusals)
             if not self._matches.sites or number == _MAX_ROUNDS:
                 break
             verdicts = self._check(self._plan(store))
@@ -119,6 +121,7 @@ class Rounds:
 
     def _passed(self, verdicts: _Verdicts) -> list[Replacement]:
         """Returns the replacements to apply, with their op names, and reports each verdict."""
+        names = OpNames(self._model)
         named, waiting = [], set()
         for replacement, verdict in verdicts:
             site = replacement.site
@@ -127,7 +130,7 @@ class Rounds:
                     warning = f"the {site.kind} at '{site.output.name}' is left alone"
                     self._report.warnings.append(f"{warning}: {verdict.fault}")
                     raise Refused(Code.CHECK, "it did not pass the check")
-                named.append((self._names.assign(replacement), verdict))
+                named.append((names.assign(replacement), verdict))
             except Refused as refused:
                 self._failures.failed.update((site.kind, output) for output in site.outputs)
                 nodes = self._matches.facts.work_of(site)

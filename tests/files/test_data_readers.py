@@ -6,11 +6,13 @@ import shutil
 
 import onnx
 import pytest
+from google.protobuf import json_format
 from support import models
 from support.files import assert_runs, names, save, snapshot
 
 import glufuse
 from glufuse import GlufuseError
+from glufuse.files import references
 
 DATA = "in.onnx.data"
 
@@ -137,3 +139,19 @@ def test_a_name_that_no_file_can_have_is_passed_over(tmp_path):
     (tmp_path / "places.json").write_text(r'{"graph": {"location": "Paris \ud83d"}}')
     path = save(tmp_path / "model")
     assert glufuse.optimize(path, path).sites
+
+
+@pytest.mark.parametrize("start", ["", "\ufeff"])
+@pytest.mark.parametrize("form", ["json", "textproto", "onnxtxt", "newer json", "long config"])
+def test_a_reader_in_any_text_format_is_found(form, start, tmp_path):
+    model = onnx.load(save(tmp_path, location=DATA), load_external_data=False)
+    shared = {"decoder": {"pad": "x" * 99_999, "shared_initializers": [{"data_file": DATA}]}}
+    text = {
+        "json": json_format.MessageToJson(model),
+        "newer json": json.dumps({**json_format.MessageToDict(model), "unknown": 1}),
+        "textproto": f"{model}unknown: 1",
+        "onnxtxt": onnx.printer.to_text(model),
+        "long config": json.dumps({"model": shared}),
+    }[form]
+    (tmp_path / "reader").write_text(start + text, "utf-8")
+    assert references.in_any_format(tmp_path / "reader") == {DATA}

@@ -121,6 +121,27 @@ UNFUSED = {
         "LinearRegressor",
         2,
     ),
+    "weights that are chosen at run time": (
+        "T[N,1,64] x, int64[N] i",
+        "m = Gather(w, i) y = MatMul(x, m)",
+        {"w": floats(8, 64, 9)},
+        "Linear",
+        576,
+    ),
+    "a Resize by infinity": (
+        IMAGE,
+        'r = Resize(x, "", scales) y = Conv(r, w)',
+        {"w": floats(4, 8, 1, 1), "scales": np.float32([1, 1, np.inf, 2])},
+        "Conv",
+        32,
+    ),
+    "a mean over three rows": (
+        "T[N,3,64] x",
+        "m = ReduceMean(x, one) y = MatMul(m, w)",
+        {"w": floats(2, 64, 3), "one": [1]},
+        "Linear",
+        128,
+    ),
     "an unknown op": (ROWS, "y = other.Mixer(x, w)", {"w": floats(64, 9)}, "Mixer", 576),
 }
 
@@ -213,6 +234,7 @@ def test_a_head_alone_is_nothing_worth_having(tmp_path):
         assert first.startswith("Nothing worth having is gained. What is fused is 0.06% of")
         assert (step, report.is_worthwhile) == ("Next: keep using the original.", False)
         assert "register" not in str(report)
+    assert "restore" in glufuse.optimize(tmp_path, tmp_path, everywhere=True).next_step
 
 
 def test_fused_attention_is_worth_having_without_any_weights():
@@ -227,3 +249,16 @@ def test_fused_attention_is_worth_having_without_any_weights():
 )
 def test_no_share_is_rounded_to_what_it_is_not(share, words):
     assert text.percent(share) == words
+
+
+def test_the_weights_that_a_scan_steps_through_are_listed():
+    step = "step (T[N,64] s, T[64,64] m) => (T[N,64] t) { t = MatMul(s, m) }"
+    body = f"y = Scan<num_scan_inputs=1, body={step}>(x, w)"
+    (place,) = report_of(ROWS, body, {"w": floats(3, 64, 64)}).left_alone
+    assert (place.kind, place.output, place.multiply_adds) == ("Linear", "t", 64 * 64)
+
+
+def test_a_softmax_beside_a_fused_product_is_listed():
+    body = "s = MatMul(x, w) p = Softmax(s) y = MatMul(p, x)"
+    report = report_of("T[8,8] x", body, {"w": floats(8, 8)})
+    assert (report.counts, [place.output for place in report.left_alone]) == ({"Linear": 1}, ["p"])

@@ -25,6 +25,7 @@ from glufuse.check.reference import evaluate
 from glufuse.check.runners import Runners
 from glufuse.errors import GlufuseError, first_line
 from glufuse.fusion.family import Families, ReferenceRule
+from glufuse.fusion.naming import body_of
 from glufuse.fusion.probe import Probe
 from glufuse.fusion.replacement import Replacement
 from glufuse.graph import ops
@@ -73,7 +74,8 @@ class Checker:
             site, spec, probe = replacement.site.shortened(replacement.spec, probe)
             replacement = dataclasses.replace(replacement, site=site, spec=spec)
             shape = replacement.site.sample_shape(self._facts)
-            signature = _signature(replacement, probe, shape)
+            body = body_of(replacement.function(self._facts.model))
+            signature = (_signature(replacement, probe, shape), body)
             identity = (signature, *(constant.identity for constant in probe.constants))
             if identity not in self._verdicts:
                 # A fallback only rearranges a site's weights, so it is run for just one site of

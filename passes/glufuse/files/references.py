@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import mmap
 import os
-import warnings
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import onnx
+from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 # A model opens with its IR version.
 _MODEL_START = b"\x08"
-# Only a file that has one of these early on is parsed: as a model, or as genai's configuration.
-_MODEL_MARKS, _CONFIG_MARK = (b"ir_version", b"irVersion", b'"graph"'), b'"shared_initializers"'
+# A text file is parsed only if it starts like a model or like genai's configuration, and has a
+# word somewhere that could name a data file.
+_START_MARKS = (b"ir_version", b"irVersion", b'"graph"', b'"decoder"')
+_DATA_MARKS = (b"external_data", b"externalData", b'"data_file"')
 _TEXT_START_BYTES = 1 << 16
 _HOLD_TENSORS = {"AttributeProto", "FunctionProto", "GraphProto", "NodeProto"}
 _HOLD_TENSORS |= {"SparseTensorProto", "TensorProto"}
@@ -50,30 +53,36 @@ def in_any_format(path: Path) -> set[str]:
         file.seek(0)
         if start.startswith(_MODEL_START):
             return in_stream(file)
-        if _CONFIG_MARK in start:
-            return _in_config(file.read())
-    return _in_text_model(path) if any(mark in start for mark in _MODEL_MARKS) else set()
+        if not any(mark in start for mark in _START_MARKS):
+            return set()
+        # ONNX's own text format has no word but the key of the entry.
+        marks = (*_DATA_MARKS, b'"location"') if b"ir_version" in start else _DATA_MARKS
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if all(content.find(mark) < 0 for mark in marks):
+                return set()
+        text = file.read().decode("utf-8-sig", "replace")
+    return _in_json(text) if text.lstrip().startswith("{") else _in_text_model(text)
 
 
-def _in_text_model(path: Path) -> set[str]:
-    for text_format in ("json", "textproto", "onnxtxt"):
+def _in_text_model(text: str) -> set[str]:
+    """Reads protobuf's text format, or else ONNX's."""
+    try:
+        model = text_format.Parse(text, onnx.ModelProto(), allow_unknown_field=True)
+    except (text_format.ParseError, RecursionError):
         try:
-            with warnings.catch_warnings(action="ignore"):  # that onnxtxt is experimental
-                model = onnx.load(path, text_format, load_external_data=False)
-        except OSError:
-            raise
-        except Exception:  # the parsers' errors share no base class
-            continue
-        return in_stream(io.BytesIO(model.SerializeToString()))
-    return set()
+            model = onnx.parser.parse_model(text)
+        except (onnx.parser.ParseError, RuntimeError, ValueError):
+            return set()
+    return in_stream(io.BytesIO(model.SerializeToString()))
 
 
-def _in_config(text: bytes) -> set[str]:
-    """Returns each `data_file` in a genai configuration, as `shared_initializers` have them."""
+def _in_json(text: str) -> set[str]:
+    """Returns a model's locations, and each `data_file` of genai's `shared_initializers`."""
     objects: list[dict[str, Any]] = []
     with contextlib.suppress(RecursionError, ValueError):
         json.loads(text, object_hook=objects.append)
-    names = (entry.get("data_file") for entry in objects)
+    names = [entry.get("value") for entry in objects if entry.get("key") == "location"]
+    names += [entry.get("data_file") for entry in objects]
     return {name for name in names if isinstance(name, str) and is_a_path(name)}
 
 

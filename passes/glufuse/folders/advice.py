@@ -12,6 +12,8 @@ GENAI_IS_READY = (
     "load the optimized folder with onnxruntime-genai as before: it holds the library, "
     f"and {genai.CONFIG} names it"
 )
+# For a model that has replaced its original, although it gains nothing.
+RESTORE = "run it without the library, or get the plain model back with `glufuse restore`"
 _LOADERS = {
     "modules.json": (
         'SentenceTransformer(FOLDER, backend="onnx", model_kwargs={"session_options": options})'

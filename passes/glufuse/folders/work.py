@@ -36,15 +36,15 @@ class FolderWork:
     ) -> None:
         """`options` are those of `optimize`, or None to restore."""
         self.destination, self._progress = destination, progress
-        self._is_in_place = destination is not None and destination.resolve() == source.resolve()
-        without = None if self._is_in_place else destination
+        self.is_in_place = destination is not None and destination.resolve() == source.resolve()
+        without = None if self.is_in_place else destination
         self.tree = trees.Tree.read(source, without).require_models()
         places = [other.parent for other in self.tree.others if other.name == genai.CONFIG]
         self._configs = {place: genai.Config(source / place) for place in places}
         self._root: Path | None = None  # the folder that the result is being written to
         self._read_from_above: set[Path] = set()
         self.warnings = self.tree.warnings
-        if destination and not self._is_in_place:
+        if destination and not self.is_in_place:
             require_no_other_readers(self.tree, destination)
             if destination.is_dir() and not force:
                 for name in require_replaceable(self.tree, trees.Tree.read(destination), options):
@@ -56,7 +56,7 @@ class FolderWork:
             for model in self.tree.models:
                 with naming(model):
                     loaded = self.load(model)
-                if options and not self._is_in_place:
+                if options and not self.is_in_place:
                     self._contents[model] = likeness.content_of(loaded)
 
     @contextlib.contextmanager
@@ -69,7 +69,7 @@ class FolderWork:
             self._root = root = root.resolve()
             for folder in {name.parent for name in (*self.tree.models, *self.tree.others)}:
                 scratch.remove_abandoned(root / folder)
-            if not self._is_in_place:
+            if not self.is_in_place:
                 self._note_readers_above(self.destination.resolve(), root)
                 self._carry_others(root)
             yield
@@ -129,7 +129,7 @@ class FolderWork:
             return []
         path = self._root / model
         is_fused = holds_fused_nodes(loaded.model)
-        if self._is_in_place:
+        if self.is_in_place:
             if not has_changed and not placing.is_unfinished(path):
                 return []
             if is_fused and not records.origin(loaded.model).content:

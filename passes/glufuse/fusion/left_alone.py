@@ -28,21 +28,25 @@ class _Entry:
         nodes = refusal.nodes or filter(None, [refusal.output.producer()])
         name = refusal.output.name or ""
         place = LeftAlone(refusal.kind, name, refusal.reason, refusal.code.value)
-        return cls(place, frozenset(_output(node).name or "" for node in nodes))
+        return cls(place, frozenset(_output(node).name or "" for node in nodes if node.outputs))
 
 
 class LeftAloneList:
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
+        self._later: dict[str, _Entry] = {}
 
     def add(self, refusals: Iterable[Refusal]) -> None:
         """Records refusals. Call it before the model is edited, while values have their names."""
         self._entries += map(_Entry.of, refusals)
 
+    def add_later(self, refusals: Iterable[Refusal]) -> None:
+        """Records a later round's refusals, which are listed only for nodes that have no other."""
+        self._later = _by_node(map(_Entry.of, refusals)) | self._later
+
     def finish(
         self,
         sites: Iterable[FusedSite],
-        last_refusals: Iterable[Refusal],
         coverage: Coverage,
         skipped: Callable[[str], Refused | None],
     ) -> list[LeftAlone]:
@@ -52,12 +56,10 @@ class LeftAloneList:
         """
         fused = {(site.kind, site.output) for site in sites}
         entries = [x for x in self._entries if (x.place.kind, x.place.output) not in fused]
-        # A later round sees some places for the first time, once their neighbours are fused.
-        later = _by_node(map(_Entry.of, last_refusals))
         by_node, listed = _by_node(entries), set(map(id, entries))
         for use, op, multiply_adds in coverage.unfused:
             output = _output(use.node)
-            entry = by_node.get(output.name or "") or later.get(output.name or "")
+            entry = by_node.get(output.name or "") or self._later.get(output.name or "")
             if entry is None:
                 entry = _Entry.of((skipped(op.kind) or op.explain(use)).at(op.kind, output))
             if id(entry) not in listed:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from glufuse.graph.editing import op_name, subgraphs
 from glufuse.graph.facts import Facts, optional
 from glufuse.graph.refusals import Code, Refused
 from glufuse.graph.shapes.known import ShapeRule
@@ -21,7 +22,22 @@ from glufuse.session_options import Effect
 # rounds to the next 8-bit step in one layer moves every layer after it.
 INT8_TOLERANCE, INT16_TOLERANCE = 0.15, 1e-2
 # A global pool leaves one row for a whole image, which is taken to have 224x224 pixels.
-POOLED_ROWS = 1 / 224**2
+USUAL_SIDE = 224
+POOLED_ROWS = 1 / USUAL_SIDE**2
+
+# These pass on the values of their first input, or some of them.
+_SELECTIONS = {"Cast", "CastLike", "DequantizeLinear", "Expand", "Flatten", "Gather", "Identity"}
+_SELECTIONS |= {
+    "GatherND",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Tile",
+    "Transpose",
+    "Unsqueeze",
+}
+_MAX_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -35,16 +51,41 @@ class Use:
     input_rows: Sequence[float]
 
     def is_weight(self, index: int) -> bool:
-        return optional(self.node, index) in self.stored
+        """Whether an input is a weight, or a part of one that is chosen at run time.
+
+        A first input that is chosen from a weight is taken for an embedding, so it is no weight.
+        """
+        value = optional(self.node, index)
+        return value in self.stored or (index > 0 and self._comes_from_weight(value))
+
+    def _comes_from_weight(self, value: ir.Value | None, steps: int = _MAX_STEPS) -> bool:
+        node = value.producer() if value else None
+        if value is None or node is None or not steps:
+            return False
+        sources = [optional(node, 0)] if op_name(node) in _SELECTIONS else []
+        if op_name(node) == "If":
+            position = node.outputs.index(value)
+            sources = [x for body in subgraphs(node) for x in body.outputs[position:][:1]]
+        for source in filter(None, sources):
+            if source in self.stored or source.is_initializer():
+                return True
+            if self._comes_from_weight(source, steps - 1):
+                return True
+        return False
 
     def size(self, index: int) -> int:
-        """Returns the number of elements of an input, or 0 if it is absent or of unknown shape."""
+        """Returns the number of elements of an input, or 0 if it is absent or of unknown rank.
+
+        A dynamic axis counts as 1. In a weight it is the batch, or the rows that chose it.
+        """
         value = optional(self.node, index)
         sizes = self.facts.shape(value) if value else None
-        return 0 if sizes is None else math.prod(size or 0 for size in sizes)
+        return 0 if sizes is None else math.prod(1 if size is None else size for size in sizes)
 
     def attribute(self, name: str, default: int = 0) -> int:
-        return self.node.attributes.get_int(name, default)
+        """Returns an integer attribute. One of another type counts as absent."""
+        found = self.node.attributes.get(name)
+        return found.as_int() if found and found.type == ir.AttributeType.INT else default
 
     @property
     def stride_area(self) -> int:

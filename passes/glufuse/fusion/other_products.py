@@ -15,6 +15,8 @@ from glufuse.graph.refusals import Code, Refused
 
 # In an op that we do not know, a stored tensor with more elements than this may be a weight.
 _MAX_PARAMETER_SIZE = 64
+# A standard op that is newer than this counts as unknown, unless it has a rule.
+_NEWEST_KNOWN_OPSET = 24
 
 # ONNX Runtime's ops that may read large stored tensors, but only as tables, scales or biases.
 _WITHOUT_PRODUCTS = """
@@ -52,12 +54,31 @@ def _quantized_experts(use: Use) -> float:
     return _chosen_experts(use, (2, 5, 8), [8 / max(bits, 1) for bits in each])
 
 
+def _packed_experts(use: Use) -> float:
+    """The weights are in blocks of bytes, so only their first two axes give sizes."""
+    gate, down = (optional(use.node, index) for index in (2, 4))
+    sizes = [(value and use.facts.shape(value)) or () for value in (gate, down)]
+    if any(len(shape) != 3 for shape in sizes):
+        return 0
+    matrices = 3 if optional(use.node, 3) else 2
+    return use.attribute("k", 1) * matrices * (sizes[0][1] or 0) * (sizes[1][1] or 0)
+
+
+def _chosen_groups(use: Use) -> float:
+    """Each row meets as many of the matrices as it has indices."""
+    weights, indices = (optional(use.node, index) for index in (1, 2))
+    groups = ((weights and use.facts.shape(weights)) or (None,))[0]
+    chosen = ((indices and use.facts.shape(indices)) or (None,))[-1]
+    return use.size(1) / (groups or 1) * (chosen or 1)
+
+
 def _in_attribute(name: str) -> Callable[[Use], float]:
     return lambda use: len(use.node.attributes.get_floats(name, ()))
 
 
 _COUNTS: dict[str, Callable[[Use], float | None]] = {
     "GRU": weights_at(1, 2),
+    "GroupedMatMul": _chosen_groups,
     "LSTM": weights_at(1, 2),
     "RNN": weights_at(1, 2),
     "ai.onnx.ml.LinearClassifier": _in_attribute("coefficients"),
@@ -70,7 +91,10 @@ _COUNTS: dict[str, Callable[[Use], float | None]] = {
     f"{ops.MICROSOFT}.GatedRelativePositionBias": lambda use: (
         use.size(3) * use.attribute("num_heads")
     ),
+    f"{ops.MICROSOFT}.HyperConnectionLowRankMix": weights_at(2, 3, 4),
     f"{ops.MICROSOFT}.MoE": _float_experts,
+    f"{ops.MICROSOFT}.MoEGroupRouter": weights_at(2),
+    f"{ops.MICROSOFT}.MoEPacked": _packed_experts,
     f"{ops.MICROSOFT}.QMoE": _quantized_experts,
 }
 # The report lists each under its op type, without the domain.
@@ -82,7 +106,7 @@ def unknown_op(facts: Facts, node: ir.Node) -> StockOp | None:
 
     Returns None for ONNX's own ops, and for those that are known to hold no product.
     """
-    is_standard = node.domain == "" and onnx.defs.has(node.op_type)
+    is_standard = node.domain == "" and onnx.defs.has(node.op_type, _NEWEST_KNOWN_OPSET, "")
     if is_standard or op_name(node) in _KNOWN:
         return None
     is_call = node.domain != ops.DOMAIN and node.op_identifier() in facts.functions

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 
 class Code(enum.StrEnum):
-    """The categories of refusal, which docs/optimizing.md explains."""
+    """The categories of refusal, which docs/report.md explains."""
 
     READ_ELSEWHERE = "read_elsewhere"
     NOT_CONSTANT = "not_constant"

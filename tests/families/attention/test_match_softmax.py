@@ -205,7 +205,7 @@ def test_spellings(name, tmp_path):
         ),
         (core(scores="s = Where(m, t, f)", inputs=", bool[L] m, T[L] f"), "not_constant", "hidden"),
         (core(scores="s = Add(t, m)", inputs=", T[2,1,1,1,L] m"), "shape", "more axes"),
-        (core(shapes=["T[B,2,S,D]"] * 3), "shape", "depth"),
+        (core(shapes=["T[B,2,S,D]"] * 3), "shape", "head_dim"),
         (core(shapes=["T[B,2,S,100000]"] * 3), "shape", "too deep"),
         (core(shapes=["T[B,2,S,8]", "T[B,2,L,8]", "T[2,L,8]"]), "shape", "differ in rank"),
         (core(dtype="bfloat16"), "type", "bfloat16"),

@@ -294,3 +294,13 @@ def test_the_check_sees_a_break_and_the_whole_region_stays(name, monkeypatch):
     report = models.fuse(original)[1]
     assert "Conv" not in report.counts
     assert "the Conv at" in report.warnings[0]
+    assert {place.code for place in report.left_alone if place.share} == {"check"}
+
+
+def test_a_second_activation_does_not_hide_a_swish():
+    body = "a = Conv(x, w) s = Sigmoid(a) t = Mul(a, s) r = Relu(a) y = Add(t, r)"
+    weights = {"w": np.ones((8, 8, 1, 1), "f4")}
+    original = models.parse("(T[N,8,H,W] x) => (T[N,8,H,W] y)", body, weights)
+    fused, report = models.fuse(original)
+    assert report.counts["Conv"] == 1
+    models.assert_same_results(original, fused)

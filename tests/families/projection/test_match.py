@@ -282,3 +282,8 @@ def test_the_fallback_after_two_casts_that_cancel(norm):
     assert (
         models.error(*models.run(fused, {"given": x}, optimized=False), *layer.exact(x, x)) < 1e-5
     )
+
+
+def test_a_cheap_activation_does_not_split_a_group(tmp_path):
+    body = "p = MatMul(x, w) s = Sigmoid(p) q = MatMul(x, w2) y = Mul(s, q)"
+    assert_fuses_to(layer_model(body), ["Linear2", "Sigmoid", "Mul"], tmp_path)

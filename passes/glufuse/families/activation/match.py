@@ -69,14 +69,17 @@ def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Activa
 
 def lone_activations(facts: Facts, skip: Collection[str]) -> dict[ir.Value, ActivationSite]:
     """Returns the ungated activations that another family's node could apply, keyed by input."""
-    found = {}
+    found: dict[ir.Value, ActivationSite] = {}
     for node in facts.nodes:
         if op_name(node) not in ROOTS or not node.outputs:
             continue
         with contextlib.suppress(Refused):  # raised if the node lacks an input
             for site in match(facts, node, skip):
                 if isinstance(site, ActivationSite) and not (site.has_value or site.prepares_gate):
-                    found[site.inputs[0]] = site
+                    # Only a Swish starts a region of convolutions, so no other may hide it.
+                    earlier = found.get(site.inputs[0])
+                    if earlier is None or earlier.function is not table.SWISH:
+                        found[site.inputs[0]] = site
     return found
 
 

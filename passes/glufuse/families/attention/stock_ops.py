@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import onnx_ir as ir
 
 from glufuse.families.attention.plan import KIND
-from glufuse.families.projection.stock_ops import STOCK_OPS as PRODUCTS
+from glufuse.families.projection import linear, mlp, stock_ops
 from glufuse.fusion.op_info import StockOp, Use
 from glufuse.graph import ops
 from glufuse.graph.editing import op_name
@@ -16,6 +16,8 @@ from glufuse.graph.refusals import Code, Refused
 
 # A Softmax counts as attention if a search of this many nodes on each side finds a matrix product.
 _MAX_VISITS = 64
+_PRODUCTS = {f"{ops.DOMAIN}.{name}" for name in (*linear.POOL.names, *mlp.POOL.names)}
+_PRODUCTS |= stock_ops.STOCK_OPS.keys()
 
 # ONNX Runtime's attention ops, each with the indices of the inputs that are projection weights.
 _MICROSOFT_OPS = {
@@ -53,7 +55,7 @@ def _path_to_product(
             if other in paths or op_name(other) in ("Constant", "Shape", "Size"):
                 continue
             paths[other] = [*paths[node], other.op_type]
-            if op_name(other) in PRODUCTS:
+            if op_name(other) in _PRODUCTS:
                 return paths[other]
             pending.append(other)
     return []

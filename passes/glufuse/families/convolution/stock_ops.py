@@ -12,7 +12,7 @@ from glufuse.graph.refusals import Code, Refused
 def _why_plain(use: Use) -> Refused:
     if windows.is_convolution(use.facts, use.node):
         reason = "no Swish follows it, or any convolution that it is connected to"
-        return Refused(Code.NO_GAIN, reason)
+        return Refused(Code.VARIANT, reason)
     return Refused(Code.NO_KERNEL, "it is not known to be two-dimensional, as the kernels need")
 
 
@@ -27,6 +27,7 @@ _TRANSPOSED = StockOp(
     lambda use: use.size(1) / use.stride_area,
     rows=lambda use: max(use.input_rows, default=1.0) * use.stride_area,
 )
+_INTERNAL = "com.ms.internal.nhwc"
 _MICROSOFT_OPS = {
     "CausalConvWithState": _filters_at(1),
     "ConvTransposeWithDynamicPads": _TRANSPOSED,
@@ -44,6 +45,9 @@ STOCK_OPS = {
     "ConvTranspose": _TRANSPOSED,
     "DeformConv": _filters_at(1),
     "QLinearConv": _filters_at(3),
+    f"{_INTERNAL}.Conv": _filters_at(1),
+    f"{_INTERNAL}.ConvTranspose": _TRANSPOSED,
+    f"{_INTERNAL}.QLinearConv": _filters_at(3),
     f"{ops.BLOCKED_LAYOUT}.Conv": _filters_at(1),
     **{f"{ops.MICROSOFT}.{name}": op for name, op in _MICROSOFT_OPS.items()},
 }

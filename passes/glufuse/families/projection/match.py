@@ -70,7 +70,10 @@ class ProjectionMatcher:
         self.fused: set[ir.Node] = set()  # the nodes of those sites
         self.absorbed: set[Site] = set()
         self.refusals: list[Refusal] = []
-        activations = [site for site in search.sites if isinstance(site, ActivationSite)]
+        activations = []
+        for earlier in search.sites:
+            if isinstance(earlier, ActivationSite) and not self._would_split_group(earlier):
+                activations.append(earlier)
         if mlp.KIND in options.skip:
             self._skip_mlps()
         else:
@@ -81,6 +84,20 @@ class ProjectionMatcher:
             packed = dict.fromkeys(matrix for site in self.sites for matrix in site.matrices)
             for site in match_embedding.find(self._facts, search.store, packed, self._claimed):
                 self._add_if_allowed(site)
+
+    def _would_split_group(self, activation: ActivationSite) -> bool:
+        """Whether it follows one of several projections of one input, and is too cheap to take in.
+
+        A projection with an activation has a node of its own, which reads the input again.
+        """
+        if activation.function.glu is not None or not activation.function.is_cheap:
+            return False
+        try:
+            projection = affine.ending_in(self._facts, activation.inputs[0])
+        except Refused:
+            return False
+        readers = self._facts.readers(projection.input) if projection else []
+        return sum(op_name(node) in affine.PRODUCTS for node in readers) > 1
 
     def _skip_mlps(self) -> None:
         self._skipped = match_mlp.products_in_mlps(self._facts)
