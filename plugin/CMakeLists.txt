@@ -28,6 +28,8 @@ endif()
 file(GLOB op_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} */*.cc)
 list(FILTER op_sources EXCLUDE REGEX "^(ort|testing)/")
 add_library(ops OBJECT ${op_sources})
+# As one translation unit, the standard library's templates are compiled once and not in each file.
+set_target_properties(ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 set(objects ops)
 file(GLOB all_kernels CONFIGURE_DEPENDS kernels/*/*_kernels.cc)
 set(integer_kernels kernels/gemm/integer_kernels.cc)

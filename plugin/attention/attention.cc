@@ -203,7 +203,7 @@ Signature TypesWithCaches(size_t caches, Type cache_type) {
   return types;
 }
 
-Signature NodeTypes(const Attributes& attributes) {
+Signature AttentionTypes(const Attributes& attributes) {
   return TypesWithCaches(attributes.Int("has_cache", 0, 1) ? 2 : 0,
                          InputTypeAmong(attributes, kPastKey, {Type::kFloat32, Type::kFloat16}));
 }
@@ -218,7 +218,7 @@ OpDefinition AttentionOp() {
       .inputs = Variadic::kSameType,
       .outputs = Variadic::kSameType,
   };
-  return {.schema = schema, .node_types = NodeTypes, .create = Creator<Attention>()};
+  return {.schema = schema, .node_types = AttentionTypes, .create = Creator<Attention>()};
 }
 
 }  // namespace glufuse

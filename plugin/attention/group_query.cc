@@ -16,7 +16,7 @@ struct Variant {
 };
 
 // The inputs that follow the queries, keys and values, or the one input that packs all three.
-enum LaterInput : size_t { kPastKey, kPastValue, kLastKeys, kTotalLength, kCosines, kSines };
+enum LaterInput : size_t { kKeyCache, kValueCache, kLastKeys, kTotalLength, kCosines, kSines };
 
 float ReadFinite(const Attributes& attributes, const std::string& name) {
   const std::optional<float> value = attributes.FindFloat(name);
@@ -53,7 +53,7 @@ class GroupQueryAttention : public Kernel {
     ReadHeads(context, problem.query, caches);
     const HeadsView& query = problem.query;
     const int64_t batches = int64_t(query.batches), head_dim = int64_t(query.head_dim);
-    const Tensor past_key = context.Input(later_ + kPastKey);
+    const Tensor past_key = context.Input(later_ + kKeyCache);
     const int64_t held = past_key.shape.size() == 4 ? past_key.shape[2] : 0;
     const int64_t total = ReadTotal(context), capacity = std::max(total, held);
     const bool is_prompt = total == int64_t(query.positions);
@@ -84,8 +84,8 @@ class GroupQueryAttention : public Kernel {
     }
 
     const Shape shape = {batches, kv_heads_, capacity, head_dim};
-    for (const size_t i : {kPastKey, kPastValue}) {
-      const Tensor past = i == kPastKey ? past_key : context.Input(later_ + i);
+    for (const size_t i : {kKeyCache, kValueCache}) {
+      const Tensor past = i == kKeyCache ? past_key : context.Input(later_ + i);
       RequireShape(past, {batches, kv_heads_, held, head_dim}, "the cache");
       caches[i].past = ViewOf(past.type, past.data, past.shape);
       caches[i].present = ViewOf(past.type, context.Output(shape, 1 + i), shape);
@@ -190,7 +190,7 @@ void AddGroupQueryOps(Registry& registry) {
       const Signature types = {inputs, {type, type, type}};
       registry.Add(name, {.schema = VariadicSchema({type, Type::kInt32}, type),
                           .node_types = [=](const Attributes&) { return types; },
-                          .in_place = {{later + kPastKey, 1}, {later + kPastValue, 2}},
+                          .in_place = {{later + kKeyCache, 1}, {later + kValueCache, 2}},
                           .create = Creator<GroupQueryAttention>(variant)});
     }
   }

@@ -7,7 +7,7 @@
 namespace glufuse {
 namespace {
 
-enum Input : size_t { kWeights, kScales, kBias, kGate, kResidual, kFirstImage };
+enum ConvolutionInput : size_t { kWeights, kScales, kFilterBias, kGate, kResidual, kFirstImage };
 
 // The channels of an input that are read, given as the start and end of a Slice.
 class ChannelRange {
@@ -59,14 +59,15 @@ class ConvolutionKernel : public Kernel {
     }
     make_ = Choose(attributes.Int("winograd", 0, 1));
     const auto weights = attributes.ConstantInput(kWeights);
-    const auto scales = attributes.ConstantInput(kScales), bias = attributes.ConstantInput(kBias);
+    const auto scales = attributes.ConstantInput(kScales),
+               bias = attributes.ConstantInput(kFilterBias);
     if (weights && scales && bias) prepared_ = Prepare(*weights, *scales, *bias);
   }
 
   void Run(Context& context) const override {
     std::optional<Prepared> own;
     if (!prepared_)
-      own = Prepare(context.Input(kWeights), context.Input(kScales), context.Input(kBias));
+      own = Prepare(context.Input(kWeights), context.Input(kScales), context.Input(kFilterBias));
     const Prepared& prepared = own ? *own : *prepared_;
     Convolution convolution = ReadImage(context, prepared.channels);
     convolution.out_channels = prepared.out_channels;
@@ -188,7 +189,7 @@ class ConvolutionKernel : public Kernel {
   std::optional<Prepared> prepared_;  // Empty if a run can override the weights.
 };
 
-Signature NodeTypes(const Attributes& attributes) {
+Signature ConvolutionTypes(const Attributes& attributes) {
   return {std::vector(kFirstImage + ReadImageCount(attributes), Type::kFloat32), {Type::kFloat32}};
 }
 
@@ -196,7 +197,7 @@ Signature NodeTypes(const Attributes& attributes) {
 
 OpDefinition ConvolutionOp() {
   return {.schema = VariadicSchema({Type::kFloat32}, Type::kFloat32),
-          .node_types = NodeTypes,
+          .node_types = ConvolutionTypes,
           .create = Creator<ConvolutionKernel>()};
 }
 

@@ -8,6 +8,8 @@
 
 namespace glufuse {
 
+constexpr Type kFloat = Type::kFloat32, kHalf = Type::kFloat16, kBfloat = Type::kBfloat16;
+
 void AddVersion1Ops(Registry& registry);
 void AddVersion2Ops(Registry& registry);
 

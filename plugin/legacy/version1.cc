@@ -11,8 +11,6 @@
 namespace glufuse {
 namespace {
 
-constexpr Type kFloat = Type::kFloat32, kHalf = Type::kFloat16, kBfloat = Type::kBfloat16;
-
 constexpr std::pair<const char*, ActivationKind> kStems[] = {
     {"SwiGLUMLP", ActivationKind::kSwish},
     {"ClampedSwiGLUMLP", ActivationKind::kClampedSwish},
@@ -99,7 +97,7 @@ ProjectionSpec ReadSpec(const Attributes& attributes, ActivationKind kind, const
   return {{gate, value, down}, ReadActivation(kind, attributes)};
 }
 
-Signature NodeTypes(const Attributes& attributes, const Formats& formats, bool is_half) {
+Signature Version1Types(const Attributes& attributes, const Formats& formats, bool is_half) {
   std::vector<Type> inputs = {InputTypeAmong(attributes, 0, FloatTypes())};
   for (const Format* format : {&formats.gate_and_value, &formats.down}) {
     AppendPartTypes(attributes, *format, inputs);
@@ -147,7 +145,7 @@ Schema HalfSchema(const Formats& formats) {
   return schema;
 }
 
-std::optional<SymbolicShape> OutputShape(const ShapeContext& node, size_t) {
+std::optional<SymbolicShape> Version1Shape(const ShapeContext& node, size_t) {
   return ProjectedShape(node, 2, /*takes_residual=*/false);
 }
 
@@ -155,8 +153,10 @@ OpDefinition Define(ActivationKind kind, std::shared_ptr<const Formats> formats,
   const OpDefinition op = {
       .schema = is_half ? HalfSchema(*formats) : Float32Schema(*formats),
       .node_types =
-          [=](const Attributes& attributes) { return NodeTypes(attributes, *formats, is_half); },
-      .output_shape = OutputShape,
+          [=](const Attributes& attributes) {
+            return Version1Types(attributes, *formats, is_half);
+          },
+      .output_shape = Version1Shape,
       .create =
           [=](const Attributes& attributes, const InstructionSet& set) {
             return std::make_unique<Mlp>(ReadSpec(attributes, kind, *formats), attributes, set);

@@ -11,8 +11,6 @@
 namespace glufuse {
 namespace {
 
-constexpr Type kFloat = Type::kFloat32, kHalf = Type::kFloat16, kBfloat = Type::kBfloat16;
-
 struct StoredFormat {
   const char* suffix;
   const char* name;

@@ -105,7 +105,7 @@ const Format* ReadTiedFormat(const Attributes& attributes) {
   return formats[attributes.OneOf("format", names)];
 }
 
-Signature NodeTypes(const Attributes& attributes) {
+Signature EmbeddingTypes(const Attributes& attributes) {
   std::vector<Type> inputs = {InputTypeAmong(attributes, 0, {Type::kInt64, Type::kInt32})};
   if (const Format* format = ReadTiedFormat(attributes)) {
     AppendPartTypes(attributes, *format, inputs);
@@ -115,14 +115,14 @@ Signature NodeTypes(const Attributes& attributes) {
   return {inputs, {Type::kFloat32}};
 }
 
-std::optional<SymbolicShape> OutputShape(const ShapeContext& node, size_t) {
+std::optional<SymbolicShape> EmbeddingShape(const ShapeContext& node, size_t) {
   SymbolicShape shape = node.InputShape(0);
   shape.sizes.push_back(node.FindInt("K_0").value_or(-1));
   shape.names.emplace_back();
   return shape;
 }
 
-std::unique_ptr<Kernel> Create(const Attributes& attributes, const InstructionSet& set) {
+std::unique_ptr<Kernel> CreateEmbedding(const Attributes& attributes, const InstructionSet& set) {
   const MatrixSpec table =
       MatrixSpec::Read(attributes, ReadTiedFormat(attributes), /*number=*/0, /*first_input=*/1);
   if (table.format) return std::make_unique<TiedEmbedding>(table, attributes, set);
@@ -133,9 +133,9 @@ std::unique_ptr<Kernel> Create(const Attributes& attributes, const InstructionSe
 
 OpDefinition EmbeddingOp() {
   return {.schema = VariadicSchema(WithWeightTypes({Type::kInt64, Type::kInt32}), Type::kFloat32),
-          .node_types = NodeTypes,
-          .output_shape = OutputShape,
-          .create = Create};
+          .node_types = EmbeddingTypes,
+          .output_shape = EmbeddingShape,
+          .create = CreateEmbedding};
 }
 
 }  // namespace glufuse

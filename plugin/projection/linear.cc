@@ -6,12 +6,12 @@
 namespace glufuse {
 namespace {
 
-size_t ReadMatrixCount(const Attributes& attributes) {
+size_t ReadLinearMatrixCount(const Attributes& attributes) {
   return size_t(attributes.Int("matrices", 1, kMaxProjections));
 }
 
 ProjectionSpec ReadSpec(const Attributes& attributes) {
-  const size_t matrices = ReadMatrixCount(attributes);
+  const size_t matrices = ReadLinearMatrixCount(attributes);
   ProjectionSpec spec = ProjectionSpec::Read(attributes, matrices, /*outputs=*/matrices);
   if (matrices == 1) spec.activation = ReadNamedActivation(attributes, /*has_value=*/false);
   return spec;
@@ -55,12 +55,12 @@ class Linear : public ProjectionKernel {
   }
 };
 
-Signature NodeTypes(const Attributes& attributes) {
-  const size_t matrices = ReadMatrixCount(attributes);
+Signature LinearTypes(const Attributes& attributes) {
+  const size_t matrices = ReadLinearMatrixCount(attributes);
   return ProjectionTypes(attributes, matrices, /*outputs=*/matrices);
 }
 
-std::optional<SymbolicShape> OutputShape(const ShapeContext& node, size_t output) {
+std::optional<SymbolicShape> LinearShape(const ShapeContext& node, size_t output) {
   return ProjectedShape(node, int64_t(output), /*takes_residual=*/node.FindInt("matrices") == 1);
 }
 
@@ -68,8 +68,8 @@ std::optional<SymbolicShape> OutputShape(const ShapeContext& node, size_t output
 
 OpDefinition LinearOp() {
   return {.schema = ProjectionSchema(),
-          .node_types = NodeTypes,
-          .output_shape = OutputShape,
+          .node_types = LinearTypes,
+          .output_shape = LinearShape,
           .create = Creator<Linear>()};
 }
 

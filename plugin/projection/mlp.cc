@@ -53,20 +53,20 @@ void Mlp::Run(Context& context) const {
 namespace {
 
 // A gated MLP has three matrices, and any other has two.
-size_t ReadMatrixCount(const Attributes& attributes) {
+size_t ReadMlpMatrixCount(const Attributes& attributes) {
   return size_t(attributes.Int("matrices", 2, 3));
 }
 
-Signature NodeTypes(const Attributes& attributes) {
-  return ProjectionTypes(attributes, ReadMatrixCount(attributes), /*outputs=*/1);
+Signature MlpTypes(const Attributes& attributes) {
+  return ProjectionTypes(attributes, ReadMlpMatrixCount(attributes), /*outputs=*/1);
 }
 
-std::optional<SymbolicShape> OutputShape(const ShapeContext& node, size_t) {
+std::optional<SymbolicShape> MlpShape(const ShapeContext& node, size_t) {
   return ProjectedShape(node, node.FindInt("matrices") == 3 ? 2 : 1, /*takes_residual=*/true);
 }
 
-std::unique_ptr<Kernel> Create(const Attributes& attributes, const InstructionSet& set) {
-  const size_t matrices = ReadMatrixCount(attributes);
+std::unique_ptr<Kernel> CreateMlp(const Attributes& attributes, const InstructionSet& set) {
+  const size_t matrices = ReadMlpMatrixCount(attributes);
   ProjectionSpec spec = ProjectionSpec::Read(attributes, matrices, /*outputs=*/1);
   spec.activation = ReadNamedActivation(attributes, /*has_value=*/matrices == 3);
   if (spec.activation.kind == ActivationKind::kNone) {
@@ -79,9 +79,9 @@ std::unique_ptr<Kernel> Create(const Attributes& attributes, const InstructionSe
 
 OpDefinition MlpOp() {
   return {.schema = ProjectionSchema(),
-          .node_types = NodeTypes,
-          .output_shape = OutputShape,
-          .create = Create};
+          .node_types = MlpTypes,
+          .output_shape = MlpShape,
+          .create = CreateMlp};
 }
 
 }  // namespace glufuse
