@@ -41,7 +41,7 @@ int64_t Attributes::Choice(const std::string& name, int64_t max) const {
 
 size_t ElementCount(const Shape& shape, size_t first_axis, size_t end_axis) {
   size_t count = 1;
-  for (size_t axis = first_axis; axis < std::min(end_axis, shape.size()); ++axis) {
+  for (size_t axis = first_axis; axis < shape.size() && axis < end_axis; ++axis) {
     count *= size_t(shape[axis]);
   }
   return count;

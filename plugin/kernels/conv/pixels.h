@@ -71,18 +71,26 @@ GLUFUSE_INLINE void FinishLine(Function activate, const PixelEpilogue& f, size_t
   }
 }
 
-// Each activation gets a function of its own, since one function for all is slow to compile.
-template <class Function>
-__attribute__((noinline)) void FinishLines(const Function activate, const PixelEpilogue& f) {
-  for (size_t line = 0; line < f.lines; ++line) {
-    f.residual.data ? FinishLine<true>(activate, f, line, 0)
-                    : FinishLine<false>(activate, f, line, 0);
-  }
+// Each activation gets a function of its own, since one function for all is slow to compile. It
+// prepares the activation itself: a function that is passed a vector returns without VZEROUPPER,
+// which slows the SSE code of its callers.
+template <size_t Row>
+__attribute__((noinline)) void FinishLines(const Activation& activation, const PixelEpilogue& f) {
+  WithActivationRow(activation,
+                    [&f](auto row, [[maybe_unused]] auto activate) GLUFUSE_INLINE_LAMBDA {
+                      if constexpr (decltype(row)::value == Row && !kActivations[Row].needs_value) {
+                        for (size_t line = 0; line < f.lines; ++line) {
+                          f.residual.data ? FinishLine<true>(activate, f, line, 0)
+                                          : FinishLine<false>(activate, f, line, 0);
+                        }
+                      }
+                    });
 }
 
 void FinishPixels(const Activation& activation, const PixelEpilogue& f) {
-  WithActivation(activation,
-                 [&f](auto activate) GLUFUSE_INLINE_LAMBDA { FinishLines(activate, f); });
+  WithActivationRow(activation, [&](auto row, auto) GLUFUSE_INLINE_LAMBDA {
+    FinishLines<decltype(row)::value>(activation, f);
+  });
 }
 
 }  // namespace
