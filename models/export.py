@@ -8,6 +8,7 @@ Whisper needs a Python with optimum-onnx, in $GLUFUSE_TEST_OPTIMUM_PYTHON.
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import shutil
 import subprocess
@@ -202,6 +203,8 @@ def ensure(name: str, root: Path) -> Path:
 
 def main() -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    # Exporting makes millions of small objects, which the default would search again and again.
+    gc.set_threshold(100_000)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(MODELS)}")

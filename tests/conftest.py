@@ -2,8 +2,10 @@ import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-import copy
+import gc
 import hashlib
+import pickle
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -32,9 +34,18 @@ def _drivers_exit_cleanly():
     stop_all()
 
 
+def pytest_collection_finish():
+    """Graphs are many small objects, and searching all of them for garbage takes long."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 @pytest.fixture(scope="session")
-def _fused_models():
-    return {}
+def _fused_models(tmp_path_factory):
+    """Returns a folder for them. Runs with the same code and packages may share one."""
+    folder = Path(os.environ.get("GLUFUSE_TEST_FUSED") or tmp_path_factory.mktemp("fused"))
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 @pytest.fixture(autouse=True)
@@ -43,10 +54,12 @@ def _fuse_once_for_all_instruction_sets(request, monkeypatch, _fused_models):
     fuse = models.fuse
 
     def fuse_once(model, **options):
-        key = hashlib.sha256(model.SerializeToString()).digest(), repr(options)
-        if key not in _fused_models:
-            _fused_models[key] = fuse(model, **options)
-        return copy.deepcopy(_fused_models[key])
+        key = hashlib.sha256(model.SerializeToString() + repr(options).encode()).hexdigest()
+        path, unfinished = _fused_models / key, _fused_models / f"{key}.{os.getpid()}"
+        if not path.exists():
+            unfinished.write_bytes(pickle.dumps(fuse(model, **options)))
+            unfinished.replace(path)
+        return pickle.loads(path.read_bytes())
 
     if {"kernel", "integer_kernel"} & set(request.fixturenames):
         monkeypatch.setattr(models, "fuse", fuse_once)
