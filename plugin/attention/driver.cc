@@ -1,5 +1,6 @@
 #include "attention/driver.h"
 
+#include <atomic>
 #include <cfloat>
 #include <cmath>
 #include <numeric>
@@ -10,9 +11,9 @@
 namespace glufuse {
 namespace {
 
-// Each part starts reading with a cold cache, so there are only as many parts as keep the memory
-// busy.
-constexpr size_t kWantedItems = 16, kMinPartKeys = 4 * kKeyTile;
+// The keys are divided until there are items for this many workers. Each part starts reading with a
+// cold cache, so none is shorter than kMinPartKeys.
+constexpr size_t kWantedItems = 64, kMinPartKeys = 4 * kKeyTile;
 // About this many multiply-adds cost as much as one element of an activation.
 constexpr size_t kProductsPerElement = 16;
 
@@ -68,10 +69,10 @@ class TaskSplit {
     return parts_ > 1 ? units_ * rows_ * parts_ * PartialFloats() * sizeof(float) : 0;
   }
 
-  // Reading a key costs as much as multiplying it by a vector of queries, and reading a query as
-  // much as multiplying it by a few keys. The cost includes both.
+  // Reading a key from a cold cache costs as much as multiplying it by two vectors of queries, and
+  // reading a query as much as multiplying it by a few keys. The cost includes both.
   size_t ItemCost() const {
-    const size_t rows = std::max(std::min(rows_, tile_rows_), kAttentionStep);
+    const size_t rows = std::max(std::min(rows_, tile_rows_), 2 * kAttentionStep);
     const size_t head_dim =
         PaddedHeadDim(problem_.query.head_dim) + PaddedHeadDim(problem_.value.head_dim);
     return rows * (seen_ / parts_ + kAttentionStep) * head_dim / kProductsPerElement;
@@ -92,7 +93,7 @@ class TaskSplit {
 
   // `last_unit` is one more than the unit that last ran in this scratch, or 0.
   void Run(size_t item, size_t& last_unit, const Cache (*caches)[2], float* scratch,
-           float* partials) const {
+           float* partials) {
     // Under a causal mask the last tiles take longest, so they start first.
     const size_t part = item % parts_, order = item / parts_ % tiles_;
     const size_t tile = problem_.visibility.is_causal ? tiles_ - 1 - order : order;
@@ -120,18 +121,18 @@ class TaskSplit {
       saved[1] = partial.sum;
       std::copy_n(partial.values, problem_.value.head_dim, saved + 2);
     }
-  }
-
-  void Merge(float* partials) const {
-    for (size_t unit = 0; unit < units_ && parts_ > 1; ++unit) {
-      for (size_t row = 0; row < rows_; ++row) {
-        const Partial total = Merged(partials + (unit * rows_ + row) * parts_ * PartialFloats());
-        Finish(RowsOf(unit, {row, row + 1}), total.values, 0, [&](size_t) { return total; });
-      }
-    }
+    // The item that finishes last merges its unit, in an order that does not depend on which it is.
+    if (++finished_[unit] == tiles_ * parts_) Merge(unit, partials);
   }
 
  private:
+  void Merge(size_t unit, float* partials) const {
+    for (size_t row = 0; row < rows_; ++row) {
+      const Partial total = Merged(partials + (unit * rows_ + row) * parts_ * PartialFloats());
+      Finish(RowsOf(unit, {row, row + 1}), total.values, 0, [&](size_t) { return total; });
+    }
+  }
+
   size_t PartialFloats() const { return 2 + problem_.value.head_dim; }
 
   QueryRows RowsOf(size_t unit, Span rows) const {
@@ -223,6 +224,8 @@ class TaskSplit {
   Layout layout_;
   size_t tile_rows_, group_, units_, rows_, tiles_, parts_;
   size_t seen_;  // The maximum number of keys that a unit's queries see.
+  // How many items of each unit have run. Only fewer units than this are divided into parts.
+  std::atomic<size_t> finished_[kWantedItems] = {};
 };
 
 }  // namespace
@@ -242,7 +245,7 @@ void AttentionDriver::Run(Context& context, const AttentionProblem& problem,
     return;
   }
   const size_t rows = std::min(plan_.tile / kAttentionStep * kAttentionStep, kMaxQueryRows);
-  const TaskSplit split(set_, problem, rows);
+  TaskSplit split(set_, problem, rows);
   plan_.RequireWorkspace(split.WorkerBytes());
   if (split.SharedBytes() > shared_bytes_) {
     Fail("these heads need a shared_workspace_bytes of " + std::to_string(split.SharedBytes()));
@@ -262,7 +265,6 @@ void AttentionDriver::Run(Context& context, const AttentionProblem& problem,
       }
     });
   });
-  split.Merge(partials);
 }
 
 }  // namespace glufuse

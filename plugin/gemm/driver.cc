@@ -6,9 +6,9 @@ namespace {
 // A K block has at most this many chunks. The float32 rows of a full group then take 132 * 6 * 512
 // bytes, or 396 KiB, which fits an L2 cache of 512 KiB.
 constexpr size_t kMaxKBlockChunks = 6;
-// A parallel step has at least kMinTasks tasks where its rows and panels allow, and aims for twice
-// that. It has fewer if each would have under kMinTaskWork multiply-adds.
-constexpr size_t kMinTasks = 16, kTasksPerStep = 2 * kMinTasks;
+// A parallel step has at least kMinTasks tasks where its rows and panels allow, and aims for
+// RowEncoding::wanted_tasks. It has fewer if each would have under kMinTaskWork multiply-adds.
+constexpr size_t kMinTasks = 16;
 constexpr size_t kMinTaskWork = 1 << 17, kMinTaskWeights = 1 << 16;
 // Each group of rows reads the weights once, so with 132 rows a weight is loaded once for 132
 // multiply-adds. More rows would outgrow the L2 cache (see kMaxKBlockChunks). 132 is a whole number
@@ -106,7 +106,7 @@ RowBlock::TaskSplit RowBlock::Divide(size_t matrices, size_t panels, size_t K) c
         is_parallel ? std::max(CeilDiv(groups * panels, kMaxTasks), worthwhile) : panels;
   } else {
     const size_t wanted =
-        is_parallel ? std::max(groups * panels / kTasksPerStep, worthwhile) : panels;
+        is_parallel ? std::max(groups * panels / encoding_.wanted_tasks, worthwhile) : panels;
     FitToScratch(matrices, wanted, K, split);
   }
   split.ranges = CeilDiv(panels, split.range_panels);
@@ -174,6 +174,10 @@ void RowBlock::Multiply(const Rows& rows, size_t K, const Job* jobs, size_t coun
 void RowBlock::Stream(const Task& task, const Job& job) const {
   alignas(kCacheLine) float own[kMaxJobMatrices * kMaxTileRows * kPanelColumns];
   const size_t distance = encoding_.prefetch_distance;
+  // Nothing has prefetched the start of a thread's first task.
+  for (size_t i = 0; encoding_.prefetches_start && i < job.count; ++i) {
+    job.matrices[i].PrefetchStart(task.first_panel, job.k_begin, distance);
+  }
   for (size_t panel = task.first_panel; panel < task.end_panel; ++panel) {
     float* sums = job.totals ? job.totals + (panel * rows_ + task.row) * kPanelColumns : own;
     for (size_t i = 0; i < job.count; ++i) {

@@ -59,7 +59,9 @@ void ToOutput::Finish(const OutputTile& tile, float* sums, const float*) const {
 
 void ToOutput::DescribeDestination(const OutputTile& tile, Destination& to) const {
   const bool is_plain = activation_.kind == ActivationKind::kNone && output_.type == Type::kFloat32;
-  if (!is_plain || matrix_->encoding->int8 || matrix_->Columns(tile.panel) < kPanelColumns) return;
+  if (!is_plain || !matrix_->encoding->fills_destination ||
+      matrix_->Columns(tile.panel) < kPanelColumns)
+    return;
   const Output output = At(tile);
   to = {static_cast<float*>(output.data), output.residual, matrix_->N,
         PanelAffine(*matrix_, tile.panel)};

@@ -39,8 +39,14 @@ std::vector<Format> MakeFormats() {
   const Part zeros = {"zero points", Type::kUint8, OneCodePerBlock};
   const Part float_zeros = {"zero points", Type::kFloat32, OnePerBlock};
   const std::vector<Coding> four_or_eight_bits = {
-      {.bits = 4, .decoder = FourBit, .int8_microkernel = &Int8Kernels::four_bit},
-      {.bits = 8, .decoder = EightBit, .int8_microkernel = &Int8Kernels::eight_bit},
+      {.bits = 4,
+       .decoder = FourBit,
+       .int8_microkernel = &Int8Kernels::four_bit,
+       .digit_kernel = &DigitKernels::four_bit},
+      {.bits = 8,
+       .decoder = EightBit,
+       .int8_microkernel = &Int8Kernels::eight_bit,
+       .digit_kernel = &DigitKernels::eight_bit},
   };
   std::vector<int64_t> blocks = {0};
   for (int64_t size = kMinBlockSize; size <= kMaxBlockSize; size *= 2) blocks.push_back(size);
@@ -61,7 +67,9 @@ std::vector<Format> MakeFormats() {
        .allows_lookup = true},
       {.name = "QF",
        .parts = {codes, scales, float_zeros},
-       .codings = {{.bits = 4, .decoder = FloatZeros}},
+       .codings = {{.bits = 4,
+                    .decoder = FloatZeros,
+                    .digit_kernel = &DigitKernels::four_bit_with_float_zeros}},
        .block_sizes = blocks},
       {.name = "DQ",
        .parts = {codes, scales, zeros},

@@ -29,6 +29,8 @@ struct Coding {
   Decoder (*decoder)(const InstructionSet&);
   // The microkernel for 8-bit rows, if there is one.
   Microkernel Int8Kernels::* int8_microkernel = nullptr;
+  // The kernel for rows of digits, if there is one.
+  DigitKernel DigitKernels::* digit_kernel = nullptr;
 };
 
 struct Format {

@@ -39,6 +39,19 @@ struct Matrix {
     return reinterpret_cast<uintptr_t>(parts[0]) + panel * part_strides[0] + k * bytes_per_k;
   }
 
+  // Prefetches the first bytes of a panel of codes from index k on, and its first scales.
+  void PrefetchStart(size_t panel, size_t k, size_t bytes) const {
+    const size_t block_bytes = kPanelColumns * SizeOf(type);
+    const uintptr_t scales = reinterpret_cast<uintptr_t>(PanelAt(panel).scales);
+    const auto prefetch = [](uintptr_t start, size_t count) {
+      for (size_t line = 0; line < count; line += kCacheLine) {
+        __builtin_prefetch(reinterpret_cast<const void*>(start + line), 0, 2);
+      }
+    };
+    prefetch(scales + k / block_size * block_bytes, kBlocksAhead * block_bytes);
+    prefetch(AddressOf(panel, k), bytes);
+  }
+
   size_t WeightBytes() const { return Panels() * K * bytes_per_k; }
 
   const RowEncoding* encoding;

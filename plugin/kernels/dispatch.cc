@@ -70,11 +70,13 @@ std::vector<InstructionSet> Detect() {
     sets.push_back({"avx2vnni", Target::avx2, &float_avx2, &integer_avx2vnni});
   }
 #endif
+#ifdef GLUFUSE_AVX512
   if (!has.avx512) return sets;
   sets.push_back({"avx512", Target::avx512, &float_avx512, &integer_avx512});
   if (has.avx512_vnni) {
     sets.push_back({"avx512vnni", Target::avx512, &float_avx512, &integer_avx512vnni});
   }
+#endif
 #endif
   return sets;
 }

@@ -9,8 +9,10 @@
 // only adds a dot product instruction uses the target below it, with its own integer kernels.
 #if defined(__aarch64__)
 #define GLUFUSE_NATIVE_TARGETS(X, prefix) X(prefix, neon)
-#elif defined(__x86_64__)
+#elif defined(GLUFUSE_AVX512)
 #define GLUFUSE_NATIVE_TARGETS(X, prefix) X(prefix, baseline) X(prefix, avx2) X(prefix, avx512)
+#elif defined(__x86_64__)
+#define GLUFUSE_NATIVE_TARGETS(X, prefix) X(prefix, baseline) X(prefix, avx2)
 #else
 #define GLUFUSE_NATIVE_TARGETS(X, prefix) X(prefix, baseline)
 #endif

@@ -1,5 +1,6 @@
 // Vector helpers that are the same at every width. The instruction set's header supplies:
 // - the tile sizes, Fma, and Min and Max, which give their second operand if either is NaN;
+// - kDigitRows4 and kDigitRows8: up to how many rows digits beat float32, for 4- and 8-bit weights;
 // - the 8- and 16-bit loads and stores;
 // - Dot: each lane's four weights times its four signed bytes, summed between DotBegin and DotEnd
 //   over at most one group. Weights have 4 bits, or 8 if GLUFUSE_DOT_BYTE_OFFSET is defined; Dot

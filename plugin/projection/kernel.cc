@@ -96,9 +96,11 @@ ProjectionKernel::ProjectionKernel(const ProjectionSpec& spec, const Attributes&
       rows_(ChooseRows(attributes, *spec.matrices[0].format, spec.matrices.size(), set)),
       activation_(spec.activation),
       adds_residual_(spec.adds_residual),
-      epsilon_(spec.epsilon.value_or(0)) {
+      epsilon_(spec.epsilon.value_or(0)),
+      digit_rows_(DigitRows(set)) {
   for (const MatrixSpec& matrix : spec.matrices) {
     matrices_.emplace_back(attributes, matrix, rows_.encoding, set);
+    max_digit_rows_ = std::min(max_digit_rows_, matrices_.back().digit_kernel().max_rows);
   }
   if (spec.epsilon) {
     normalization_weights_.emplace(attributes, kNormalizationInput, "normalization weights",
@@ -138,13 +140,17 @@ void ProjectionKernel::ForEachBlock(Context& context, const Tensor& x,
                                     Matrix (&matrices)[kMaxProjections],
                                     const std::function<void(RowBlock&)>& body) const {
   GemmShape gemm_shape{ElementCount(x.shape, 0, x.shape.size() - 1), row_bytes_, 0, 0, 0};
+  const bool uses_digits = gemm_shape.rows <= max_digit_rows_;
+  const RowEncoding& encoding = uses_digits ? digit_rows_ : rows_.encoding;
   for (size_t i = 0; i < matrices_.size(); ++i) {
     matrices[i] = matrices_[i].Read(context);
+    matrices[i].encoding = &encoding;
+    if (uses_digits) matrices[i].multiply = matrices_[i].digit_kernel().multiply;
     gemm_shape.weights += matrices[i].Panels() * kPanelColumns * RoundUp(matrices[i].K, kKStep);
     gemm_shape.K = std::max(gemm_shape.K, matrices[i].K);
     gemm_shape.weight_bytes += matrices[i].WeightBytes();
   }
-  GemmDriver(context, rows_.encoding, limits_, gemm_shape).ForEachBlock(body);
+  GemmDriver(context, encoding, limits_, gemm_shape).ForEachBlock(body);
 }
 
 }  // namespace glufuse

@@ -71,6 +71,9 @@ class ProjectionKernel : public Kernel {
  private:
   std::optional<StoredInput> normalization_weights_;
   float epsilon_;
+  // A run with at most this many rows encodes them as digits. Those take the room of float32 rows.
+  size_t max_digit_rows_ = SIZE_MAX;
+  RowEncoding digit_rows_;
   GemmLimits limits_ = {};
   size_t row_bytes_ = 0;
 };

@@ -79,6 +79,9 @@ StoredMatrix::StoredMatrix(const Attributes& attributes, const MatrixSpec& spec,
   const Decoder decoder = coding.decoder(set);
   matrix_.encoding = &encoding;
   matrix_.multiply = encoding.int8 ? encoding.int8->*coding.int8_microkernel : decoder.multiply;
+  if (coding.digit_kernel && !encoding.int8 && spec.K >= kMinDigitK) {
+    digit_kernel_ = set.integers->digits.*coding.digit_kernel;
+  }
   matrix_.read_column = decoder.read_column;
   matrix_.K = spec.K;
   matrix_.N = spec.N;

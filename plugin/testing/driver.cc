@@ -12,6 +12,7 @@
 //   ok <peak scratch> <largest block> <outputs> <the tasks of each parallel step>\n
 // and for each output
 //   <type> <rank> <sizes>\n<data>
+// If the request has the integer host_timed_runs, the line that task_timer.h describes follows.
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
@@ -22,6 +23,7 @@
 
 #include "host/registry.h"
 #include "testing/describe.h"
+#include "testing/task_timer.h"
 
 namespace glufuse {
 namespace {
@@ -83,7 +85,8 @@ class Request : public Attributes, public Context {
       output_types_ = op.CheckInputs(*this).outputs;
       outputs_.resize(output_types_.size());
       setenv("GLUFUSE_ISA", set_.c_str(), 1);
-      op.create(*this, ChooseInstructionSet())->Run(*this);
+      const std::unique_ptr<Kernel> kernel = op.create(*this, ChooseInstructionSet());
+      kernel->Run(*this);
       if (!scratch_.empty()) Fail("scratch was not freed");
       out << "ok " << peak_ << ' ' << largest_ << ' ' << outputs_.size();
       for (const size_t tasks : steps_) out << ' ' << tasks;
@@ -93,6 +96,9 @@ class Request : public Attributes, public Context {
         out << int(output_types_[i]) << ' ' << shape.size();
         for (const int64_t size : shape) out << ' ' << size;
         out.put('\n').write(data.data(), std::streamsize(data.size()));
+      }
+      if (const std::optional<int64_t> runs = FindInt("host_timed_runs")) {
+        TaskTimer(*this, op, output_types_).Measure(*kernel, size_t(*runs), out);
       }
     } catch (const std::exception& error) {
       out << "error " << error.what() << '\n';

@@ -2,6 +2,7 @@
 
 import fcntl
 import functools
+import itertools
 import json
 import os
 import platform
@@ -9,6 +10,7 @@ import shutil
 import subprocess
 import sysconfig
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -37,11 +39,20 @@ class KernelError(Exception):
 
 
 @dataclass
+class Times:
+    """The seconds that a node spends outside its tasks, and in each task of each parallel step."""
+
+    serial: float
+    steps: list
+
+
+@dataclass
 class Result:
     outputs: list
     peak_scratch: int
     largest_block: int
     tasks: list  # of each parallel step
+    times: Times | None = None
 
     @property
     def output(self):
@@ -73,7 +84,12 @@ def build(name, *flags):
 
 
 def build_sanitized():
-    return build("sanitized", "-DGLUFUSE_SANITIZE=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O0")
+    """Kernels that this processor cannot run are left out, since they take long to compile."""
+    features = Path("/proc/cpuinfo").read_text().split()
+    flags = ["-DGLUFUSE_SANITIZE=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O0"]
+    flags += ["-DGLUFUSE_AVX512=OFF"] * ("avx512vl" not in features)
+    flags += ["-DGLUFUSE_HAS_AVXVNNI=OFF"] * ("avx_vnni" not in features)
+    return build("sanitized", *flags)
 
 
 def build_for_arm():
@@ -133,7 +149,10 @@ class Driver:
             numpy_helper.to_array(stored[name]) if name in stored else next(given)
             for name in node.input
         ]
-        records = []
+        return self.run_node(node, inputs, threads=threads)
+
+    def run_node(self, node, inputs, *, threads=1, timed_runs=0):
+        records = [f"int host_timed_runs {timed_runs}\n".encode()] if timed_runs else []
         for name, value in models.attributes(node).items():
             if isinstance(value, int):
                 records.append(f"int {name} {value}\n".encode())
@@ -157,7 +176,11 @@ class Driver:
         if status == "error":
             raise KernelError(rest.strip())
         peak, largest, count, *tasks = map(int, rest.split())
-        return Result([self._read_output() for _ in range(count)], peak, largest, tasks)
+        result = Result([self._read_output() for _ in range(count)], peak, largest, tasks)
+        if timed_runs:
+            seconds = map(float, self._process.stdout.readline().split())
+            result.times = Times(next(seconds), [list(itertools.islice(seconds, n)) for n in tasks])
+        return result
 
     def _read_output(self):
         code, _, *shape = map(int, self._process.stdout.readline().split())

@@ -21,6 +21,7 @@ EPSILON = 2.0**-23
 MARGIN = 8
 _MIN_NOISE = 1e-37
 _INT8_MAX_CODE = 127
+_DIGIT_GROUP = 32
 # In int16 quantization each block of 128 values shares a scale, which keeps the Euclidean norm of
 # their codes and the largest code within these limits.
 _INT16_BLOCK, _INT16_MAX_NORM, _INT16_MAX_CODE = 128, 46300, 32767
@@ -104,6 +105,15 @@ def in_16_bits(x: Estimate) -> Estimate:
     """Adds the error of int16 quantization to the noise."""
     noise = np.sqrt(_variance_in_16_bits(x.value**2))
     return x.add_error(np.repeat(noise, _INT16_BLOCK, axis=-1)[..., : x.value.shape[-1]])
+
+
+def in_digits(x: Estimate) -> Estimate:
+    """Adds the error of writing each group of a row as 24-bit integers with one scale."""
+    starts = np.arange(0, x.value.shape[-1], _DIGIT_GROUP)
+    magnitudes = np.where(np.isfinite(x.value), np.abs(x.value), 0)
+    steps = np.maximum.reduceat(magnitudes, starts, axis=-1) * 2.0**-23
+    noise = np.repeat(steps / math.sqrt(12), _DIGIT_GROUP, axis=-1)
+    return x.add_error(noise[..., : x.value.shape[-1]])
 
 
 def product(

@@ -1,19 +1,10 @@
 // 8-bit rows times a panel of 4- or 8-bit codes.
 #pragma once
 
-#include "kernels/gemm/panels.h"
+#include "kernels/gemm/dot_groups.h"
 
 namespace glufuse {
 namespace {
-
-// Reorders each eight values so that the four even ones come before the four odd ones.
-template <size_t Vector>
-struct NibbleOrder {
-  static constexpr uint32_t At(size_t lane) {
-    const size_t i = Vector * kLanes + lane;
-    return uint32_t(i / 8 * 8 + i % 4 * 2 + i / 4 % 2);
-  }
-};
 
 // A row's corrections assume this zero point for every weight. It is the one that 4-bit weights
 // have by default.
@@ -40,11 +31,7 @@ template <size_t Group>
 void Quantize(const float* in, size_t in_stride, size_t rows, void* chunks, size_t k) {
   for (size_t row = 0; row < rows; ++row, in += in_stride) {
     Floats x[kGroupSize / kLanes];
-    for (size_t v = 0; v < kGroupSize / kLanes; v += 2) {
-      const Floats low = Load<Floats>(in + v * kLanes), high = Load<Floats>(in + (v + 1) * kLanes);
-      x[v] = Shuffle<NibbleOrder<0>>(low, high);
-      x[v + 1] = Shuffle<NibbleOrder<1>>(low, high);
-    }
+    LoadInNibbleOrder(in, x);
     for (size_t done = 0; done < kGroupSize; done += Group) {
       QuantizeGroup(x + done / kLanes, static_cast<Int8Chunk<Group>*>(chunks)[row], k + done);
     }
@@ -53,45 +40,6 @@ void Quantize(const float* in, size_t in_stride, size_t rows, void* chunks, size
 
 constexpr size_t DotVectorsFor(size_t rows) {
   return rows * kPanelVectors <= kDotRows * kDotVectors ? kPanelVectors : kDotVectors;
-}
-
-#ifdef GLUFUSE_DOT_BYTE_OFFSET
-constexpr bool kDotTakesBytes = true;
-constexpr int kByteOffset = GLUFUSE_DOT_BYTE_OFFSET;
-#else
-constexpr bool kDotTakesBytes = false;
-constexpr int kByteOffset = 0;
-#endif
-
-// Computes one group's sums for a tile. They start from `start(row, v)`. `weights(k, half, column)`
-// returns the four even or the four odd weights of the eight from k on.
-template <size_t Group, size_t Rows, size_t Vectors, class Start, class Weights>
-GLUFUSE_INLINE void DotGroup(Ints (&sums)[Rows][Vectors], const Int8Chunk<Group>* rows, size_t k,
-                             Start start, Weights weights) {
-  GLUFUSE_UNROLL
-  for (size_t row = 0; row < Rows; ++row) {
-    GLUFUSE_UNROLL
-    for (size_t v = 0; v < Vectors; ++v) sums[row][v] = DotBegin(start(row, v));
-  }
-  GLUFUSE_UNROLL
-  for (size_t quad = 0; quad < Group / 4; ++quad) {
-    Words w[Vectors];
-    GLUFUSE_UNROLL
-    for (size_t v = 0; v < Vectors; ++v) {
-      w[v] = InRegister(weights(k + quad / 2 * kKStep, quad % 2, v * kLanes));
-    }
-    GLUFUSE_UNROLL
-    for (size_t row = 0; row < Rows; ++row) {
-      const Ints x = Ints{} + Load<int32_t>(rows[row].values + k + 4 * quad);
-      GLUFUSE_UNROLL
-      for (size_t v = 0; v < Vectors; ++v) sums[row][v] = Dot(sums[row][v], w[v], x);
-    }
-  }
-  GLUFUSE_UNROLL
-  for (size_t row = 0; row < Rows; ++row) {
-    GLUFUSE_UNROLL
-    for (size_t v = 0; v < Vectors; ++v) sums[row][v] = DotEnd(sums[row][v], start(row, v));
-  }
 }
 
 template <size_t Bits, size_t Group, bool HasZeroPoints>
@@ -103,8 +51,12 @@ __attribute__((noinline)) void DotTile(const CodeChunk<Bits, Group, HasZeroPoint
                                        const Int8Chunk<Group>* rows, size_t k_count, float* totals,
                                        WeightPrefetcher& shared_prefetcher) {
   constexpr size_t kVectors = DotVectorsFor(Rows);
-  constexpr int kOffset = Bits == 8 ? kByteOffset : 0;
+  constexpr int kOffset = kCodeOffset<Bits>;
   constexpr int kImpliedZero = HasZeroPoints ? 0 : (1 << (Bits - 1)) - kOffset;
+  constexpr size_t kGroupBytes = Group * kPanelColumns * Bits / 8;
+  // A short tile waits for its weights. It streams 8-bit ones a quarter faster if its prefetches
+  // are spread over each group than if they come in a burst.
+  constexpr bool kSpreadsPrefetches = Rows < kDotRows;
   WeightPrefetcher prefetcher = shared_prefetcher;
   for (size_t first = 0; first < kPanelColumns; first += kVectors * kLanes) {
     for (size_t k = 0; k < k_count; k += Group) {
@@ -115,39 +67,18 @@ __attribute__((noinline)) void DotTile(const CodeChunk<Bits, Group, HasZeroPoint
       // With many tiles each has little to prefetch, so fewer prefetch instructions are enough.
       if (Rows == kDotRows && prefetcher.stride() <= 2 * kCacheLine) {
         prefetcher.Step<2 * kCacheLine>();
-      } else {
-        prefetcher.Step<Group * kPanelColumns * Bits / 8>();
+      } else if (!kSpreadsPrefetches) {
+        prefetcher.Step<kGroupBytes>();
       }
+      const auto prefetch = [&](size_t part) GLUFUSE_INLINE_LAMBDA {
+        if (kSpreadsPrefetches) prefetcher.StepPart<kGroupBytes>(part);
+      };
       const auto corrected = [&](size_t row, size_t) GLUFUSE_INLINE_LAMBDA {
         return (Ints{} + rows[row].corrections[group]) * (kImpliedZero / kCorrectedZero);
       };
-      const auto nibbles = [&](auto shift) GLUFUSE_INLINE_LAMBDA {
-        return [&, shift](size_t at, size_t half, size_t column) GLUFUSE_INLINE_LAMBDA {
-          return (chunk.Codes(at, half, first + column) >> uint32_t(shift(half))) & 0x0f0f0f0f;
-        };
-      };
+      const auto values = [&](size_t row) GLUFUSE_INLINE_LAMBDA { return rows[row].values + k; };
       Ints sums[Rows][kVectors];
-      if constexpr (Bits == 4) {
-        DotGroup(sums, rows, k, corrected, nibbles([](size_t half) { return 4 * half; }));
-      } else if constexpr (kDotTakesBytes) {
-        DotGroup(sums, rows, k, corrected,
-                 [&](size_t at, size_t half, size_t column) GLUFUSE_INLINE_LAMBDA {
-                   return chunk.Codes(at, half, first + column) ^ (kOffset * 0x01010101u);
-                 });
-      } else {
-        // Whole bytes would saturate the 16-bit sums of Dot, so each is multiplied as two nibbles.
-        Ints high[Rows][kVectors];
-        DotGroup(
-            high, rows, k, [](size_t, size_t) { return Ints{}; },
-            nibbles([](size_t) { return 4; }));
-        // Without this barrier the compiler spills everything that the first half has loaded to the
-        // stack.
-        __asm__ volatile("" ::: "memory");
-        const auto start = [&](size_t row, size_t v) GLUFUSE_INLINE_LAMBDA {
-          return high[row][v] * 16 + corrected(row, v);
-        };
-        DotGroup(sums, rows, k, start, nibbles([](size_t) { return 0; }));
-      }
+      DotCodes<Bits, Group>(sums, chunk, k, first, values, corrected, prefetch);
       GLUFUSE_UNROLL
       for (size_t v = 0; v < kVectors; ++v) {
         const size_t column = first + v * kLanes;

@@ -51,7 +51,7 @@ class PairedChunk : public DenseChunk<Bfloat16> {
 };
 
 // Codes of 4 or 8 bits, with a scale and a zero point for each `Group` of them. A block spans one
-// or more groups. `Zero` is the type that the zero points are read as, or void to ignore them.
+// or more groups. `Zero` is the type that the zero points are read as, or void if there are none.
 template <size_t Bits, size_t Group, class Zero>
 class BlockChunk {
  public:
@@ -69,7 +69,8 @@ class BlockChunk {
         for (size_t column = 0; column < kPanelColumns; column += kLanes) {
           const auto* from = scales + block * kPanelColumns + column;
           if (column * sizeof *from % kCacheLine == 0) {
-            Prefetch<2>(reinterpret_cast<uintptr_t>(from) + kScalesAhead);
+            Prefetch<1>(reinterpret_cast<uintptr_t>(from) +
+                        kBlocksAhead * kPanelColumns * sizeof *from);
           }
           Store(Format::Read(from), &scales_[group][column]);
           if constexpr (!std::is_void_v<Zero>) {
@@ -91,12 +92,11 @@ class BlockChunk {
     return Load<Floats>(&scales_[k / Group][column]);
   }
   GLUFUSE_INLINE Words ZeroPoints(size_t k, size_t column) const {
+    if constexpr (std::is_void_v<Zero>) return Words{} + kMiddleCode;
     return Load<Words>(&zero_points_[k / Group][column]);
   }
 
  private:
-  static constexpr size_t kScalesAhead = 4096;
-
   static GLUFUSE_INLINE Words ReadZeroPoints(const void* stored, size_t block, size_t column) {
     if constexpr (std::is_same_v<Zero, float>) {
       return Load<Words>(static_cast<const float*>(stored) + block * kPanelColumns + column);
@@ -104,7 +104,7 @@ class BlockChunk {
     if (!stored) return Words{} + kMiddleCode;
     constexpr size_t kInAByte = 8 / Bits;
     const auto* bytes = static_cast<const uint8_t*>(stored) + block / kInAByte * kPanelColumns;
-    if (column == 0) Prefetch<2>(reinterpret_cast<uintptr_t>(bytes) + kScalesAhead / 4);
+    if (column == 0) Prefetch<1>(reinterpret_cast<uintptr_t>(bytes) + kBlocksAhead * kPanelColumns);
     return (Load8(bytes + column) >> uint32_t(block % kInAByte * Bits)) & (2 * kMiddleCode - 1);
   }
 
@@ -114,10 +114,10 @@ class BlockChunk {
 };
 
 // Reads codes as float32: (code - zero point) * scale.
-template <size_t Bits, class Zero>
-class DequantizedChunk : public BlockChunk<Bits, kFineGroupSize, Zero> {
+template <size_t Bits, class Zero, size_t Group = kFineGroupSize>
+class DequantizedChunk : public BlockChunk<Bits, Group, Zero> {
  public:
-  using BlockChunk<Bits, kFineGroupSize, Zero>::BlockChunk;
+  using BlockChunk<Bits, Group, Zero>::BlockChunk;
 
   GLUFUSE_INLINE Floats At(size_t k, size_t j, size_t column) const {
     const uint32_t shift = uint32_t(Bits == 8 ? j / 2 * 8 : j * 4);

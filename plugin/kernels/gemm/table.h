@@ -16,6 +16,8 @@ constexpr size_t kChunkK = 128;
 constexpr size_t kGroupSize = 32;
 // If the weights' blocks have only this many values, so do the groups.
 constexpr size_t kFineGroupSize = 16;
+// Scales are prefetched two chunks ahead. Any further, and much of a small matrix would be missed.
+constexpr size_t kBlocksAhead = 8;
 // A panel of 16-bit integers holds them in pairs, and its K is padded to a multiple of this.
 constexpr size_t kInt16KStep = 2 * kKStep;
 // A chunk of 16-bit integers is scaled to stay within this Euclidean norm and this magnitude. The
@@ -38,6 +40,23 @@ struct Int16Chunk {
   int16_t values[kChunkK];
   float scale;
 };
+
+// A group of values as 24-bit integers with one scale, each written as three signed 8-bit digits.
+// It overwrites the float32 values that it is made from. A group that digits would not suit keeps
+// those values, and then `mark` holds the last of them.
+struct DigitGroup {
+  static constexpr size_t kDigits = 3, kHalves = kGroupSize / kFineGroupSize;
+  static constexpr uint32_t kMark = 0x7f800001;  // a NaN
+
+  int8_t digits[kDigits][kGroupSize];  // The most significant come first, ordered as in Int8Chunk.
+  // For each half of the group, the sums of its top digits and of the rest of its integers.
+  int32_t high_sums[kHalves], low_sums[kHalves];
+  int32_t correction;  // minus eight times the sum of all its integers
+  float scale;
+  uint32_t unused;
+  uint32_t mark;
+};
+static_assert(sizeof(DigitGroup) == kGroupSize * sizeof(float));
 
 struct Panel {
   Type type;  // The type of the weights or, if those are quantized, of their scales.
@@ -133,8 +152,20 @@ struct Int8Kernels {
   Microkernel four_bit, eight_bit;
 };
 
+struct DigitKernel {
+  Microkernel multiply;
+  size_t max_rows;  // With more rows it is faster to decode the weights to float32.
+};
+
+struct DigitKernels {
+  // Turns the groups of each FloatChunk, of which `count` values are filled, into DigitGroups.
+  void (*encode)(FloatChunk* chunks, size_t rows, size_t count);
+  DigitKernel four_bit, four_bit_with_float_zeros, eight_bit;
+};
+
 struct IntegerKernels {
   Int8Kernels coarse, fine;
+  DigitKernels digits;
   // Turns each FloatChunk, of which `count` values are filled, into an Int16Chunk.
   void (*round_rows)(FloatChunk* chunks, size_t rows, size_t count);
   Decoder sixteen_bit;

@@ -69,6 +69,8 @@ GLUFUSE_INLINE void StoreFloat16(Floats values, void* to) {
 GLUFUSE_INLINE Ints ArrangePairs(Ints weights) { return weights; }
 
 #ifdef __AVX512VNNI__
+constexpr size_t kDigitRows4 = 4, kDigitRows8 = 4;
+
 GLUFUSE_INLINE Ints DotPairs(Ints sum, Ints weights, Ints values) {
   __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(values));
   return sum;
@@ -85,6 +87,8 @@ GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {
 
 GLUFUSE_INLINE Ints DotEnd(Ints sum, Ints) { return sum; }
 #else
+constexpr size_t kDigitRows4 = 3, kDigitRows8 = 1;
+
 GLUFUSE_INLINE Ints DotPairs(Ints sum, Ints weights, Ints values) {
   Ints products;
   __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"

@@ -57,6 +57,8 @@ GLUFUSE_INLINE Ints DotPairs(Ints sum, Ints weights, Ints values) {
 }
 
 #ifdef __ARM_FEATURE_DOTPROD
+constexpr size_t kDigitRows4 = 4, kDigitRows8 = 4;
+
 #define GLUFUSE_DOT_BYTE_OFFSET 128
 GLUFUSE_INLINE Ints DotBegin(Ints start) { return start; }
 
@@ -66,6 +68,8 @@ GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {
 
 GLUFUSE_INLINE Ints DotEnd(Ints sum, Ints) { return sum; }
 #else
+constexpr size_t kDigitRows4 = 1, kDigitRows8 = 0;
+
 // The sums of one group fit 16 bits, because each half of a lane adds 16 products of at most 15 *
 // 127.
 GLUFUSE_INLINE Ints DotBegin(Ints) { return Ints{}; }

@@ -18,6 +18,8 @@ constexpr size_t kTileRows = kLanes == 16 ? 12 : 4;
 constexpr size_t kTileVectors = 2;
 constexpr size_t kDotRows = kLanes == 16 ? 12 : 3;
 constexpr size_t kDotVectors = 2;
+// Without a byte product, digits take longer than float32. At 16 lanes they are used for testing.
+constexpr size_t kDigitRows4 = kLanes == 16 ? 4 : 0, kDigitRows8 = kDigitRows4;
 
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 

@@ -34,6 +34,8 @@ def _product(a: Attributes, x: Any, columns: Callable[[slice], Array], N: int) -
     x = wide(x)
     if a.get("accuracy_level") == ops.INTEGER_ACCURACY_LEVEL:
         x = estimates.quantized(x, a["row_group"])
+    elif "block_size" in a:
+        x = estimates.in_digits(x)
     return estimates.product(x, columns, N, is_16_bit=a.get("rounded_bits") == 16)
 
 
