@@ -2,7 +2,7 @@
 
 python models/export.py OUT_DIR [NAME ...]
 
-Whisper needs a Python with optimum-onnx, in $GLUFUSE_TEST_OPTIMUM_PYTHON.
+Whisper and smollm2-optimum need a Python with optimum-onnx, in $GLUFUSE_TEST_OPTIMUM_PYTHON.
 """
 
 from __future__ import annotations
@@ -155,11 +155,17 @@ def fetch_minilm(folder: Path) -> None:
     shutil.copyfile(published, folder / "model.onnx")
 
 
+def export_with_optimum(folder: Path, name: str, task: str) -> None:
+    python = os.environ.get("GLUFUSE_TEST_OPTIMUM_PYTHON", sys.executable)
+    # Its validation would only compare PyTorch with ONNX Runtime.
+    program = "import sys; from optimum.exporters.onnx import main_export; "
+    program += "main_export(*sys.argv[1:], do_validation=False)"
+    subprocess.run([python, "-c", program, name, folder, f"{task}-with-past"], check=True)
+
+
 def export_whisper(folder: Path) -> None:
     """The decoder for the tokens after the first is model.onnx, beside Optimum's other files."""
-    python = os.environ.get("GLUFUSE_TEST_OPTIMUM_PYTHON", sys.executable)
-    export = ["-m", "optimum.exporters.onnx", "--task", "automatic-speech-recognition-with-past"]
-    subprocess.run([python, *export, "-m", "openai/whisper-tiny", folder], check=True)
+    export_with_optimum(folder, "openai/whisper-tiny", "automatic-speech-recognition")
     (folder / "decoder_with_past_model.onnx").rename(folder / "model.onnx")
 
 
@@ -167,6 +173,7 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "smollm2": partial(export_smollm2, dtype=torch.float32),
     "smollm2-fp16": partial(export_smollm2, dtype=torch.float16),
     "smollm2-int4": quantize_smollm2,
+    "smollm2-optimum": partial(export_with_optimum, name=SMOLLM2, task="text-generation"),
     "smollm2-genai": partial(build_with_genai, precision="fp32"),
     "smollm2-genai-int4": partial(build_with_genai, precision="int4"),
     "smollm2-genai-int8": partial(build_with_genai, precision="int8"),

@@ -1,11 +1,13 @@
 """The wheels of .ci/wheels, in real ONNX Runtime: for Windows under Wine, for Arm under qemu."""
 
+import compileall
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -49,6 +51,15 @@ def install(prefix, system, packages, target, platforms, *requirements):
     run(sys.executable, "-m", "pip", "install", "--no-compile", *foreign, *requirements, "pytest")
 
 
+def compile_imports(site):
+    """Compiles the modules that this process has imported too, which would be slow under qemu."""
+    own = sysconfig.get_path("purelib")
+    for module in list(sys.modules.values()):
+        path = Path(vars(module).get("__file__") or "")
+        if path.is_relative_to(own):
+            compileall.compile_file(site / path.relative_to(own), quiet=2)
+
+
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
 def test_a_linux_wheel_needs_only_an_old_c_library(machine, tmp_path):
     with zipfile.ZipFile(wheel(f"manylinux_2_28_{machine}")) as archive:
@@ -76,6 +87,7 @@ def test_arm_under_qemu(tmp_path):
     packages, tags = ["sysroot_linux-aarch64=2.28", "libstdcxx"], ["_2_28", "_2_27", "2014"]
     platforms, prefix = [f"manylinux{tag}_aarch64" for tag in tags], tmp_path / "python"
     install(prefix, "linux-aarch64", packages, "site", platforms, wheel(platforms[0]))
+    compile_imports(prefix / "site")
     root = prefix / "aarch64-conda-linux-gnu/sysroot"
     # ONNX Runtime crashes on the host's. These are the numbers of a Neoverse N1.
     core = "Features\t: fp asimd fphp asimdhp asimddp\nCPU implementer\t: 0x41\n"

@@ -4,6 +4,7 @@ Importing the dependencies takes longer than most commands. So a server imports 
 forks for each command.
 """
 
+import atexit
 import functools
 import json
 import os
@@ -30,7 +31,9 @@ def glufuse(*arguments, **options):
 @functools.cache
 def _server():
     pipe = subprocess.PIPE
-    return subprocess.Popen([sys.executable, "-P", __file__], stdin=pipe, stdout=pipe, text=True)
+    server = subprocess.Popen([sys.executable, "-P", __file__], stdin=pipe, stdout=pipe, text=True)
+    atexit.register(server.communicate)
+    return server
 
 
 def _serve():

@@ -42,5 +42,5 @@ def perplexity(session, texts):
         logits = step(session, [tokens[:-1]])[0][0]
         logits -= logits.max(axis=1, keepdims=True)
         chosen = logits[np.arange(len(logits)), tokens[1:]]
-        losses.extend(np.log(np.exp(logits).sum(axis=1)) - chosen)
+        losses.extend(np.log(np.exp(logits, dtype=np.float32).sum(axis=1)) - chosen)
     return float(np.exp(np.mean(losses)))
