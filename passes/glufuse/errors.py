@@ -15,7 +15,7 @@ class GlufuseError(ValueError):
 
 
 class OptionError(GlufuseError):
-    """An optimized model would silently ignore an option of its session."""
+    """A model cannot follow an option, and must not silently run without it."""
 
 
 def plain(text: str) -> str:

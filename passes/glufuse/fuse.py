@@ -12,23 +12,30 @@ import onnx_ir as ir
 
 from glufuse.errors import OptionError, reading_a_model
 from glufuse.families import FAMILIES
-from glufuse.fusion import coverage, functions, records
+from glufuse.fusion import coverage, functions, last_logits, records
 from glufuse.fusion.float16 import library_hazard
 from glufuse.fusion.left_alone import LeftAloneList
-from glufuse.fusion.options import Options
+from glufuse.fusion.options import SELECTION, Options
 from glufuse.fusion.restoring import restore_model
+from glufuse.fusion.row_selection import move_selections
 from glufuse.graph import ops, versions
-from glufuse.graph.editing import count_nodes, holds_fused_nodes
+from glufuse.graph.editing import count_nodes, holds_fused_nodes, op_name
+from glufuse.graph.facts import DEQUANTIZERS, optional
 from glufuse.graph.refusals import SKIPPED, Code, Refused
+from glufuse.graph.shapes.constants import stored_tensor
 from glufuse.graph.shapes.inference import dimension_names
 from glufuse.library import load_warnings
 from glufuse.options import Keywords, parse_options
 from glufuse.progress import Progress, silent
-from glufuse.report import REGISTER, Report
+from glufuse.report import NEEDS_NO_LIBRARY, REGISTER, Report, text
 from glufuse.rounds import Rounds
 
 # With less than this share of its weights' bytes left, a model gains even if it is no faster.
 _WORTHWHILE_SIZE = 0.9
+NO_DECODER = (
+    "only a decoder can keep its last logits: a model with the input input_ids or inputs_embeds, "
+    "and the output logits of shape [batch, tokens, vocabulary]"
+)
 
 
 @reading_a_model()
@@ -38,11 +45,56 @@ def fuse(model: ir.Model, options: Options, progress: Progress = silent) -> Repo
     count = count_nodes(model)
     report = Report(options.target.name, count, count)
     report.weight_bytes_before = report.weight_bytes_after = coverage.weight_bytes(model)
+    if options.logits:
+        _cut_logits(model, report)
     if obstacle := _obstacle(model, options, report):
         work = coverage.measure(FAMILIES.facts(model), FAMILIES)
         report.left_alone = LeftAloneList().finish([], work, lambda kind: obstacle)
         report.multiply_adds = work.total
-        return report
+    else:
+        _fuse_sites(model, options, report, progress)
+    if options.rounds_activations:
+        _round_activations(model, report)
+    if SELECTION not in options.skip and (report.logits or not obstacle):
+        with versions.weights_as_constants(model), _overridable(model, options.overridden):
+            moved = move_selections(model, FAMILIES, everywhere=options.everywhere)
+        report.moved_selections = moved
+    report.nodes_after = count_nodes(model)
+    report.has_changed |= bool(report.accuracy_level or report.moved_selections)
+    if report.has_changed and not report.is_worthwhile:
+        report.next_step = REGISTER if holds_fused_nodes(model) else NEEDS_NO_LIBRARY
+    report.has_changed |= bool(report.sites)
+    return report
+
+
+def _cut_logits(model: ir.Model, report: Report) -> None:
+    if decoder := last_logits.find_decoder(model, FAMILIES):
+        last_logits.require_cuttable(model, decoder)
+        report.logits = "last"
+        if not decoder.gives_one_token:
+            last_logits.cut(model, decoder)
+            report.has_changed = True
+
+
+def _round_activations(model: ir.Model, report: Report) -> None:
+    for family in FAMILIES:
+        if family.round_activations(model):
+            report.accuracy_level = ops.INTEGER_ACCURACY_LEVEL
+    if report.accuracy_level:
+        records.note_change(model, records.ROUNDED_ACTIVATIONS)
+    nodes = list(model.graph.all_nodes())
+    weights = (optional(node, 0) for node in nodes if op_name(node) in DEQUANTIZERS)
+    matrices = [stored_tensor(value) for value in weights if value]
+    if count := sum(tensor is not None and len(tensor.shape) == 2 for tensor in matrices):
+        unfused = text.count(count, "unfused DequantizeLinear")
+        report.warnings.append(f"ONNX Runtime itself chooses the accuracy level of {unfused}")
+    elif all(
+        node.attributes.get_int("accuracy_level") != ops.INTEGER_ACCURACY_LEVEL for node in nodes
+    ):
+        report.warnings.append("the model has no product that accuracy level 4 applies to")
+
+
+def _fuse_sites(model: ir.Model, options: Options, report: Report, progress: Progress) -> None:
     unknown = sorted(options.dims.keys() - dimension_names(model))
     report.warnings += [f"the model has no dimension named '{name}'" for name in unknown]
     report.warnings += functions.warnings(model)
@@ -69,25 +121,43 @@ def fuse(model: ir.Model, options: Options, progress: Progress = silent) -> Repo
         hazard = library_hazard(model, FAMILIES.shape_rules)
         report.warnings += filter(None, [*load_warnings(model), hazard])
     _sum_up(report, model, options, work)
-    return report
 
 
 def fuse_loaded(model: ir.Model, options: Options, progress: Progress = silent) -> Report:
-    """Like `fuse`, but first restores a model whose fused nodes ignore a session option."""
+    """Like `fuse`, but first restores a model whose fused nodes would ignore an option."""
     if ignored := options.overridden.intersection(records.absorbed_constants(model)):
         raise OptionError(
             f"shared_initializers cannot replace '{min(ignored)}', which this optimized model "
             "holds in a fused node; optimize the original model instead"
         )
-    if conflict := FAMILIES.find_conflict(model, options.effects):
+    conflict = FAMILIES.find_conflict(model, options.effects)
+    if options.rounds_activations and FAMILIES.could_round(model):
+        conflict = conflict or "accuracy_level"
+    if conflict:
         restore_model(model, FAMILIES, progress)
     was_fused = holds_fused_nodes(model)
     report = fuse(model, options, progress)
     if conflict:
+        report.has_changed = True
         report.warnings.append(f"it was restored and optimized again, for the option {conflict}")
     if was_fused and options.precision:
         report.warnings.append("nodes that were already fused keep their precision; restore first")
     return report
+
+
+@reading_a_model()
+def is_cuttable_decoder(model: ir.Model) -> bool:
+    """Whether a model is a decoder. Raises for one that cannot keep only its last logits."""
+    versions.complete_imports(model)
+    if decoder := last_logits.find_decoder(model, FAMILIES):
+        last_logits.require_cuttable(model, decoder)
+    return decoder is not None
+
+
+def require_decoder(model: ir.Model, options: Options) -> None:
+    """Raises if the options ask for the last logits, and the model cannot give them."""
+    if options.logits and not is_cuttable_decoder(model):
+        raise OptionError(NO_DECODER)
 
 
 def _obstacle(model: ir.Model, options: Options, report: Report) -> Refused | None:
@@ -119,7 +189,6 @@ def _overridable(model: ir.Model, names: Collection[str]) -> Iterator[None]:
 
 
 def _sum_up(report: Report, model: ir.Model, options: Options, work: coverage.Coverage) -> None:
-    report.nodes_after = count_nodes(model)
     report.weight_bytes_after = coverage.weight_bytes(model)
     report.multiply_adds = work.total
     report.coverage = work.fused / work.total if work.total else 0.0
@@ -165,13 +234,13 @@ class FusePass(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> FuseResult:
         existing, function_count = set(model.graph.initializers), len(model.functions)
-        report = fuse(model, self._options)
+        require_decoder(model, self._options)
+        report = fuse_loaded(model, self._options)
         # The caller may overwrite the file that lazy weights would read.
         for name, value in model.graph.initializers.items():
             if name not in existing and value.const_value is not None:
                 value.const_value = ir.tensor(value.const_value.numpy(), name=name)
         # The model may have changed with no site fused: a function is inlined for the sake of a
         # site, even if that site then fails its check.
-        return FuseResult(
-            model, bool(report.sites) or len(model.functions) != function_count, report
-        )
+        is_modified = report.has_changed or len(model.functions) != function_count
+        return FuseResult(model, is_modified, report)

@@ -157,12 +157,41 @@ def library_narrows_float16() -> bool:
     return overflows(True) and not overflows(False)
 
 
+@functools.cache
+def pads_gathered_zero_points() -> bool:
+    """Whether GatherBlockQuantized starts each row's 4-bit zero points in a new byte.
+
+    MatMulNBits does. Older versions of the lookup do not, which shows if their number is odd.
+    """
+    model = onnx.parser.parse_model(
+        f'<ir_version: {SAFE_IR_VERSION}, opset_import: ["": 13, "{ops.MICROSOFT}": 1]>'
+        "probe (int64[1] i) => (float[1, 16] y)"
+        "<float[2, 1] scales = {1, 1}, uint8[2, 1] zeros = {0, 5}>"
+        f"{{ y = {ops.MICROSOFT}.GatherBlockQuantized<block_size=16>(codes, i, scales, zeros) }}"
+    )
+    model.graph.initializer.append(
+        onnx.numpy_helper.from_array(np.zeros((2, 8), np.uint8), "codes")
+    )
+    try:
+        session = open_session(model.SerializeToString(), session_options(plugin=False, threads=1))
+        return bool((session.run(None, {"i": np.array([1], np.int64)})[0] == -5).all())
+    except Exception:  # ONNX Runtime's errors share no base class
+        return False
+
+
 def windows_exclude_the_query() -> bool:
     """Whether the installed GroupQueryAttention leaves a query's own key out of its window size.
 
     The query then sees that key besides those of its local window.
     """
     return tuple(map(int, ort.__version__.split(".")[:2])) < (1, 24)
+
+
+@functools.cache
+def ops_with(attribute: str) -> frozenset[str]:
+    """Names the ops that have this attribute in the installed ONNX Runtime."""
+    schemas = ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    return frozenset(schema.name for schema in schemas if attribute in schema.attributes)
 
 
 def load_warnings(model: ir.Model) -> list[str]:

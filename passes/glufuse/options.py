@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from glufuse.errors import GlufuseError
 from glufuse.families import FAMILIES
-from glufuse.fusion.options import Options
+from glufuse.fusion.options import SELECTION, Options
 from glufuse.graph import ops
 from glufuse.workspace.targets import CPU, find_target
 
@@ -27,6 +27,9 @@ class Keywords(TypedDict, total=False):
         dims: Upper bounds of symbolic dimensions, for planning. The model's shapes stay dynamic.
         weights: "bfloat16" or "float16", to round the projections that no 16-bit type holds.
         precision: "int16", to multiply float weights as 16-bit integers. Results then change.
+        accuracy_level: 4, to round the activations of quantized weights to 8 bits. Results then
+            change.
+        logits: "last", to make a decoder return only the logits of its last real token.
     """
 
     everywhere: bool
@@ -36,6 +39,8 @@ class Keywords(TypedDict, total=False):
     dims: Mapping[str, int] | None
     weights: str | None
     precision: str | None
+    accuracy_level: int | None
+    logits: str | None
 
 
 def parse_options(**given: Unpack[Keywords]) -> Options:
@@ -50,13 +55,16 @@ def parse_options(**given: Unpack[Keywords]) -> Options:
         dims=_bounds(given.get("dims") or {}),
         weights=weights,
         precision=_precision(given.get("precision"), weights),
+        accuracy_level=_accuracy_level(given.get("accuracy_level")),
+        logits=_logits(given.get("logits")),
     )
 
 
 def _kinds(skip: Iterable[str]) -> frozenset[str]:
     kinds = frozenset([skip] if isinstance(skip, str) else skip)
-    if unknown := sorted(kinds - set(FAMILIES.kinds)):
-        raise GlufuseError(f"cannot skip '{unknown[0]}': the kinds are {', '.join(FAMILIES.kinds)}")
+    known = (*FAMILIES.kinds, SELECTION)
+    if unknown := sorted(kinds.difference(known)):
+        raise GlufuseError(f"cannot skip '{unknown[0]}': the kinds are {', '.join(known)}")
     return kinds
 
 
@@ -84,4 +92,18 @@ def _precision(name: str | None, weights: ir.DataType | None) -> str | None:
         raise GlufuseError(f"the only precision is {ops.INT16_PRECISION}, not '{name}'")
     if name and weights:
         raise GlufuseError("precision and weights both round the weights; choose one of them")
+    return name
+
+
+def _accuracy_level(level: int | None) -> int | None:
+    if level not in (None, ops.INTEGER_ACCURACY_LEVEL):
+        raise GlufuseError(
+            f"the only accuracy level is {ops.INTEGER_ACCURACY_LEVEL}, not {level!r}"
+        )
+    return level
+
+
+def _logits(name: str | None) -> str | None:
+    if name not in (None, "last"):
+        raise GlufuseError(f"the only choice of logits is 'last', not {name!r}")
     return name

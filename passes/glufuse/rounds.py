@@ -166,6 +166,9 @@ def _enter(report: Report, replacement: Replacement, verdict: Verdict) -> None:
     report.worst_error = max(report.worst_error, verdict.error)
     if verdict.rounding_error is not None:
         report.rounding_error = max(report.rounding_error or 0.0, verdict.rounding_error)
+    if verdict.activation_error is not None:
+        report.accuracy_level = ops.INTEGER_ACCURACY_LEVEL
+        report.activation_error = max(report.activation_error or 0.0, verdict.activation_error)
     if replacement.site.is_approximate:
         report.precision = ops.INT16_PRECISION
 

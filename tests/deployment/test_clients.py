@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -90,21 +91,35 @@ def generate_with_genai(folder, *, in_every_way):
     return logits, texts
 
 
-@pytest.mark.parametrize("name", ["smollm2-genai", "smollm2-genai-int4"])
-def test_onnxruntime_genai(exported, name, tmp_path):
-    """In float32 also across a rewind, for a batch of unequal prompts, and in a beam search."""
-    # In 4 bits, rounding rows to 8 soon tips a close choice the other way.
-    folder, is_exact = tmp_path / "model", "int4" not in name
-    expected, before = generate_with_genai(exported(name).parent, in_every_way=is_exact)
-    glufuse.optimize(exported(name).parent, tmp_path / "elsewhere")
-    (tmp_path / "elsewhere").rename(folder)
-    drop_functions(folder / "model.onnx")
-    actual, after = generate_with_genai(folder, in_every_way=is_exact)
-    models.assert_close([actual], [expected], 1e-4 if is_exact else 0.1)
-    if is_exact:
-        assert "Paris" in after[0]
-        assert after[1].startswith("The capital of Italy")
+def optimized_for_genai(source, folder, **options):
+    folder.mkdir(exist_ok=True)
+    report = glufuse.optimize(source, folder / "elsewhere", **options)
+    assert bool(report.suggestions) != ("logits" in options)
+    (folder / "elsewhere").rename(folder / "model")
+    drop_functions(folder / "model/model.onnx")
+    return folder / "model"
+
+
+def test_onnxruntime_genai(exported, tmp_path):
+    """Also across a rewind, for a batch of unequal prompts, and in a beam search."""
+    source = exported("smollm2-genai").parent
+    expected, before = generate_with_genai(source, in_every_way=True)
+    assert "Paris" in before[0] and before[1].startswith("The capital of Italy")
+    # The second model is cut from the first, as a user would who adds the option later.
+    for index, options in enumerate([{}, {"logits": "last"}]):
+        source = optimized_for_genai(source, tmp_path / str(index), **options)
+        actual, after = generate_with_genai(source, in_every_way=True)
+        models.assert_close([actual], [expected], 1e-4)
         assert after == before
+
+
+def test_onnxruntime_genai_in_4_bits(exported, tmp_path):
+    """Rounding rows to 8 bits soon tips a close choice the other way, so texts would differ."""
+    source = exported("smollm2-genai-int4").parent
+    folder = optimized_for_genai(source, tmp_path, logits="last")
+    expected, actual = (generate_with_genai(x, in_every_way=False)[0] for x in (source, folder))
+    models.assert_close([actual], [expected], 0.1)
+    assert cli.as_json("verify", source, folder)["passed"]
 
 
 OPTIMUM = """
@@ -115,22 +130,21 @@ for library in sys.argv[2:]:
     options.register_custom_ops_library(library)
 model = ORTModelForCausalLM.from_pretrained(sys.argv[1], session_options=options)
 tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-prompt = tokenizer("The capital of France is", return_tensors="pt")
-print(tokenizer.decode(model.generate(**prompt, max_new_tokens=32, do_sample=False)[0]))
+prompts = ["The capital of France is", "One"]
+batch = tokenizer(prompts, return_tensors="pt", padding=True, padding_side="left")
+print(tokenizer.batch_decode(model.generate(**batch, max_new_tokens=32, do_sample=False)))
 """
 
 
-def test_optimum(tmp_path):
+def test_optimum(exported, tmp_path):
     """Optimum needs an older transformers than models/export.py, so it has its own environment."""
     python = os.environ.get("GLUFUSE_TEST_OPTIMUM_PYTHON")
     require(python, "a Python with optimum-onnx in $GLUFUSE_TEST_OPTIMUM_PYTHON")
-    export = ["-m", "optimum.exporters.onnx", "--task", "text-generation-with-past"]
-    subprocess.run(
-        [python, *export, "-m", "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path], check=True
-    )
+    shutil.copytree(exported("smollm2-optimum").parent, tmp_path, dirs_exist_ok=True)
     before = subprocess.check_output([python, "-c", OPTIMUM, tmp_path], text=True)
     path = tmp_path / "model.onnx"
-    report = glufuse.optimize(tmp_path, tmp_path)
+    report = glufuse.optimize(tmp_path, tmp_path, logits="last")
+    assert report.moved_selections == ["logits"]
     assert report.counts == {"MLP": 30, "Linear": 62, "Attention": 30}
     assert "Optimum's from_pretrained" in report.next_step
     drop_functions(path)

@@ -46,6 +46,7 @@ class Verdict:
     error: float = 0.0  # the kernel's largest error, relative to the largest result
     rounding_error: float | None = None  # how far rounding the weights moved the results
     largest: float = 0.0  # the largest magnitude among the results
+    activation_error: float | None = None  # how far rounding the activations moved the results
 
 
 class _Failed(Exception):
@@ -127,13 +128,20 @@ class Checker:
 def _join(verdicts: list[Verdict]) -> Verdict:
     """Combines the verdicts of a site's strips into one for the whole site."""
     largest = max(verdict.largest for verdict in verdicts)
-    errors, rounding_errors = [], []
-    for verdict in verdicts:
-        share = verdict.largest / largest if largest else 0.0
-        errors.append(share * verdict.error)
-        if verdict.rounding_error is not None:
-            rounding_errors.append(share * verdict.rounding_error)
-    return Verdict(None, max(errors), max(rounding_errors, default=None), largest)
+
+    def worst(read: Callable[[Verdict], float | None]) -> float | None:
+        errors = []
+        for verdict in verdicts:
+            if (error := read(verdict)) is not None:
+                errors.append(error * verdict.largest / largest if largest else 0.0)
+        return max(errors, default=None)
+
+    return Verdict(
+        error=worst(lambda verdict: verdict.error) or 0.0,
+        rounding_error=worst(lambda verdict: verdict.rounding_error),
+        largest=largest,
+        activation_error=worst(lambda verdict: verdict.activation_error),
+    )
 
 
 def _signature(replacement: Replacement, probe: Probe, shape: tuple[int, ...]) -> object:
@@ -201,7 +209,11 @@ class _Trial:
                     raise _Failed(_too_far(subject, ratio))
         error = max(each.relative for each in errors)
         rounding_error = error if self._site.is_approximate else self._rounding_error(cases[0])
-        return Verdict(None, error, rounding_error, errors[0].largest_result)
+        activation_error = None
+        if self._site.rounds_more:
+            case = cases[0]
+            activation_error = _error(case.exact.value, case.unquantized, ops.FLOAT32).relative
+        return Verdict(None, error, rounding_error, errors[0].largest_result, activation_error)
 
     def _read_constants(self, *, rounded: bool) -> list[Array]:
         types = self._replacement.spec.rounded if rounded else {}
@@ -216,7 +228,7 @@ class _Trial:
         compute = functools.partial(self._evaluate, [*inputs, *constants])
         rounds_rows = any(matrix.row_group for matrix in self._site.matrices)
         exact = unquantized = compute(probe.results, quantize=rounds_rows)
-        if with_fallback and rounds_rows:
+        if rounds_rows and (with_fallback or self._site.rounds_more):
             unquantized = compute(probe.results)
         given = dict(zip(probe.operands, inputs, strict=True))
         if probe.derived is not None:

@@ -73,6 +73,16 @@ Precision = Annotated[
     str | None,
     typer.Option(metavar="int16", help="Multiply in 16-bit integers: faster, but results change."),
 ]
+AccuracyLevel = Annotated[
+    int | None,
+    typer.Option(
+        metavar="4", help="Round the activations of quantized weights to 8 bits: results change."
+    ),
+]
+Logits = Annotated[
+    str | None,
+    typer.Option(metavar="last", help="Make a decoder return only its last real token's logits."),
+]
 Inputs = Annotated[
     Path | None,
     typer.Option(metavar="FILE.npz", help="Some or all of the inputs, by name.", readable=False),
@@ -115,6 +125,8 @@ def optimize(
     dim: Bounds = None,
     weights: Weights = None,
     precision: Precision = None,
+    accuracy_level: AccuracyLevel = None,
+    logits: Logits = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
@@ -131,6 +143,8 @@ def optimize(
             force=force,
             weights=weights,
             precision=precision,
+            accuracy_level=accuracy_level,
+            logits=logits,
             progress=progress,
         )
     display.show(json, report.to_dict(), str(report).splitlines())
@@ -242,8 +256,10 @@ def restore(
 ) -> None:
     """Turn an optimized model back into standard ops with plain weights."""
     with display.progress_bar() as progress:
-        count = api.restore(source, destination, force=force, progress=progress)
-    display.show(json, {"restored": count}, [f"Fused nodes turned back into standard ops: {count}"])
+        count, lasting = api.restore_files(source, destination, force, progress)
+    lines = [f"Fused nodes turned back into standard ops: {count}"]
+    lines += [f"Warning: {change}" for change in lasting]
+    display.show(json, {"restored": count, "warnings": lasting}, lines)
 
 
 @app.command()

@@ -11,9 +11,8 @@ import onnx_ir as ir
 
 from glufuse.compare.inputs import Feeds, Inputs
 from glufuse.compare.model_inputs import ModelInput, Role
+from glufuse.fusion.last_logits import LOGITS, token_inputs
 from glufuse.graph.shapes.known import Array
-
-LOGITS = "logits"
 
 Run = Callable[[Feeds], dict[str, Any]]
 
@@ -70,6 +69,20 @@ def language_of(model: ir.Model, inputs: Inputs) -> Language | None:
     if caches:
         caches += [cache for cache in inputs.with_role(Role.ENCODER_CACHE) if cache.present]
     return Language(inputs, tokens[0], caches, not logits.shape or str(logits.shape[1]) != "1")
+
+
+def with_last_logits(run: Run) -> Run:
+    """Makes a run keep only the logits of each sequence's last unmasked token."""
+
+    def cut(feeds: Feeds) -> dict[str, Any]:
+        results, (_, mask) = run(feeds), token_inputs(list(feeds))
+        logits = results[LOGITS]
+        batch, length = logits.shape[:2]
+        is_real = feeds[mask][:, -length:] != 0 if mask else np.ones((batch, length), bool)
+        last = length - 1 - is_real[:, ::-1].argmax(1)
+        return results | {LOGITS: logits[np.arange(batch), last, None]}
+
+    return cut
 
 
 class DecodeState:

@@ -14,7 +14,9 @@ from glufuse.compare.inputs import Feeds, Inputs, read_arrays, require_taken
 from glufuse.compare.language import language_of
 from glufuse.compare.tolerances import arithmetic_of
 from glufuse.errors import GlufuseError, first_line, reading_a_model
+from glufuse.families import FAMILIES
 from glufuse.files.trees import Tree
+from glufuse.fusion import last_logits
 from glufuse.graph.editing import holds_fused_nodes
 
 
@@ -29,6 +31,8 @@ class LoadedModel:
         self.is_fused = holds_fused_nodes(model)
         self.arithmetic = arithmetic_of(model)
         self.language = language_of(model, self.inputs)
+        decoder = last_logits.find_decoder(model, FAMILIES)
+        self.gives_last_logits = decoder is not None and decoder.gives_one_token
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -18,6 +18,7 @@ from glufuse.progress import Progress
 _GENERATED_TOKENS, _DECODED_TOKENS, _WINDOW = 128, 32, 256
 # Without a cache, each token takes a run of all those before it.
 _UNCACHED_TOKENS = 48
+_MAX_SHORT_PROMPT = 24
 # In a short text the top choices may all be close, so two disagreements are forgiven.
 _MIN_AGREEMENT, _FORGIVEN_TOKENS = 0.75, 2
 # KL(A, B) may be at most this share of KL(A, uniform). That suits both a trained model, where the
@@ -133,6 +134,8 @@ class PredictionComparer:
                 following = text[start + end - len(expected) + 1 : start + end + 1]
                 is_cached = begin > 0 and self._language.caches
                 tallies["decode" if is_cached else "prefill"].add(expected, actual, following)
+        if not self._language.predicts_each_token and not self._language.takes_one_token:
+            self._add_short_prompts(text[:window], tallies["prefill"])
         phases = {name: Phase.of(tally) for name, tally in tallies.items() if tally.tokens}
         if not with_perplexity:
             return Predictions(phases, ())
@@ -140,6 +143,13 @@ class PredictionComparer:
         losses = np.sum([tally.losses for tally in tallies.values()], axis=0)
         with np.errstate(all="ignore"):
             return Predictions(phases, tuple(np.exp(losses / predicted).tolist()))
+
+    def _add_short_prompts(self, text: list[int], tally: Tally) -> None:
+        """Reads several starts of the text, since one prediction would be too few to judge."""
+        for length in range(2, min(len(text), _MAX_SHORT_PROMPT) + 1):
+            states = (DecodeState(self._language, run, self._context) for run in self._runs)
+            expected, actual = (self._read(state, text[:length]) for state in states)
+            tally.add(expected, actual, ())
 
     def _read(self, state: DecodeState, tokens: list[int]) -> Array:
         return state.read(np.tile(tokens, (self._batch, 1)))

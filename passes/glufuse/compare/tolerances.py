@@ -7,6 +7,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from glufuse.families import FAMILIES
+from glufuse.fusion import records
 from glufuse.fusion.op_info import INT8_TOLERANCE
 from glufuse.graph import ops
 
@@ -18,7 +19,7 @@ class Arithmetic(NamedTuple):
     """Tolerances, as a share of an output's largest value."""
 
     own: float  # for the model's narrowest arithmetic, whatever the type of its outputs
-    added: float  # for rounding that a fused node states, and its original does not
+    added: float  # for rounding that glufuse has added, or that only a fused node states
 
 
 def arithmetic_of(model: ir.Model) -> Arithmetic:
@@ -27,6 +28,8 @@ def arithmetic_of(model: ir.Model) -> Arithmetic:
     for dtype, tolerance in _16_BIT_TOLERANCES.items():
         if any(value.dtype == dtype for value in values):
             own = max(own, tolerance)
+    if records.ROUNDED_ACTIVATIONS in records.changes(model):
+        added = INT8_TOLERANCE
     for node in model.graph.all_nodes():
         level = node.attributes.get_int("accuracy_level")
         if level == ops.INTEGER_ACCURACY_LEVEL or node.op_type in ops.DYNAMIC_QUANTIZERS:

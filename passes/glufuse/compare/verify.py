@@ -11,11 +11,12 @@ import numpy as np
 from glufuse.compare import texts
 from glufuse.compare.differences import OutputDifference, difference
 from glufuse.compare.inputs import DEFAULT_SIZE, Feeds
-from glufuse.compare.language import LOGITS, DecodeState, Language
+from glufuse.compare.language import DecodeState, Language, Run, with_last_logits
 from glufuse.compare.model_inputs import Role
 from glufuse.compare.pairs import Pair
 from glufuse.compare.predictions import PredictionComparer, Predictions
 from glufuse.errors import GlufuseError
+from glufuse.fusion.last_logits import LOGITS, token_inputs
 from glufuse.fusion.op_info import INT8_TOLERANCE
 from glufuse.progress import Progress
 
@@ -53,16 +54,23 @@ class _Verifier:
         self._limit, self._is_default = own if tolerance is None else tolerance, tolerance is None
         self._worst: dict[str, OutputDifference] = {}
         progress("Loading", 0, 0)
-        self._runs = pair.a.open(0), pair.b.open(0)
+        # A model that returns all its logits is cut like the other.
+        self._is_cut = pair.a.gives_last_logits != pair.b.gives_last_logits
+        self._runs: list[Run] = []
+        for model in (pair.a, pair.b):
+            needs_cut = self._is_cut and not model.gives_last_logits
+            self._runs.append(with_last_logits(model.open(0)) if needs_cut else model.open(0))
 
     def run(self, text: str | None) -> Verdict:
         language, feeds = self._pair.a.language, self._inputs.make(self._pair.given)
         if language:
+            if self._is_cut:
+                language = replace(language, predicts_each_token=False)
             self._verdict.predictions = self._predict(language, feeds, text)
         self._progress("Running both models", 0, 0)
         feeds = self._with_real_cache(feeds)
         self._compare(self._runs[0](feeds), feeds, None)
-        for case, other in self._other_branches(feeds):
+        for case, other in (*self._other_branches(feeds), *self._with_padding()):
             try:
                 expected = self._runs[0](other)
             except GlufuseError as error:
@@ -126,6 +134,14 @@ class _Verifier:
                 f"with {switch.name} {str(is_cached).lower()}",
                 self._with_real_cache(other) | kept,
             )
+
+    def _with_padding(self) -> Iterator[tuple[str, Feeds]]:
+        """Yields a prompt that ends in padding, if the models may differ on its last token."""
+        _, mask = token_inputs([x.name for x in self._inputs.needed])
+        if self._is_cut and mask:
+            feeds = self._inputs.make({}, past=0)
+            feeds[mask][0, 1 + feeds[mask].shape[1] // 2 :] = 0
+            yield "with padding", feeds
 
     def _spans_cache(self, name: str) -> bool:
         return self._inputs.by_name[name].role in (Role.CACHE, Role.MASK) or "position" in name

@@ -5,8 +5,12 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
+import onnx_ir as ir
+
+from glufuse.families import FAMILIES
 from glufuse.folders import genai
-from glufuse.report import REGISTER
+from glufuse.fusion import last_logits
+from glufuse.report import REGISTER, text
 
 GENAI_IS_READY = (
     "load the optimized folder with onnxruntime-genai as before: it holds the library, "
@@ -49,3 +53,16 @@ def for_folder(folder: Path) -> str:
         if (folder / mark).is_file():
             return f"{REGISTER}, and pass those to {loader}"
     return REGISTER
+
+
+def for_genai_decoder(model: ir.Model) -> list[str]:
+    """Suggests `--logits last` for a decoder that returns the logits of every token."""
+    decoder = last_logits.find_decoder(model, FAMILIES)
+    if decoder is None or decoder.gives_one_token or last_logits.why_uncuttable(model, decoder):
+        return []
+    facts = FAMILIES.facts(model)
+    saved = f"{text.percent(last_logits.share_saved(facts, FAMILIES, decoder))} of a prompt's "
+    saved += "multiply-adds with weights"
+    if isinstance(vocabulary := decoder.dims[2], int) and (dtype := facts.dtype(decoder.logits)):
+        saved += f", and {text.size(int(vocabulary * dtype.itemsize))} of memory for each token"
+    return [f"genai reads only the last token's logits. `--logits last` would save {saved}."]

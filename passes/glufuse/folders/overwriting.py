@@ -65,10 +65,13 @@ def require_replaceable(source: Tree, existing: Tree, options: Options | None) -
         if (theirs := _read(existing.root / name)) is None:
             refuse(name, "is damaged or is not from")
         ours = files.load(source.root / name)
-        if not holds_fused_nodes(theirs.model):
+        if records.changes(ours.model) - records.changes(theirs.model):
+            refuse(name, "still has the results that an option has changed in")
+        recorded = records.origin(theirs.model)
+        if not holds_fused_nodes(theirs.model) and not recorded.content:
             if not likeness.is_plain_copy(ours.model, theirs.model):
                 unexplained[name] = likeness.content_of(theirs)
-        elif (recorded := records.origin(theirs.model)).place == likeness.place_of(ours):
+        elif recorded.place == likeness.place_of(ours):
             is_a_result = True
             copied.update(recorded.siblings)
         elif not _has_same_weights(ours, theirs.model, recorded, options):

@@ -36,6 +36,7 @@ class FolderWork:
     ) -> None:
         """`options` are those of `optimize`, or None to restore."""
         self.destination, self._progress = destination, progress
+        self._optimizes = options is not None
         self.is_in_place = destination is not None and destination.resolve() == source.resolve()
         without = None if self.is_in_place else destination
         self.tree = trees.Tree.read(source, without).require_models()
@@ -128,13 +129,13 @@ class FolderWork:
         if self._root is None:
             return []
         path = self._root / model
-        is_fused = holds_fused_nodes(loaded.model)
+        is_a_result = holds_fused_nodes(loaded.model) or (has_changed and self._optimizes)
         if self.is_in_place:
             if not has_changed and not placing.is_unfinished(path):
                 return []
-            if is_fused and not records.origin(loaded.model).content:
+            if is_a_result and not records.origin(loaded.model).content:
                 records.set_origin(loaded.model, records.Origin("", likeness.content_of(loaded)))
-        elif is_fused:
+        elif is_a_result:
             content = self._contents.get(model) or likeness.content_of(loaded)
             siblings = tuple(digest for name, digest in self._contents.items() if name != model)
             origin = records.Origin(likeness.place_of(loaded), content, siblings)

@@ -33,6 +33,8 @@ class Coverage:
     fused: float = 0.0
     other_fused: float = 0.0  # the fused work without weights, as multiply-adds that take as long
     unfused: list[Unfused] = field(default_factory=list)
+    # The multiply-adds of each node with weights, for one row of its own result.
+    for_one_row: dict[ir.Node, float] = field(default_factory=dict)
 
     @property
     def total(self) -> float:
@@ -61,11 +63,13 @@ def measure(facts: Facts, families: Families) -> Coverage:
             continue
         if info := families.info(node):
             count = info.rows(use)
-            coverage.fused += count * info.multiply_adds(use)
+            coverage.for_one_row[node] = info.multiply_adds(use)
+            coverage.fused += count * coverage.for_one_row[node]
             coverage.other_fused += info.other_work(use) * count if count else 0
         elif op := stock_ops.get(op_name(node)) or other_products.unknown_op(facts, node):
             count = _rows(use) if op.rows is strided_rows else op.rows(use)
             if (multiply_adds := op.multiply_adds(use)) is not None:
+                coverage.for_one_row[node] = multiply_adds
                 coverage.unfused.append(Unfused(use, op, count * multiply_adds))
         else:
             count = _rows(use)

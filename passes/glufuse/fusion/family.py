@@ -96,6 +96,13 @@ class Family(ABC):
         `original` holds the nodes that the model had before the pass.
         """
 
+    def round_activations(self, model: ir.Model) -> bool:
+        """Called for `--accuracy-level 4` after the pass, to set it on the stock ops that are left.
+
+        Returns whether it changed a node.
+        """
+        return False
+
     def before_unpacking(self, inlined: Sequence[ir.Node]) -> None:  # noqa: B027
         """Called by `restore` with the nodes of all inlined bodies, before it folds constants."""
 
@@ -146,6 +153,11 @@ class Families:
                 if effect in effects:
                     skipped[kind] = effects[effect]
         return skipped
+
+    def could_round(self, model: ir.Model) -> bool:
+        """Whether `--accuracy-level 4` would change one of the fused nodes."""
+        nodes = model.graph.all_nodes()
+        return any(info.could_round(node) for node in nodes if (info := self.info(node)))
 
     def find_conflict(self, model: ir.Model, effects: Effects) -> str | None:
         """Returns the name of a session option that one of the fused nodes ignores, or None."""

@@ -133,6 +133,13 @@ class OpInfo:
     # Whether a node fails to follow a session option that has this effect. A model with such a node
     # is restored and fused again.
     ignores: Callable[[ir.Node, Effect], bool] = lambda node, effect: False
+    # Whether `--accuracy-level 4` would change a node. Its model is then restored and fused again.
+    could_round: Callable[[ir.Node], bool] = lambda node: False
+    # If it treats each row alone, the indices of the inputs that hold its rows. graph/row_ops.py
+    # says the same of stock ops.
+    row_inputs: Callable[[Facts, ir.Node], Sequence[int]] = lambda facts, node: ()
+    # Whether it takes the number of real tokens of each sequence in place of a mask.
+    counts_tokens: bool = False
     # The rest help `verify` and `bench` to make a model's inputs. This is the number of entries in
     # the table that a node indexes, so that the token ids stay in range.
     table_size: Callable[[ir.Node], int | None] = lambda node: None

@@ -16,6 +16,10 @@ from glufuse.errors import reading_a_model
 _ABSORBED = "glufuse.absorbed_constants"
 _SOURCE_PLACE, _SOURCE_CONTENT = "glufuse.source_place", "glufuse.source_content"
 _SOURCE_SIBLINGS = "glufuse.source_siblings"
+_CHANGES = "glufuse.changes"
+
+# The changes that an option makes to a model's results, and that `restore` cannot undo.
+LAST_LOGITS, ROUNDED_ACTIVATIONS = "last_logits", "rounded_activations"
 
 
 class Origin(NamedTuple):
@@ -55,6 +59,21 @@ def set_origin(model: ir.Model, source: Origin) -> None:
         metadata[_SOURCE_SIBLINGS] = " ".join(source.siblings)
 
 
+def changes(model: ir.Model) -> set[str]:
+    return set(model.graph.metadata_props.get(_CHANGES, "").split())
+
+
+def set_changes(model: ir.Model, names: Iterable[str]) -> None:
+    model.graph.metadata_props.pop(_CHANGES, None)
+    if text := " ".join(sorted(names)):
+        model.graph.metadata_props[_CHANGES] = text
+
+
+def note_change(model: ir.Model, name: str) -> None:
+    set_changes(model, {*changes(model), name})
+
+
 def clear(model: ir.Model) -> None:
+    """Removes all the records but that of the lasting changes."""
     for key in (_ABSORBED, _SOURCE_PLACE, _SOURCE_CONTENT, _SOURCE_SIBLINGS):
         model.graph.metadata_props.pop(key, None)

@@ -49,6 +49,10 @@ def restore_model(model: ir.Model, families: Families, progress: Progress) -> in
     for family in families.with_kinds(info.kind for info in map(families.info, fused) if info):
         family.after_restore(facts)
     records.clear(model)
+    # A DequantizeLinear has no accuracy level, so its product is the original's again.
+    levels = {node.attributes.get_int("accuracy_level") for node in model.graph.all_nodes()}
+    if ops.INTEGER_ACCURACY_LEVEL not in levels:
+        records.set_changes(model, records.changes(model) - {records.ROUNDED_ACTIVATIONS})
     return len(fused)
 
 

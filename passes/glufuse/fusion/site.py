@@ -89,6 +89,8 @@ class Site(ABC):
 
     # Whether its kernel has other loops for one row than for many. If so, the check runs both.
     HAS_ROWS: ClassVar[bool] = False
+    # Whether an option has made it round its activations to 8 bits, unlike its original nodes.
+    rounds_more: bool = False
     # Whether its node keeps every bit of the original's result. Only then is it fused ahead of a
     # dynamic quantizer by default.
     IS_EXACT: ClassVar[bool] = False

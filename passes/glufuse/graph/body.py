@@ -12,7 +12,7 @@ from glufuse.graph import ops
 from glufuse.graph.shapes.known import Array
 
 # From these opsets on, an op takes its axes as an input.
-_AXES_AS_INPUT = {"ReduceMax": 18, "ReduceMean": 18, "Unsqueeze": 13}
+_AXES_AS_INPUT = {"ReduceMax": 18, "ReduceMean": 18, "Squeeze": 13, "Unsqueeze": 13}
 _FIRST_OPSET_WITH_ALLOWZERO = 14
 
 

@@ -29,6 +29,13 @@ SLICE_END = int(np.iinfo(np.int64).max)
 # to the next 8-bit step.
 DYNAMIC_QUANTIZERS = ("DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul")
 
+# The ops that compute each element of their result from the same element of their inputs.
+UNARY_OPS = {"Abs", "Celu", "Clip", "Cos", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish"}
+UNARY_OPS |= {"Identity", "LeakyRelu", "Log", "Mish", "Neg", "Reciprocal", "Relu", "Selu", "Shrink"}
+UNARY_OPS |= {"Sigmoid", "Sin", "Softplus", "Softsign", "Sqrt", "Swish", "Tanh", "ThresholdedRelu"}
+UNARY_OPS |= {f"{MICROSOFT}.Gelu", f"{MICROSOFT}.QuickGelu"}
+ARITHMETIC_OPS = {"Add", "Div", "Mul", "Sub"}
+
 
 def type_name(dtype: ir.DataType) -> str:
     return dtype.numpy().name

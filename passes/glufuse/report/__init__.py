@@ -12,6 +12,7 @@ from glufuse.report import text
 from glufuse.report.entries import FusedSite, LeftAlone
 
 KEEP_THE_ORIGINAL = "keep using the original"
+NEEDS_NO_LIBRARY = "use it in place of the original; it does not need the library"
 REGISTER = (
     "register the library in the session's options, with "
     "options.register_custom_ops_library(glufuse.library_path())"
@@ -30,6 +31,13 @@ class Report:
     rounding_error: float | None = None
     warnings: list[str] = field(default_factory=list)
     precision: str | None = None  # "int16" if some site computes in it, so that results change
+    accuracy_level: int | None = None  # 4 if some product was raised to it, so that results change
+    activation_error: float | None = None  # how far that moved a fused site, at most
+    logits: str | None = None  # "last" if that option was given, and applies to the model
+    # The results of the selections of rows that were moved up, so that fewer rows are computed.
+    moved_selections: list[str] = field(default_factory=list)
+    suggestions: list[str] = field(default_factory=list)  # options that would gain more
+    has_changed: bool = False  # whether the model differs from the one that was given
     coverage: float = 0.0  # the share of `multiply_adds` that runs in fused nodes
     multiply_adds: float = 0.0  # with weights, for one token or one pixel of the input
     weight_bytes_before: int = 0
@@ -82,7 +90,23 @@ class Report:
             how = f"With precision {self.precision}" if self.precision else "Rounded"
             moved = f"by up to {self.rounding_error:.1e} of a site's largest"
             yield f"Weights: {self._weights()}, lossy. {how}, results change {moved}."
+        yield from self._changes()
         yield f"Next: {self.next_step}."
+        yield from self.suggestions
+
+    def _changes(self) -> Iterator[str]:
+        if self.accuracy_level:
+            change = f"At accuracy level {self.accuracy_level}, activations are rounded to 8 bits"
+            if self.activation_error is None:
+                yield f"{change}, so results change. `glufuse verify` measures by how much."
+            else:
+                moved = f"by up to {self.activation_error:.1e} of a site's largest"
+                yield f"{change}, so results change {moved}."
+        if self.logits:
+            yield "Logits: only those of each sequence's last real token are returned."
+        if self.moved_selections:
+            names = text.some_of(self.moved_selections)
+            yield f"Only the rows that are read are computed, for {names}."
 
     def _models(self) -> Iterator[str]:
         rows = [("Model", "Fused", "Weights", "Sites", "")]
@@ -113,7 +137,8 @@ def total_of(models: dict[str, Report]) -> Report:
     """Returns a folder's report, which sums up the reports of its models."""
     # What the largest fused model needs next is what the folder needs.
     lead = max(
-        models.values(), key=lambda own: (own.next_step != KEEP_THE_ORIGINAL, own.multiply_adds)
+        models.values(),
+        key=lambda own: (own.is_worthwhile, own.next_step != KEEP_THE_ORIGINAL, own.multiply_adds),
     )
     total = Report(lead.target, 0, 0, next_step=lead.next_step, models=models)
     fused = 0.0
@@ -129,6 +154,13 @@ def total_of(models: dict[str, Report]) -> Report:
             total.rounding_error = max(total.rounding_error or 0.0, own.rounding_error)
         total.warnings += [f"{name}: {warning}" for warning in own.warnings]
         total.precision = total.precision or own.precision
+        total.accuracy_level = total.accuracy_level or own.accuracy_level
+        if own.activation_error is not None:
+            total.activation_error = max(total.activation_error or 0.0, own.activation_error)
+        total.logits = total.logits or own.logits
+        total.moved_selections += own.moved_selections
+        total.suggestions += own.suggestions
+        total.has_changed |= own.has_changed
         total.multiply_adds += own.multiply_adds
         fused += own.coverage * own.multiply_adds
         total.weight_bytes_before += own.weight_bytes_before

@@ -24,6 +24,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def some_of(names: Sequence[str]) -> str:
+    rest = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+    return ", ".join(names[:_MAX_NAMES]) + rest
+
+
 def size(total: int) -> str:
     for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if total >= scale:
@@ -75,9 +80,7 @@ def left_alone(places: Sequence[LeftAlone]) -> Iterator[str]:
     shares = {key: sum(place.share for place in group) for key, group in groups.items()}
     for key in sorted(groups, key=lambda key: -shares[key]):
         group = groups[key]
-        where = ", ".join(place.output for place in group[:_MAX_NAMES])
-        if len(group) > _MAX_NAMES:
-            where += f" and {len(group) - _MAX_NAMES} more"
+        where = some_of([place.output for place in group])
         if shares[key]:
             where += f" ({percent(round(shares[key], 12))} of the multiply-adds)"
         yield f"Left alone: {group[0].kind} at {where}: {group[0].reason}"

@@ -44,7 +44,7 @@ class Entry:
 
     @property
     def has_changed(self) -> bool:
-        return bool(self.report.sites or self.conflict)
+        return self.report.has_changed
 
 
 class Cache:
@@ -61,7 +61,8 @@ class Cache:
         self._data_folder = Path(os.path.realpath(data_folder or beside))
         self.data_files: list[Path] = []
         self._content = self._work_out_content()
-        settings = sorted(options.skip), options.precision, sorted(options.effects.values())
+        changes = options.precision, options.accuracy_level, options.logits
+        settings = sorted(options.skip), changes, sorted(options.effects.values())
         self._key = digest_of(self._content, settings, self._is_inline, self._versions())
         self._place = (
             digest_of(paths.entry(source), self._data_folder) if isinstance(source, Path) else None

@@ -16,7 +16,7 @@ import onnxruntime as ort
 from glufuse import files
 from glufuse.errors import GlufuseError, OptionError
 from glufuse.families import FAMILIES
-from glufuse.fuse import fuse_loaded
+from glufuse.fuse import fuse_loaded, require_decoder
 from glufuse.fusion import records
 from glufuse.fusion.float16 import library_hazard
 from glufuse.graph import ops
@@ -41,14 +41,15 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     other than the CPU's is there and chosen, the library is not registered either, so that the
     fused nodes of an optimized model run on that provider, through their functions.
 
-    `precision` is as in `optimize`. With a `cache_dir`, the fused model is kept there for later
-    sessions and other processes.
+    `precision`, `accuracy_level` and `logits` are as in `optimize`. With a `cache_dir`, the fused
+    model is kept there for later sessions and other processes.
 
     Attributes:
         report: What was fused, or None if the model runs as it is without having been searched.
 
     Raises:
-        GlufuseError: If the model is optimized already, and would ignore one of the options.
+        GlufuseError: If the model is optimized already, and would ignore one of the options, or if
+            it cannot return only its last logits.
     """
 
     def __init__(
@@ -59,6 +60,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         provider_options: Sequence[dict[Any, Any]] | None = None,
         *,
         precision: str | None = None,
+        accuracy_level: int | None = None,
+        logits: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -68,7 +71,10 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         arguments = caller.options, providers, provider_options
         with caller.lock, contextlib.ExitStack() as until_loaded:
             effects = caller.effects(kwargs.get("disabled_optimizers"))
-            self._fusing = parse_options(precision=precision).for_session(effects)
+            chosen = parse_options(
+                precision=precision, accuracy_level=accuracy_level, logits=logits
+            )
+            self._fusing = chosen.for_session(effects)
             if caller.runs_on_cpu(providers, provider_options):
                 folder = Path(cache_dir).expanduser().absolute() if cache_dir else None
                 try:
@@ -79,6 +85,10 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
                     obstacle = str(error)
             else:
                 caller.require_none_replaced(_absorbed_constants(path_or_bytes, caller))
+            # The caller's code relies on the shape of the logits.
+            if logits and self.report is None:
+                why = obstacle or "glufuse optimizes only ONNX models that run on the CPU"
+                raise OptionError(f"cannot keep only the last logits: {why}")
             held = self._held
             try:
                 super().__init__(str(held.path) if held else path_or_bytes, *arguments, **kwargs)
@@ -150,6 +160,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         if was_fused := ops.DOMAIN in model.opset_imports:
             _register(caller)
         caller.require_model_as_read(names, loaded.data_files)
+        require_decoder(model, self._fusing)
         report = fuse_loaded(model, self._fusing)
         entry = Entry(
             report, names, was_fused, absorbed, conflict, ops.DOMAIN in model.opset_imports

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -74,6 +74,14 @@ class Codes(Matrix):
     @property
     def format(self) -> object:
         return self.format_name, self.accuracy_level
+
+    @property
+    def arithmetic(self) -> Mapping[str, int]:
+        return {"accuracy_level": self.accuracy_level}
+
+    def at_level(self, level: int) -> Codes:
+        """Returns the same weights, for products at another accuracy level."""
+        return replace(self, accuracy_level=level)
 
     def attributes(self, index: int) -> Mapping[str, int | Array]:
         own = {f"bits_{index}": self.bits, f"block_size_{index}": self.block_size}

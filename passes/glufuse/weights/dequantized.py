@@ -63,7 +63,7 @@ class Dequantized(Codes):
 
     @property
     def arithmetic(self) -> Mapping[str, int]:
-        return {"accuracy_level": self.accuracy_level, "block_size": self.block_size}
+        return {**super().arithmetic, "block_size": self.block_size}
 
     def attributes(self, index: int) -> Mapping[str, int | Array]:
         blocks = [self.blocks, self.N]

@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from glufuse import library
 from glufuse.graph import ops
 from glufuse.graph.body import Body, Reference
 from glufuse.graph.facts import Facts, operands, optional
@@ -18,6 +19,8 @@ from glufuse.graph.shapes.known import Array
 from glufuse.weights.codes import BYTE, Codes, by_columns, require_block_size
 from glufuse.weights.matrix import Lookup, Product
 from glufuse.weights.stored import Weight, read_weight
+
+FLOAT_ZERO_POINTS = "QF"  # the name of that format
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,7 @@ class NBits(Codes):
             raise Refused(Code.TYPE, "its quantized projections compute in bfloat16")
         sizes = attributes.get_int("K", 0), attributes.get_int("N", 0)
         matrix = _read(facts, node, [codes, scales, optional(node, 3)], *sizes, 0)
-        # With float zero points, ONNX Runtime never quantizes the rows to 8 bits.
-        if matrix.has_float_zero_points:
-            level = 0
-        return Product(dataclasses.replace(matrix, accuracy_level=level), bias=optional(node, 5))
+        return Product(matrix.at_level(level), bias=optional(node, 5))
 
     @classmethod
     def read_lookup(cls, facts: Facts, node: ir.Node) -> Lookup | None:
@@ -59,9 +59,10 @@ class NBits(Codes):
             return None
         K, N = 8 * (sizes[1] or 0) // _bits(node), sizes[0] or 0
         matrix = _read(facts, node, [codes, scales, optional(node, 3)], K, N, 128)
-        # Versions of ONNX Runtime differ on where an odd number of zero points ends.
-        whole_bytes = matrix.block_size * (8 // matrix.bits if matrix.zero_points else 1)
-        if K % whole_bytes or matrix.has_float_zero_points:
+        if K % matrix.block_size or matrix.has_float_zero_points:
+            return None
+        ends_in_half_a_byte = matrix.zero_points and matrix.blocks * matrix.bits % 8
+        if ends_in_half_a_byte and not library.pads_gathered_zero_points():
             return None
         return Lookup(matrix, indices)
 
@@ -76,8 +77,12 @@ class NBits(Codes):
     @property
     def format_name(self) -> str:
         if self.has_float_zero_points:
-            return "QF"
+            return FLOAT_ZERO_POINTS
         return "QZ" if self.zero_points else "Q"
+
+    def at_level(self, level: int) -> Codes:
+        """With float zero points, ONNX Runtime never quantizes the rows to 8 bits."""
+        return super().at_level(0 if self.has_float_zero_points else level)
 
     def _columns_last(self, weight: Weight) -> Array:
         """Returns a tensor as [the rest, column]. MatMulNBits stores each column contiguously."""

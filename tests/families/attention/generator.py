@@ -116,9 +116,9 @@ def multi_head(scope, x):
 
 
 def group_query(scope, x):
-    """Adds a GroupQueryAttention in prefill. It needs a head_dim of 8 or more."""
+    """Adds a GroupQueryAttention in prefill. It needs a head_dim of 8, so a width of 16."""
     plan = scope.plan
-    if scope.dtype == "float64" or plan.width != 16:
+    if scope.dtype == "float64":
         return x
     query = scope.op("Reshape", x, scope.integers(1, -1, 16))
     key, value = (scope.slice(scope.op(op_type, query), 0, 8, 2) for op_type in ("Tanh", "Sin"))
@@ -137,7 +137,9 @@ def group_query(scope, x):
 
 
 def attention(scope, x):
-    return scope.plan.pick(spelled, spelled, spelled, multi_head, group_query)(scope, x)
+    if scope.plan.width == 16 and scope.plan.chance(0.6):
+        return group_query(scope, x)
+    return scope.plan.pick(spelled, spelled, spelled, multi_head)(scope, x)
 
 
 STAGES = [attention, attention, attention]

@@ -205,4 +205,26 @@ def beyond_float16(scope, x):
     return x
 
 
+def deep(scope, x):
+    """Adds a projection whose K is large enough for a few rows to be multiplied as digits."""
+    width, K = scope.plan.width, scope.plan.pick(256, 300)
+    return projector(scope)(scope.op("Tanh", dense(scope, x, width, K, False)), K, width)
+
+
+def selected(scope, x):
+    """Adds projections of which one row is read, and adds that row to all those of x."""
+    plan, result = scope.plan, x
+    for _ in range(plan.pick(1, 2)):
+        result = leaky(scope, plan.pick(linear, siblings, mlp)(scope, result))
+    last = scope.op("Sub", scope.rows(x), scope.integers(1))
+    row = plan.pick(
+        lambda: scope.op("Gather", result, scope.integers(plan.pick(0, -1))),
+        lambda: scope.op("Gather", result, last),
+        lambda: scope.slice(result, 0, 1, 0),
+        lambda: scope.op("GatherND", result, last),
+    )()
+    return scope.op("Add", x, scope.op("Tanh", row))
+
+
 STAGES = [linear, linear, siblings, shared_weight, plain_mlp, mlp, mlp, embedding, beyond_float16]
+STAGES += [deep, selected]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from families.projection.projections import (
     embedding_model,
@@ -9,6 +10,8 @@ from families.projection.projections import (
     quantized_embedding,
 )
 from support import models
+
+from glufuse import library
 
 FEEDS = {"i": np.array([0, 69, -1, 33, -70])}
 
@@ -64,9 +67,14 @@ def test_a_float16_model_ties_its_table_too():
 
 
 @needs_gather_of_bytes
-@pytest.mark.parametrize("zero_points", [False, True])
-def test_a_four_bit_table_is_stored_once(zero_points, tmp_path):
-    original = quantized_embedding(96, zero_points=zero_points).model()
+@pytest.mark.parametrize(
+    ("zero_points", "depth"), [(False, 64), (True, 64), (True, 32), (True, 96)]
+)
+def test_a_four_bit_table_is_stored_once(zero_points, depth, tmp_path):
+    """With an odd number of blocks, each column's zero points end in half a byte."""
+    if depth != 64 and ort.__version__ < "1.32" and not library.pads_gathered_zero_points():
+        pytest.skip("this GatherBlockQuantized does not pad its zero points")
+    original = quantized_embedding(96, depth, zero_points=zero_points).model()
     model = models.fuse(original)[0]
     suffix = "QZ" if zero_points else "Q"
     assert fused_ops(model) == [f"TiedEmbedding{suffix}", f"Linear{suffix}"]

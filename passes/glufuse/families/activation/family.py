@@ -19,6 +19,7 @@ from glufuse.fusion.site import Site
 from glufuse.graph.editing import op_name
 from glufuse.graph.facts import Facts
 from glufuse.graph.refusals import Code, Refusal
+from glufuse.graph.row_ops import is_last_axis
 from glufuse.graph.shapes.known import Known
 from glufuse.graph.shapes.other_ops import halved
 from glufuse.session_options import Effect
@@ -47,16 +48,24 @@ def _work(use: Use) -> float:
     return _WORK_PER_VALUE * (sizes[1 if len(sizes) == 4 else -1] or math.inf)
 
 
+def _all_inputs(facts: Facts, node: ir.Node) -> Sequence[int]:
+    return range(len(node.inputs))
+
+
+def _packed_input(facts: Facts, node: ir.Node) -> Sequence[int]:
+    return (0,) if is_last_axis(facts, node, node.attributes.get_int("axis", -1)) else ()
+
+
 def _op_infos() -> dict[str, OpInfo]:
-    infos = {"Swish": OpInfo("Swish", _infer, other_work=_work)}
+    infos = {"Swish": OpInfo("Swish", _infer, other_work=_work, row_inputs=_all_inputs)}
     for row in table.ACTIVATIONS:
         if row.glu is None or row.kind is None:
             continue
-        info = OpInfo(row.kind, _infer, other_work=_work)
+        info = OpInfo(row.kind, _infer, other_work=_work, row_inputs=_all_inputs)
         if row is table.GELU:
             info = replace(info, ignores=lambda node, effect: effect is Effect.APPROXIMATE_GELU)
         infos[row.glu] = info
-        infos[f"Packed{row.glu}"] = replace(info, infer=_infer_packed)
+        infos[f"Packed{row.glu}"] = replace(info, infer=_infer_packed, row_inputs=_packed_input)
     return infos
 
 

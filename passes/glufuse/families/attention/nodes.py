@@ -42,6 +42,7 @@ def _group_query_info(*, is_packed: bool) -> OpInfo:
         infer,
         other_work=unbounded_work,
         ignores=lambda node, effect: effect is Effect.TRANSPOSED_VALUES,
+        counts_tokens=True,
         head_dim=functools.partial(declared_head_dim, is_packed=is_packed),
         cache_inputs=(past_key, past_key + 1),
     )

@@ -13,9 +13,7 @@ Axes = tuple[int, ...]
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 RANK = 4
 
-POINTWISE = {"Add", "Clip", "Div", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "Mul"}
-POINTWISE |= {"Relu", "Sigmoid", "Sub", "Swish", "Tanh"}
-POINTWISE |= {f"{ops.MICROSOFT}.QuickGelu", f"{ops.DOMAIN}.Swish"}
+POINTWISE = ops.UNARY_OPS | ops.ARITHMETIC_OPS | {f"{ops.DOMAIN}.Swish"}
 RESIZE_SCALES, SLICE_AXES = 2, 3  # input indices
 
 

@@ -13,6 +13,7 @@ from glufuse.families.attention.nodes import DOT_PRODUCT_INFO
 from glufuse.families.convolution.nodes import CONVOLUTION_INFO, upsampled_rows
 from glufuse.families.projection.nodes import (
     embedding_info,
+    format_could_round,
     format_ignores,
     format_tolerance,
     matrix_sizes,
@@ -50,7 +51,14 @@ def _version_1_mlp(glu: str) -> OpInfo:
             return glu == "GeGLU"
         return format_ignores(node, effect, None)
 
-    return OpInfo("MLP", infer, multiply_adds, ignores=ignores)
+    return OpInfo(
+        "MLP",
+        infer,
+        multiply_adds,
+        ignores=ignores,
+        could_round=functools.partial(format_could_round, format_name=None),
+        row_inputs=lambda facts, node: (0,),
+    )
 
 
 def _version_2_sizes(node: ir.Node) -> list[tuple[int, int]]:
@@ -63,8 +71,12 @@ def _version_2_product(kind: str, format_name: str) -> OpInfo:
             return _stored_integer(node, "activation") == _GELU_CODE
         return format_ignores(node, effect, format_name)
 
-    tolerance = functools.partial(format_tolerance, format_name=format_name)
-    return replace(product_info(kind, _version_2_sizes), tolerance=tolerance, ignores=ignores)
+    return replace(
+        product_info(kind, _version_2_sizes),
+        tolerance=functools.partial(format_tolerance, format_name=format_name),
+        ignores=ignores,
+        could_round=functools.partial(format_could_round, format_name=format_name),
+    )
 
 
 def _op_names(name: str, suffix: str) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from glufuse.families.activation import reference as activation_reference
-from glufuse.families.projection import embedding, linear, mlp, nodes, plan, reference
+from glufuse.families.projection import embedding, linear, mlp, nodes, plan, precision, reference
 from glufuse.families.projection.compound_ops import COMPOUND_OPS
 from glufuse.families.projection.match import match_projections
 from glufuse.families.projection.stock_ops import STOCK_OPS
@@ -35,6 +35,9 @@ class ProjectionFamily(Family):
 
     def bounds(self, request: PlanRequest) -> Bounds:
         return plan.product_bounds(request)
+
+    def round_activations(self, model: ir.Model) -> bool:
+        return precision.round_stock_nodes(model)
 
     def before_unpacking(self, inlined: Sequence[ir.Node]) -> None:
         embedding.widen_tables(inlined)

@@ -18,6 +18,7 @@ from glufuse.graph.shapes.other_ops import with_last_size
 from glufuse.session_options import Effect
 from glufuse.weights.dequantized import Dequantized
 from glufuse.weights.int16 import Int16
+from glufuse.weights.nbits import FLOAT_ZERO_POINTS
 
 
 def matrix_sizes(node: ir.Node, K_prefix: str = "K", N_prefix: str = "N") -> list[tuple[int, int]]:
@@ -40,7 +41,12 @@ def product_info(kind: str, read_sizes: SizeReader) -> OpInfo:
             return [results[0].with_dims(_broadcast(results[0].dims, inputs[2].dims))]
         return results
 
-    return OpInfo(kind, infer, lambda use: sum(map(math.prod, read_sizes(use.node))))
+    return OpInfo(
+        kind,
+        infer,
+        lambda use: sum(map(math.prod, read_sizes(use.node))),
+        row_inputs=lambda facts, node: (0, 2) if node.attributes.get_int("adds_residual") else (0,),
+    )
 
 
 def embedding_info(read_sizes: SizeReader) -> OpInfo:
@@ -56,6 +62,12 @@ def embedding_info(read_sizes: SizeReader) -> OpInfo:
 
 def rounds_rows(node: ir.Node) -> bool:
     return node.attributes.get_int("accuracy_level") == ops.INTEGER_ACCURACY_LEVEL
+
+
+def format_could_round(node: ir.Node, format_name: str | None) -> bool:
+    """Whether a node keeps its rows in float32, although its format has an 8-bit kernel."""
+    has_level = "accuracy_level" in node.attributes
+    return has_level and not rounds_rows(node) and format_name != FLOAT_ZERO_POINTS
 
 
 def format_tolerance(node: ir.Node, format_name: str | None) -> float:
@@ -76,6 +88,10 @@ def format_ignores(node: ir.Node, effect: Effect, format_name: str | None) -> bo
 
 def _tolerance(node: ir.Node) -> float:
     return format_tolerance(node, node.attributes.get_string("format"))
+
+
+def _could_round(node: ir.Node) -> bool:
+    return format_could_round(node, node.attributes.get_string("format"))
 
 
 def _ignores(node: ir.Node, effect: Effect) -> bool:
@@ -101,9 +117,8 @@ def _broadcast(first: Dims | None, second: Dims | None) -> Dims | None:
 def op_infos() -> dict[str, OpInfo]:
     infos: dict[str, OpInfo] = {}
     for module in (linear, mlp):
-        info = replace(
-            product_info(module.KIND, matrix_sizes), tolerance=_tolerance, ignores=_ignores
-        )
+        info = product_info(module.KIND, matrix_sizes)
+        info = replace(info, tolerance=_tolerance, ignores=_ignores, could_round=_could_round)
         infos |= dict.fromkeys(module.POOL.names, info)
     lookup = replace(embedding_info(matrix_sizes), tolerance=_tolerance)
     return infos | dict.fromkeys(embedding.POOL.names, lookup)

@@ -53,6 +53,7 @@ class ProjectionSite(Site):
     normalization: Normalization | None = None
     residual: ir.Value | None = None
     note: str | None = None  # for the report
+    rounds_more: bool = False
 
     @property
     @abstractmethod
