@@ -27,7 +27,9 @@ FORMATS = {
     "float32": 4,
     "float16 model": 2,
     "4-bit": 0.625,
+    "8-bit": 1.125,
 }
+BITS = {"4-bit": 4, "8-bit": 8}
 
 
 def build(size: tuple[int, int], layers: int, options: argparse.Namespace) -> onnx.ModelProto:
@@ -36,18 +38,18 @@ def build(size: tuple[int, int], layers: int, options: argparse.Namespace) -> on
     nodes, weights = [], []
 
     def project(x: str, y: str, k: int, n: int) -> None:
-        if options.format == "4-bit":
+        if bits := BITS.get(options.format):
             blocks = -(-k // options.block_size)
             arrays = [
-                random.integers(0, 256, (n, blocks, options.block_size // 2), np.uint8),
-                (random.uniform(-0.3, 0.3, (n, blocks)) / math.sqrt(k)).astype(dtype),
+                random.integers(0, 256, (n, blocks, options.block_size * bits // 8), np.uint8),
+                (random.uniform(-4.8, 4.8, (n, blocks)) / 2**bits / math.sqrt(k)).astype(dtype),
             ]
             if options.zero_points:
-                arrays.append(random.integers(0, 256, (n, -(-blocks // 2)), np.uint8))
+                arrays.append(random.integers(0, 256, (n, -(-blocks * bits // 8)), np.uint8))
             names = [f"{y}.{index}" for index in range(len(arrays))]
             sizes = {"K": k, "N": n, "block_size": options.block_size}
             node = helper.make_node("MatMulNBits", [x, *names], [y], domain="com.microsoft")
-            for name, value in {**sizes, "bits": 4, "accuracy_level": options.level}.items():
+            for name, value in {**sizes, "bits": bits, "accuracy_level": options.level}.items():
                 node.attribute.append(helper.make_attribute(name, value))
         else:
             matrix = (random.random((k, n), np.float32) - 0.5) * (2 / math.sqrt(k))
@@ -79,11 +81,11 @@ def build(size: tuple[int, int], layers: int, options: argparse.Namespace) -> on
 def measure(size: tuple[int, int], options: argparse.Namespace, limits: harness.Limits) -> None:
     per_layer = 3 * math.prod(size)
     layers = -(-MIN_WEIGHTS // per_layer)
-    count, integer = layers * per_layer, options.format == "4-bit" and options.level == 4
+    count, integer = layers * per_layer, options.format in BITS and options.level == 4
     peak = limits.integer_operations if integer else limits.float_operations
     stored = count * FORMATS[options.format]
-    if options.format == "4-bit":
-        stored = count * (0.5 + (4 + 0.5 * options.zero_points) / options.block_size)
+    if bits := BITS.get(options.format):
+        stored = count * (bits / 8 + (4 + bits / 8 * options.zero_points) / options.block_size)
     with harness.optimized(build(size, layers, options)) as (stock, fused):
         sessions = harness.session(stock, plugin=False), harness.session(fused, plugin=True)
         openvino = harness.openvino_runner(stock) if options.openvino else None
@@ -112,7 +114,7 @@ def main() -> None:
     parser.add_argument("format", choices=FORMATS)
     parser.add_argument("--sizes", nargs="+", default=["576x1536", "2048x8192", "4096x14336"])
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 4, 16, 128, 512, 2048])
-    parser.add_argument("--level", type=int, default=4, help="accuracy_level of 4-bit weights")
+    parser.add_argument("--level", type=int, default=4, help="accuracy_level of quantized weights")
     parser.add_argument("--block-size", type=int, default=32)
     parser.add_argument("--zero-points", action="store_true")
     parser.add_argument("--openvino", action="store_true", help="also time OpenVINO")

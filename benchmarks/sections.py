@@ -11,9 +11,11 @@ import harness
 import loading
 import optimizer
 import precision
+import quantized
 import sweep
 import sweep_models
 import whole_models
+import workers
 from machine import Machine
 from whole_models import MODELS
 
@@ -23,11 +25,12 @@ from glufuse.compare.timing import Comparison
 Steps = dict[str, dict[str, Callable[[], harness.Result]]]
 Results = Mapping[str, Mapping[str, harness.Result]]
 
-NAMES = ["models", "int16", "sweep", "loading", "optimizing"]
-PAGE_BLOCKS = ["machine", "models", "int16", "sweep", "loading", "cache", "optimizing"]
+NAMES = ["models", "int16", "quantized", "workers", "sweep", "loading", "optimizing"]
+PAGE_BLOCKS = ["machine", "models", "int16", "level0", "logits", "workers", "sweep", "loading"]
+PAGE_BLOCKS += ["cache", "optimizing"]
 README_BLOCKS = ["headline"]
 
-# The choices below keep a whole run to about 20 minutes on two cores.
+# The choices below keep a whole run to about 25 minutes on two cores.
 PUBLISHED_MODELS = [name for name in MODELS if name not in ("smollm2-360m-genai-int4", "resnet-50")]
 _OPTIMIZED_MODELS = ["smollm2", "smollm2-genai-int4", "modernbert", "minilm", "yolov8n"]
 _DRAWN_SHAPES = 2
@@ -57,6 +60,11 @@ def steps(root: Path) -> Steps:
     return {
         "models": {name: partial(whole_models.measure, name, root) for name in PUBLISHED_MODELS},
         "int16": {name: partial(precision.measure, name, root) for name in precision.DIMS},
+        "quantized": {
+            **{name: partial(quantized.measure_level_0, name) for name in quantized.FORMATS},
+            "logits": partial(quantized.measure_logits, root),
+        },
+        "workers": {name: partial(workers.measure, name) for name in workers.LAYERS},
         "sweep": {family: partial(_sweep, family) for family in sweep_models.FAMILIES},
         "loading": {
             loading.RELU: loading.measure_relu,
@@ -72,6 +80,9 @@ def page_blocks(results: Results, machine: Machine) -> dict[str, str]:
         "machine": f"All tables were measured on one machine: {machine}.",
         "models": whole_models.table(results["models"]),
         "int16": precision.table(results["int16"]),
+        "level0": quantized.level_0_table(results["quantized"]),
+        "logits": quantized.logits_table(results["quantized"]["logits"]),
+        "workers": workers.table(results["workers"]),
         "sweep": sweep.group_table(results["sweep"]),
         "loading": loading.library_table(results["loading"]),
         "cache": loading.cache_table(results["loading"]),
