@@ -39,7 +39,7 @@ def test_genai_gains_the_library_and_restore_takes_it_away(text, is_in_place, tm
     expected["model"]["decoder"].setdefault("session_options", {})["custom_ops_library"] = LIBRARY
     assert config_in(out) == expected
     assert (out / LIBRARY).read_bytes() == Path(glufuse.library_path()).read_bytes()
-    assert cli.as_json("restore", out, back) == {"restored": 1}
+    assert cli.as_json("restore", out, back) == {"restored": 1, "warnings": []}
     assert contents(back).keys() == before.keys()
     assert json.dumps(config_in(back)) == json.dumps(json.loads(text.encode()))
 

@@ -87,6 +87,9 @@ def _pattern_of(facts: Facts, dequantizer: ir.Node, product: ir.Node) -> _Patter
         if index == 0 or block_size:
             shape = (_BLOCKS if index else K, _N)[:: -1 if is_transposed else 1]
         elif tensor.size > 1:
+            # Older versions abort on a Transpose without `perm` here, and newer ones leave it.
+            if None in orders:
+                return None
             shape = (_N,)
         is_shared = is_read_elsewhere or len(facts.readers(value)) > 1
         has_twin = tensor.size <= _MAX_MERGED_SIZE and facts.has_equal_constant(value)
