@@ -72,10 +72,11 @@ class TaskSplit {
   // Reading a key from a cold cache costs as much as multiplying it by two vectors of queries, and
   // reading a query as much as multiplying it by a few keys. The cost includes both.
   size_t ItemCost() const {
-    const size_t rows = std::max(std::min(rows_, tile_rows_), 2 * kAttentionStep);
+    const size_t rows = std::max(std::min(rows_, tile_rows_), kAttentionStep);
     const size_t head_dim =
         PaddedHeadDim(problem_.query.head_dim) + PaddedHeadDim(problem_.value.head_dim);
-    return rows * (seen_ / parts_ + kAttentionStep) * head_dim / kProductsPerElement;
+    const size_t key_cost = std::max(rows, 2 * kAttentionStep) * (seen_ / parts_);
+    return (key_cost + rows * kAttentionStep) * head_dim / kProductsPerElement;
   }
 
   // Whether each position of the caches is read by only one item, which can then write it just
