@@ -21,6 +21,8 @@ from glufuse.session_options import Effect
 # How far rounding to integers may move an output, as a share of its largest value. A value that
 # rounds to the next 8-bit step in one layer moves every layer after it.
 INT8_TOLERANCE, INT16_TOLERANCE = 0.15, 1e-2
+# Starting a node takes as long as this many multiply-adds, however many rows it has.
+NODE_COST = 25_000
 # A global pool leaves one row for a whole image, which is taken to have 224x224 pixels.
 USUAL_SIDE = 224
 POOLED_ROWS = 1 / USUAL_SIDE**2

@@ -11,15 +11,14 @@ import onnx_ir as ir
 
 from glufuse.fusion import coverage
 from glufuse.fusion.family import Families
+from glufuse.fusion.op_info import NODE_COST
 from glufuse.fusion.row_regions import RowRegion, region_above
 from glufuse.fusion.stale import forget_stale_sizes
 from glufuse.graph.body import Body
-from glufuse.graph.editing import Names, op_name, substitute
+from glufuse.graph.editing import Names, detach, op_name, substitute
 from glufuse.graph.facts import Facts, optional
 from glufuse.graph.selections import SELECTING_OPS, Selection, read_selection
 
-# Starting one of ONNX Runtime's nodes takes as long as this many multiply-adds.
-_NODE_COST = 25_000
 # A selection that keeps more than this share may cost more in copies than it saves.
 _MAX_KEPT_SHARE = 0.5
 # One that keeps several rows may keep them all, and copies them for nothing. Copying a value takes
@@ -54,7 +53,7 @@ class _Mover:
         self._model, self._families, self._everywhere = model, families, everywhere
         self._facts = families.facts(model)
         self._multiply_adds = coverage.measure(self._facts, families).for_one_row
-        self._changed: set[ir.Node | None] = set()  # the facts about these nodes are out of date
+        self._changed: set[ir.Node] = set()  # the facts about these nodes are out of date
         self._names = Names(model)
 
     def move_all(self, candidates: Sequence[ir.Node]) -> list[str]:
@@ -84,7 +83,8 @@ class _Mover:
         if dropped:
             result = op.along("Squeeze", result, dropped)
         if not self._everywhere and not self._pays(selection, region, op):
-            _detach(op.nodes)
+            for unused in op.nodes:
+                detach(unused)
             return False
 
         if not self._changed:
@@ -143,15 +143,8 @@ class _Mover:
         if selection.kept > 1 and work < _MIN_WORK_FOR_A_COPY * sum(widths):
             return False
         added = sum(node.op_type != "Constant" for node in op.nodes) - 1
-        return (selection.rows - selection.kept) * work >= _NODE_COST * max(added, 1)
+        return (selection.rows - selection.kept) * work >= NODE_COST * max(added, 1)
 
 
 def _rank(facts: Facts, value: ir.Value) -> int:
     return len(facts.shape(value) or ())
-
-
-def _detach(nodes: Sequence[ir.Node]) -> None:
-    """Keeps nodes that never entered the graph from counting as readers of its values."""
-    for node in nodes:
-        for index in range(len(node.inputs)):
-            node.replace_input_with(index, None)

@@ -81,6 +81,12 @@ def bypass(node: ir.Node, source: ir.Value) -> None:
         node.outputs[0].replace_all_uses_with(source)
 
 
+def detach(node: ir.Node) -> None:
+    """Clears a node's inputs, so that it no longer counts as a reader of their values."""
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, None)
+
+
 def remove_unused(model: ir.Model, suspects: Iterable[ir.Value]) -> None:
     """Remove these values' producers if nothing reads them, and so on upstream.
 
@@ -98,8 +104,7 @@ def remove_unused(model: ir.Model, suspects: Iterable[ir.Value]) -> None:
         if not suspected.isdisjoint(node.outputs) and all(map(unused, node.outputs)):
             suspected.update(filter(None, node.inputs))
             dead[node.graph].append(node)
-            for index in range(len(node.inputs)):
-                node.replace_input_with(index, None)
+            detach(node)
     for graph in list(model.graphs()):
         graph.remove(dead[graph])
         for name, value in list(graph.initializers.items()):

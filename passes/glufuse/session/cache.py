@@ -42,10 +42,6 @@ class Entry:
     needs_library: bool
     model: HeldModel | None = None  # None if the source runs as it is
 
-    @property
-    def has_changed(self) -> bool:
-        return self.report.has_changed
-
 
 class Cache:
     """Finds and stores the cache entry of one model with one set of options."""
@@ -119,7 +115,7 @@ class Cache:
         Returns None if the source changed while it was being read.
         """
         limit = _size_limit()
-        if entry.has_changed and entry.report.weight_bytes_after > limit:
+        if entry.report.has_changed and entry.report.weight_bytes_after > limit:
             raise GlufuseError(f"the model is larger than {_SIZE_VARIABLE}, which is {limit}")
         self._folder.mkdir(parents=True, exist_ok=True)
         scratch.remove_abandoned(self._folder)
@@ -161,7 +157,7 @@ class Cache:
                 total += size
 
     def _write(self, place: Path, loaded: files.Loaded, entry: Entry) -> None:
-        if entry.has_changed:
+        if entry.report.has_changed:
             # ONNX Runtime maps a data file, which is faster than parsing the weights.
             files.save(loaded.model, place / MODEL, external=not self._is_inline, source=loaded)
         manifest = {

@@ -135,7 +135,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             with _following(conflict):
                 entry = self._fuse(loaded, caller, conflict)
                 entry = _keep(loaded, entry, cache)
-                if entry.has_changed and not entry.model:
+                if entry.report.has_changed and not entry.model:
                     path = until_loaded.enter_context(temporary_folder()) / MODEL
                     # Our data file would be looked for where the options say that the model's is.
                     external = bool(loaded.data_files) and caller.data_folder is None
@@ -165,7 +165,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         entry = Entry(
             report, names, was_fused, absorbed, conflict, ops.DOMAIN in model.opset_imports
         )
-        if entry.has_changed and caller.data_folder and not files.fits_inline(model):
+        if entry.report.has_changed and caller.data_folder and not files.fits_inline(model):
             raise GlufuseError("its weights come from the options' folder, and exceed 2 GB")
         if report.next_step == REGISTER:
             report.next_step = "run the session, which has the library"

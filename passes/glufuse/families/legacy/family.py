@@ -11,7 +11,7 @@ from glufuse.families.legacy import nodes
 from glufuse.fusion.family import Family
 from glufuse.fusion.search import Search
 from glufuse.fusion.site import Site
-from glufuse.graph.editing import subgraphs, substitute
+from glufuse.graph.editing import detach, subgraphs, substitute
 from glufuse.graph.refusals import Refusal
 from glufuse.graph.shapes.constants import stored_tensor
 from glufuse.workspace.plan import Bounds, Plan, PlanRequest
@@ -54,6 +54,5 @@ def _take_branch(if_node: ir.Node) -> None:
     substitute(if_node.outputs[0], result)
     for body in subgraphs(if_node):
         for node in body:
-            for index in range(len(node.inputs)):
-                node.replace_input_with(index, None)
+            detach(node)
     if_node.graph.remove(if_node, safe=True)

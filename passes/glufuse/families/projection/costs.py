@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from glufuse.fusion.op_info import NODE_COST
 from glufuse.weights.layout import CHUNK, K_STEP, PANEL, round_up
 from glufuse.weights.matrix import Matrix
 
@@ -18,7 +19,6 @@ _ELEMENTWISE_COST = 8  # one of ONNX Runtime's elementwise passes, for each colu
 _PARTIAL_PANEL_COST = 1000  # a partly filled panel, whose stores are masked
 _COPY_COST = 24  # each value of a row that has to be padded, and so cannot be read in place
 _ROUNDING_COST = 30  # each value of a row that is rounded to a 16-bit integer
-_NODE_COST = 25_000  # starting a node, however many rows it has
 # With a single row, the setup for each column costs more.
 _ONE_ROW_COLUMN_COST = 64
 _ONE_ROW_MARGIN = 1.2
@@ -74,7 +74,7 @@ def why_slower(
         stock += round_up(matrix.N, _STOCK_PANEL) * matrix.K
         columns += padded_N
     # Our node takes as long to start as two of ONNX Runtime's.
-    starts = _NODE_COST * (len(matrices) + other_nodes - 2)
+    starts = NODE_COST * (len(matrices) + other_nodes - 2)
     if weights < _TINY_WEIGHTS and starts <= 0:
         return "it is too small to get faster"
     saved = _ELEMENTWISE_COST * elementwise_columns + (starts / M if M else 0)
@@ -84,9 +84,6 @@ def why_slower(
     # other node does not make up for that.
     if max(weights, model_weights) < _LARGE_WEIGHTS and other_nodes < 2 and first.COST >= 1:
         return "the whole model stays in the cache, where ONNX Runtime's product is as fast"
-    if (
-        ours + _ONE_ROW_COLUMN_COST * columns
-        > _ONE_ROW_MARGIN * stock + starts / 2 + _NODE_COST / 2
-    ):
+    if ours + _ONE_ROW_COLUMN_COST * columns > _ONE_ROW_MARGIN * stock + starts / 2 + NODE_COST / 2:
         return "its matrices are too shallow to get faster for a few rows"
     return None
