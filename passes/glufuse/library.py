@@ -8,7 +8,7 @@ import importlib.resources
 import json
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -72,13 +72,15 @@ def default_threads() -> int:
     return 1 + max((len(pool["sub_threads"]) for pool in pools if pool), default=0)
 
 
-def session_options(*, plugin: bool, threads: int = 0) -> Any:
+def session_options(*, plugin: bool, threads: int = 0, op_names: Iterable[str] = ()) -> Any:
+    """With `op_names`, the library registers only those ops, and a session starts far sooner."""
     options = ort.SessionOptions()
     options.log_severity_level = FATAL_ONLY  # errors are raised as well as logged
     options.intra_op_num_threads = threads
     # Two live sessions otherwise steal each other's cores by spinning.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if plugin:
+        options.add_session_config_entry("glufuse.ops", " ".join(sorted(set(op_names))))
         options.register_custom_ops_library(library_path())
     return options
 

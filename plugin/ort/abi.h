@@ -74,6 +74,7 @@ constexpr int kIntAttribute = 1;
   X(236, KernelInfoGetAttribute_tensor, Status*,                                                   \
     (const KernelInfo*, const char*, Allocator*, Value**))                                         \
   X(237, HasSessionConfigEntry, Status*, (const SessionOptions*, const char*, int*))               \
+  X(238, GetSessionConfigEntry, Status*, (const SessionOptions*, const char*, char*, size_t*)) \
   X(249, KernelInfoGetConstantInput_tensor, Status*,                                               \
     (const KernelInfo*, size_t, int*, const Value**))                                              \
   X(253, KernelContext_GetAllocator, Status*,                                                      \

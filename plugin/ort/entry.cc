@@ -122,10 +122,14 @@ RegisteredOp::RegisteredOp(const Runtime& host, const NamedOp& op, const Signatu
   }
 }
 
+// The ops of one domain: all of them, or those that `names` lists between spaces.
 struct Registration {
-  Registration(const Slot* table, const char* version) : runtime(table, version) {
+  Registration(const Slot* table, const char* version, const std::string& names)
+      : runtime(table, version) {
     runtime.Check(runtime.CreateCustomOpDomain("glufuse", &domain));
     for (const NamedOp& op : Registry::Get().ops()) {
+      if (!names.empty() && (" " + names + " ").find(" " + op.name + " ") == std::string::npos)
+        continue;
       for (const Signature& types : op.definition->schema.signatures) {
         runtime.Check(runtime.CustomOpDomain_Add(domain, &ops.emplace_back(runtime, op, types)));
       }
@@ -137,13 +141,26 @@ struct Registration {
   Domain* domain = nullptr;
 };
 
-// A registration is made once for each copy of ONNX Runtime. It is never destroyed, because
-// sessions may outlive this library's static destructors.
-const Registration& RegistrationFor(const Slot* table, const char* version) {
+// A registration is made once for each copy of ONNX Runtime and list of names. It is never
+// destroyed, because sessions may outlive this library's static destructors.
+const Registration& RegistrationFor(const Slot* table, const char* version,
+                                    const std::string& names) {
   static std::mutex mutex;
-  static auto& registrations = *new std::map<const Slot*, Registration>;
+  static auto& registrations = *new std::map<std::pair<const Slot*, std::string>, Registration>;
   const std::lock_guard lock(mutex);
-  return registrations.try_emplace(table, table, version).first->second;
+  return registrations.try_emplace({table, names}, table, version, names).first->second;
+}
+
+// Returns an empty string if the entry is not set.
+std::string ConfigEntry(const Runtime& api, const SessionOptions* options, const char* key) {
+  int is_set = 0;
+  api.Check(api.HasSessionConfigEntry(options, key, &is_set));
+  if (!is_set) return {};
+  size_t size = 0;
+  api.Check(api.GetSessionConfigEntry(options, key, nullptr, &size));
+  std::vector<char> value(size);
+  api.Check(api.GetSessionConfigEntry(options, key, value.data(), &size));
+  return value.data();
 }
 
 }  // namespace
@@ -167,13 +184,14 @@ GLUFUSE_EXPORT Status* RegisterCustomOps(SessionOptions* options, const ApiBase*
   }
   return Guard(Api(table), "library", [&] {
     ChooseInstructionSet();
-    const Registration& registration = RegistrationFor(table, base->GetVersionString());
-    const Runtime& runtime = registration.runtime;
+    const char* version = base->GetVersionString();
+    const Runtime& runtime = RegistrationFor(table, version, "").runtime;
     // A domain that is added twice makes every session with these options fail.
-    int registered = 0;
-    runtime.Check(runtime.HasSessionConfigEntry(options, "glufuse.registered", &registered));
-    if (registered) return;
-    runtime.Check(runtime.AddCustomOpDomain(options, registration.domain));
+    if (!ConfigEntry(runtime, options, "glufuse.registered").empty()) return;
+    // Each op adds to the time that a session takes to start, so a caller may name those it needs.
+    const std::string names = ConfigEntry(runtime, options, "glufuse.ops");
+    runtime.Check(
+        runtime.AddCustomOpDomain(options, RegistrationFor(table, version, names).domain));
     runtime.Check(runtime.AddSessionConfigEntry(options, "glufuse.registered", "1"));
   });
 }

@@ -233,3 +233,17 @@ def test_onnx_node_cases():
 
 def _array(value):
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def test_a_session_may_register_only_some_ops():
+    model = models.fuse(models.parse("(T[4] x) => (T[4] y)", "s = Sigmoid(x) y = Mul(x, s)"))[0]
+    (node,) = models.fused_nodes(model)
+    del model.functions[:]
+
+    def open_with(*names):
+        options = library.session_options(plugin=True, op_names=names)
+        return library.open_session(model.SerializeToString(), options)
+
+    assert open_with("MLP_1", node.op_type).run(None, {"x": np.zeros(4, np.float32)})[0].size == 4
+    with pytest.raises(Exception, match="not a registered"):
+        open_with("MLP_1", node.op_type + "s")

@@ -116,7 +116,9 @@ def session(model, *, plugin, threads=2, optimized=True):
         kept = [function for function in model.functions if function.domain != "glufuse"]
         del model.functions[:]
         model.functions.extend(kept)
-    options = library.session_options(plugin=plugin, threads=threads)
+    # Registering the other ops would take longer than most tests.
+    names = [node.op_type for node in fused_nodes(model)] if not model.functions else []
+    options = library.session_options(plugin=plugin, threads=threads, op_names=names)
     if not optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return library.open_session(model.SerializeToString(), options)

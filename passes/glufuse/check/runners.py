@@ -57,7 +57,7 @@ class Runners:
             count += step.outputs
         results = [f"v{index}" for index in probe.results]
         try:
-            session = self._session(self._serialize(nodes, inputs, results, [], []), False)
+            session = self._session(self._serialize(nodes, inputs, results, [], []), None)
         except Exception:  # ONNX Runtime's errors share no base class
             return None
         return _run(session, inputs)
@@ -101,7 +101,8 @@ class Runners:
             value.name = f"result{index}"
         protos = list(map(ir.serde.serialize_node, nodes))
         model = self._serialize(protos, arrays, protos[-1].output, types, functions)
-        return _run(self._session(model, not functions), arrays)
+        kernel = None if functions else fused_among(nodes).op_type
+        return _run(self._session(model, kernel), arrays)
 
     def _serialize(
         self,
@@ -131,8 +132,9 @@ class Runners:
         return model.SerializeToString()
 
 
-def _open(model: bytes, plugin: bool) -> Any:
-    options = library.session_options(plugin=plugin, threads=1)
+def _open(model: bytes, kernel: str | None) -> Any:
+    """Opens a model with the library's kernel for one op, or without the library."""
+    options = library.session_options(plugin=bool(kernel), threads=1, op_names=[kernel or ""])
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False  # the arena would hold on to a matrix's worth of memory
     # This runs the body's nodes in order, so each matrix is freed before the next is unpacked.
