@@ -66,9 +66,9 @@ Rows RowBlock::Read(const Source& source, size_t columns) {
   return rows;
 }
 
-void RowBlock::Complete(const Rows& rows, size_t K) const {
+void RowBlock::Complete(const Rows& rows, size_t K, const float* shares) const {
   if (!encoding_.round_rows) return;
-  ForEachRows(K, [&](size_t begin, size_t end) { rows.Round(K, begin, end); });
+  ForEachRows(K, [&](size_t begin, size_t end) { rows.Round(K, shares, begin, end); });
 }
 
 RowBlock::TaskSplit RowBlock::Divide(size_t matrices, size_t panels, size_t K) const {

@@ -56,7 +56,7 @@ class RowBlock {
   // in place if possible, and otherwise encoded into the block's memory.
   Rows Read(const Source& source, size_t columns);
   // Finishes encoding rows whose first K values an epilogue has written.
-  void Complete(const Rows& rows, size_t K) const;
+  void Complete(const Rows& rows, size_t K, const float* shares) const;
   void Multiply(const Rows& rows, size_t K, const Job* jobs, size_t count) const;
 
  private:

@@ -57,6 +57,8 @@ struct Matrix {
   const RowEncoding* encoding;
   Microkernel multiply;
   decltype(Decoder::read_column) read_column;
+  DigitKernel digits;   // Its `max_rows` is 0 if this matrix never multiplies rows of digits.
+  const float* shares;  // While it does, these are the WeightShares of those rows.
   size_t K, N, block_size;
   Type type;  // The type of its weights or, if those are quantized, of its scales.
   const void* parts[kMaxParts];

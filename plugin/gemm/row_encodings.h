@@ -35,7 +35,7 @@ struct RowEncoding {
   // those of the weights' decoder.
   const Int8Kernels* int8 = nullptr;
   // If set, values are written as float32, and this rounds each chunk once it is complete.
-  decltype(IntegerKernels::round_rows) round_rows = nullptr;
+  RowRounder round_rows = nullptr;
 };
 
 // Panels of codes are small, so the usual distance would leave much of each task unprefetched.

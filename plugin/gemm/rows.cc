@@ -39,14 +39,14 @@ void Rows::Load(const Source& source, size_t skipped, size_t begin, size_t end) 
         Quantize(staged[0].values + done, kChunkK, k + done, row, rows);
       }
     }
-    if (encoding_.round_rows) Round(K, row, row + rows);
+    if (encoding_.round_rows) Round(K, source.shares, row, row + rows);
   }
 }
 
-void Rows::Round(size_t K, size_t begin, size_t end) const {
+void Rows::Round(size_t K, const float* shares, size_t begin, size_t end) const {
   for (size_t k = 0; k < K; k += kChunkK) {
     encoding_.round_rows(static_cast<FloatChunk*>(At(k, begin)), end - begin,
-                         std::min(kChunkK, K - k));
+                         std::min(kChunkK, K - k), shares ? shares + k : nullptr);
   }
 }
 

@@ -16,6 +16,7 @@ struct Source {
   const void* data;
   size_t K;
   Normalization normalization;
+  const float* shares = nullptr;  // Rows of digits need their WeightShares.
 };
 
 class Rows {
@@ -63,7 +64,7 @@ class Rows {
 
   // Rounds rows in place. An encoding with one scale for a whole chunk keeps them in float32 until
   // their chunks are complete.
-  void Round(size_t K, size_t begin, size_t end) const;
+  void Round(size_t K, const float* shares, size_t begin, size_t end) const;
 
  private:
   Rows(const RowEncoding& encoding, void* memory, size_t row_stride, size_t chunk_stride)

@@ -4,7 +4,8 @@
 // - the 8- and 16-bit loads and stores;
 // - Dot: each lane's four weights times its four signed bytes, summed between DotBegin and DotEnd
 //   over at most one group. Weights have 4 bits, or 8 if GLUFUSE_DOT_BYTE_OFFSET is defined; Dot
-//   then takes each byte XOR that offset, and multiplies by the byte less the offset;
+//   then takes each byte XOR that offset, and multiplies by the byte less the offset. If no
+//   instruction does this, GLUFUSE_EMULATES_DOT is defined;
 // - DotPairs: each lane's two 16-bit weights, after ArrangePairs, times its two 16-bit values.
 #pragma once
 

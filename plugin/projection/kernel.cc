@@ -100,7 +100,7 @@ ProjectionKernel::ProjectionKernel(const ProjectionSpec& spec, const Attributes&
       digit_rows_(DigitRows(set)) {
   for (const MatrixSpec& matrix : spec.matrices) {
     matrices_.emplace_back(attributes, matrix, rows_.encoding, set);
-    max_digit_rows_ = std::min(max_digit_rows_, matrices_.back().digit_kernel().max_rows);
+    max_digit_rows_ = std::min(max_digit_rows_, matrices_.back().max_digit_rows());
   }
   if (spec.epsilon) {
     normalization_weights_.emplace(attributes, kNormalizationInput, "normalization weights",
@@ -131,26 +131,34 @@ Tensor ProjectionKernel::ReadInput(Context& context) const {
   return x;
 }
 
-Source ProjectionKernel::SourceOf(Context& context, const Tensor& x) const {
-  const void* weights = normalization_weights_ ? normalization_weights_->Read(context) : nullptr;
-  return {x.type, x.data, matrices_[0].K(), {static_cast<const float*>(weights), epsilon_}};
+void ProjectionKernel::TryDigits(Matrix* matrices, size_t readers) const {
+  const size_t count = matrices_.size();
+  const float* input = input_shares_.Of(matrices, readers);
+  const float* hidden = readers < count ? hidden_shares_.Of(matrices + readers, 1) : input;
+  if (!input || !hidden) return;
+  for (size_t i = 0; i < count; ++i) {
+    matrices[i].encoding = &digit_rows_;
+    matrices[i].multiply = matrices[i].digits.multiply;
+    matrices[i].shares = i < readers ? input : hidden;
+  }
 }
 
-void ProjectionKernel::ForEachBlock(Context& context, const Tensor& x,
-                                    Matrix (&matrices)[kMaxProjections],
-                                    const std::function<void(RowBlock&)>& body) const {
+void ProjectionKernel::ForEachBlock(
+    Context& context, const Tensor& x, Matrix (&matrices)[kMaxProjections], size_t readers,
+    const std::function<void(RowBlock&, const Source&)>& body) const {
   GemmShape gemm_shape{ElementCount(x.shape, 0, x.shape.size() - 1), row_bytes_, 0, 0, 0};
-  const bool uses_digits = gemm_shape.rows <= max_digit_rows_;
-  const RowEncoding& encoding = uses_digits ? digit_rows_ : rows_.encoding;
   for (size_t i = 0; i < matrices_.size(); ++i) {
     matrices[i] = matrices_[i].Read(context);
-    matrices[i].encoding = &encoding;
-    if (uses_digits) matrices[i].multiply = matrices_[i].digit_kernel().multiply;
     gemm_shape.weights += matrices[i].Panels() * kPanelColumns * RoundUp(matrices[i].K, kKStep);
     gemm_shape.K = std::max(gemm_shape.K, matrices[i].K);
     gemm_shape.weight_bytes += matrices[i].WeightBytes();
   }
-  GemmDriver(context, encoding, limits_, gemm_shape).ForEachBlock(body);
+  if (gemm_shape.rows <= max_digit_rows_) TryDigits(matrices, readers);
+  const void* weights = normalization_weights_ ? normalization_weights_->Read(context) : nullptr;
+  const Normalization normalization = {static_cast<const float*>(weights), epsilon_};
+  const Source source = {x.type, x.data, matrices[0].K, normalization, matrices[0].shares};
+  GemmDriver(context, *matrices[0].encoding, limits_, gemm_shape)
+      .ForEachBlock([&](RowBlock& block) { body(block, source); });
 }
 
 }  // namespace glufuse

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/driver.h"
+#include "gemm/weight_shares.h"
 #include "projection/weights.h"
 
 namespace glufuse {
@@ -57,10 +58,11 @@ class ProjectionKernel : public Kernel {
   // shared workspace.
   void ReadLimits(const Attributes& attributes, size_t rows, size_t row_bytes);
   Tensor ReadInput(Context& context) const;
-  Source SourceOf(Context& context, const Tensor& x) const;
-  // Reads the matrices, and runs `body` on blocks of x's rows.
+  // Reads the matrices, and runs `body` on blocks of x's rows. The first `readers` matrices
+  // multiply those rows.
   void ForEachBlock(Context& context, const Tensor& x, Matrix (&matrices)[kMaxProjections],
-                    const std::function<void(RowBlock&)>& body) const;
+                    size_t readers,
+                    const std::function<void(RowBlock&, const Source&)>& body) const;
 
   Plan plan_;
   RowChoice rows_;
@@ -69,11 +71,15 @@ class ProjectionKernel : public Kernel {
   std::vector<StoredMatrix> matrices_;
 
  private:
+  // Switches the matrices to rows of digits, if those suit them all.
+  void TryDigits(Matrix* matrices, size_t readers) const;
+
   std::optional<StoredInput> normalization_weights_;
   float epsilon_;
   // A run with at most this many rows encodes them as digits. Those take the room of float32 rows.
   size_t max_digit_rows_ = SIZE_MAX;
   RowEncoding digit_rows_;
+  WeightShares input_shares_, hidden_shares_;
   GemmLimits limits_ = {};
   size_t row_bytes_ = 0;
 };

@@ -31,7 +31,6 @@ class Linear : public ProjectionKernel {
 
   void Run(Context& context) const override {
     const Tensor x = ReadInput(context);
-    const Source source = SourceOf(context, x);
     const size_t count = matrices_.size();
     ProjectionOutput results[kMaxProjections];
     size_t columns = 0;
@@ -41,7 +40,7 @@ class Linear : public ProjectionKernel {
     }
     if (results[0].is_empty()) return;
     Matrix matrices[kMaxProjections];
-    ForEachBlock(context, x, matrices, [&](RowBlock& block) {
+    ForEachBlock(context, x, matrices, count, [&](RowBlock& block, const Source& source) {
       const Rows rows = block.Read(source, columns);
       ToOutput epilogues[kMaxProjections];
       Job jobs[kMaxProjections];

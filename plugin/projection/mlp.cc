@@ -24,13 +24,12 @@ size_t Mlp::TotalsRowBytes() const {
 
 void Mlp::Run(Context& context) const {
   const Tensor x = ReadInput(context);
-  const Source source = SourceOf(context, x);
   const ProjectionOutput result(context, 0, x, matrices_.back().N(), adds_residual_);
   if (result.is_empty()) return;
   Matrix matrices[kMaxProjections];
   const size_t inner = matrices_.size() - 1;
   const Matrix *value = inner == 2 ? &matrices[1] : nullptr, &down = matrices[inner];
-  ForEachBlock(context, x, matrices, [&](RowBlock& block) {
+  ForEachBlock(context, x, matrices, inner, [&](RowBlock& block, const Source& source) {
     const Rows input = block.Read(source, inner * HiddenSize()),
                hidden = block.TakeRows(HiddenTile());
     float* totals = TotalsRowBytes() ? block.Take(TotalsRowBytes()) : nullptr;
@@ -41,7 +40,7 @@ void Mlp::Run(Context& context) const {
       const Job up{matrices, inner, first / kPanelColumns, CeilDiv(units, kPanelColumns),
                    &activate};
       block.Multiply(input, source.K, &up, 1);
-      block.Complete(hidden, units);
+      block.Complete(hidden, units, down.shares ? down.shares + first : nullptr);
       const bool is_last = first + units == HiddenSize();
       const Job back{&down, 1, 0, down.Panels(), is_last ? &store : nullptr, first, totals};
       block.Multiply(hidden, units, &back, 1);

@@ -79,8 +79,8 @@ StoredMatrix::StoredMatrix(const Attributes& attributes, const MatrixSpec& spec,
   const Decoder decoder = coding.decoder(set);
   matrix_.encoding = &encoding;
   matrix_.multiply = encoding.int8 ? encoding.int8->*coding.int8_microkernel : decoder.multiply;
-  if (coding.digit_kernel && !encoding.int8 && spec.K >= kMinDigitK) {
-    digit_kernel_ = set.integers->digits.*coding.digit_kernel;
+  if (coding.digit_kernel && !encoding.int8) {
+    matrix_.digits = set.integers->digits.*coding.digit_kernel;
   }
   matrix_.read_column = decoder.read_column;
   matrix_.K = spec.K;

@@ -11,9 +11,6 @@ namespace glufuse {
 constexpr int64_t kMaxMatrixSize = int64_t{1} << 24;
 // At this accuracy level of MatMulNBits, rows are quantized to 8 bits.
 constexpr int64_t kIntegerAccuracyLevel = 4;
-// The error of a float32 sum grows faster with K than that of digits. Below this K it can be less
-// than half as large.
-constexpr size_t kMinDigitK = 256;
 
 // An input whose shape the attributes fix. A constant one is checked once, and not on each run.
 class StoredInput {
@@ -56,12 +53,10 @@ class StoredMatrix {
   size_t K() const { return matrix_.K; }
   size_t N() const { return matrix_.N; }
   Matrix Read(Context& context) const;
-  // Its `max_rows` is 0 if this matrix never multiplies rows of digits.
-  const DigitKernel& digit_kernel() const { return digit_kernel_; }
+  size_t max_digit_rows() const { return matrix_.digits.max_rows; }
 
  private:
   Matrix matrix_;
-  DigitKernel digit_kernel_ = {};
   void (*locate_)(Matrix&);
   std::vector<StoredInput> parts_;
   std::optional<StoredInput> bias_;

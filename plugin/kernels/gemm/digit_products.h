@@ -2,7 +2,7 @@
 // like three 8-bit rows. That is as accurate as float32, and no weight has to be decoded.
 #pragma once
 
-#include "kernels/gemm/dot_groups.h"
+#include "kernels/gemm/digit_pairs.h"
 
 namespace glufuse {
 namespace {
@@ -12,10 +12,9 @@ constexpr size_t kGroupVectors = kGroupSize / kLanes;
 constexpr float kMaxInteger = 127 << 16;
 constexpr float kTopDigit = 1 << 16;
 
-// Each value of a group is rounded as coarsely as its largest, whose weights may be zero. So a
-// group stays in float32 if that one is more than kMaxOutlier times the mean magnitude of its
-// chunk, if a quarter of its nonzero values would lose 7 bits, or if any would lose 18. About 4% of
-// a trained model's groups do.
+// Each value of a group is rounded as coarsely as its largest. So a group stays in float32 if that
+// one is more than kMaxOutlier times the mean magnitude of its chunk, if a quarter of its nonzero
+// values would lose 7 bits, or if any would lose 18.
 constexpr float kMaxOutlier = 16, kSmallShare = 0x1p-7f, kTinyShare = 0x1p-18f;
 // Within this range no scale or scaled sum overflows or underflows. Infinity and NaN lie outside.
 constexpr float kMinRange = 0x1p-80f, kMaxRange = 0x1p80f;
@@ -36,7 +35,20 @@ GLUFUSE_INLINE bool SuitsDigits(const Floats (&x)[kGroupVectors], float range, f
   return Reduce(balance, kPlus)[0] >= 0;
 }
 
-GLUFUSE_INLINE void EncodeGroup(float* values, float chunk_mean) {
+// Whether a group adds as much to the result as its largest value would with average weights. If
+// not, that value meets small weights, and the rounding that it causes would stand out.
+GLUFUSE_INLINE bool OutweighsRounding(const float* values, const float* shares, float range) {
+  if (range == 0) return true;
+  const float factor = 1 / range;
+  Floats effect = {};
+  for (size_t k = 0; k < kGroupSize; k += kLanes) {
+    const Floats x = Load<Floats>(values + k) * factor;
+    effect = Fma(x * x, Load<Floats>(shares + k), effect);
+  }
+  return Reduce(effect, kPlus)[0] >= 1;
+}
+
+GLUFUSE_INLINE void EncodeGroup(float* values, const float* shares, float chunk_mean) {
   Floats x[kGroupVectors];
   LoadInNibbleOrder(values, x);
   Ints largest = {};
@@ -44,7 +56,7 @@ GLUFUSE_INLINE void EncodeGroup(float* values, float chunk_mean) {
   const float range = ((Floats)Reduce(largest, kMaxBits))[0];
   char* const out = reinterpret_cast<char*>(values);
   char* const mark = out + offsetof(DigitGroup, mark);
-  if (!SuitsDigits(x, range, chunk_mean)) {
+  if (!SuitsDigits(x, range, chunk_mean) || !OutweighsRounding(values, shares, range)) {
     if (Load<uint32_t>(mark) == DigitGroup::kMark) Store(__builtin_nanf(""), mark);
     return;
   }
@@ -75,13 +87,13 @@ GLUFUSE_INLINE void EncodeGroup(float* values, float chunk_mean) {
   Store(DigitGroup::kMark, mark);
 }
 
-void EncodeDigits(FloatChunk* chunks, size_t rows, size_t count) {
+void EncodeDigits(FloatChunk* chunks, size_t rows, size_t count, const float* shares) {
   for (size_t row = 0; row < rows; ++row) {
     float* values = chunks[row].values;
     Floats total = {};
     for (size_t k = 0; k < count; k += kLanes) total += Abs(Load<Floats>(values + k));
     const float mean = Reduce(total, kPlus)[0] / float(count);
-    for (size_t k = 0; k < count; k += kGroupSize) EncodeGroup(values + k, mean);
+    for (size_t k = 0; k < count; k += kGroupSize) EncodeGroup(values + k, shares + k, mean);
   }
 }
 
@@ -89,19 +101,20 @@ void EncodeDigits(FloatChunk* chunks, size_t rows, size_t count) {
 template <size_t Group, class Chunk>
 __attribute__((noinline)) void AddFloatGroup(const Chunk& chunk, const float* row, size_t k,
                                              float* totals) {
-  Floats sums[kPanelVectors] = {};
+  // With two chains of sums, half as many additions round after an outlier.
+  Floats sums[2][kPanelVectors] = {};
 #pragma GCC unroll 1
   for (size_t at = k; at < k + Group; at += kKStep) {
     GLUFUSE_UNROLL
     for (size_t j = 0; j < kKStep; ++j) {
       AddOuterProduct<1, kPanelVectors>(
-          [&](size_t, size_t v) GLUFUSE_INLINE_LAMBDA -> Floats& { return sums[v]; },
+          [&](size_t, size_t v) GLUFUSE_INLINE_LAMBDA -> Floats& { return sums[j % 2][v]; },
           [&](size_t) GLUFUSE_INLINE_LAMBDA { return row[at + j]; },
           [&](size_t v) GLUFUSE_INLINE_LAMBDA { return chunk.At(at, j, v * kLanes); });
     }
   }
   for (size_t v = 0; v < kPanelVectors; ++v) {
-    Store(sums[v] + Load<Floats>(totals + v * kLanes), totals + v * kLanes);
+    Store(sums[0][v] + sums[1][v] + Load<Floats>(totals + v * kLanes), totals + v * kLanes);
   }
 }
 
@@ -119,12 +132,18 @@ GLUFUSE_INLINE void AddDigitGroup(const DequantizedChunk<Bits, Zero, Group>& chu
     low_sum += group.low_sums[start / kFineGroupSize + half];
   }
   constexpr int kMiddleCode = 1 << (Bits - 1);
+  constexpr bool kUsesPairs = !kDotTakesBytes && (Bits == 8 || !kHasByteProduct);
+  constexpr size_t kVectors = kUsesPairs ? Min(4, kPanelVectors) : kDotVectors;
+  [[maybe_unused]] const auto pairs = [&]() GLUFUSE_INLINE_LAMBDA {
+    if constexpr (kUsesPairs)
+      return DigitPairs<Group>(group, start);
+    else
+      return nullptr;
+  }();
   GLUFUSE_UNROLL
-  for (size_t first = 0; first < kPanelColumns; first += kDotVectors * kLanes) {
+  for (size_t first = 0; first < kPanelColumns; first += kVectors * kLanes) {
     // Without this barrier the compiler keeps the first pass's broadcast digits on the stack.
     __asm__ volatile("" ::: "memory");
-    const auto values = [&](size_t digit)
-                            GLUFUSE_INLINE_LAMBDA { return group.digits[digit] + start; };
     const auto corrected = [&](size_t digit, size_t v) GLUFUSE_INLINE_LAMBDA {
       if constexpr (kFitsOneSum) return Ints{} + (digit == 2 ? group.correction : 0);
       if (digit == 1) return Ints{};
@@ -134,10 +153,16 @@ GLUFUSE_INLINE void AddDigitGroup(const DequantizedChunk<Bits, Zero, Group>& chu
       }
       return Ints{} + (kCodeOffset<Bits> - kMiddleCode) * sum;
     };
-    Ints sums[DigitGroup::kDigits][kDotVectors];
-    DotCodes<Bits, Group>(sums, chunk, k, first, values, corrected, [](size_t) {});
+    Ints sums[DigitGroup::kDigits][kVectors];
+    if constexpr (kUsesPairs) {
+      DotDigitPairs<Bits, Group>(sums, chunk, k, first, pairs, corrected);
+    } else {
+      const auto values = [&](size_t digit)
+                              GLUFUSE_INLINE_LAMBDA { return group.digits[digit] + start; };
+      DotCodes<Bits, Group>(sums, chunk, k, first, values, corrected, [](size_t) {});
+    }
     GLUFUSE_UNROLL
-    for (size_t v = 0; v < kDotVectors; ++v) {
+    for (size_t v = 0; v < kVectors; ++v) {
       const size_t column = first + v * kLanes;
       const Words low = ((Words)sums[1][v] << 8) + (Words)sums[2][v];
       Floats sum = kFitsOneSum ? ToFloats((Ints)(((Words)sums[0][v] << 16) + low))
@@ -197,14 +222,39 @@ void MultiplyDigits(const Product& product) {
   MultiplyDigitsAs<Bits, kGroupSize, void>(product);
 }
 
+template <size_t Bits, class Zero>
+size_t AddSquares(const Panel& panel, size_t K, float* squares) {
+  size_t nonzero = 0;
+  for (size_t done = 0; done < K; done += kChunkK) {
+    const size_t count = Min(kChunkK, K - done);
+    const DequantizedChunk<Bits, Zero> chunk(panel, done, count);
+    Ints counts = {};
+    for (size_t k = 0; k < count; ++k) {
+      Floats sum = {};
+      for (size_t column = 0; column < kPanelColumns; column += kLanes) {
+        const Floats weights = chunk.At(k - k % kKStep, k % kKStep, column);
+        sum = Fma(weights, weights, sum);
+        counts -= weights != 0;
+      }
+      squares[done + k] += Reduce(sum, kPlus)[0];
+    }
+    nonzero += size_t(Reduce(counts, kPlus)[0]);
+  }
+  return nonzero;
+}
+
 // The driver must take these rows as one register tile.
 static_assert(kDigitRows4 <= kTileRows && kDigitRows8 <= kTileRows);
 
+template <size_t Bits, class Zero>
+constexpr DigitKernel kDigitKernel = {
+    MultiplyDigits<Bits, Zero>, Bits == 4 ? kDigitRows4 : kDigitRows8, AddSquares<Bits, Zero>};
+
 constexpr DigitKernels kDigitKernels = {
     .encode = EncodeDigits,
-    .four_bit = {MultiplyDigits<4, uint32_t>, kDigitRows4},
-    .four_bit_with_float_zeros = {MultiplyDigits<4, float>, kDigitRows4},
-    .eight_bit = {MultiplyDigits<8, uint32_t>, kDigitRows8},
+    .four_bit = kDigitKernel<4, uint32_t>,
+    .four_bit_with_float_zeros = kDigitKernel<4, float>,
+    .eight_bit = kDigitKernel<8, uint32_t>,
 };
 
 }  // namespace

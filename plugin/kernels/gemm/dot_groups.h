@@ -32,6 +32,12 @@ constexpr bool kDotTakesBytes = false;
 constexpr int kByteOffset = 0;
 #endif
 
+#ifdef GLUFUSE_EMULATES_DOT
+constexpr bool kHasByteProduct = false;
+#else
+constexpr bool kHasByteProduct = true;
+#endif
+
 // DotCodes multiplies by each code less this.
 template <size_t Bits>
 constexpr int kCodeOffset = Bits == 8 ? kByteOffset : 0;

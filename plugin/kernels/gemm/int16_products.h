@@ -47,7 +47,7 @@ GLUFUSE_INLINE void RoundRow(FloatChunk* chunk, size_t vectors) {
   Store(scale[0], out + offsetof(Int16Chunk, scale));
 }
 
-void RoundRows(FloatChunk* chunks, size_t rows, size_t count) {
+void RoundRows(FloatChunk* chunks, size_t rows, size_t count, const float*) {
   const size_t vectors = (count + kGroupSize - 1) / kGroupSize * kGroupSize / kLanes;
   for (size_t row = 0; row < rows; ++row) {
     if (vectors == kChunkVectors) {

@@ -155,19 +155,23 @@ struct Int8Kernels {
 struct DigitKernel {
   Microkernel multiply;
   size_t max_rows;  // With more rows it is faster to decode the weights to float32.
+  // Adds the squares of a panel's weights at each k to squares[k]. Returns how many are not zero.
+  size_t (*add_squares)(const Panel&, size_t K, float* squares);
 };
 
+// Rounds the FloatChunks of some rows in place. `count` values of each are filled. Only digits need
+// the values' shares, which gemm/weight_shares.h explains.
+using RowRounder = void (*)(FloatChunk* chunks, size_t rows, size_t count, const float* shares);
+
 struct DigitKernels {
-  // Turns the groups of each FloatChunk, of which `count` values are filled, into DigitGroups.
-  void (*encode)(FloatChunk* chunks, size_t rows, size_t count);
+  RowRounder encode;  // It makes DigitGroups.
   DigitKernel four_bit, four_bit_with_float_zeros, eight_bit;
 };
 
 struct IntegerKernels {
   Int8Kernels coarse, fine;
   DigitKernels digits;
-  // Turns each FloatChunk, of which `count` values are filled, into an Int16Chunk.
-  void (*round_rows)(FloatChunk* chunks, size_t rows, size_t count);
+  RowRounder round_rows;  // It makes Int16Chunks.
   Decoder sixteen_bit;
 };
 

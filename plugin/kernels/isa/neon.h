@@ -68,7 +68,7 @@ GLUFUSE_INLINE Ints Dot(Ints sum, Words weights, Ints values) {
 
 GLUFUSE_INLINE Ints DotEnd(Ints sum, Ints) { return sum; }
 #else
-constexpr size_t kDigitRows4 = 1, kDigitRows8 = 0;
+constexpr size_t kDigitRows4 = 1, kDigitRows8 = 1;
 
 // The sums of one group fit 16 bits, because each half of a lane adds 16 products of at most 15 *
 // 127.

@@ -18,8 +18,7 @@ constexpr size_t kTileRows = kLanes == 16 ? 12 : 4;
 constexpr size_t kTileVectors = 2;
 constexpr size_t kDotRows = kLanes == 16 ? 12 : 3;
 constexpr size_t kDotVectors = 2;
-// Without a byte product, digits take longer than float32. At 16 lanes they are used for testing.
-constexpr size_t kDigitRows4 = kLanes == 16 ? 4 : 0, kDigitRows8 = kDigitRows4;
+constexpr size_t kDigitRows4 = kLanes == 16 ? 4 : 2, kDigitRows8 = kDigitRows4;
 
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
@@ -79,6 +78,11 @@ GLUFUSE_INLINE Ints DotPairs(Ints sum, Ints weights, Ints values) {
                 (Words)((weights >> 16) * (values >> 16)));
 #endif
 }
+
+// At 16 lanes, Dot stands for a real instruction, so that the loops which use one are tested.
+#if GLUFUSE_LANES != 16
+#define GLUFUSE_EMULATES_DOT
+#endif
 
 // The sums of one group fit 16 bits, because each half of a lane adds 16 products of at most 15 *
 // 127.

@@ -97,3 +97,11 @@ def test_the_commands(tmp_path):
     assert "stay at accuracy level 4" in cli.glufuse("restore", fused, back).stdout
     assert cli.as_json("verify", source, back)["passed"]
     cli.assert_error(cli.glufuse("inspect", source, "--accuracy-level", "2"), "is 4, not 2")
+
+
+@pytest.mark.parametrize("sizes", [(64, (8,)), (8, (64,))])
+def test_a_dequantizer_is_fused_even_where_that_would_not_pay(sizes):
+    original = Layer(*sizes, dequantized="signed", bits=8, transposed=True).model()
+    assert not models.fuse(original, everywhere=False)[1].sites
+    model, report = models.fuse(original, everywhere=False, accuracy_level=4)
+    assert levels(model) == [4] and not report.warnings

@@ -9,7 +9,7 @@ from families.projection.projections import Layer, needs_eight_bits
 from support import models
 
 # The most rows that are digits, for 4- and for 8-bit weights.
-MAX_ROWS = {"baseline": (0, 0), "neon": (1, 0), "avx2": (3, 1), "avx512": (3, 1)}
+MAX_ROWS = {"baseline": (2, 2), "neon": (1, 1), "avx2": (3, 1), "avx512": (3, 1)}
 STORAGES = {
     "4-bit": {"block_size": 32},
     "blocks of 16": {"block_size": 16},
@@ -87,7 +87,7 @@ def test_an_mlp_gives_the_same_bits_under_any_plan(integer_kernel):
 @pytest.mark.parametrize("bits", [4, pytest.param(8, marks=needs_eight_bits)])
 def test_no_sum_overflows(integer_kernel, bits, zero_points):
     """The extreme codes meet the largest integer, and then the most negative lower digits."""
-    layer = Layer(256, (4,), bits=bits, block_size=32, zero_points=zero_points)
+    layer = Layer(512, (4,), bits=bits, block_size=32, zero_points=zero_points)
     top = 2**bits - 1
     layer.constants["a_weight"][...] = np.uint8([0xFF, 0xFF, 0, 0])[:, None, None]
     layer.constants["a_scales"][...] = 1
@@ -97,7 +97,7 @@ def test_no_sum_overflows(integer_kernel, bits, zero_points):
         np.array([0, top, 0, top]) if zero_points else top // 2 + 1
     )
     for sign, other in itertools.product((1, -1), (0x7F0000, 0x7E7F80, 0x7E7F7F)):
-        x = np.full((1, 256), sign * other, np.float32)
+        x = np.full((1, 512), sign * other, np.float32)
         x[0, ::32] = sign * 0x7F0000
         actual = integer_kernel(fused(layer), x)
         np.testing.assert_allclose(actual[0], x.astype(float).sum() * weights, rtol=2e-6)
@@ -125,6 +125,20 @@ def test_rows_of_any_size(integer_kernel, size):
     assert np.abs(integer_kernel(fused(layer), x) - expected).max() <= 1e-6 * np.abs(expected).max()
 
 
+def comparer(layer):
+    """Returns a function that divides our error by stock's, for rows that run one at a time."""
+    pair = models.session(fused(layer), plugin=True), models.session(layer.model(), plugin=False)
+
+    def error_ratio(x):
+        errors = []
+        for session in pair:
+            actual = np.concatenate([session.run(None, {"x": row[None]})[0] for row in x])
+            errors.append(np.linalg.norm(actual - layer.exact(x)[0]))
+        return errors[0] / errors[1]
+
+    return error_ratio
+
+
 def spoiled(x, kind, random):
     """Returns a row with one kind of outliers."""
     size, count = kind
@@ -143,20 +157,46 @@ OUTLIERS = [(0, 0), *itertools.product((12, 40, 150, 1e3, 1e6), (1, 20, -1, -9))
 @pytest.mark.parametrize("name", ["4-bit", "zero points", "int4"])
 def test_the_accuracy_is_within_twice_that_of_stock(name, depth):
     layer, random = Layer(depth, (64,), **STORAGES[name]), np.random.default_rng(0)
-    ours, stock = (
-        models.session(fused(layer), plugin=True),
-        models.session(layer.model(), plugin=False),
-    )
-    worst = 0
+    error_ratio, ratios = comparer(layer), []
     for kind in OUTLIERS:
         x = np.float32([spoiled(random.standard_normal(depth), kind, random) for _ in range(16)])
-        errors = []
-        for session in (ours, stock):
-            actual = np.concatenate([session.run(None, {"x": row[None]})[0] for row in x])
-            errors.append(np.linalg.norm(actual - layer.exact(x)[0]))
-        worst = max(worst, errors[0] / errors[1])
-        assert errors[0] <= 2 * errors[1], kind
-    print(f"The error is at most {worst:.2f} times that of stock.")
+        ratios.append(error_ratio(x))
+    print(f"The error is at most {max(ratios):.2f} times that of stock.")
+    assert max(ratios) <= 2, np.round(ratios, 2)
+
+
+def with_zero_weights(depth, are_kept):
+    """Returns a 4-bit layer whose weights are zero wherever `are_kept`, of shape [K, N], is not."""
+    layer = Layer(depth, (are_kept.shape[1],), block_size=32)
+    packed = layer.constants["a_weight"]
+    codes = np.stack([packed & 15, packed >> 4], -1).reshape(len(packed), -1)
+    codes = np.where(are_kept.T, codes, 8).astype(np.uint8)
+    packed[...] = (codes[:, ::2] | codes[:, 1::2] << 4).reshape(packed.shape)
+    layer.matrices["a"] *= are_kept
+    return layer
+
+
+@pytest.mark.parametrize("depth", [256, 512, 1024])
+@pytest.mark.parametrize("every", [8, 32, 128])
+@pytest.mark.parametrize("kept", [0, 0.05, 0.4])
+def test_the_accuracy_where_outliers_meet_few_weights(depth, every, kept):
+    random = np.random.default_rng(0)
+    are_kept = np.ones((depth, 96), bool)
+    are_kept[::every] = random.random(are_kept[::every].shape) < kept
+    error_ratio, ratios = comparer(with_zero_weights(depth, are_kept)), []
+    for size in (3, 5, 6, 8, 12, 20, 100, 1e6):
+        x = random.standard_normal((8, depth)).astype(np.float32)
+        x[:, ::every] = size * random.uniform(0.9, 1.1, x[:, ::every].shape)
+        ratios.append(error_ratio(x))
+    print(f"The error is at most {max(ratios):.2f} times that of stock.")
+    assert max(ratios) <= 2, np.round(ratios, 2)
+
+
+@pytest.mark.parametrize("terms", [1, 8, 64, 150, 240])
+def test_the_accuracy_with_sparse_weights(terms):
+    random = np.random.default_rng(0)
+    layer = with_zero_weights(1024, random.random((1024, 64)) < terms / 1024)
+    assert comparer(layer)(random.standard_normal((16, 1024)).astype(np.float32)) <= 2
 
 
 @pytest.mark.parametrize("size", [100, 1e6])
@@ -169,6 +209,4 @@ def test_outliers_without_weights_hide_no_other_value(integer_kernel, size, ever
     (x,) = layer.operands(1)
     x *= np.random.default_rng(0).random(x.shape) < kept
     x[0, ::every] = size
-    # A few values are too few to tell moderate outliers from a wide spread.
-    limit = 1e-5 if size == 100 and (kept < 1 or every == 2) else 1e-6
-    assert models.error(integer_kernel(fused(layer), x), *layer.exact(x)) < limit
+    assert models.error(integer_kernel(fused(layer), x), *layer.exact(x)) < 1e-6

@@ -20,6 +20,7 @@ from glufuse.graph.body import Body, number
 from glufuse.graph.facts import Facts
 from glufuse.graph.shapes.known import Array
 from glufuse.weights.affine import AffineMap
+from glufuse.weights.dequantized import Dequantized
 from glufuse.weights.layout import GROUP
 from glufuse.weights.matrix import Matrix
 from glufuse.weights.store import Packed, Store
@@ -125,6 +126,9 @@ class ProjectionSite(Site):
         return self.dtype != ops.FLOAT32
 
     def why_unprofitable(self, facts: Facts) -> str | None:
+        # A DequantizeLinear has no accuracy level, so only a fused node can give it one.
+        if self.rounds_more and isinstance(self.matrices[0], Dequantized):
+            return None
         widths = []  # the width of each elementwise node that ONNX Runtime would run
         for projection in self.projections:
             if projection.bias is not None:
