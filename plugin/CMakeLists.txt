@@ -70,7 +70,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
 endif()
 
 if(GLUFUSE_TESTING AND NOT CMAKE_CROSSCOMPILING)
-  add_kernels(portable16 portable all_kernels -DGLUFUSE_LANES=16 -DGLUFUSE_ROLLED -Wno-psabi)
+  add_kernels(portable16 portable all_kernels -DGLUFUSE_LANES=16 -DGLUFUSE_ROLLED -Wno-psabi
+              $<$<NOT:$<BOOL:${GLUFUSE_SANITIZE}>>:-O1>)
   target_compile_definitions(ops PUBLIC GLUFUSE_PORTABLE16)
 endif()
 if(GLUFUSE_TESTING)

@@ -48,7 +48,9 @@ def install(prefix, system, packages, target, platforms, *requirements):
     run(*create, f"python={PYTHON}", *packages, env=os.environ | {"CONDA_OVERRIDE_GLIBC": "2.28"})
     foreign = [f"--platform={name}" for name in platforms]
     foreign += [f"--python-version={PYTHON}", "--only-binary=:all:", "--target", prefix / target]
-    run(sys.executable, "-m", "pip", "install", "--no-compile", *foreign, *requirements, "pytest")
+    # That ml_dtypes takes a second to import, and far longer under emulation.
+    requirements += ("pytest", "ml_dtypes != 0.7.0")
+    run(sys.executable, "-m", "pip", "install", "--no-compile", *foreign, *requirements)
 
 
 def compile_imports(site):
