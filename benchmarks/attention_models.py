@@ -79,6 +79,17 @@ def group_query(dtype: str, sizes: Sizes) -> Case:
     return _model(body, feeds, tables, "logits present_key present_value")
 
 
+def sliding_with_sinks(sizes: Sizes) -> Case:
+    """Builds gpt-oss's attention, on a full sliding cache whose window is the cached length."""
+    model, feeds = group_query("float32", sizes._replace(keys=sizes.keys + 1))
+    (node,) = model.graph.node
+    settings = {"local_window_size": sizes.keys + 1 - sizes.queries, "sliding_window_cache": 1}
+    node.attribute.extend(helper.make_attribute(*pair) for pair in settings.items())
+    node.input.extend(["", "", "sinks"])
+    model.graph.initializer.append(numpy_helper.from_array(np.ones(sizes.heads, "f"), "sinks"))
+    return model, feeds
+
+
 def decomposed(dtype: str, is_decoder: bool, sizes: Sizes) -> Case:
     """Builds attention from MatMul and Softmax nodes.
 

@@ -75,7 +75,7 @@ def bound_runner(opened: Any, feeds: Feeds, total_length: int) -> Callable[[], o
     """Binds each past and present KV cache tensor to one buffer, as onnxruntime-genai does."""
     caches = (name for name in feeds if name.startswith("past_key_values"))
     shared = {name: name.replace("past_key_values", "present") for name in caches}
-    return bench.bound_runner(opened, dict(feeds), shared, total_length)
+    return bench.bound_runner(opened, dict(feeds), shared, dict.fromkeys(shared, total_length))
 
 
 def openvino_runner(path: Path, *, in_float32: bool = True) -> Callable[[Feeds], Callable[[], Any]]:

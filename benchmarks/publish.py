@@ -110,7 +110,7 @@ def main() -> None:
         help="discard this section's saved results and measure it again; may be repeated",
     )
     options = parser.parse_args()
-    paths = {name: harness.model_path(options.folder, name) for name in sections.PUBLISHED_MODELS}
+    paths = {name: harness.model_path(options.folder, name) for name in sections.NEEDED_MODELS}
     if absent := " ".join(name for name, path in paths.items() if not path.exists()):
         sys.exit(f"Models are missing. Run: python models/export.py {options.folder} {absent}")
     require_blocks(PAGE, sections.PAGE_BLOCKS)

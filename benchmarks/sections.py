@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import chart
+import genai_models
 import harness
 import loading
 import optimizer
@@ -25,13 +26,14 @@ from glufuse.compare.timing import Comparison
 Steps = dict[str, dict[str, Callable[[], harness.Result]]]
 Results = Mapping[str, Mapping[str, harness.Result]]
 
-NAMES = ["models", "int16", "quantized", "workers", "sweep", "loading", "optimizing"]
-PAGE_BLOCKS = ["machine", "models", "int16", "level0", "logits", "workers", "sweep", "loading"]
-PAGE_BLOCKS += ["cache", "optimizing"]
+NAMES = ["models", "genai", "int16", "quantized", "workers", "sweep", "loading", "optimizing"]
+PAGE_BLOCKS = ["machine", "models", "genai", "int16", "level0", "logits", "workers", "sweep"]
+PAGE_BLOCKS += ["loading", "cache", "optimizing"]
 README_BLOCKS = ["headline"]
 
-# The choices below keep a whole run to about 25 minutes on two cores.
+# The choices below keep a whole run to about 30 minutes on two cores.
 PUBLISHED_MODELS = [name for name in MODELS if name not in ("smollm2-360m-genai-int4", "resnet-50")]
+NEEDED_MODELS = [*PUBLISHED_MODELS, *genai_models.TITLES]
 _OPTIMIZED_MODELS = ["smollm2", "smollm2-genai-int4", "modernbert", "minilm", "yolov8n"]
 _DRAWN_SHAPES = 2
 
@@ -59,6 +61,7 @@ def steps(root: Path) -> Steps:
     cached = {name: partial(loading.measure_cache, name, root) for name in loading.CACHED_MODELS}
     return {
         "models": {name: partial(whole_models.measure, name, root) for name in PUBLISHED_MODELS},
+        "genai": {name: partial(genai_models.measure, name, root) for name in genai_models.TITLES},
         "int16": {name: partial(precision.measure, name, root) for name in precision.DIMS},
         "quantized": {
             **{name: partial(quantized.measure_level_0, name) for name in quantized.FORMATS},
@@ -79,6 +82,7 @@ def page_blocks(results: Results, machine: Machine) -> dict[str, str]:
     return {
         "machine": f"All tables were measured on one machine: {machine}.",
         "models": whole_models.table(results["models"]),
+        "genai": genai_models.table(results["genai"]),
         "int16": precision.table(results["int16"]),
         "level0": quantized.level_0_table(results["quantized"]),
         "logits": quantized.logits_table(results["quantized"]["logits"]),

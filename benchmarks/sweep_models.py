@@ -225,6 +225,74 @@ def convolutions(form: str, rows: int, *widths: int) -> Case:
     return builder.finish(body, "x3")
 
 
+def experts(storage: str, rows: int, width: int, hidden: int, other: int) -> Case:
+    """Routes each of up to 256 rows to 2 of 3 to 9 experts."""
+    builder, count, rows = Builder(storage), 3 + other % 7, min(rows, 256)
+    block = 32 if "by column" not in storage and "float" not in storage else 2
+    width, hidden = (-(-min(size, 2048) // block) * block for size in (width, hidden))
+    builder.input("x", builder.floats(rows, width))
+    builder.input("logits", builder.floats(rows, count))
+    stated, inputs = 'k=2, activation_type="swiglu", swiglu_fusion=1', []
+    bits = 0 if "float" in storage else int(storage[0])
+    for name, N, K in (("up", 2 * hidden, width), ("down", width, hidden)):
+        if bits:
+            builder.constants[name] = builder.random.integers(
+                0, 256, (count, N, K * bits // 8), np.uint8
+            )
+            scales = builder.floats(count, N, *([K // block] if block > 2 else []))
+            builder.constants[f"{name}_scales"] = np.abs(scales) / np.float32(
+                2**bits * math.sqrt(K) / 4
+            )
+        else:
+            builder.constants[name] = builder.matrix(K, count * N).T.reshape(count, N, K)
+        inputs.append(f'{name}, {name}_scales, ""' if bits else f'{name}, ""')
+    if bits:
+        stated += f", expert_weight_bits={bits}" + f", block_size={block}" * (block > 2)
+        stated += ", accuracy_level=4" * ("level 4" in storage)
+    op_type = "QMoE" if bits else "MoE"
+    return builder.finish(
+        f"y = com.microsoft.{op_type}<{stated}>(x, logits, {', '.join(inputs)})", "y"
+    )
+
+
+def linear_attention(rows: int, *widths: int) -> Case:
+    """Reads up to 512 tokens with 1 to 8 heads, whose keys and values have 2 to 256 numbers."""
+    builder, heads, tokens = Builder(), 1 + widths[2] % 8, min(rows, 512)
+    key_dim, value_dim = (2 + (width - 2) % 255 for width in widths[:2])
+    for name, head_dim in (("q", key_dim), ("k", key_dim), ("v", value_dim)):
+        builder.input(
+            name, builder.floats(1, tokens, heads * head_dim) / np.float32(2 * head_dim**0.5)
+        )
+    builder.input("past", builder.floats(1, heads, key_dim, value_dim))
+    builder.input("decay", -np.abs(builder.floats(1, tokens, heads)))
+    builder.input("beta", np.full((1, tokens, heads), 0.5, np.float32))
+    op = f"com.microsoft.LinearAttention<q_num_heads={heads}, kv_num_heads={heads}>"
+    return builder.finish(f"y, present = {op}(q, k, v, past, decay, beta)", "y", "present")
+
+
+def causal_convolution(is_transposed: bool, rows: int, channels: int, other: int, _: int) -> Case:
+    builder, taps, tokens = Builder(), 2 + other % 3, min(rows, 512)
+    builder.input(
+        "x", builder.floats(1, *((tokens, channels) if is_transposed else (channels, tokens)))
+    )
+    builder.input("past", builder.floats(1, channels, taps - 1))
+    builder.constants["w"] = builder.floats(channels, 1, taps)
+    op = 'com.microsoft.CausalConvWithState<ndim=1, activation="silu">'
+    body = f'y, present = {op}(x, w, "", past)'
+    if is_transposed:
+        swap = "Transpose<perm=[0, 2, 1]>"
+        body = f't = {swap}(x) c, present = {op}(t, w, "", past) y = {swap}(c)'
+    return builder.finish(body, "y", "present")
+
+
+def gated_norm(rows: int, width: int, *_: int) -> Case:
+    builder = Builder()
+    for name in ("x", "gate"):
+        builder.input(name, builder.floats(rows, width))
+    builder.constants["scale"] = builder.floats(width)
+    return builder.finish("y = com.microsoft.GatedRMSNorm(x, scale, gate)", "y")
+
+
 def attention(build: Callable[[Sizes], Case], rows: int, *widths: int) -> Case:
     return build(Sizes.of_sweep(rows, *widths))
 
@@ -255,6 +323,7 @@ def small_heads(rows: int, *widths: int) -> Case:
 ATTENTIONS: dict[str, Callable[[Sizes], Case]] = {
     "GroupQueryAttention": partial(attention_models.group_query, "float32"),
     "GroupQueryAttention, float16": partial(attention_models.group_query, "float16"),
+    "GroupQueryAttention, sliding with sinks": attention_models.sliding_with_sinks,
     "Attention, an encoder's": partial(attention_models.decomposed, "float32", False),
     "Attention, a decoder's": partial(attention_models.decomposed, "float32", True),
     "Attention, a decoder's, float16": partial(attention_models.decomposed, "float16", True),
@@ -275,6 +344,7 @@ QUANTIZED_STORAGES = ["4-bit", "8-bit", "4-bit in float", "8-bit in float"]
 QUANTIZED_STORAGES += ["8-bit, zero points", "4-bit, blocks of 16", "4-bit, float zero points"]
 QUANTIZED_STORAGES += ["DequantizeLinear", "DequantizeLinear, transposed"]
 QUANTIZED_STORAGES += ["DequantizeLinear, one scale", "DequantizeLinear, then a Transpose"]
+EXPERT_STORAGES = ["float32", "4-bit", "4-bit at level 4", "4-bit by column", "8-bit"]
 # Each group is one row of the table in docs/benchmarks.md.
 GROUPS: dict[str, dict[str, Callable[..., Case]]] = {
     "Swish and GLUs": {
@@ -313,6 +383,13 @@ GROUPS: dict[str, dict[str, Callable[..., Case]]] = {
         "Attention, small heads": small_heads,
     },
     "Convolutions": {f"Conv, {form}": partial(convolutions, form) for form in CONVOLUTIONS},
+    "Experts": {f"MoE, {storage}": partial(experts, storage) for storage in EXPERT_STORAGES},
+    "Layers of hybrids": {
+        "LinearAttention": linear_attention,
+        "Causal convolution": partial(causal_convolution, False),
+        "Causal convolution between Transposes": partial(causal_convolution, True),
+        "GatedRMSNorm": gated_norm,
+    },
     "CumSum and ReduceXorSum": {
         "CumSum, last axis": partial(scan, 1, True),
         "CumSum, dynamic last axis": partial(scan, 1, False),

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import detectors
+import genai_families
 import torch
 import transformers
 import vision
@@ -197,7 +198,12 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "yolox-s": partial(export_vision, build=detectors.XSmall, side=320),
     "resnet-50": partial(export_vision, build=vision.resnet_50, side=224),
     "efficientnet-b0": partial(export_vision, build=vision.efficientnet_b0, side=224),
+    **{name: partial(genai_families.build, name=name) for name in genai_families.FAMILIES},
 }
+
+
+# No test needs these.
+BENCHMARKED = ["smollm2-360m-genai-int4", "yolox-s", "resnet-50", *genai_families.FAMILIES]
 
 
 def ensure(name: str, root: Path) -> Path:
@@ -215,12 +221,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(MODELS)}")
-    parser.add_argument("--skip", action="append", default=[], metavar="NAME", help="leave out")
+    parser.add_argument("--for-tests", action="store_true", help="only those that the tests need")
     arguments = parser.parse_args()
-    if unknown := {*arguments.names, *arguments.skip} - set(MODELS):
+    if unknown := set(arguments.names) - set(MODELS):
         parser.error(f"unknown model: {', '.join(sorted(unknown))}")
     for name in arguments.names or MODELS:
-        if name not in arguments.skip:
+        if not (arguments.for_tests and name in BENCHMARKED):
             print(ensure(name, arguments.folder) / "model.onnx")
 
 

@@ -5,13 +5,20 @@ import re
 import onnx
 import pytest
 from families.projection.projections import GATHERS_BYTES, HAS_EIGHT_BITS
-from support import ROOT, frozen, models
+from support import ROOT, contrib, frozen, models
 from support.driver import IS_X86, SANITIZE, describe
 from support.op_names import op_names
 
 import glufuse
 
 pytestmark = pytest.mark.native
+NEED_TODAYS_OPS = (
+    "MoE",
+    "LinearAttention",
+    "GatedRMSNorm",
+    "CausalConv",
+    "GroupQueryAttention_1.sliding",
+)
 
 
 @pytest.mark.parametrize("path", frozen.PATHS, ids=lambda path: path.stem)
@@ -22,7 +29,10 @@ def test_frozen_model(path, tmp_path):
     forms = [(model, True)]
     # Elsewhere its original did not run either. Under the sanitizers, only our kernels matter.
     has_eight_bits = HAS_EIGHT_BITS or "eight" not in path.stem
-    if has_eight_bits and (GATHERS_BYTES or "EmbeddingQ" not in path.stem) and not SANITIZE:
+    has_ops = (GATHERS_BYTES or "EmbeddingQ" not in path.stem) and (
+        contrib.HAS_TODAYS_OPS or not path.stem.startswith(NEED_TODAYS_OPS)
+    )
+    if has_eight_bits and has_ops and not SANITIZE:
         glufuse.restore(path, tmp_path / "back.onnx")
         forms += [(model, False), (onnx.load(tmp_path / "back.onnx"), False)]
     for graph, plugin in forms:

@@ -74,7 +74,15 @@ def test_every_family_is_in_the_list():
 
 def test_generic_code_names_no_kind_and_no_op_of_ours():
     # These are also ops of ONNX or of ONNX Runtime, whose shapes and types generic code knows.
-    standard = {"Attention", "Conv", "GroupQueryAttention", "SwiGLU", "Swish"}
+    standard = {
+        "Attention",
+        "Conv",
+        "GroupQueryAttention",
+        "LinearAttention",
+        "MoE",
+        "SwiGLU",
+        "Swish",
+    }
     names = {*FAMILIES.kinds, *FAMILIES.ops} - standard
     for module in GENERIC:
         strings = {node.value for node in nodes_of(module) if isinstance(node, ast.Constant)}

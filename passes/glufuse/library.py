@@ -196,6 +196,14 @@ def ops_with(attribute: str) -> frozenset[str]:
     return frozenset(schema.name for schema in schemas if attribute in schema.attributes)
 
 
+@functools.cache
+def has_cpu_kernel(op_type: str) -> bool:
+    """Whether the installed ONNX Runtime can run one of its own ops."""
+    kernels = ort.capi.onnxruntime_pybind11_state.get_all_opkernel_def()
+    wanted = ops.MICROSOFT, op_type, "CPUExecutionProvider"
+    return any((kernel.domain, kernel.op_name, kernel.provider) == wanted for kernel in kernels)
+
+
 def load_warnings(model: ir.Model) -> list[str]:
     opset, runtime = model.opset_imports[""], f"ONNX Runtime {ort.__version__}"
     if not loads(opset):

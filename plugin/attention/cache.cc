@@ -15,10 +15,19 @@ void Cache::Fill(const AttentionKernels& kernels, size_t batch, size_t head, Spa
                 (first - positions.begin) * row_bytes);
   }
   if (last > first) {
-    kernels.copy({appended.type, present.type, appended.At(batch, head, first - start),
-                  present.At(batch, head, first), present.head_dim, false, 1,
-                  rotary.At(first, appended.type), last - first, appended.position_stride,
-                  row_bytes});
+    transform.Copy(kernels,
+                   {appended.type,
+                    present.type,
+                    appended.At(batch, head, first - start),
+                    present.At(batch, head, first),
+                    present.head_dim,
+                    false,
+                    1,
+                    {},
+                    last - first,
+                    appended.position_stride,
+                    row_bytes},
+                   batch, first - start);
   }
   if (positions.end > last && !is_in_place()) {
     std::memset(present.At(batch, head, last), 0, (positions.end - last) * row_bytes);

@@ -19,7 +19,7 @@ struct Cache {
   size_t past_length = 0;  // How many of the past's positions are kept.
   // If set, it gives the last appended position of each batch entry, and past_length is ignored.
   const int32_t* last_keys = nullptr;
-  RotaryTable rotary = {};
+  HeadTransform transform = {};
 };
 
 }  // namespace glufuse

@@ -192,6 +192,7 @@ class TaskSplit {
     if (problem_.guard != Guard::kHiddenRows) return false;
     // GroupQueryAttention has no masks, so its scores decide. A NaN is passed on.
     if (!problem_.keep.data && !problem_.mask.data) {
+      if (problem_.bias.data) return partial.sum == 0;
       return partial.maximum == -FLT_MAX && !std::isnan(partial.sum);
     }
     return IsMaskedOut(batch, head, query);
@@ -209,7 +210,8 @@ class TaskSplit {
     ForEachRow(rows, [&](size_t row, size_t head, size_t query) {
       const Partial partial = partial_of(row);
       out.rows[row] = result.At(rows.batch, head, query);
-      out.factors[row] = 1 / partial.sum;
+      const float sink = problem_.sinks ? std::exp(problem_.sinks[head] - partial.maximum) : 0;
+      out.factors[row] = 1 / (partial.sum + sink);
       if (partial.is_ordinary() || !GivesZeros(rows.batch, head, query, partial)) return;
       out.factors[row] = 0;
       // A factor of zero still passes on a value that is not finite, as the formula does. Only a
@@ -238,6 +240,11 @@ AttentionDriver::AttentionDriver(const Attributes& attributes, const Instruction
   attributes.Int("tile", kAttentionStep, kMaxTile);
 }
 
+void AttentionDriver::RequireSharedBytes(size_t bytes) const {
+  if (bytes > shared_bytes_)
+    Fail("these heads need a shared_workspace_bytes of " + std::to_string(bytes));
+}
+
 void AttentionDriver::Run(Context& context, const AttentionProblem& problem,
                           const Cache (*caches)[2]) const {
   const HeadsView& result = problem.result;
@@ -248,9 +255,7 @@ void AttentionDriver::Run(Context& context, const AttentionProblem& problem,
   const size_t rows = std::min(plan_.tile / kAttentionStep * kAttentionStep, kMaxQueryRows);
   TaskSplit split(set_, problem, rows);
   plan_.RequireWorkspace(split.WorkerBytes());
-  if (split.SharedBytes() > shared_bytes_) {
-    Fail("these heads need a shared_workspace_bytes of " + std::to_string(split.SharedBytes()));
-  }
+  RequireSharedBytes(split.SharedBytes());
   if (caches && !split.CanFill(*caches)) {
     FillAll(context, AttentionKernelsFor(set_), *caches);
     caches = nullptr;

@@ -16,6 +16,7 @@ class AttentionDriver {
 
   // If `caches` is not null, this also fills the key cache and the value cache.
   void Run(Context& context, const AttentionProblem& problem, const Cache (*caches)[2]) const;
+  void RequireSharedBytes(size_t bytes) const;
 
  private:
   const InstructionSet& set_;

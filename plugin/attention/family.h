@@ -6,6 +6,5 @@
 namespace glufuse {
 
 OpDefinition AttentionOp();
-void AddGroupQueryOps(Registry& registry);
 
 }  // namespace glufuse

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "attention/transform.h"
 #include "host/host.h"
 #include "kernels/attention/table.h"
 #include "kernels/dispatch.h"
@@ -21,6 +22,18 @@ struct HeadsView {
   char* At(size_t batch, size_t head, size_t position) const {
     return data + batch * batch_stride + head * head_stride + position * position_stride;
   }
+  HeadsView Batches(Span some) const {
+    HeadsView part = *this;
+    part.data = At(some.begin, 0, 0);
+    part.batches = some.end - some.begin;
+    return part;
+  }
+  HeadsView Positions(Span some) const {
+    HeadsView part = *this;
+    part.data = At(0, 0, some.begin);
+    part.positions = some.end - some.begin;
+    return part;
+  }
 
   Type type = Type::kUndefined;
   char* data = nullptr;
@@ -31,18 +44,6 @@ struct HeadsView {
 // Views a tensor of rank up to 4 as if it were transposed by `axes`, which must keep the last axis
 // in place.
 HeadsView ViewOf(Type type, const void* data, const Shape& shape, const Shape& axes = {});
-
-// The cosines and sines of each position.
-struct RotaryTable {
-  Rotation At(size_t position, Type type) const {
-    const size_t start = position * rotation.pairs * SizeOf(type);
-    if (!rotation.pairs) return {};
-    return {Offset(rotation.cosines, start), Offset(rotation.sines, start), rotation.pairs,
-            rotation.interleaved};
-  }
-
-  Rotation rotation = {};
-};
 
 // Which keys a query sees, apart from any mask.
 struct Visibility {
@@ -77,7 +78,9 @@ struct AttentionProblem {
   HeadsView bias, keep, mask;
   float scale = 1, softcap = 0, fill = 0;
   Guard guard = Guard::kNone;
-  RotaryTable rotary;  // for the queries
+  // If set, each head has one more score, whose key has no value.
+  const float* sinks = nullptr;
+  HeadTransform query_transform;
   Visibility visibility;
 };
 

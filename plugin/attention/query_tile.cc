@@ -78,7 +78,7 @@ Layout QueryTile::LayoutFor(const AttentionKernels& kernels, const AttentionProb
   const size_t rows = group * problem.result.positions, keys = problem.visibility.keys;
   if (rows <= kernels.max_few_rows) return Layout::kFewQueries;
   const HeadsView& query = problem.query;
-  const bool are_rows = group == 1 && IsInPlace(query) && !problem.rotary.rotation.pairs &&
+  const bool are_rows = group == 1 && IsInPlace(query) && problem.query_transform.is_identity() &&
                         query.head_dim % kKStep == 0 && query.head_dim >= 2 * kPanelColumns &&
                         !problem.visibility.is_causal;
   // Transposing a query costs about as much as its products with this many keys.
@@ -125,7 +125,7 @@ QueryTile::QueryTile(const InstructionSet& set, const AttentionProblem& problem,
   if (layout != Layout::kFewKeys) ReadQueries(rows);
   if (layout == Layout::kFewKeys && !keeps_keys) PackKeys();
   if (has_all_keys && !queries_are_rows && !transposes_sums_ && rows.group == 1 &&
-      IsInPlace(problem.result)) {
+      IsInPlace(problem.result) && !problem.sinks) {
     results_ =
         reinterpret_cast<float*>(problem.result.At(rows.batch, rows.first_head, rows.rows.begin));
   }
@@ -213,17 +213,15 @@ void QueryTile::ReadQueries(const QueryRows& rows) {
   ForEachRow(rows, [&](size_t row, size_t head, size_t index) {
     ready.rows[row] = reinterpret_cast<const float*>(query.At(rows.batch, head, index));
   });
-  if (scores_.queries_are_rows || !IsInPlace(query) || problem_.rotary.rotation.pairs) {
+  if (scores_.queries_are_rows || !IsInPlace(query) || !problem_.query_transform.is_identity()) {
     // The rows lie far apart, so they are all prefetched first and their cache misses overlap.
     PrefetchRows<false>(query, rows);
     float* to = scores_.queries_are_rows ? arranged : staged_;
     RowCopy copy{query.type, Type::kFloat32, nullptr, nullptr, query.head_dim, true, ready.factor};
     ForEachRow(rows, [&](size_t row, size_t, size_t index) {
-      const size_t position = size_t(problem_.visibility.Position(rows.batch, index));
-      copy.rotation = problem_.rotary.At(position, query.type);
       copy.from = ready.rows[row];
       copy.to = to + row * PaddedHeadDim(query.head_dim);
-      kernels_.copy(copy);
+      problem_.query_transform.Copy(kernels_, copy, rows.batch, index);
       ready.rows[row] = static_cast<const float*>(copy.to);
     });
     ready.factor = 1;

@@ -6,7 +6,9 @@ namespace glufuse {
 
 void RegisterConv(Registry& registry) {
   registry.AddPool("Convolution", 32, ConvolutionOp());
+  registry.AddPool("CausalConv", 4, CausalConvOp());
   AddPoolingOps(registry);
+  registry.AddConstant("conv_max_causal_state", kMaxCausalState);
   registry.AddConstant("conv_max_images", kMaxImages);
   registry.AddConstant("conv_max_upsampling", kMaxUpsampling);
   registry.AddConstant("conv_max_window_side", kMaxSide);

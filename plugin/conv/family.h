@@ -6,6 +6,7 @@
 namespace glufuse {
 
 OpDefinition ConvolutionOp();
+OpDefinition CausalConvOp();
 void AddPoolingOps(Registry& registry);
 
 }  // namespace glufuse

@@ -26,6 +26,16 @@ constexpr size_t kMaxTaskTiles = 4;
 // Up to this K a register tile takes too little time to pay for an epilogue call of its own.
 constexpr size_t kSmallK = 64, kFewTaskRows = kMaxTaskTiles * kMaxTileRows;
 
+size_t WantedScratchBytes(size_t rows, size_t K) {
+  const size_t chunks = std::min(CeilDiv(K, kChunkK), kMaxKBlockChunks);
+  return chunks * kDecodedChunkBytes +
+         kMaxTaskPanels * std::min(rows, kMaxGroupRows) * kPanelRowBytes;
+}
+
+size_t AllowedScratchBytes(size_t rows, size_t K, size_t worker_bytes) {
+  return std::min(WantedScratchBytes(rows, K), worker_bytes / kCacheLine * kCacheLine);
+}
+
 }  // namespace
 
 // How a step is divided into tasks. Each task is a group of rows times a range of panels.
@@ -76,7 +86,7 @@ RowBlock::TaskSplit RowBlock::Divide(size_t matrices, size_t panels, size_t K) c
   const size_t panel_weights = matrices * kPanelColumns * K;
   const size_t work = panels * panel_weights * std::max(rows_, kRowsOfOneRead);
   const bool is_parallel = workers_ && work >= kMinParallelWork;
-  size_t min_tasks = kMinTasks;
+  size_t min_tasks = CeilDiv(kMinTasks, peers_);
   while (min_tasks > 1 && work < min_tasks * kMinTaskWork) min_tasks /= 2;
 
   // A narrow output has few panels, so its rows are divided further.
@@ -103,10 +113,11 @@ RowBlock::TaskSplit RowBlock::Divide(size_t matrices, size_t panels, size_t K) c
   split.streams = group_rows <= tile_rows;
   if (split.streams) {
     split.range_panels =
-        is_parallel ? std::max(CeilDiv(groups * panels, kMaxTasks), worthwhile) : panels;
+        is_parallel ? std::max(CeilDiv(peers_ * groups * panels, kMaxTasks), worthwhile) : panels;
   } else {
     const size_t wanted =
-        is_parallel ? std::max(groups * panels / encoding_.wanted_tasks, worthwhile) : panels;
+        is_parallel ? std::max(peers_ * groups * panels / encoding_.wanted_tasks, worthwhile)
+                    : panels;
     FitToScratch(matrices, wanted, K, split);
   }
   split.ranges = CeilDiv(panels, split.range_panels);
@@ -134,40 +145,42 @@ void RowBlock::Multiply(const Rows& rows, size_t K, const Job* jobs, size_t coun
   size_t panels = 0;
   for (size_t i = 0; i < count; ++i) panels += jobs[i].panels;
   const TaskSplit split = Divide(jobs[0].count, panels, K);
-  const size_t padded_K = RoundUp(K, encoding_.k_step);
-
-  // Neighbouring tasks share their rows, so that a thread tends to read the rows that it wrote.
-  // With very few rows they share their panels instead, which then take longer to load.
-  const bool shares_panels = rows_ <= kMaxTileRows;
-  const auto run = [&](size_t index) {
-    const size_t inner = shares_panels ? split.groups : split.ranges;
-    const size_t slow = index / inner, fast = index % inner;
-    const size_t row = (shares_panels ? fast : slow) * split.group_rows;
-    const size_t begin = (shares_panels ? slow : fast) * split.range_panels;
-    for (size_t i = 0, start = 0; i < count; start += jobs[i++].panels) {
-      const Job& job = jobs[i];
-      const size_t from = std::max(begin, start);
-      const size_t to = std::min(begin + split.range_panels, start + job.panels);
-      if (from >= to) continue;
-      const Task task{split,
-                      rows,
-                      padded_K,
-                      row,
-                      std::min(split.group_rows, rows_ - row),
-                      job.first_panel + from - start,
-                      job.first_panel + to - start};
-      if (split.streams) {
-        Stream(task, job);
-      } else if (workers_) {
-        workers_->With([&](float* scratch) { MultiplyByKBlocks(task, job, scratch); });
-      } else {
-        MultiplyByKBlocks(task, job, own_scratch_);
-      }
-    }
-  };
+  const auto run = [&](size_t index) { RunTask(split, rows, K, jobs, count, index); };
   const size_t tasks = split.groups * split.ranges;
   if (split.is_parallel && tasks > 1) return context_.ParallelFor(tasks, run);
   for (size_t index = 0; index < tasks; ++index) run(index);
+}
+
+void RowBlock::RunTask(const TaskSplit& split, const Rows& rows, size_t K, const Job* jobs,
+                       size_t count, size_t index) const {
+  const size_t padded_K = RoundUp(K, encoding_.k_step);
+  // Neighbouring tasks share their rows, so that a thread tends to read the rows that it wrote.
+  // With very few rows they share their panels instead, which then take longer to load.
+  const bool shares_panels = rows_ <= kMaxTileRows;
+  const size_t inner = shares_panels ? split.groups : split.ranges;
+  const size_t slow = index / inner, fast = index % inner;
+  const size_t row = (shares_panels ? fast : slow) * split.group_rows;
+  const size_t begin = (shares_panels ? slow : fast) * split.range_panels;
+  for (size_t i = 0, start = 0; i < count; start += jobs[i++].panels) {
+    const Job& job = jobs[i];
+    const size_t from = std::max(begin, start);
+    const size_t to = std::min(begin + split.range_panels, start + job.panels);
+    if (from >= to) continue;
+    const Task task{split,
+                    rows,
+                    padded_K,
+                    row,
+                    std::min(split.group_rows, rows_ - row),
+                    job.first_panel + from - start,
+                    job.first_panel + to - start};
+    if (split.streams) {
+      Stream(task, job);
+    } else if (workers_) {
+      workers_->With([&](float* scratch) { MultiplyByKBlocks(task, job, scratch); });
+    } else {
+      MultiplyByKBlocks(task, job, own_scratch_);
+    }
+  }
 }
 
 // For rows that fit one register tile: reads each panel once, from end to end.
@@ -264,16 +277,6 @@ void RowBlock::MultiplyPanel(const Task& task, const Job& job, size_t matrix, si
   if (finishes_at_once) finish(0, task.rows);
 }
 
-size_t GemmDriver::ScratchBytes(size_t rows) const {
-  const size_t chunks = std::min(CeilDiv(shape_.K, kChunkK), kMaxKBlockChunks);
-  return chunks * kDecodedChunkBytes +
-         kMaxTaskPanels * std::min(rows, kMaxGroupRows) * kPanelRowBytes;
-}
-
-size_t GemmDriver::AllowedScratchBytes(size_t rows) const {
-  return std::min(ScratchBytes(rows), limits_.worker_bytes / kCacheLine * kCacheLine);
-}
-
 // Returns how many rows a task should take through all the steps, with no barrier between them.
 // Returns 0 if the threads should share each step instead.
 size_t GemmDriver::RowsOfATask() const {
@@ -284,7 +287,8 @@ size_t GemmDriver::RowsOfATask() const {
   if (shape_.weight_bytes > kCachedWeightBytes || tiles < min_tiles) return 0;
   for (size_t rows = std::clamp(tiles / 2, min_tiles, kMaxTaskTiles) * tile_rows; rows > 0;
        rows -= tile_rows) {
-    const size_t bytes = RoundUp(rows * shape_.row_bytes, kCacheLine) + ScratchBytes(rows);
+    const size_t bytes =
+        RoundUp(rows * shape_.row_bytes, kCacheLine) + WantedScratchBytes(rows, shape_.K);
     if (rows <= limits_.rows && bytes <= limits_.worker_bytes) return rows;
   }
   return 0;
@@ -296,7 +300,7 @@ RowBlock GemmDriver::BlockOf(size_t first_row, size_t max_rows, Scratch& memory)
   block.rows_ = std::min(max_rows, shape_.rows - first_row);
   block.single_row_ = shape_.rows == 1;
   block.memory_ = &memory;
-  block.scratch_bytes_ = AllowedScratchBytes(max_rows);
+  block.scratch_bytes_ = AllowedScratchBytes(max_rows, shape_.K, limits_.worker_bytes);
   return block;
 }
 
@@ -304,7 +308,7 @@ void GemmDriver::ForEachBlock(const std::function<void(RowBlock&)>& body) const 
   if (shape_.rows == 0) return;
   if (const size_t rows = RowsOfATask()) {
     const size_t memory_bytes = RoundUp(rows * shape_.row_bytes, kCacheLine);
-    WorkerScratch workers(context_, memory_bytes + ScratchBytes(rows));
+    WorkerScratch workers(context_, memory_bytes + WantedScratchBytes(rows, shape_.K));
     const bool is_parallel = shape_.weights * shape_.rows >= kMinParallelWork;
     const size_t grain = RoundUp(CeilDiv(shape_.rows, is_parallel ? kMaxTasks : 1), rows);
     ForEachRange(context_, shape_.rows, grain, [&](size_t begin, size_t end) {
@@ -323,12 +327,55 @@ void GemmDriver::ForEachBlock(const std::function<void(RowBlock&)>& body) const 
   // work.
   const size_t rows = CeilDiv(shape_.rows, CeilDiv(shape_.rows, limits_.rows));
   Scratch shared(context_, rows * shape_.row_bytes);
-  WorkerScratch workers(context_, AllowedScratchBytes(rows));
+  WorkerScratch workers(context_, AllowedScratchBytes(rows, shape_.K, limits_.worker_bytes));
   for (size_t row = 0; row < shape_.rows; row += rows) {
     RowBlock block = BlockOf(row, rows, shared);
     block.workers_ = &workers;
     body(block);
   }
+}
+
+GroupedGemm::GroupedGemm(Context& context, size_t worker_bytes, size_t max_rows, size_t max_K)
+    : context_(context),
+      scratch_bytes_(AllowedScratchBytes(max_rows, max_K, worker_bytes)),
+      workers_(context, scratch_bytes_) {}
+
+void GroupedGemm::Multiply(const std::vector<GroupJob>& groups) {
+  const auto reads_of = [](const GroupJob& group) {
+    return std::max(group.row_count, kRowsOfOneRead);
+  };
+  size_t reads = 0;
+  for (const GroupJob& group : groups) reads += reads_of(group);
+  std::vector<RowBlock> blocks;
+  std::vector<RowBlock::TaskSplit> splits;
+  std::vector<size_t> first_tasks;
+  size_t tasks = 0, work = 0;
+  for (const GroupJob& group : groups) {
+    const Matrix& matrix = group.job.matrices[0];
+    RowBlock block(context_, *matrix.encoding);
+    block.rows_ = group.row_count;
+    block.single_row_ = group.single_row;
+    // Groups differ in size, so each is divided as if it had only half of its peers.
+    block.peers_ = CeilDiv(reads, 2 * reads_of(group));
+    block.scratch_bytes_ = scratch_bytes_;
+    block.workers_ = &workers_;
+    blocks.push_back(block);
+    splits.push_back(block.Divide(group.job.count, group.job.panels, matrix.K));
+    first_tasks.push_back(tasks);
+    tasks += splits.back().groups * splits.back().ranges;
+    work += group.job.count * matrix.K * matrix.N * reads_of(group);
+  }
+  ForEachRange(
+      context_, tasks, work >= kMinParallelWork ? 1 : tasks, [&](size_t begin, size_t end) {
+        for (size_t task = begin; task < end; ++task) {
+          const size_t i = size_t(std::upper_bound(first_tasks.begin(), first_tasks.end(), task) -
+                                  first_tasks.begin()) -
+                           1;
+          const Job& job = groups[i].job;
+          blocks[i].RunTask(splits[i], *groups[i].rows, job.matrices[0].K, &job, 1,
+                            task - first_tasks[i]);
+        }
+      });
 }
 
 }  // namespace glufuse

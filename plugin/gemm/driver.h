@@ -61,6 +61,7 @@ class RowBlock {
 
  private:
   friend class GemmDriver;
+  friend class GroupedGemm;
   struct TaskSplit;
   struct Task;
 
@@ -68,6 +69,8 @@ class RowBlock {
       : context_(context), encoding_(encoding) {}
   TaskSplit Divide(size_t matrices, size_t panels, size_t K) const;
   void FitToScratch(size_t matrices, size_t wanted_panels, size_t K, TaskSplit& split) const;
+  void RunTask(const TaskSplit& split, const Rows& rows, size_t K, const Job* jobs, size_t count,
+               size_t index) const;
   void Stream(const Task& task, const Job& job) const;
   void MultiplyByKBlocks(const Task& task, const Job& job, float* scratch) const;
   void MultiplyPanel(const Task& task, const Job& job, size_t matrix, size_t panel, size_t k,
@@ -77,6 +80,7 @@ class RowBlock {
   const RowEncoding& encoding_;
   size_t first_row_ = 0, rows_ = 0;
   bool single_row_ = false;
+  size_t peers_ = 1;  // About how many blocks of this size share each parallel step.
   Scratch* memory_ = nullptr;
   size_t taken_bytes_ = 0;
   size_t scratch_bytes_ = 0;
@@ -95,14 +99,33 @@ class GemmDriver {
 
  private:
   size_t RowsOfATask() const;
-  size_t ScratchBytes(size_t rows) const;
-  size_t AllowedScratchBytes(size_t rows) const;
   RowBlock BlockOf(size_t first_row, size_t max_rows, Scratch& memory) const;
 
   Context& context_;
   const RowEncoding& encoding_;
   GemmLimits limits_;
   GemmShape shape_;
+};
+
+// A product with rows and weights of its own, in the encoding of its matrices.
+struct GroupJob {
+  const Rows* rows;
+  size_t row_count;
+  bool single_row;  // as in Product
+  Job job;
+};
+
+// Runs many such products as one parallel step.
+class GroupedGemm {
+ public:
+  // No product has more rows or a larger K than these.
+  GroupedGemm(Context& context, size_t worker_bytes, size_t max_rows, size_t max_K);
+  void Multiply(const std::vector<GroupJob>& groups);
+
+ private:
+  Context& context_;
+  size_t scratch_bytes_;
+  WorkerScratch workers_;
 };
 
 // The minimum scratch that one worker needs for a block of this many rows.

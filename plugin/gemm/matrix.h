@@ -52,6 +52,13 @@ struct Matrix {
     prefetch(AddressOf(panel, k), bytes);
   }
 
+  // Switches it to rows of digits, whose values have these WeightShares.
+  void UseDigits(const RowEncoding& digit_rows, const float* weight_shares) {
+    encoding = &digit_rows;
+    multiply = digits.multiply;
+    shares = weight_shares;
+  }
+
   size_t WeightBytes() const { return Panels() * K * bytes_per_k; }
 
   const RowEncoding* encoding;

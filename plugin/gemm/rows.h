@@ -47,6 +47,8 @@ class Rows {
     return Offset(memory_, k / kChunkK * chunk_stride_ + row * row_stride_);
   }
 
+  Rows From(size_t row) const { return {encoding_, At(0, row), row_stride_, chunk_stride_}; }
+
   // Fills the rows [begin, end). Row i comes from row `skipped` + i of the source.
   void Load(const Source& source, size_t skipped, size_t begin, size_t end) const;
 

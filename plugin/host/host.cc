@@ -15,6 +15,12 @@ int64_t Attributes::Int(const std::string& name, int64_t min, int64_t max) const
   return *value;
 }
 
+float Attributes::Finite(const std::string& name) const {
+  const std::optional<float> value = FindFloat(name);
+  if (!value || !std::isfinite(*value)) Fail("attribute '" + name + "' must be a finite float");
+  return *value;
+}
+
 size_t Attributes::OneOf(const std::string& name, const std::vector<std::string>& choices) const {
   const auto found = std::find(choices.begin(), choices.end(), FindString(name));
   if (found != choices.end()) return size_t(found - choices.begin());
@@ -45,6 +51,17 @@ size_t ElementCount(const Shape& shape, size_t first_axis, size_t end_axis) {
     count *= size_t(shape[axis]);
   }
   return count;
+}
+
+void RequireShape(const Tensor& tensor, const Shape& shape, const char* name) {
+  if (tensor.shape == shape) return;
+  Fail(std::string("the shape of ") + name + " is " + Describe(tensor.shape) + ", but must be " +
+       Describe(shape));
+}
+
+const float* FloatsOfShape(const Tensor& tensor, const Shape& shape, const char* name) {
+  RequireShape(tensor, shape, name);
+  return static_cast<const float*>(tensor.data);
 }
 
 size_t NormalizeAxis(int64_t axis, const Shape& shape) {

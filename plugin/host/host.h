@@ -39,6 +39,7 @@ class Attributes {
 
   // The functions below fail with the attribute's name if it is missing or not as required.
   virtual int64_t Int(const std::string& name, int64_t min, int64_t max) const;
+  float Finite(const std::string& name) const;
   // Returns the index of a string attribute's value among `choices`.
   size_t OneOf(const std::string& name, const std::vector<std::string>& choices) const;
   // Reads a float32 or int64 tensor of `count` elements.
@@ -75,6 +76,9 @@ class Context {
 };
 
 size_t ElementCount(const Shape& shape, size_t first_axis = 0, size_t end_axis = SIZE_MAX);
+void RequireShape(const Tensor& tensor, const Shape& shape, const char* name);
+// Returns the data of a float32 tensor, which must have this shape.
+const float* FloatsOfShape(const Tensor& tensor, const Shape& shape, const char* name);
 size_t NormalizeAxis(int64_t axis, const Shape& shape);
 std::string Describe(const Shape& shape);
 std::string Describe(Type type);

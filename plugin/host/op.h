@@ -39,6 +39,12 @@ struct Schema {
 // alone. So unless that input is float16, it never widens a node's float16 inputs to float32.
 Schema VariadicSchema(const std::vector<Type>& input_types, Type output_type);
 
+// For an op whose inputs and outputs are all float32.
+inline Schema Float32Schema() { return VariadicSchema({Type::kFloat32}, Type::kFloat32); }
+inline Signature Float32Signature(size_t inputs, size_t outputs) {
+  return {std::vector(inputs, Type::kFloat32), std::vector(outputs, Type::kFloat32)};
+}
+
 // An input and an output that the kernel can take as one buffer, if they are equally large.
 struct InPlace {
   size_t input, output;

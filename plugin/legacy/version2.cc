@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "attention/family.h"
+#include "attention/group_query.h"
 #include "conv/family.h"
 #include "legacy/family.h"
 #include "legacy/translation.h"
@@ -106,6 +107,27 @@ void AddAttention(Registry& registry) {
       {kFloat, kHalf, kHalf});
 }
 
+void AddGroupQuery(Registry& registry, Type type, bool is_packed, bool is_rotary) {
+  std::string name = is_packed ? "PackedGroupQueryAttention" : "GroupQueryAttention";
+  name += is_rotary ? "Rotary" : "";
+  name += type == kHalf ? "Half" : "";
+  const size_t past_key = is_packed ? 1 : 3;
+  GroupQueryForm form = {.past_key = past_key, .seqlens_k = past_key + 2};
+  if (!is_packed) form.key = 1;
+  if (is_rotary) form.cosines = past_key + 4;
+  std::vector<Type> inputs(form.seqlens_k, type);
+  inputs.insert(inputs.end(), 2, Type::kInt32);
+  inputs.insert(inputs.end(), is_rotary ? 2 : 0, type);
+  const Signature types = {inputs, {type, type, type}};
+  const auto create = [=](const Attributes& attributes, const InstructionSet& set) {
+    return CreateGroupQuery(form, attributes, set);
+  };
+  registry.Add(name, {.schema = VariadicSchema({type, Type::kInt32}, type),
+                      .node_types = [=](const Attributes&) { return types; },
+                      .in_place = {{past_key, 1}, {past_key + 1, 2}},
+                      .create = create});
+}
+
 void AddConvolutions(Registry& registry) {
   const OpDefinition op = ConvolutionOp();
   Translation translation = {
@@ -125,6 +147,12 @@ void AddConvolutions(Registry& registry) {
 void AddVersion2Ops(Registry& registry) {
   AddProjections(registry);
   AddAttention(registry);
+  for (const Type type : {kFloat, kHalf}) {
+    for (const bool is_packed : {false, true}) {
+      for (const bool is_rotary : {false, true})
+        AddGroupQuery(registry, type, is_packed, is_rotary);
+    }
+  }
   AddConvolutions(registry);
 }
 

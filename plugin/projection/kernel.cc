@@ -136,11 +136,8 @@ void ProjectionKernel::TryDigits(Matrix* matrices, size_t readers) const {
   const float* input = input_shares_.Of(matrices, readers);
   const float* hidden = readers < count ? hidden_shares_.Of(matrices + readers, 1) : input;
   if (!input || !hidden) return;
-  for (size_t i = 0; i < count; ++i) {
-    matrices[i].encoding = &digit_rows_;
-    matrices[i].multiply = matrices[i].digits.multiply;
-    matrices[i].shares = i < readers ? input : hidden;
-  }
+  for (size_t i = 0; i < count; ++i)
+    matrices[i].UseDigits(digit_rows_, i < readers ? input : hidden);
 }
 
 void ProjectionKernel::ForEachBlock(

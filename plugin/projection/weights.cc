@@ -90,11 +90,13 @@ StoredMatrix::StoredMatrix(const Attributes& attributes, const MatrixSpec& spec,
   matrix_.bytes_per_k = kPanelColumns * (coding.bits ? coding.bits : 8 * SizeOf(matrix_.type)) / 8;
   matrix_.scale = spec.scale;
   matrix_.bias_stride = kPanelColumns;
+  const Shape panel_axes =
+      spec.panel_axes.empty() ? Shape{int64_t(matrix_.Panels())} : spec.panel_axes;
   size_t index = spec.first_input;
   for (const Part& part : format.parts) {
     Shape shape = part.panel_shape({spec.K, coding.bits, block_size});
     matrix_.part_strides[parts_.size()] = ElementCount(shape) * SizeOf(TypeOf(part, matrix_.type));
-    shape.insert(shape.begin(), int64_t(matrix_.Panels()));
+    shape.insert(shape.begin(), panel_axes.begin(), panel_axes.end());
     parts_.emplace_back(attributes, index++, spec.name + " " + part.name, shape);
   }
   if (!spec.bias_shape.empty()) {

@@ -39,6 +39,8 @@ struct MatrixSpec {
   size_t K, N;
   float scale = 1;
   Shape bias_shape = {};  // It is empty if the matrix has no bias.
+  // If it is not empty, the panels lie along these first axes of each tensor instead of along one.
+  Shape panel_axes = {};
   // If the tensors hold more than this matrix, this moves its pointers to its own part of them.
   void (*locate)(Matrix&) = nullptr;
 };

@@ -76,4 +76,4 @@ def test_a_cache_that_concat_extends_has_two_buffers():
         for slot in model_inputs.model_inputs_of(files.load(decoders.LLAMA).model)
         if slot.present
     ]
-    assert [slot.grows_in_place for slot in caches] == [False, False]
+    assert [slot.is_in_place for slot in caches] == [False, False]

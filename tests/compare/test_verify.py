@@ -120,7 +120,8 @@ def test_both_branches_of_a_merged_decoder_run(broken, logits, tmp_path):
     a, b = tmp_path / "a.onnx", tmp_path / "b.onnx"
     onnx.save(decoders.merged(logits=logits), a)
     onnx.save(decoders.merged(logits=logits, **{f"{broken}_scale": 1.5}), b)
-    assert as_json("verify", a, a)["warnings"] == []
+    skipped = ["no predictions are compared: the model has no output 'logits' for its tokens"]
+    assert as_json("verify", a, a)["warnings"] == ([] if logits == "logits" else skipped)
     result = as_json("verify", a, b, status=1)
     if logits == "logits":
         assert result["decode"]["passed"] == (broken == "else")

@@ -106,9 +106,7 @@ def test_verify_finds_one_broken_layer_in_4_bits(exported, optimized, layer, tmp
 
 def test_bench_binds_genais_cache_as_one_buffer(exported, optimized):
     for path in (exported("smollm2-genai-int4"), optimized("smollm2-genai-int4")[0]):
-        assert (
-            sum(slot.grows_in_place for slot in model_inputs_of(files.load(path).model)) == 2 * 30
-        )
+        assert sum(slot.is_in_place for slot in model_inputs_of(files.load(path).model)) == 2 * 30
 
 
 @pytest.mark.parametrize(

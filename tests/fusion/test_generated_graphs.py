@@ -174,7 +174,13 @@ def test_the_graphs_hold_every_kind_in_every_type():
     missing = {*FAMILIES.kinds, *models.FLOATS, "Packed", "Clamped", "Half"}
     missing |= {"Q", "QZ", "QF", "DQ", "I16", "4-bit", "8-bit"}
     missing |= {"GatedMLP", "Linear2", "Linear3", "Embedding", "TiedEmbedding"}
-    missing |= {"CachedAttention", "GroupQueryAttention", "Convolution3", "MaxPooling"}
+    missing |= {
+        "CachedAttention",
+        "GroupQueryAttention",
+        "Convolution3",
+        "MaxPooling",
+        "CausalConv",
+    }
     missing |= {row.name.encode() for row in table.ACTIVATIONS}
     for graph in map(generate, range(200)):
         fused, report = models.fuse(graph.model, precision=graph.plan.precision)

@@ -4,9 +4,13 @@ import numpy as np
 import pytest
 from families.activation import gates
 from families.attention.attention import GroupQuery, Spelled
+from families.convolution.causal import Causal
+from families.experts.experts import Mixture
+from families.linear_attention.recurrences import Recurrence
+from families.norm.norms import GatedNorm
 from families.projection.blocks import Block
 from families.projection.projections import Layer
-from support import models
+from support import contrib, models
 
 SCAN = models.parse("(T[N,40] x) => (T[N,40] y)", "y = CumSum<exclusive=1>(x, axis)", {"axis": 0})
 ORIGINALS = {
@@ -59,3 +63,9 @@ def test_attention_with_a_cache():
 
 def test_a_cache_of_grouped_queries():
     assert_any_binding_works(GroupQuery().model(), GroupQuery().feeds(1, [20], 19))
+
+
+@contrib.needs_todays_ops
+@pytest.mark.parametrize("layer", [Mixture(), Recurrence(), GatedNorm(), Causal()], ids=repr)
+def test_experts_and_recurrent_layers(layer):
+    assert_any_binding_works(layer.model(), layer.feeds(3))

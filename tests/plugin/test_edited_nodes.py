@@ -7,14 +7,18 @@ import onnx
 import pytest
 from families.activation import gates
 from families.attention.attention import GroupQuery, Spelled
+from families.convolution.causal import Causal
 from families.convolution.convolutions import ConvLayer
+from families.experts.experts import Mixture
+from families.linear_attention.recurrences import Recurrence
+from families.norm.norms import GatedNorm
 from families.projection.blocks import Block
 from families.projection.projections import Layer, embedding_model
 from families.reductions.reductions import scan_model, xor_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import numpy_helper
-from support import ROOT, frozen, models
+from support import ROOT, contrib, frozen, models
 
 from glufuse.families.activation import table
 
@@ -42,6 +46,19 @@ ORIGINALS = {
     "version_1": None,
     "version_2": None,
 }
+SLIDING = GroupQuery(
+    pairs=8, window=9, is_sliding=True, extras=("positions", "mask", "sinks"), norms="nodes"
+)
+# Each of these describes a model, and makes its inputs for a number of tokens.
+DESCRIBED = {
+    "experts": Mixture(bits=4, block_size=32, zero_points=True, biased=True),
+    "float_experts": Mixture(),
+    "recurrence": Recurrence(has_gate_node=True),
+    "gated_norm": GatedNorm(),
+    "causal": Causal(is_transposed=True),
+}
+if contrib.HAS_TODAYS_OPS:
+    ORIGINALS |= {name: each.model for name, each in {**DESCRIBED, "sliding": SLIDING}.items()}
 
 
 @functools.cache
@@ -50,10 +67,18 @@ def fused(name):
         return frozen.load(ROOT / "tests/frozen/GatedMLPQZHalf.level4.onnx")[0]
     if name == "version_1":
         return frozen.load(ROOT / "tests/frozen/SwiGLUMLPQ4Z.onnx")[0]
-    return models.fuse(ORIGINALS[name](), precision="int16" if name == "int16" else None)[0]
+    if name not in ORIGINALS:
+        pytest.skip("needs ONNX Runtime 1.32")
+    model = models.fuse(ORIGINALS[name](), precision="int16" if name == "int16" else None)[0]
+    model.graph.name = name
+    return model
 
 
 def draw(model, size):
+    if model.graph.name in DESCRIBED:
+        return DESCRIBED[model.graph.name].feeds(size)
+    if model.graph.name == "sliding":
+        return SLIDING.feeds(size, [size + 300], held=12)
     if "GroupQuery" in models.fused_nodes(model)[0].op_type:
         return GroupQuery(pairs=8).feeds(size, [size + 300])
     if "Attention" in models.fused_nodes(model)[0].op_type:
@@ -144,6 +169,20 @@ def test_absurd_plans(name, attribute, value):
         ("group_query", {"num_heads": 10}, "does not hold 10 heads"),
         ("group_query", {"scale": float("inf")}, "'scale' must be a finite"),
         ("group_query", {"local_window_size": 0}, "'local_window_size' is 0"),
+        ("group_query", {"has_head_sink": 1}, "input"),
+        ("sliding", {"local_window_size": 13}, "room for the window"),
+        ("sliding", {"local_window_size": -1}, "'local_window_size' is -1"),
+        ("sliding", {"shared_workspace_bytes": 8}, "shared_workspace_bytes"),
+        ("experts", {"k": 6}, "'k' is 6"),
+        ("experts", {"experts": 6}, "the packed matrix 0 weights have shape"),
+        ("experts", {"gated": 0}, "the packed matrix 0 weights have shape"),
+        ("experts", {"weighting": "given"}, "input"),
+        ("experts", {"shared_workspace_bytes": 16}, "'shared_workspace_bytes' is 16"),
+        ("recurrence", {"kv_num_heads": 3}, "do not fit together"),
+        ("recurrence", {"update_rule": "linear"}, "'applies_gates' is 1"),
+        ("recurrence", {"workspace_min": 0, "workspace_bytes": 64}, "workspace_bytes is 64"),
+        ("causal", {"taps": 3}, "the state"),
+        ("causal", {"dilation": 6}, "'dilation' is 6"),
         ("version_1", {"hidden_size": 1}, "'sizes' disagrees"),
         ("four_bit", {"block_size_1": 48}, "block_size_1 must be one of"),
         ("four_bit", {"bits_2": 8}, "the packed matrix 2 weights have shape"),
@@ -161,7 +200,18 @@ def test_contradictions(name, changes, cause):
 
 @pytest.mark.parametrize(
     "name",
-    ["mlp", "four_bit", "dequantized", "int16", "linear", "three", "table", "tied", "version_1"],
+    [
+        "mlp",
+        "four_bit",
+        "dequantized",
+        "int16",
+        "linear",
+        "three",
+        "table",
+        "tied",
+        "version_1",
+        "experts",
+    ],
 )
 def test_packed_tensors_of_the_wrong_size(name):
     for index in (n for n, tensor in enumerate(fused(name).graph.initializer) if tensor.dims):
@@ -222,12 +272,12 @@ def test_wrong_inputs_and_outputs(name, edit):
 
 
 NUMBERS = st.sampled_from([-(2**63), -1, 0, 1, 2, 3, 31, 32, 128, 4096, 2**24, 2**30, 2**63 - 1])
-STRINGS = ["none", "table", "float", "Q", "QZ", "QF", "DQ", "I16"]
+STRINGS = ["none", "table", "float", "Q", "QZ", "QF", "DQ", "I16", "given", "gated", "delta"]
 STRINGS += [row.name for row in table.ACTIVATIONS]
 _PLAN = {"tile", "workspace_bytes", "workspace_min", "workspace_max", "row_block", "segment"}
 
 
-@settings(max_examples=600)
+@settings(max_examples=750)
 @given(name=st.sampled_from(list(ORIGINALS)), data=st.data())
 def test_any_edit_gives_an_error_or_a_result(name, data):
     stated = models.attributes(models.fused_nodes(fused(name))[0])

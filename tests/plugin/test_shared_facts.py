@@ -2,13 +2,16 @@
 
 from support.driver import describe
 
-from glufuse.families import FAMILIES, cumsum
+from glufuse.families import FAMILIES, cumsum, norm
 from glufuse.families.activation import table
-from glufuse.families.attention import dot_product
+from glufuse.families.attention import dot_product, group_query
 from glufuse.families.attention import plan as attention
-from glufuse.families.convolution import conv, pieces, windows
+from glufuse.families.convolution import causal, conv, pieces, windows
 from glufuse.families.convolution import plan as convolution
+from glufuse.families.experts import plan as routing
+from glufuse.families.experts import site as experts
 from glufuse.families.legacy.family import LegacyFamily
+from glufuse.families.linear_attention import site as recurrence
 from glufuse.families.projection import embedding, linear, mlp
 from glufuse.families.projection import plan as projection
 from glufuse.graph import ops
@@ -20,7 +23,8 @@ def test_ops():
     library = describe()
     assert set(library["ops"]) == FAMILIES.ops.keys()
     assert set(library["legacy_ops"]) == LegacyFamily.ops.keys()
-    pools = [module.POOL for module in (linear, mlp, embedding, dot_product, conv)]
+    modules = linear, mlp, embedding, dot_product, group_query, conv, causal
+    pools = [module.POOL for module in (*modules, experts, recurrence, norm)]
     assert library["pools"] == {pool.base: pool.size for pool in pools}
 
 
@@ -59,6 +63,12 @@ def test_constants():
         "attention_step": attention.STEP,
         "attention_max_queries": attention.MAX_QUERIES,
         "attention_max_partials": attention._MAX_PARTIALS,
+        "attention_staged_tokens": attention._STAGED_TOKENS,
+        "attention_max_normalized_head_dim": group_query.MAX_NORMALIZED_HEAD_DIM,
+        "linear_attention_chunk": recurrence.CHUNK_TOKENS,
+        "max_experts": routing.MAX_EXPERTS,
+        "routed_tokens": routing._ROUTED_TOKENS,
+        "conv_max_causal_state": causal.MAX_STATE_LENGTH,
         "conv_max_images": conv.MAX_PIECES,
         "conv_line_floats": convolution._LINE,
         "cache_line_bytes": 4 * convolution._LINE,

@@ -284,6 +284,8 @@ class _Trial:
         return ratios, errors
 
     def _error_ratio_of_original(self) -> float:
+        if not self._site.original_runs:
+            return 0
         constants, worst = self._read_constants(rounded=True), 0.0
         for inputs in self._inputs:
             actual = self._runners.original(self._probe, [*inputs, *constants])

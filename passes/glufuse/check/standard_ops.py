@@ -103,6 +103,13 @@ def _expand(a: Attributes, x: Any, shape: Array) -> Any:
     return _moved(x, lambda v: np.broadcast_to(v, np.broadcast_shapes(v.shape, shape.tolist())))
 
 
+def _reshape(a: Attributes, x: Any, shape: Array) -> Any:
+    def reshape(array: Array) -> Array:
+        return array.reshape([size or array.shape[axis] for axis, size in enumerate(shape)])
+
+    return _moved(x, reshape)
+
+
 def _unsqueeze(a: Attributes, x: Any, axes: Array | None = None) -> Any:
     return _moved(
         x, lambda v: np.expand_dims(v, tuple(a["axes"] if axes is None else axes.tolist()))
@@ -137,7 +144,7 @@ RULES: dict[str, ReferenceRule] = {
     "Gather": _gather,
     "IsNaN": lambda a, x: np.isnan(x.value),
     "ReduceMean": _mean,
-    "Reshape": lambda a, x, shape: _moved(x, lambda v: v.reshape(shape)),
+    "Reshape": _reshape,
     "SequenceAt": lambda a, sequence, position: sequence[position.item()],
     "Slice": _slice,
     "Split": _split,

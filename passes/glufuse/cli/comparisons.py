@@ -57,9 +57,12 @@ def verify_lines(verdicts: Mapping[str, Verdict]) -> Iterator[str]:
     yield from each_model(verdicts, _verdict_lines)
     if len(verdicts) > 1:
         failed = [name for name, verdict in verdicts.items() if not verdict.passed]
-        yield (
-            f"These differ: {', '.join(failed)}" if failed else f"All {len(verdicts)} pairs agree."
-        )
+        if failed:
+            yield f"These differ: {', '.join(failed)}"
+        elif all(output.is_judged for own in verdicts.values() for output in own.outputs):
+            yield f"All {len(verdicts)} pairs agree."
+        else:
+            yield "No pair differs in the outputs that can be judged."
 
 
 def _verdict_lines(verdict: Verdict) -> Iterator[str]:
@@ -67,10 +70,12 @@ def _verdict_lines(verdict: Verdict) -> Iterator[str]:
         yield from _prediction_lines(verdict.predictions, verdict.predictions_count)
         yield ""
     failed = [output for output in verdict.outputs if not output.passed]
-    passed = [output for output in verdict.outputs if output.passed]
+    passed = [output for output in verdict.outputs if output.passed and output.is_judged]
+    unjudged = [output for output in verdict.outputs if not output.is_judged]
     rows = []
-    for own in failed + passed[:_MAX_PASSING_OUTPUTS]:
+    for own in failed + unjudged + passed[:_MAX_PASSING_OUTPUTS]:
         result = "ok" if own.passed else f"DIFFERS {own.note or ''}"
+        result = result if own.is_judged else "not judged"
         rows.append((own.name, f"{own.error:.1e}", f"{own.tolerance:.1e}", result))
     if rest := passed[_MAX_PASSING_OUTPUTS:]:
         rows.append((f"{len(rest)} more", f"{max(output.error for output in rest):.1e}", "", "ok"))
@@ -78,6 +83,8 @@ def _verdict_lines(verdict: Verdict) -> Iterator[str]:
     yield from (f"Warning: {warning}" for warning in verdict.warnings)
     if failed:
         yield f"{len(failed)} of {len(verdict.outputs)} outputs differ."
+    elif unjudged and verdict.passed:
+        yield "The other outputs agree." if passed else "There is nothing to judge the models by."
     else:
         yield "The models agree." if verdict.passed else "The models' predictions differ."
 

@@ -15,7 +15,7 @@ from glufuse.compare import timing
 from glufuse.compare.footprints import Footprint, footprint
 from glufuse.compare.inputs import Feeds
 from glufuse.compare.language import Language
-from glufuse.compare.model_inputs import Role
+from glufuse.compare.model_inputs import PAST_ROLES, Role
 from glufuse.compare.pairs import Opened, Pair
 from glufuse.errors import GlufuseError
 from glufuse.folders import advice, genai
@@ -58,6 +58,10 @@ def bench(pair: Pair, threads: int, seconds: float, progress: Progress) -> Measu
     config = genai.config_of(pair.b.path)
     if pair.b.is_fused and config and not config.has_library:
         warnings.append(f"genai will not get B's speed: {advice.for_file(pair.b.path, None)}")
+    if pair.a.why_no_language or (language and not lengths):
+        warnings.append(
+            f"decode is not timed: {pair.a.why_no_language or 'the model has no cache'}"
+        )
     for name, (length, past) in lengths.items():
         assert language is not None
         try:
@@ -78,9 +82,11 @@ def _phase_lengths(language: Language, given: Feeds) -> dict[str, tuple[int, int
 
     The user's sizes, if any, choose the cache's length in decode and the prompt's in prefill.
     """
-    tokens, cache = given.get(language.tokens.name), given.get(language.caches[0].name)
+    tokens = given.get(language.tokens.name)
     length = language.inputs.stated(Role.TOKENS) if tokens is None else tokens.shape[1]
-    past = language.inputs.stated(Role.CACHE) if cache is None else cache.shape[-2]
+    past = language.inputs.stated(Role.CACHE)
+    if language.caches[0].name in given:
+        past = language.inputs.cached_tokens(given)
     lengths = {"decode": (1, past or _CONTEXT)}
     if not language.takes_one_token and (
         language.predicts_each_token or not _needs_first_decoder(language)
@@ -117,13 +123,14 @@ def _throughput(
     language: Language, runs: Sequence[Opened], feeds: Feeds, seconds: float, progress: Progress
 ) -> Throughput:
     batch, length = feeds[language.tokens.name].shape
-    past = feeds[language.caches[0].name].shape[-2]
+    past = language.inputs.cached_tokens(feeds)
     bound = []
     for run in runs:
-        caches = run.model.inputs.with_role(Role.CACHE)
-        shared = {cache.name: cache.present or "" for cache in caches if cache.grows_in_place}
+        caches = run.model.inputs.with_role(*PAST_ROLES)
+        shared = {cache.name: cache.present or "" for cache in caches if cache.is_in_place}
+        lengths = {cache.name: past + length for cache in caches if cache.role is Role.CACHE}
         with run.model.running():
-            bound.append(bound_runner(run.session, feeds, shared, past + length))
+            bound.append(bound_runner(run.session, feeds, shared, lengths))
             bound[-1]()
     found = timing.compare(bound[0], bound[1], seconds, progress)
     rates = (batch * length / run_seconds for run_seconds in (found.a_seconds, found.b_seconds))
@@ -131,16 +138,21 @@ def _throughput(
 
 
 def bound_runner(
-    session: Any, feeds: Feeds, shared: dict[str, str], total_length: int
+    session: Any, feeds: Feeds, shared: dict[str, str], lengths: dict[str, int]
 ) -> Callable[[], object]:
     """Returns a function that runs the session, with its inputs bound as genai binds them.
 
-    `shared` maps each cache input to the output that shares its buffer of `total_length` positions.
+    `shared` maps each cache input to the output that shares its buffer. `lengths` has the number of
+    positions in the buffer of each cache that grows.
     """
     binding, buffers = session.io_binding(), {}
     for name, array in feeds.items():
         if name in shared:
-            padded = np.pad(array, [(0, 0), (0, 0), (0, total_length - array.shape[2]), (0, 0)])
+            padded = array
+            if name in lengths:
+                padded = np.pad(
+                    array, [(0, 0), (0, 0), (0, lengths[name] - array.shape[2]), (0, 0)]
+                )
             # The buffer comes from ONNX Runtime's allocator, as genai's do. Those of numpy do not
             # start on a cache line.
             buffers[name] = ort.OrtValue.ortvalue_from_shape_and_type(padded.shape, padded.dtype)

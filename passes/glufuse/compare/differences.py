@@ -18,6 +18,8 @@ class OutputDifference:
     tolerance: float
     passed: bool
     note: str | None = None
+    # False if the first model moves so far with its own inputs that this error proves nothing.
+    is_judged: bool = True
 
 
 def difference(name: str, actual: Any, expected: Any, tolerance: float) -> OutputDifference:

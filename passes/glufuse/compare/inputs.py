@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from glufuse.compare.model_inputs import ModelInput, Role, model_inputs_of
+from glufuse.compare.model_inputs import PAST_ROLES, ModelInput, Role, model_inputs_of
 from glufuse.errors import GlufuseError, first_line
 from glufuse.graph import ops
 from glufuse.graph.shapes.known import Array
@@ -68,8 +68,19 @@ class Inputs:
         self.needed = [x for x in self.by_name.values() if not x.is_optional]
         self.dims, self.seed = dims, seed
 
-    def with_role(self, role: Role) -> list[ModelInput]:
-        return [x for x in self.needed if x.role is role]
+    def with_role(self, *roles: Role) -> list[ModelInput]:
+        return [x for x in self.needed if x.role in roles]
+
+    def cached_tokens(self, feeds: Feeds) -> int:
+        """Returns how many tokens came before those of these inputs."""
+        return _Sizes(self, feeds, None, None).past
+
+    def total_tokens(self, feeds: Feeds) -> int:
+        """Returns how many tokens the caches hold after a run, in the shortest text of a batch."""
+        if masks := self.with_role(Role.MASK):
+            return int((feeds[masks[0].name] != 0).sum(-1).min())
+        tokens = self.with_role(Role.TOKENS)
+        return self.cached_tokens(feeds) + (feeds[tokens[0].name].shape[1] if tokens else 0)
 
     def among(self, arrays: Feeds, path: Path | None) -> Feeds:
         """Returns the arrays that this model takes, after checking their types and ranks.
@@ -118,7 +129,8 @@ class _Sizes:
     def __init__(self, inputs: Inputs, given: Feeds, length: int | None, past: int | None) -> None:
         self._sizes, self._given = dict(inputs.dims), given
         tokens, caches, masks = map(inputs.with_role, (Role.TOKENS, Role.CACHE, Role.MASK))
-        if caches and past is not None:
+        has_past = bool(inputs.with_role(*PAST_ROLES))
+        if has_past and past is not None:
             for mask in masks:
                 self._sizes.pop(mask.symbol(-1), None)
         for group, size in ((tokens, length), (caches, past)):
@@ -127,25 +139,41 @@ class _Sizes:
         for model_input in inputs.needed:
             if model_input.dims and model_input.name in given:
                 shape = given[model_input.name].shape
-                self._sizes |= {model_input.symbol(axis): size for axis, size in enumerate(shape)}
-        for cache in caches:
+                sizes = {model_input.symbol(axis): size for axis, size in enumerate(shape)}
+                if model_input.window:  # its length says nothing of the text's
+                    del sizes[model_input.length_symbol]
+                self._sizes |= sizes
+        for cache in inputs.with_role(Role.CACHE, Role.SLIDING_CACHE):
             if cache.head_dim:
                 self._sizes.setdefault(cache.symbol(-1), cache.head_dim)
-        self.past = 0
-        spans = [given[mask.name].shape[-1] for mask in masks if mask.name in given]
-        if caches and tokens and spans:
-            cached = caches[0].static_length or self._sizes.get(caches[0].length_symbol, 0)
-            self._sizes.setdefault(tokens[0].length_symbol, max(spans[0] - cached, 1))
-        new = self.shape(tokens[0])[1] if tokens else None
-        if caches and new is not None and (spans or tokens[0].name in given):
-            # The caller's tokens start a text, unless their mask is longer than they are.
-            for cache in caches:
-                self._sizes.setdefault(cache.length_symbol, max(max(spans, default=0) - new, 0))
+        self.past = self._fit_lengths(tokens, caches, masks, past) if has_past else 0
+
+    def _fit_lengths(
+        self,
+        tokens: list[ModelInput],
+        caches: list[ModelInput],
+        masks: list[ModelInput],
+        past: int | None,
+    ) -> int:
+        """Sets the lengths that are still open, and returns the number of cached tokens."""
+        spans = [self._given[mask.name].shape[-1] for mask in masks if mask.name in self._given]
         if caches:
-            self.past = self.shape(caches[0])[-2]
-        if caches and new is not None:
+            past = caches[0].static_length or self._sizes.get(caches[0].length_symbol)
+        if tokens and spans:
+            self._sizes.setdefault(tokens[0].length_symbol, max(spans[0] - (past or 0), 1))
+        new = self.shape(tokens[0])[1] if tokens else None
+        if new is not None and (spans or tokens[0].name in self._given):
+            # The caller's tokens start a text, unless their mask is longer than they are.
+            past = max(max(spans, default=0) - new, 0) if past is None else past
+            for cache in caches:
+                self._sizes.setdefault(cache.length_symbol, past)
+        if caches:
+            past = self.shape(caches[0])[-2]
+        past = DEFAULT_SIZE if past is None else past
+        if new is not None:
             for mask in masks:
-                self._sizes.setdefault(mask.symbol(-1), self.past + new)
+                self._sizes.setdefault(mask.symbol(-1), past + new)
+        return past
 
     def shape(self, model_input: ModelInput) -> tuple[int, ...]:
         if model_input.name in self._given:
@@ -157,6 +185,8 @@ class _Sizes:
         dim, rank, name = model_input.dims[axis], len(model_input.dims), model_input.symbol(axis)
         if isinstance(dim, int):
             return dim
+        if model_input.window and axis == rank - 2:
+            return model_input.window
         may_be_image = model_input.role is Role.OTHER and "mask" not in model_input.name
         is_image = may_be_image and rank == 4 and axis > 1
         default = _DEFAULT_IMAGE_SIDE if is_image else DEFAULT_SIZE
@@ -187,6 +217,8 @@ def _draw(
     array: Array
     if model_input.role is Role.CACHE_SWITCH:
         array = np.full(shape, past > 0)
+    elif model_input.role in PAST_ROLES and not past:
+        array = np.zeros(shape)
     elif dtype == ir.DataType.BOOL or ("mask" in name and (dtype.is_integer() or len(shape) == 2)):
         array = np.ones(shape)
     elif not dtype.is_integer():

@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from glufuse.compare.inputs import Feeds, Inputs
-from glufuse.compare.model_inputs import ModelInput, Role
+from glufuse.compare.model_inputs import PAST_ROLES, ModelInput, Role
+from glufuse.errors import GlufuseError
 from glufuse.fusion.last_logits import LOGITS, token_inputs
 from glufuse.graph.shapes.known import Array
 
@@ -23,7 +24,7 @@ class Language:
 
     inputs: Inputs
     tokens: ModelInput
-    # The caches that its outputs renew. There are none if it reads the whole text each time.
+    # The caches and states that its outputs renew, or none if it reads the whole text each time.
     caches: list[ModelInput]
     predicts_each_token: bool  # False if a run gives the logits of its last token only
 
@@ -51,24 +52,33 @@ class Language:
         return rows
 
 
+class UnusualDecoder(GlufuseError):
+    """A model has a decoder's inputs or outputs, but cannot be run through a text."""
+
+
 def language_of(model: ir.Model, inputs: Inputs) -> Language | None:
     """Describes a model that predicts tokens for texts of any length. Returns None for others."""
-    tokens = [x for x in inputs.with_role(Role.TOKENS) if len(x.dims or ()) == 2]
+    tokens, caches = inputs.with_role(Role.TOKENS), inputs.with_role(*PAST_ROLES)
     logits = next((value for value in model.graph.outputs if value.name == LOGITS), None)
-    if len(tokens) != 1 or logits is None or (logits.shape and len(logits.shape) != 3):
-        return None
-    caches = inputs.with_role(Role.CACHE)
-    if not all(cache.present and cache.static_length is None for cache in caches):
-        return None
-    if tokens[0].static_length not in (None, 1 if caches else None):
-        return None
-    # A classifier of tokens has logits too.
     gives_cache = any("present" in (value.name or "") for value in model.graph.outputs)
-    if not gives_cache and not (logits.shape and logits.shape[-1] == tokens[0].table_size):
+    shape = logits.shape if logits else None
+    # A classifier of tokens has logits too.
+    if not tokens or not (caches or gives_cache or (shape and shape[-1] == tokens[0].table_size)):
         return None
+    if len(tokens) != 1 or len(tokens[0].dims or ()) != 2:
+        raise UnusualDecoder("the model does not take just one input of token ids")
+    if logits is None or (shape and len(shape) != 3):
+        raise UnusualDecoder(f"the model has no output '{LOGITS}' for its tokens")
+    if tokens[0].static_length not in (None, 1 if caches else None):
+        raise UnusualDecoder("the model takes a fixed number of tokens")
+    for cache in caches:
+        if not cache.present:
+            raise UnusualDecoder(f"no output is named as the present of '{cache.name}'")
+        if cache.role is Role.CACHE and cache.static_length is not None:
+            raise UnusualDecoder(f"the cache '{cache.name}' has a fixed length")
     if caches:
         caches += [cache for cache in inputs.with_role(Role.ENCODER_CACHE) if cache.present]
-    return Language(inputs, tokens[0], caches, not logits.shape or str(logits.shape[1]) != "1")
+    return Language(inputs, tokens[0], caches, not shape or str(shape[1]) != "1")
 
 
 def with_last_logits(run: Run) -> Run:
@@ -92,6 +102,7 @@ class DecodeState:
         self._language, self._run = language, run
         self.state = dict(context)  # the caches are added after the first run
         self._earlier: list[Array] = []
+        self._cached_tokens = 0
 
     def read(self, tokens: Array) -> Array:
         """Runs the model on the next tokens, and returns the first text's logits for them.
@@ -106,7 +117,8 @@ class DecodeState:
             tokens = np.concatenate(self._earlier, axis=1)
         assert language.tokens.dtype is not None
         fresh = {language.tokens.name: tokens.astype(language.tokens.dtype.numpy())}
-        results = self._run(language.inputs.make(self.state | fresh, past=0))
+        results = self._run(language.inputs.make(self.state | fresh, past=self._cached_tokens))
+        self._cached_tokens += count if language.caches else 0
         for cache in language.caches:
             # Once a merged decoder has its encoder's cache, it gives an empty one in its place.
             if results[cache.present or ""].size:

@@ -11,7 +11,7 @@ from typing import Any
 
 from glufuse import files, library
 from glufuse.compare.inputs import Feeds, Inputs, read_arrays, require_taken
-from glufuse.compare.language import language_of
+from glufuse.compare.language import UnusualDecoder, language_of
 from glufuse.compare.tolerances import arithmetic_of
 from glufuse.errors import GlufuseError, first_line, reading_a_model
 from glufuse.families import FAMILIES
@@ -30,7 +30,11 @@ class LoadedModel:
         self.outputs = [value.name or "" for value in model.graph.outputs]
         self.is_fused = holds_fused_nodes(model)
         self.arithmetic = arithmetic_of(model)
-        self.language = language_of(model, self.inputs)
+        self.language, self.why_no_language = None, None
+        try:
+            self.language = language_of(model, self.inputs)
+        except UnusualDecoder as error:
+            self.why_no_language = str(error)
         decoder = last_logits.find_decoder(model, FAMILIES)
         self.gives_last_logits = decoder is not None and decoder.gives_one_token
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from glufuse.compare import sensitivity
 from glufuse.compare.differences import relative_error
 from glufuse.compare.inputs import Feeds
 from glufuse.compare.language import DecodeState, Language, Run
@@ -64,21 +65,41 @@ class Phase:
     kl_limit: float
     logit_error: float
     passed: bool
+    # How far A's logits move with the last place of its inputs. It is measured only if B fails.
+    own_logit_error: float = 0.0
 
     @classmethod
     def of(cls, tally: Tally) -> Phase:
         agreement, divergence = tally.agreements / tally.tokens, tally.divergence / tally.tokens
         divergence = math.inf if math.isnan(divergence) else max(divergence, 0)
         limit = _MAX_DIVERGENCE * tally.confidence / tally.tokens + 1e-9
-        agrees = tally.agreements + _FORGIVEN_TOKENS >= _MIN_AGREEMENT * tally.tokens
-        passed = agrees and divergence <= limit
+        passed = _agrees(tally.tokens, agreement) and divergence <= limit
         return cls(tally.tokens, agreement, divergence, limit, tally.logit_error, passed)
+
+    def allowing(self, own: Collection[Phase]) -> Phase:
+        """Widens the limits by how far A lies from itself, with its inputs moved.
+
+        All phases count, since a rare event such as another choice of expert may occur in any.
+        """
+        limit = max(self.kl_limit, *(sensitivity.DIVERGENCE_FACTOR * x.kl_divergence for x in own))
+        agrees = _agrees(self.tokens, self.top1_agreement, min(x.top1_agreement for x in own))
+        passed = self.passed or (agrees and self.kl_divergence <= limit)
+        movement = max(self.own_logit_error, *(x.logit_error for x in own))
+        return replace(self, kl_limit=limit, passed=passed, own_logit_error=movement)
+
+
+def _agrees(tokens: int, agreement: float, own_agreement: float = 1) -> bool:
+    return round(agreement * tokens) + _FORGIVEN_TOKENS >= _MIN_AGREEMENT * own_agreement * tokens
 
 
 @dataclass(frozen=True)
 class Predictions:
     phases: dict[str, Phase]
     perplexities: tuple[float, ...]  # those of A and B if the text is the user's, or else empty
+
+    def allowing(self, own: Predictions) -> Predictions:
+        phases = {name: phase.allowing(own.phases.values()) for name, phase in self.phases.items()}
+        return replace(self, phases=phases)
 
     def mean(self, measure: str) -> float:
         phases = self.phases.values()

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from glufuse.compare import texts
+from glufuse.compare import sensitivity, texts
 from glufuse.compare.differences import OutputDifference, difference
+from glufuse.compare.encoders import encoder_inputs
 from glufuse.compare.inputs import DEFAULT_SIZE, Feeds
 from glufuse.compare.language import DecodeState, Language, Run, with_last_logits
-from glufuse.compare.model_inputs import Role
-from glufuse.compare.pairs import Pair
-from glufuse.compare.predictions import PredictionComparer, Predictions
+from glufuse.compare.model_inputs import PAST_ROLES, Role
+from glufuse.compare.pairs import LoadedModel, Pair
+from glufuse.compare.predictions import Phase, PredictionComparer, Predictions
 from glufuse.errors import GlufuseError
 from glufuse.fusion.last_logits import LOGITS, token_inputs
 from glufuse.fusion.op_info import INT8_TOLERANCE
@@ -24,6 +27,10 @@ from glufuse.progress import Progress
 # a model is judged by its predictions instead.
 _GROSS_TOLERANCE = 0.4
 _FIRST_TOKEN = 1  # many vocabularies keep this id for the start of a text
+# A sliding cache is filled past its window by this many tokens, if that window is not too long.
+_EVICTED_TOKENS, _MAX_FILLED_WINDOW = 3, 8192
+# A cache is filled this many tokens at a time, which bounds the memory for their logits.
+_FILLING_STEP = 256
 
 
 @dataclass
@@ -52,37 +59,65 @@ class _Verifier:
         self._verdict = Verdict(predictions_count=tolerance is None)
         own = max(pair.a.arithmetic.own, pair.a.arithmetic.added, pair.b.arithmetic.added)
         self._limit, self._is_default = own if tolerance is None else tolerance, tolerance is None
+        self._given = pair.given
         self._worst: dict[str, OutputDifference] = {}
         progress("Loading", 0, 0)
         # A model that returns all its logits is cut like the other.
         self._is_cut = pair.a.gives_last_logits != pair.b.gives_last_logits
-        self._runs: list[Run] = []
-        for model in (pair.a, pair.b):
-            needs_cut = self._is_cut and not model.gives_last_logits
-            self._runs.append(with_last_logits(model.open(0)) if needs_cut else model.open(0))
+        self._opened = pair.a.open(0), pair.b.open(0)
+        self._runs = [self._cut(opened.model, opened) for opened in self._opened]
+
+    def _cut(self, model: LoadedModel, run: Run) -> Run:
+        return with_last_logits(run) if self._is_cut and not model.gives_last_logits else run
+
+    @functools.cached_property
+    def _nudged(self) -> Run:
+        """The first model, with its inputs moved in the last place."""
+        return self._cut(self._pair.a, sensitivity.nudged(self._opened[0]))
 
     def run(self, text: str | None) -> Verdict:
-        language, feeds = self._pair.a.language, self._inputs.make(self._pair.given)
+        warnings, language = self._verdict.warnings, self._pair.a.language
+        try:
+            self._given = encoder_inputs(self._pair.a, self._given) | self._given
+        except GlufuseError as error:
+            warnings.append(f"the encoder's results are random: {error}")
+        feeds = self._inputs.make(self._given)
         if language:
             if self._is_cut:
                 language = replace(language, predicts_each_token=False)
             self._verdict.predictions = self._predict(language, feeds, text)
+        elif self._pair.a.why_no_language:
+            warnings.append(f"no predictions are compared: {self._pair.a.why_no_language}")
         self._progress("Running both models", 0, 0)
         feeds = self._with_real_cache(feeds)
         self._compare(self._runs[0](feeds), feeds, None)
-        for case, other in (*self._other_branches(feeds), *self._with_padding()):
+        for case, other in (
+            *self._other_branches(feeds),
+            *self._with_padding(),
+            *self._past_the_window(),
+        ):
             try:
                 expected = self._runs[0](other)
             except GlufuseError as error:
-                self._verdict.warnings.append(f"nothing is compared {case}: {error}")
+                warnings.append(f"nothing is compared {case}: {error}")
             else:
                 self._compare(expected, other, case)
         phases = self._verdict.predictions.phases if self._verdict.predictions else {}
         for name, phase in phases.items():
-            limit, worst = self._limit_of(LOGITS), phase.logit_error
-            self._note(OutputDifference(LOGITS, worst, limit, worst <= limit, f"in {name}"))
+            self._note(self._logits_in(name, phase))
         self._verdict.outputs = list(self._worst.values())
+        for output in self._verdict.outputs:
+            if not output.is_judged:
+                warnings.append(
+                    f"'{output.name}' cannot be judged, since A's own result changes as much when "
+                    "its inputs move in the last place"
+                )
         return self._verdict
+
+    def _logits_in(self, name: str, phase: Phase) -> OutputDifference:
+        limit, worst = self._limit_of(LOGITS, has_predictions=True), phase.logit_error
+        found = OutputDifference(LOGITS, worst, limit, worst <= limit, f"in {name}")
+        return _allowing(found, phase.own_logit_error)
 
     def _predict(self, language: Language, feeds: Feeds, text: str | None) -> Predictions | None:
         context = language.first_rows(language.context(feeds))
@@ -92,42 +127,64 @@ class _Verifier:
             tokens = texts.encode(text, paths, language.tokens.table_size)
             if len(tokens) > texts.MAX_TOKENS:
                 self._verdict.warnings.append(f"only the first {texts.MAX_TOKENS} tokens count")
-            return comparer.compare(tokens[: texts.MAX_TOKENS], with_perplexity=True)
-        given = self._pair.given.get(language.tokens.name)
-        prompt = given[0].tolist() if given is not None and given.size else [_FIRST_TOKEN]
-        try:
-            tokens = comparer.generate(prompt, self._inputs.seed)
-        except GlufuseError as error:
-            self._verdict.warnings.append(f"no predictions are compared: {error}")
-            return None
-        return comparer.compare(tokens, with_perplexity=False)
+        else:
+            given = self._given.get(language.tokens.name)
+            prompt = given[0].tolist() if given is not None and given.size else [_FIRST_TOKEN]
+            try:
+                tokens = comparer.generate(prompt, self._inputs.seed)
+            except GlufuseError as error:
+                self._verdict.warnings.append(f"no predictions are compared: {error}")
+                return None
+        tokens, with_perplexity = tokens[: texts.MAX_TOKENS], text is not None
+        found = comparer.compare(tokens, with_perplexity=with_perplexity)
+        for _ in range(sensitivity.TRIALS if self._is_default else 0):
+            if all(
+                x.passed and self._logits_in(name, x).passed for name, x in found.phases.items()
+            ):
+                break
+            own = PredictionComparer(
+                language, (self._runs[0], self._nudged), context, self._progress
+            )
+            found = found.allowing(own.compare(tokens, with_perplexity=with_perplexity))
+        return found
 
-    def _with_real_cache(self, feeds: Feeds) -> Feeds:
+    def _with_real_cache(self, feeds: Feeds, given: Feeds | None = None) -> Feeds:
         """Returns the inputs with a cache that is filled by running the first model, if possible.
 
         On a random cache a language model is chaotic, and magnifies any rounding.
         """
-        language, given = self._pair.a.language, self._pair.given
+        language, given = self._pair.a.language, self._given if given is None else given
         if not language or not language.caches or language.caches[0].name in given:
             return feeds
-        past, tokens = feeds[language.caches[0].name].shape[-2], feeds[language.tokens.name]
+        past, tokens = self._inputs.cached_tokens(feeds), feeds[language.tokens.name]
         if not past or not tokens.size:
             return feeds
         decoder = DecodeState(language, self._runs[0], language.context(feeds))
+        earlier = np.resize(tokens[:, ::-1], (len(tokens), past))
         with contextlib.suppress(GlufuseError):  # the model may not take an empty cache
-            decoder.read(np.resize(tokens[:, ::-1], (len(tokens), past)))
+            for start in range(0, past, _FILLING_STEP):
+                decoder.read(earlier[:, start : start + _FILLING_STEP])
             return feeds | decoder.state | given
         return feeds
+
+    def _past_the_window(self) -> Iterator[tuple[str, Feeds]]:
+        """Yields inputs on which every sliding cache has evicted some tokens."""
+        window = max((x.window or 0 for x in self._inputs.needed), default=0)
+        if window > _MAX_FILLED_WINDOW:
+            self._verdict.warnings.append(f"nothing is compared past the window of {window} tokens")
+        elif window and self._pair.a.language:
+            feeds = self._inputs.make({}, past=window + _EVICTED_TOKENS)
+            yield "past the window", self._with_real_cache(feeds, {})
 
     def _other_branches(self, feeds: Feeds) -> Iterator[tuple[str, Feeds]]:
         """Yields inputs that take the other branch of each switch, each with a description."""
         for switch in self._inputs.with_role(Role.SWITCH):
-            if switch.name not in self._pair.given:
+            if switch.name not in self._given:
                 flipped = {switch.name: np.array(~feeds[switch.name])}
                 yield f"with {switch.name} false", feeds | flipped
         for switch in self._inputs.with_role(Role.CACHE_SWITCH):
             is_cached = not feeds[switch.name].all()
-            kept = {name: x for name, x in self._pair.given.items() if not self._spans_cache(name)}
+            kept = {name: x for name, x in self._given.items() if not self._spans_cache(name)}
             kept[switch.name] = np.array(~feeds[switch.name])
             other = self._inputs.make(kept, past=DEFAULT_SIZE if is_cached else 0)
             yield (
@@ -144,23 +201,56 @@ class _Verifier:
             yield "with padding", feeds
 
     def _spans_cache(self, name: str) -> bool:
-        return self._inputs.by_name[name].role in (Role.CACHE, Role.MASK) or "position" in name
+        return self._inputs.by_name[name].role in (*PAST_ROLES, Role.MASK) or "position" in name
 
-    def _limit_of(self, output: str) -> float:
-        is_judged = self._verdict.predictions and (output == LOGITS or "present" in output)
+    def _limit_of(self, output: str, *, has_predictions: bool) -> float:
+        is_predicted = has_predictions and (output == LOGITS or "present" in output)
         is_quantized = self._is_default and self._limit == INT8_TOLERANCE
-        return _GROSS_TOLERANCE if is_judged and is_quantized else self._limit
+        return _GROSS_TOLERANCE if is_predicted and is_quantized else self._limit
 
-    def _compare(self, expected: dict[str, object], feeds: Feeds, case: str | None) -> None:
-        actual = self._runs[1](feeds)
+    def _compare(self, expected: dict[str, Any], feeds: Feeds, case: str | None) -> None:
+        found = self._differences(self._runs[1](feeds), expected, feeds)
+        if self._is_default and not all(output.passed for output in found):
+            found = list(map(_allowing, found, self._movements(expected, feeds)))
+        for output in found:
+            self._note(replace(output, note=" ".join(filter(None, [output.note, case])) or None))
+
+    def _differences(
+        self, actual: dict[str, Any], expected: dict[str, Any], feeds: Feeds
+    ) -> list[OutputDifference]:
+        caches, found = {x.present: x for x in self._inputs.with_role(*PAST_ROLES)}, []
         for name in self._pair.a.outputs:
-            wanted = expected[name]
-            is_exact = isinstance(wanted, np.ndarray) and wanted.dtype.kind != "f"
-            limit = 0.0 if is_exact and self._is_default else self._limit_of(name)
-            found = difference(name, actual[name], wanted, limit)
-            self._note(replace(found, note=" ".join(filter(None, [found.note, case])) or None))
+            own, wanted = actual[name], expected[name]
+            limit = self._limit_of(name, has_predictions=self._verdict.predictions is not None)
+            if self._is_default and isinstance(wanted, np.ndarray) and wanted.dtype.kind != "f":
+                # A quantized cache holds rounded floats. Other integers must be equal.
+                limit = max(limit, INT8_TOLERANCE) if name in caches else 0.0
+            if name in caches and (window := caches[name].window):
+                # ONNX Runtime leaves the other rows of a sliding cache undefined.
+                rows = min(window, self._inputs.total_tokens(feeds))
+                own, wanted = own[:, :, :rows], wanted[:, :, :rows]
+            found.append(difference(name, own, wanted, limit))
+        return found
+
+    def _movements(self, expected: dict[str, Any], feeds: Feeds) -> list[float]:
+        """Returns how far each of the first model's outputs moves with its inputs' last place."""
+        movements = [0.0] * len(self._pair.a.outputs)
+        for _ in range(sensitivity.TRIALS):
+            for index, moved in enumerate(self._differences(self._nudged(feeds), expected, feeds)):
+                movements[index] = max(movements[index], moved.error)
+        return movements
 
     def _note(self, found: OutputDifference) -> None:
         """Keeps the worst difference that has been found for each output."""
         both = self._worst.get(found.name, found), found
         self._worst[found.name] = max(both, key=lambda own: (not own.passed, own.error))
+
+
+def _allowing(found: OutputDifference, movement: float) -> OutputDifference:
+    """Passes a difference that the first model's own movement accounts for."""
+    allowed = sensitivity.allowance(movement)
+    if not found.tolerance < found.error <= allowed:
+        return found
+    return replace(
+        found, tolerance=allowed, passed=True, is_judged=allowed < sensitivity.MAX_ALLOWANCE
+    )

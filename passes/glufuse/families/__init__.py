@@ -6,7 +6,10 @@ from glufuse.families.activation.family import ActivationFamily
 from glufuse.families.attention.family import AttentionFamily
 from glufuse.families.convolution.family import ConvolutionFamily
 from glufuse.families.cumsum import CumSumFamily
+from glufuse.families.experts.family import ExpertsFamily
 from glufuse.families.legacy.family import LegacyFamily
+from glufuse.families.linear_attention.family import LinearAttentionFamily
+from glufuse.families.norm import NormFamily
 from glufuse.families.projection.family import ProjectionFamily
 from glufuse.families.xor_sum import XorSumFamily
 from glufuse.fusion.family import Families
@@ -16,6 +19,9 @@ from glufuse.fusion.family import Families
 FAMILIES = Families(
     ConvolutionFamily(),
     AttentionFamily(),
+    LinearAttentionFamily(),
+    ExpertsFamily(),
+    NormFamily(),
     CumSumFamily(),
     XorSumFamily(),
     ActivationFamily(),

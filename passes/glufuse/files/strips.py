@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -57,3 +59,24 @@ def strip_of(tensor: ir.TensorProtocol, axis: int, chosen: range) -> ir.TensorPr
         return ir.Tensor(array.reshape(shape), tensor.dtype)
 
     return ir.LazyTensor(build, tensor.dtype, ir.Shape(shape))
+
+
+def slicer(tensor: ir.TensorProtocol) -> Callable[[range], ir.TensorProtocol]:
+    """Returns a function that gives a range of the tensor's first axis, read when it is used."""
+    rest = tensor.shape.numpy()[1:]
+    # A tensor that lies in the model's own file would be decoded anew for each part.
+    whole = functools.cache(tensor.numpy)
+
+    def part(chosen: range) -> ir.TensorProtocol:
+        shape, size = (len(chosen), *rest), math.prod(rest)
+
+        def build() -> ir.TensorProtocol:
+            if isinstance(tensor, StoredTensor) and tensor.dtype.bitwidth >= 8:
+                array = tensor.read_runs([chosen.start * size], len(chosen) * size)
+            else:
+                array = whole()[chosen.start : chosen.stop]
+            return ir.Tensor(array.reshape(shape), tensor.dtype)
+
+        return ir.LazyTensor(build, tensor.dtype, ir.Shape(shape))
+
+    return part

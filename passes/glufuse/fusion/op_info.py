@@ -147,7 +147,9 @@ class OpInfo:
     table_size: Callable[[ir.Node], int | None] = lambda node: None
     # The head_dim of a node's cache, for models that leave that size symbolic.
     head_dim: Callable[[ir.Node], int | None] = lambda node: None
-    # The indices of the inputs that are caches and may share a buffer with their outputs.
+    # How many positions a node's cache must hold, if it keeps only the latest ones.
+    cache_window: Callable[[ir.Node], int | None] = lambda node: None
+    # The indices of the inputs that are caches or states, and may share a buffer with an output.
     cache_inputs: tuple[int, ...] = ()
 
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from glufuse import library
 from glufuse.fusion.eligibility import Eligibility, Place
 from glufuse.fusion.options import Options
 from glufuse.fusion.site import Site
+from glufuse.graph import ops
 from glufuse.graph.editing import op_name
 from glufuse.graph.facts import Facts
-from glufuse.graph.refusals import Refusal, Refused
+from glufuse.graph.refusals import Code, Refusal, Refused
 from glufuse.weights.store import Store
 
 # A root rule tries to match a site that ends at a node. It takes the facts, that node and the kinds
@@ -89,3 +91,20 @@ class Search:
                     return result
                 refusals.setdefault(result.output, result)
         return None
+
+
+def one_op_rule(kind: str, read: Callable[[Facts, ir.Node], Site]) -> RootRule:
+    """Returns the rule for an op that `read` either turns into a site or refuses."""
+
+    def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Site | Refusal]:
+        if kind in skip:
+            return
+        try:
+            if root.domain == ops.MICROSOFT and not library.has_cpu_kernel(root.op_type):
+                reason = f"this ONNX Runtime cannot run a {root.op_type}, so it cannot be checked"
+                raise Refused(Code.RUNTIME, reason)
+            yield read(facts, root)
+        except Refused as refusal:
+            yield refusal.at(kind, root.outputs[0])
+
+    return match

@@ -31,6 +31,8 @@ Attribute = int | float | str | tuple[int, ...] | Array
 # An axis of this length in the check's samples fills several SIMD vectors and leaves a tail, at
 # every vector width.
 LONG_AXIS = 531
+# This stands for an absent input of a fused node, so that the others keep their places.
+ABSENT = np.array(0, np.float32)
 _SHORT_AXIS = 3
 _SHORT_AXES = 3
 _MIN_ELEMENTS = 256
@@ -91,6 +93,8 @@ class Site(ABC):
     HAS_ROWS: ClassVar[bool] = False
     # Whether an option has made it round its activations to 8 bits, unlike its original nodes.
     rounds_more: bool = False
+    # Whether ONNX Runtime can run its original nodes on a CPU. If not, only float64 judges it.
+    original_runs: bool = True
     # Whether its node keeps every bit of the original's result. Only then is it fused ahead of a
     # dynamic quantizer by default.
     IS_EXACT: ClassVar[bool] = False

@@ -23,6 +23,10 @@ class Reference(NamedTuple):
     type: ir.AttributeType = ir.AttributeType.INT
 
 
+def float_reference(name: str) -> Reference:
+    return Reference(name, ir.AttributeType.FLOAT)
+
+
 def number(value: float) -> Array:
     """Returns a float attribute as a tensor. A function body at opset 11 can read no other kind."""
     return np.array(value, np.float32)
@@ -40,6 +44,16 @@ class Body(ir.tape.Tape):
             return self.op(op_type, inputs, self.resolve(attributes), domain=domain)
 
         return add
+
+    def contrib(
+        self, op_type: str, inputs: Sequence[ir.Value | None], outputs: int, **attributes: Any
+    ) -> Sequence[ir.Value]:
+        """Records one of ONNX Runtime's own ops, without the absent inputs at the end."""
+        given = list(inputs)
+        while given[-1] is None:
+            given.pop()
+        stated = self.resolve(attributes)
+        return self.op_multi_out(op_type, given, stated, num_outputs=outputs, domain=ops.MICROSOFT)
 
     @staticmethod
     def resolve(attributes: Mapping[str, Any]) -> dict[str, Any]:

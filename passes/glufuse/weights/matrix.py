@@ -128,9 +128,12 @@ class Matrix(ABC):
     def pack(self, dtype: ir.DataType) -> dict[str, ir.TensorProtocol]:
         """Returns the packed tensors by input role, in order. `floats` is stored as `dtype`."""
 
-    @abstractmethod
     def multiply(self, op: Body, x: ir.Value, parts: Sequence[ir.Value], index: int) -> ir.Value:
-        """Records x @ matrix in a function body, from the packed `parts` of matrix `index`."""
+        """Records x @ matrix in a function body, from the packed `parts` of matrix `index`.
+
+        Formats with `PRODUCTS` implement it.
+        """
+        raise NotImplementedError
 
     def look_up(self, op: Body, indices: ir.Value, parts: Sequence[ir.Value]) -> ir.Value:
         """Records a gather of columns in a function body. Formats with `LOOKUPS` implement it."""

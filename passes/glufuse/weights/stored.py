@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from glufuse.files.strips import has_strips, strip_of
+from glufuse.files.strips import has_strips, slicer, strip_of
 from glufuse.graph import ops
 from glufuse.graph.editing import op_name
 from glufuse.graph.facts import CASTS, Facts, operands
@@ -82,9 +82,20 @@ class Weight:
             )
         return strips
 
+    def unstacked(self) -> list[Weight]:
+        """Splits it along its first axis. The parts compare equal, so they must not be keys."""
+        count, *rest = self.stored_shape
+        is_plain = self.stored_shape == tuple(self.tensor.shape.numpy())
+        part = slicer(self.tensor if is_plain else ir.tensor(self.read()))
+        weights = []
+        for index in range(count):
+            tensor = part(range(index, index + 1))
+            weights.append(dataclasses.replace(self, tensor=tensor, stored_shape=tuple(rest)))
+        return weights
+
     def pieces(self) -> Iterator[Array]:
         """Yields all the values as small flat arrays, in no particular order."""
-        for strip in self.strips():
+        for strip in self.unstacked() if len(self.shape) == 3 else self.strips():
             flat = strip.read().ravel("K")
             for start in range(0, flat.size, _PIECE_SIZE):
                 yield flat[start : start + _PIECE_SIZE]

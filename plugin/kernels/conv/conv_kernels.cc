@@ -1,6 +1,7 @@
 // Compiled once for each instruction set.
 #include "kernels/conv/pixels.h"
 #include "kernels/conv/sliding.h"
+#include "kernels/conv/taps.h"
 #include "kernels/conv/windows.h"
 #include "kernels/conv/winograd.h"
 
@@ -15,6 +16,7 @@ extern const ConvKernels GLUFUSE_TABLE(conv) = {
     .average = ReduceRun<Reduction::kAverage>,
     .winograd_input = WinogradInput,
     .winograd_output = WinogradOutput,
+    .sum_taps = SumTaps,
 };
 
 }  // namespace glufuse

@@ -84,6 +84,21 @@ struct Magnitudes {
   float patch, middle[kMiddlePixels];
 };
 
+// The longest state of a causal convolution, in tokens.
+constexpr size_t kMaxCausalState = 15;
+
+// out[i] = activation(bias + the sum of inputs[tap][i] * weights[tap]), for i up to `count`.
+struct TapSum {
+  const float* inputs[kMaxCausalState + 1];
+  size_t taps;
+  const float *weights, *bias;  // The bias may be null.
+  size_t weight_stride;         // from one tap to the next
+  // Whether all i share the first weight and bias. Otherwise each is the next channel.
+  bool is_one_channel;
+  size_t count;
+  float* out;
+};
+
 struct ConvKernels {
   void (*copy)(const PixelCopy&);
   void (*finish)(const Activation&, const PixelEpilogue&);
@@ -98,6 +113,7 @@ struct ConvKernels {
   // The output transform, from a panel's sums at each point to a tile's pixels, each of which has
   // kPanelColumns channels.
   void (*winograd_output)(const float* points, size_t stride, size_t channels, float* pixels);
+  void (*sum_taps)(const Activation&, const TapSum&);
 };
 
 }  // namespace glufuse

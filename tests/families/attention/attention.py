@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 from onnx import helper
-from support import models
+from support import contrib, models
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -160,11 +160,27 @@ class GroupQuery:
     softcap: float = 0.0
     scale: float = 0.0
     dtype: str = "float32"
+    extras: tuple = ()  # some of positions, mask and sinks
+    is_smooth: bool = False
+    is_sliding: bool = False
+    norms: str = ""  # "inputs" of the op, or "nodes" before it
 
     @property
     def names(self):
-        first = ["q", "", ""] if self.packed else ["q", "k", "v"]
-        return [*first, "past_k", "past_v", "last", "total", *(["cos", "sin"] * bool(self.pairs))]
+        names = ["q", "", ""] if self.packed else ["q", "k", "v"]
+        names += ["past_k", "past_v", "last", "total"]
+        names += ["cos", "sin"] if self.pairs else ["", ""]
+        names += [name if name in self.extras else "" for name in ("positions", "mask", "sinks")]
+        names += ["", "", *self.norm_weights] if self.norms == "inputs" else []
+        while not names[-1]:
+            names.pop()
+        return names
+
+    @property
+    def norm_weights(self):
+        return (
+            floats(1, self.dtype, q_norm=self.head_dim, k_norm=self.head_dim) if self.norms else {}
+        )
 
     def model(self, **attributes):
         attributes = {
@@ -175,13 +191,40 @@ class GroupQuery:
             "local_window_size": self.window,
             "softcap": self.softcap,
             "scale": self.scale,
+            **({"smooth_softmax": 1} if self.is_smooth else {}),
+            **({"sliding_window_cache": 1} if self.is_sliding else {}),
+            **({"qk_norm_epsilon": 0.5} if self.norms == "inputs" else {}),
             **attributes,
         }
         outputs = ["y", "present_k", "present_v"]
         node = helper.make_node(
             "GroupQueryAttention", self.names, outputs, domain="com.microsoft", **attributes
         )
-        return one_node(node, self.feeds(2, [3]), [3, 4, 4])
+        model = one_node(node, self.feeds(2, [3]), [3, 4, 4])
+        model.graph.initializer.extend(
+            onnx.numpy_helper.from_array(x, name) for name, x in self.norm_weights.items()
+        )
+        if self.norms == "nodes":
+            self._add_norm_nodes(model)
+        return model
+
+    def _add_norm_nodes(self, model):
+        """Normalizes each head between two Reshapes, as genai's builder does."""
+        for index, (name, heads) in enumerate((("q", self.heads), ("k", self.kv_heads))):
+            split, normal, merged = (f"{name}_{step}" for step in ("split", "normal", "merged"))
+            for suffix, width in (("heads", self.head_dim), ("rows", heads * self.head_dim)):
+                model.graph.initializer.append(
+                    onnx.numpy_helper.from_array(np.int64([0, -1, width]), f"{name}_{suffix}")
+                )
+            model.graph.node[-1].input[index] = merged
+            for node in (
+                helper.make_node("Reshape", [normal, f"{name}_rows"], [merged]),
+                helper.make_node(
+                    "SimplifiedLayerNormalization", [split, f"{name}_norm"], [normal], epsilon=0.5
+                ),
+                helper.make_node("Reshape", [name, f"{name}_heads"], [split]),
+            ):
+                model.graph.node.insert(0, node)
 
     def feeds(self, queries, lengths, held=None, seed=0):
         """Returns random inputs. `held` is the length of the past buffers."""
@@ -197,12 +240,18 @@ class GroupQuery:
             "cos": np.cos(angles).astype(self.dtype),
             "sin": np.sin(angles).astype(self.dtype),
         }
-        return {name: feeds[name] for name in self.names if name}
+        feeds |= floats(seed + 1, self.dtype, mask=(batch, 1, queries, total), sinks=self.heads)
+        positions = np.random.default_rng(seed).integers(0, total, (batch, queries))
+        # In a first prompt ONNX Runtime reads only the first id, and counts up from it.
+        feeds["positions"] = positions * 0 + np.arange(total) if queries == total else positions
+        return {name: feeds[name] for name in self.names if name in feeds}
 
-    def _rotate(self, x, start, feeds):
+    def _transform(self, x, norm, positions, feeds):
         x, pairs = x.copy(), self.pairs
+        if self.norms:
+            x *= self.norm_weights[norm] / np.sqrt((x * x).mean(-1, keepdims=True) + 0.5)
         if pairs:
-            cos, sin = (feeds[name][start : start + x.shape[1]] for name in ("cos", "sin"))
+            cos, sin = (feeds[name][positions] for name in ("cos", "sin"))
             index = np.arange(pairs)
             first, second = (
                 (2 * index, 2 * index + 1) if self.interleaved else (index, index + pairs)
@@ -226,22 +275,31 @@ class GroupQuery:
             start = 0 if count == feeds["total"] else length - count
             keys[entry, :, :start] = feeds["past_k"][entry, :, :start]
             values[entry, :, :start] = feeds["past_v"][entry, :, :start]
-            keys[entry, :, start : start + count] = self._rotate(k[entry], start, feeds)
+            places = feeds["positions"][entry] if "positions" in feeds else start + np.arange(count)
+            keys[entry, :, start : start + count] = self._transform(
+                k[entry], "k_norm", places, feeds
+            )
             values[entry, :, start : start + count] = v[entry]
             key, value = (
                 np.repeat(x[entry], self.heads // self.kv_heads, 0) for x in (keys, values)
             )
-            scores = self._rotate(q[entry], start, feeds) @ key.swapaxes(1, 2)
+            scores = self._transform(q[entry], "q_norm", places, feeds) @ key.swapaxes(1, 2)
             scores *= self.scale or self.head_dim**-0.5
             scores = self.softcap * np.tanh(scores / self.softcap) if self.softcap else scores
             distances = start + np.arange(count)[:, None] - np.arange(capacity)
             is_seen = (distances >= 0) & ((distances < self.window) | (self.window < 0))
-            weighted = softmax(np.where(is_seen, scores, -np.inf)) @ value
+            if "mask" in feeds:
+                scores[..., : feeds["total"]] += feeds["mask"][entry]
+            sinks = np.zeros((self.heads, count, 1)) - (0 if self.is_smooth else np.inf)
+            if "sinks" in feeds:
+                sinks[:] = feeds["sinks"][:, None, None]
+            scores = np.concatenate([np.where(is_seen, scores, -np.inf), sinks], axis=2)
+            weighted = softmax(scores)[..., :-1] @ value
             y[entry, :, : length - start] = weighted[:, : length - start]
         return [y.swapaxes(1, 2).reshape(batch, count, -1), keys, values]
 
     def run(self, kernel, feeds, threads=1, **options):
-        return kernel.run(fused(self, **options), *feeds.values(), threads=threads)
+        return contrib.run_kernel(kernel, fused(self, **options), feeds, threads)
 
 
 def one_node(node, feeds, ranks, opset=20):
@@ -252,7 +310,7 @@ def one_node(node, feeds, ranks, opset=20):
     inputs = []
     for name, array in feeds.items():
         shape = [None] * array.ndim
-        if array.ndim > 1 and "mask" not in name:
+        if array.ndim > 1 and "mask" not in name and name != "positions":
             shape[-1] = array.shape[-1]
             shape[1] = array.shape[1] if array.ndim == 4 else shape[1]
         element = helper.np_dtype_to_tensor_dtype(array.dtype)

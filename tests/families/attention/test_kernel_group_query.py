@@ -5,7 +5,7 @@ import onnxruntime as ort
 import pytest
 from families.attention import attention
 from families.attention.attention import GroupQuery
-from support import models
+from support import contrib, models
 from support.driver import KernelError
 
 VARIANTS = [
@@ -18,6 +18,14 @@ VARIANTS = [
     GroupQuery(dtype="float16"),
     GroupQuery(packed=True, pairs=8, interleaved=True, window=100, dtype="float16"),
 ]
+if contrib.HAS_TODAYS_OPS:
+    VARIANTS += [
+        GroupQuery(8, 1, 64, packed=True, pairs=32, window=70, extras=("sinks",)),
+        GroupQuery(is_smooth=True, window=5, softcap=2.0),
+        GroupQuery(pairs=8, extras=("positions", "mask", "sinks")),
+        GroupQuery(2, 2, pairs=8, window=9, extras=("mask",)),
+        GroupQuery(4, 2, 48, pairs=16, norms="nodes"),
+    ]
 # Each step is (queries, the total length of each batch entry, the length of the past buffers).
 STEPS = [
     (1, [1], 0),
@@ -56,7 +64,7 @@ def test_any_number_of_rotary_pairs(kernel, pairs, interleaved):
     variant = GroupQuery(2, 1, 48, pairs=pairs, interleaved=interleaved)
     model = attention.fused(GroupQuery(2, 1, 48, pairs=8, interleaved=interleaved))
     feeds = variant.feeds(9, [12])
-    assert_exact(variant, kernel.run(model, *feeds.values()).outputs, feeds)
+    assert_exact(variant, contrib.run_kernel(kernel, model, feeds).outputs, feeds)
 
 
 def test_what_lies_past_an_entrys_length_is_never_read(kernel):
@@ -68,25 +76,13 @@ def test_what_lies_past_an_entrys_length_is_never_read(kernel):
     models.assert_close(variant.run(kernel, feeds).outputs, expected, 0)
 
 
-def run_in_one_buffer(session, feeds):
-    binding, buffers = session.io_binding(), []
-    binding.bind_output("y")
-    for name, array in feeds.items():
-        buffers.append(ort.OrtValue.ortvalue_from_numpy(array.copy()))
-        binding.bind_ortvalue_input(name, buffers[-1])
-        if name.startswith("past"):
-            binding.bind_ortvalue_output(name.replace("past", "present"), buffers[-1])
-    session.run_with_iobinding(binding)
-    return binding.copy_outputs_to_cpu()
-
-
 @pytest.mark.parametrize("is_one_buffer", [False, True])
 @pytest.mark.parametrize("variant", VARIANTS, ids=repr)
 def test_against_onnx_runtimes_own(variant, is_one_buffer):
     """The kernel follows its host, even on the window size, whose meaning changed in 1.24."""
     stock = models.session(variant.model(), plugin=False)
     ours = [models.session(attention.fused(variant), plugin=plugin) for plugin in (True, False)]
-    run = run_in_one_buffer if is_one_buffer else lambda session, feeds: session.run(None, feeds)
+    run = contrib.run_in_place if is_one_buffer else lambda session, feeds: session.run(None, feeds)
     for queries, lengths, held in STEPS:
         feeds = variant.feeds(queries, lengths, max(lengths) + 2 if is_one_buffer else held)
         # Older versions give other numbers in the rows that are padding.
@@ -154,3 +150,20 @@ def test_a_query_whose_scores_are_all_minus_infinity_gives_zeros(kernel, queries
     expected = variant.exact(feeds)[0]
     feeds["q"][0, -1], expected[0, -1] = -np.inf, 0
     np.testing.assert_allclose(variant.run(kernel, feeds).outputs[0], expected, 1e-5, 1e-5)
+
+
+@contrib.needs_todays_ops
+@pytest.mark.parametrize("packed", [False, True])
+def test_norms_that_are_inputs_of_the_op(kernel, packed):
+    """ONNX Runtime's CPU kernel refuses them, so the fallback normalizes with other nodes."""
+    variant = GroupQuery(packed=packed, pairs=8, norms="inputs")
+    for step in STEPS[3:6]:
+        feeds = variant.feeds(*step)
+        assert_exact(variant, variant.run(kernel, feeds).outputs, feeds)
+        assert_exact(variant, models.run(attention.fused(variant), feeds), feeds)
+
+
+@contrib.needs_todays_ops
+def test_a_float16_cache_with_sinks_and_a_bias(tmp_path):
+    variant = GroupQuery(pairs=8, extras=("positions", "mask", "sinks"), dtype="float16")
+    contrib.assert_every_form_agrees(variant.model(), variant.feeds(3, [70], 70), tmp_path, 3e-3)

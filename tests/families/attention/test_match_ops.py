@@ -173,9 +173,9 @@ def test_inputs_and_attributes_that_are_left_out():
 @pytest.mark.parametrize(
     ("model", "code", "reason"),
     [
-        (GroupQuery().model(smooth_softmax=1), "variant", "smooth_softmax"),
+        (GroupQuery().model(smooth_softmax=2), "variant", "smooth_softmax"),
         (GroupQuery().model(causal=0), "variant", "causal"),
-        (GroupQuery().model(sliding_window_cache=1), "variant", "sliding_window_cache"),
+        (GroupQuery().model(sliding_window_cache=1), "malformed", "no window"),
         (GroupQuery().model(k_quant_type="PER_TENSOR"), "variant", "k_quant_type"),
         (GroupQuery().model(not_yet_invented=0), "variant", "not_yet_invented"),
         (GroupQuery().model(local_window_size=0), "variant", "window of 0"),
@@ -183,7 +183,8 @@ def test_inputs_and_attributes_that_are_left_out():
         (GroupQuery().model(kv_num_heads=4), "malformed", "heads"),
         (GroupQuery().model(num_heads=1 << 40, kv_num_heads=1), "shape", "too many"),
         (GroupQuery().model(scale=float("nan")), "malformed", "scale"),
-        (changed(GroupQuery().model(), {11: "q"}), "variant", "input 11"),
+        (changed(GroupQuery().model(), {12: "q"}), "format", "cache is quantized"),
+        (changed(GroupQuery().model(), {16: "q"}), "variant", "input 16"),
         (changed(GroupQuery().model(), {3: "", 4: ""}), "variant", "without past_key"),
         (changed(GroupQuery().model(), None, {3: "qk"}), "read_elsewhere", "probabilities"),
         (changed(standard(4)[0], None, {3: "qk"}), "read_elsewhere", "probabilities"),

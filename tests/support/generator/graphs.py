@@ -7,6 +7,8 @@ import onnx
 from families.activation import generator as activation
 from families.attention import generator as attention
 from families.convolution import generator as convolution
+from families.experts import generator as experts
+from families.linear_attention import generator as linear_attention
 from families.projection import generator as projection
 from families.reductions import generator as reductions
 from onnx import helper
@@ -15,7 +17,7 @@ from support.generator import disguises, sites
 from support.generator.scope import Plan, Scope, code
 
 MAX_DEPTH = 2
-FAMILIES = (activation, reductions, projection, attention, convolution)
+FAMILIES = (activation, reductions, projection, attention, convolution, experts, linear_attention)
 STAGES = [stage for family in FAMILIES for stage in family.STAGES]
 BOOL, INT64 = onnx.TensorProto.BOOL, onnx.TensorProto.INT64
 

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from glufuse.families.attention import match_ops, match_softmax, nodes, plan, reference
+from glufuse.families.attention import (
+    match_group_query,
+    match_ops,
+    match_softmax,
+    nodes,
+    plan,
+    reference,
+)
 from glufuse.families.attention.stock_ops import STOCK_OPS
 from glufuse.fusion.family import Family
-from glufuse.fusion.search import RootRule, Search
+from glufuse.fusion.search import RootRule, Search, one_op_rule
 from glufuse.fusion.site import Site
 from glufuse.graph.refusals import Refusal
 from glufuse.session_options import Effect
@@ -15,7 +22,8 @@ from glufuse.workspace.plan import Bounds, Plan, PlanRequest
 
 _RULES: dict[str, RootRule] = {
     **dict.fromkeys(match_softmax.ROOTS, match_softmax.match),
-    **dict.fromkeys(match_ops.ROOTS, match_ops.match),
+    **{name: one_op_rule(plan.KIND, read) for name, read in match_ops.READERS.items()},
+    match_group_query.OP: one_op_rule(plan.KIND, match_group_query.read_group_query),
 }
 
 

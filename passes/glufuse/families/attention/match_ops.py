@@ -1,4 +1,4 @@
-"""Matches the ops Attention, MultiHeadAttention and GroupQueryAttention.
+"""Matches the ops Attention and MultiHeadAttention.
 
 A node with an input or attribute that the kernels do not support is refused.
 """
@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 
 import onnx_ir as ir
 
 from glufuse.families.attention.dot_product import HEAD_ROLES, PAST_ROLES, Mask, MaskEncoding
 from glufuse.families.attention.fallback import Causal, Guard
-from glufuse.families.attention.group_query import ROLES, ROTARY_ROLES, GroupQuery
 from glufuse.families.attention.heads import HEAD, HEAD_DIM, POSITION, Heads
 from glufuse.families.attention.layout_ops import (
     Core,
@@ -21,14 +20,13 @@ from glufuse.families.attention.layout_ops import (
     require_sizes,
     require_type,
 )
-from glufuse.families.attention.plan import KIND
 from glufuse.families.attention.site import AttentionSite
 from glufuse.graph import ops
-from glufuse.graph.editing import op_name
 from glufuse.graph.facts import Facts
-from glufuse.graph.refusals import Code, Refusal, Refused
+from glufuse.graph.refusals import Code, Refused
 from glufuse.graph.shapes.known import Sizes
 from glufuse.graph.shapes.symbols import ONE
+from glufuse.graph.stock_nodes import read_finite, read_inputs, require_attributes
 
 _MERGED_AXES = (0, 2, 1, 3)
 # Adding a number of at most this magnitude to the lowest float32 leaves it unchanged.
@@ -36,34 +34,7 @@ _MAX_CAUSAL_FILL = 1e30
 _Inputs = Mapping[str, ir.Value]
 
 
-def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[AttentionSite | Refusal]:
-    if KIND in skip:
-        return
-    try:
-        yield _RULES[op_name(root)](facts, root)
-    except Refused as refusal:
-        yield refusal.at(KIND, root.outputs[0])
-
-
-def _read_inputs(node: ir.Node, roles: Sequence[str], needed: Collection[str]) -> _Inputs:
-    for index, value in enumerate(node.inputs[len(roles) :], len(roles)):
-        if value is not None:
-            raise Refused(Code.VARIANT, f"no kernel takes input {index} of {node.op_type}")
-    inputs = {role: value for role, value in zip(roles, node.inputs, strict=False) if value}
-    if missing := [role for role in needed if role not in inputs]:
-        raise Refused(Code.VARIANT, f"no kernel takes a {node.op_type} without {missing[0]}")
-    return inputs
-
-
-def _require_attributes(
-    node: ir.Node, free: Collection[str], fixed: Mapping[str, Collection[object]]
-) -> None:
-    for name, attribute in node.attributes.items():
-        if name not in free and attribute.value not in fixed.get(name, ()):
-            raise Refused(Code.VARIANT, f"no kernel takes this value of {node.op_type}'s {name}")
-
-
-def _presents(facts: Facts, node: ir.Node, *, has_past: bool) -> tuple[ir.Value, ...]:
+def presents_of(facts: Facts, node: ir.Node, *, has_past: bool) -> tuple[ir.Value, ...]:
     if any(output.name for output in node.outputs[3:]):
         raise Refused(Code.READ_ELSEWHERE, "it also gives its scores or probabilities")
     presents = tuple(output for output in node.outputs[1:3] if output.name)
@@ -80,53 +51,8 @@ def _sizes(facts: Facts, value: ir.Value, role: str, ranks: Collection[int]) -> 
     return tuple(size.number for size in sizes)
 
 
-def _per_head(hidden_size: int | None, heads: int) -> int | None:
+def per_head(hidden_size: int | None, heads: int) -> int | None:
     return hidden_size // heads if hidden_size and heads > 0 and hidden_size % heads == 0 else None
-
-
-def _finite(node: ir.Node, name: str, default: float) -> float:
-    value = float(node.attributes.get_float(name, default))
-    if not math.isfinite(value):
-        raise Refused(Code.MALFORMED, f"its {name} is not finite")
-    return value
-
-
-def _group_query(facts: Facts, node: ir.Node) -> GroupQuery:
-    inputs = _read_inputs(node, (*ROLES, *ROTARY_ROLES), ("query", *ROLES[3:]))
-    defaults = {"num_heads": 0, "kv_num_heads": 0, "local_window_size": -1, "rotary_interleaved": 0}
-    fixed: dict[str, Collection[object]] = {"smooth_softmax": (-1, 0), "causal": (1,)}
-    fixed |= dict.fromkeys(("qk_output", "sliding_window_cache", "kv_cache_bit_width"), (0,))
-    fixed |= dict.fromkeys(("k_quant_type", "v_quant_type"), ("NONE",))
-    # These epsilons have no effect without the normalization inputs, which are refused.
-    unused = ("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
-    _require_attributes(node, (*defaults, "scale", "softcap", "do_rotary", *unused), fixed)
-    integers = {name: node.attributes.get_int(name, value) for name, value in defaults.items()}
-    heads, kv_heads = integers["num_heads"], integers["kv_num_heads"]
-    window, interleaved = integers["local_window_size"], integers["rotary_interleaved"]
-    tables = sum(role in inputs for role in ROTARY_ROLES)
-    is_valid = 0 < kv_heads <= heads and heads % kv_heads == 0 and interleaved in (0, 1)
-    if not is_valid or ("key" in inputs) != ("value" in inputs):
-        raise Refused(Code.MALFORMED, "its heads do not fit together")
-    if tables != 2 * node.attributes.get_int("do_rotary", 0):
-        raise Refused(Code.VARIANT, "its rotary tables do not go with its do_rotary")
-    if not (window == -1 or 0 < window < 1 << 31):
-        raise Refused(Code.VARIANT, f"versions of ONNX Runtime differ on a window of {window}")
-    dtype = require_type(facts, inputs["past_key"])
-    if facts.dtype(inputs["query"]) not in (dtype, None):
-        raise Refused(Code.TYPE, "its cache has another type than its queries")
-    hidden_size = (facts.shape(inputs["query"]) or (None,))[-1]
-    head_dim = _per_head(hidden_size, heads + (0 if "key" in inputs else 2 * kv_heads))
-    head_dim = head_dim or (facts.shape(inputs["past_key"]) or (None,))[-1]
-    require_sizes(heads, head_dim)
-    return GroupQuery(
-        {role: facts.through_casts(value) for role, value in inputs.items()},
-        node.outputs[0],
-        _presents(facts, node, has_past=True),
-        dtype,
-        head_dim or 0,
-        integers,
-        {name: _finite(node, name, 0) for name in ("scale", "softcap")},
-    )
 
 
 def _core(facts: Facts, node: ir.Node, inputs: _Inputs, heads: int, kv_heads: int) -> Core:
@@ -147,9 +73,9 @@ def _core(facts: Facts, node: ir.Node, inputs: _Inputs, heads: int, kv_heads: in
         if len(sizes[role]) == 3:
             batch, length, hidden_size = sizes[role]
             count = heads if role == "query" else kv_heads
-            sizes[role] = batch, count, length, _per_head(hidden_size, count)
+            sizes[role] = batch, count, length, per_head(hidden_size, count)
             parts[role] = Heads(facts.through_casts(value), _MERGED_AXES, sizes[role], True)
-    repeats = _per_head(sizes["query"][HEAD], sizes["key"][HEAD] or 0)
+    repeats = per_head(sizes["query"][HEAD], sizes["key"][HEAD] or 0)
     if not repeats and any(isinstance(part, Heads) for part in parts.values()):
         raise Refused(Code.SHAPE, "its numbers of heads are not known to fit together")
     head_dim, value_head_dim = (
@@ -166,8 +92,8 @@ def _core(facts: Facts, node: ir.Node, inputs: _Inputs, heads: int, kv_heads: in
         parts,
         result,
         require_type(facts, inputs["query"]),
-        presents=_presents(facts, node, has_past="past_key" in inputs),
-        scale=_finite(node, "scale", 0) or (head_dim or 1) ** -0.5,
+        presents=presents_of(facts, node, has_past="past_key" in inputs),
+        scale=read_finite(node, "scale", 0) or (head_dim or 1) ** -0.5,
         repeats=repeats or 0,
         has_fixed_heads=bool(repeats),
     )
@@ -178,14 +104,14 @@ def _mask(facts: Facts, value: ir.Value, ranks: Collection[int], encoding: MaskE
 
 
 def _standard(facts: Facts, node: ir.Node) -> AttentionSite:
-    inputs = _read_inputs(node, (*HEAD_ROLES, "mask", *PAST_ROLES), HEAD_ROLES)
+    inputs = read_inputs(node, (*HEAD_ROLES, "mask", *PAST_ROLES), HEAD_ROLES)
     fixed: dict[str, Collection[object]] = {"is_causal": (0, 1)}
     fixed |= {"left_window_size": (-1,), "right_window_size": (-1,)}
     fixed["softmax_precision"] = (0, ops.FLOAT32, facts.dtype(inputs["query"]))
     free = ("q_num_heads", "kv_num_heads", "scale", "softcap", "qk_matmul_output_mode")
-    _require_attributes(node, free, fixed)
+    require_attributes(node, free, fixed)
     heads, kv_heads = (node.attributes.get_int(name, 0) for name in ("q_num_heads", "kv_num_heads"))
-    core, softcap = _core(facts, node, inputs, heads, kv_heads), _finite(node, "softcap", 0)
+    core, softcap = _core(facts, node, inputs, heads, kv_heads), read_finite(node, "softcap", 0)
     if len({isinstance(core.inputs[role], Heads) for role in HEAD_ROLES}) > 1:
         raise Refused(Code.MALFORMED, "its queries, keys and values differ in rank")
     if facts.dtype(inputs["value"]) != core.dtype:
@@ -209,8 +135,8 @@ def _standard(facts: Facts, node: ir.Node) -> AttentionSite:
 
 def _multi_head(facts: Facts, node: ir.Node) -> AttentionSite:
     roles = (*HEAD_ROLES, "input_bias", "padding", "bias", *PAST_ROLES)
-    inputs = _read_inputs(node, roles, HEAD_ROLES)
-    _require_attributes(
+    inputs = read_inputs(node, roles, HEAD_ROLES)
+    require_attributes(
         node, ("num_heads", "scale", "mask_filter_value"), {"unidirectional": (0, 1)}
     )
     heads = node.attributes.get_int("num_heads", 0)
@@ -227,7 +153,7 @@ def _multi_head(facts: Facts, node: ir.Node) -> AttentionSite:
     core = dataclasses.replace(
         core,
         masks=masks,
-        fill=_finite(node, "mask_filter_value", -10000),
+        fill=read_finite(node, "mask_filter_value", -10000),
         causal=Causal.AT_THE_END if node.attributes.get_int("unidirectional") else Causal.NO,
         input_bias=input_bias and facts.through_casts(input_bias),
     )
@@ -250,9 +176,7 @@ def _queries_end_with_keys(facts: Facts, query: ir.Value, key: ir.Value) -> bool
     return queries in (keys, ONE)
 
 
-_RULES: dict[str, Callable[[Facts, ir.Node], AttentionSite]] = {
+READERS: dict[str, Callable[[Facts, ir.Node], AttentionSite]] = {
     "Attention": _standard,
-    f"{ops.MICROSOFT}.GroupQueryAttention": _group_query,
     f"{ops.MICROSOFT}.MultiHeadAttention": _multi_head,
 }
-ROOTS = tuple(_RULES)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
@@ -13,7 +11,7 @@ from glufuse.families.attention.plan import KIND
 from glufuse.fusion.op_info import OpInfo, unbounded_work
 from glufuse.graph import ops
 from glufuse.graph.shapes.known import Known
-from glufuse.graph.shapes.other_ops import attention_result, declared_head_dim
+from glufuse.graph.shapes.other_ops import attention_result, sliding_cache_window, with_last_size
 from glufuse.session_options import Effect
 
 
@@ -30,12 +28,13 @@ def _infer(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
 DOT_PRODUCT_INFO = OpInfo(KIND, _infer, other_work=unbounded_work)
 
 
-def _group_query_info(*, is_packed: bool) -> OpInfo:
-    past_key = 1 if is_packed else 3
+def group_query_info(past_key: int, head_dim: Callable[[ir.Node], int | None]) -> OpInfo:
+    """`past_key` is the index of that input."""
 
     def infer(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
-        present = inputs[past_key].with_dims((None,) * 4)
-        return [*attention_result(node, inputs), present, present]
+        (result,), present = attention_result(node, inputs), inputs[past_key].with_dims((None,) * 4)
+        width = node.attributes.get_int("num_heads", 0) * node.attributes.get_int("head_dim", 0)
+        return [with_last_size(result, width or None), present, present]
 
     return OpInfo(
         KIND,
@@ -43,14 +42,13 @@ def _group_query_info(*, is_packed: bool) -> OpInfo:
         other_work=unbounded_work,
         ignores=lambda node, effect: effect is Effect.TRANSPOSED_VALUES,
         counts_tokens=True,
-        head_dim=functools.partial(declared_head_dim, is_packed=is_packed),
+        head_dim=head_dim,
+        cache_window=sliding_cache_window,
         cache_inputs=(past_key, past_key + 1),
     )
 
 
 def op_infos() -> dict[str, OpInfo]:
+    cached = group_query_info(1, lambda node: node.attributes.get_int("head_dim"))
     infos = dict.fromkeys(dot_product.POOL.names, DOT_PRODUCT_INFO)
-    for is_packed, is_rotary, is_half in itertools.product((False, True), repeat=3):
-        name = group_query.op_type(is_packed=is_packed, is_rotary=is_rotary, is_half=is_half)
-        infos[name] = _group_query_info(is_packed=is_packed)
-    return infos
+    return infos | dict.fromkeys(group_query.POOL.names, cached)

@@ -15,6 +15,7 @@ STEP = 16
 MAX_QUERIES = 48
 _KEYS = 64  # keys in a tile
 _MAX_PARTIALS = 512
+_STAGED_TOKENS = 1024
 
 
 def head_dims_of(shape: Sequence[int | None]) -> tuple[int, int]:
@@ -38,6 +39,11 @@ def shared_workspace(value_head_dim: int) -> int:
     Each partial result comes with the max and the sum of its softmax.
     """
     return 4 * _MAX_PARTIALS * (value_head_dim + 2)
+
+
+def staging_workspace(window: int, width: int) -> int:
+    """Returns the bytes for the keys and values that a long step on a sliding cache reads."""
+    return 2 * 4 * (window - 1 + _STAGED_TOKENS) * width
 
 
 def attention_bounds(request: PlanRequest) -> Bounds:

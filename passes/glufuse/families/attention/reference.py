@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,10 +11,13 @@ from glufuse.check import estimates
 from glufuse.check.estimates import Estimate, wide
 from glufuse.check.reference import Attributes
 from glufuse.check.standard_ops import concat, where
+from glufuse.families.projection import reference as projections
 from glufuse.fusion.family import ReferenceRule
 from glufuse.graph import ops
 from glufuse.graph.shapes.known import Array
 from glufuse.library import windows_exclude_the_query
+
+_NORM = projections.RULES["RMSNormalization"]
 
 
 def _softmax(a: Attributes, x: Estimate) -> Estimate:
@@ -124,38 +127,88 @@ def _stored(a: Attributes, x: Estimate) -> Estimate:
     return x.add_error(error / 4)
 
 
-def _group_query(
-    a: Attributes, q: Array, k: Array | None, v: Array | None, *later: Any
-) -> tuple[Estimate, ...]:
-    past_key, past_value, last_keys, total, *table = later
-    heads, kv_heads, count = a["num_heads"], a["kv_num_heads"], q.shape[1]
+def _group_query(a: Attributes, q: Any, k: Any, v: Any, *later: Any) -> tuple[Estimate, ...]:
+    given: list[Any] = [*later, *[None] * 9]
+    past_key, past_value, last_keys, total = given[:4]
+    cosines, sines, position_ids, bias, sinks, _, _, query_norm, key_norm = given[4:13]
+    heads, kv_heads, count = a["num_heads"], a["kv_num_heads"], wide(q).value.shape[1]
     if k is None:
         head_dim = q.shape[2] // (heads + 2 * kv_heads)
         q, k, v = np.split(q, [heads * head_dim, (heads + kv_heads) * head_dim], axis=2)
     query, key, value = _heads(q, heads), _heads(k, kv_heads), _heads(v, kv_heads)
+    if query_norm is not None:
+        query, key = _normalized(a, "q", query, query_norm), _normalized(a, "k", key, key_norm)
     starts = np.zeros_like(last_keys) if count == total else last_keys + 1 - count
-    positions = starts[:, None] + np.arange(count)
+    rotated = positions = starts[:, None] + np.arange(count)
+    if position_ids is not None:
+        rotated = position_ids[0, 0] + positions if count == total else position_ids
     if a.get("do_rotary"):
-        tables = [part[positions][:, None] for part in table[:2]]
+        tables = [part[rotated][:, None] for part in (cosines, sines)]
         query, key = _rotated(a, query, *tables), _rotated(a, key, *tables)
-    capacity = max(int(total), past_key.shape[2])
-    key = _write_cache(past_key, key, starts, capacity)
-    value = _write_cache(past_value, value, starts, capacity)
-    distances = positions[:, None, :, None] - np.arange(capacity)
-    window = a.get("local_window_size", -1)
+    window, is_sliding = a.get("local_window_size", -1), a.get("sliding_window_cache")
+    layout = _Layout(past_key.shape[2], window) if is_sliding else None
+    length = int(total) if layout else max(int(total), past_key.shape[2])
+    key, value = (
+        _write_cache(*pair, starts, length, layout)
+        for pair in ((past_key, key), (past_value, value))
+    )
+    distances = positions[:, None, :, None] - np.arange(length)
     window_keys = window + windows_exclude_the_query() if window > 0 else math.inf
-    scores = where(a, (distances >= 0) & (distances < window_keys), _scores(a, query, key), -np.inf)
-    result = _stored(a, _merged(_weighted_sum(estimates.softmax(scores), value)))
+    scores = _scores(a, query, key)
+    if bias is not None:
+        scores += wide(np.pad(bias, [(0, 0)] * 3 + [(0, length - bias.shape[3])]))
+    scores = where(a, (distances >= 0) & (distances < window_keys), scores, -np.inf)
+    if sinks is not None or a.get("smooth_softmax") == 1:
+        sink = np.zeros((*scores.value.shape[:3], 1)) + (
+            0 if sinks is None else sinks[:, None, None]
+        )
+        scores = concat({"axis": 3}, scores, sink)
+    weights = estimates.softmax(scores).moved(lambda x: x[..., :length])
+    result = _stored(a, _merged(_weighted_sum(weights, value)))
+    if layout:
+        key, value = (layout.resident(cache, last_keys + 1) for cache in (key, value))
     # Versions of ONNX Runtime differ on the rows that are padding.
     is_padding = positions > last_keys[:, None]
     return result.add_error(np.where(is_padding[..., None], np.inf, 0)), key, value
 
 
-def _write_cache(past: Array, new: Estimate, starts: Array, capacity: int) -> Estimate:
+def _normalized(a: Attributes, prefix: str, x: Estimate, weights: Array) -> Estimate:
+    epsilon = a.get(f"{prefix}_norm_epsilon", a.get("qk_norm_epsilon", 1e-6))
+    result: Estimate = _NORM({"epsilon": epsilon, "outputs": 1}, x, weights)[0]
+    return result
+
+
+class _Layout(NamedTuple):
+    """A sliding cache, as the description of GroupQueryAttention defines it."""
+
+    capacity: int
+    window: int
+
+    def count(self, length: int) -> int:
+        """Returns how many of the latest positions it holds."""
+        step = self.capacity - self.window + 1
+        return length - step * max(math.ceil((length - self.capacity) / step), 0)
+
+    def resident(self, whole: Estimate, lengths: Array) -> Estimate:
+        """Returns the cache that holds the end of each whole sequence. Its other rows are free."""
+        batch, heads, _, head_dim = whole.value.shape
+        cache = Estimate.exact(np.zeros((batch, heads, self.capacity, head_dim))).add_error(np.inf)
+        for entry, length in enumerate(lengths):
+            count = self.count(length)
+            cache.value[entry, :, :count] = whole.value[entry, :, length - count : length]
+            cache.noise[entry, :, :count] = whole.noise[entry, :, length - count : length]
+        return cache
+
+
+def _write_cache(
+    past: Array, new: Estimate, starts: Array, length: int, layout: _Layout | None
+) -> Estimate:
+    """Returns all the positions of each sequence, with zeros for those that were evicted."""
     batch, heads, count, head_dim = new.value.shape
-    present = Estimate.exact(np.zeros((batch, heads, capacity, head_dim)))
+    present = Estimate.exact(np.zeros((batch, heads, length, head_dim)))
     for entry, start in enumerate(starts):
-        present.value[entry, :, :start] = past[entry, :, :start]
+        held = layout.count(start) if layout else start
+        present.value[entry, :, start - held : start] = past[entry, :, :held]
         present.value[entry, :, start : start + count] = new.value[entry]
         present.noise[entry, :, start : start + count] = new.noise[entry]
     return present
@@ -164,6 +217,8 @@ def _write_cache(past: Array, new: Estimate, starts: Array, capacity: int) -> Es
 RULES: dict[str, ReferenceRule] = {
     "Attention": _standard,
     "MatMul": lambda a, x, y: estimates.matmul(wide(x), wide(y)),
+    "RMSNormalization": _NORM,
+    "SimplifiedLayerNormalization": _NORM,
     "Softmax": _softmax,
     "com.microsoft.GroupQueryAttention": _group_query,
     "com.microsoft.MultiHeadAttention": _multi_head,

@@ -7,14 +7,14 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import onnx_ir as ir
 
 from glufuse.families.activation import reference as activation_reference
-from glufuse.families.convolution import layouts, plan, reference
+from glufuse.families.convolution import causal, layouts, plan, reference
 from glufuse.families.convolution.borders import remove_barriers, shield_borders
 from glufuse.families.convolution.match import Regions
 from glufuse.families.convolution.nodes import OP_INFOS
 from glufuse.families.convolution.stock_ops import STOCK_OPS
 from glufuse.families.convolution.transposes import cancel_transposes
 from glufuse.fusion.family import Family
-from glufuse.fusion.search import Search
+from glufuse.fusion.search import Search, one_op_rule
 from glufuse.fusion.site import Site
 from glufuse.graph.editing import remove_unused
 from glufuse.graph.facts import Facts
@@ -37,6 +37,7 @@ class ConvolutionFamily(Family):
         search.claimed |= regions.claimed
         yield from regions.sites
         yield from regions.refusals
+        yield from search.walk({causal.OP: one_op_rule(plan.KIND, causal.read_causal)})
 
     def plan(self, request: PlanRequest) -> Plan:
         return plan.plan_convolution(request)

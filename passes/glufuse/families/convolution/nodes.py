@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from glufuse.families.activation.site import ignores_gelu_approximation
-from glufuse.families.convolution import conv, pooling
+from glufuse.families.convolution import causal, conv, pooling
 from glufuse.families.convolution.plan import KIND
 from glufuse.fusion.op_info import OpInfo, Use, pooled_rows, stated_type
 from glufuse.graph.shapes.known import Known
@@ -37,6 +37,7 @@ CONVOLUTION_INFO = OpInfo(
     ignores=ignores_gelu_approximation,
 )
 OP_INFOS = {
+    **dict.fromkeys(causal.POOL.names, causal.INFO),
     **dict.fromkeys(conv.POOL.names, CONVOLUTION_INFO),
     **dict.fromkeys(pooling.OP_TYPES.values(), OpInfo(KIND, _infer_pool)),
     pooling.OP_TYPES[pooling.GLOBAL]: OpInfo(KIND, _infer_pool, rows=pooled_rows),

@@ -12,6 +12,7 @@ import numpy as np
 from glufuse.check import estimates
 from glufuse.check.estimates import EPSILON, Estimate, wide
 from glufuse.check.reference import Attributes
+from glufuse.families.activation import reference as activations
 from glufuse.graph.shapes.known import Array
 
 # Winograd's method magnifies rounding errors by about this factor, and spreads them over a tile.
@@ -108,7 +109,25 @@ def _pad(a: Attributes, x: Any, counts: Array, fill: Any = None, axes: Any = Non
     return Estimate(value, np.pad(image.noise, ends))
 
 
+def _causal(
+    a: Attributes, x: Any, weights: Array, bias: Array | None = None, past: Array | None = None
+) -> tuple[Estimate, ...]:
+    def swapped(array: Array) -> Array:
+        return array.swapaxes(1, 2) if a.get("channels_last") else array
+
+    x, dilation, taps = swapped(wide(x).value), a.get("dilation", 1), weights.shape[2]
+    state_length, tokens = (taps - 1) * dilation, x.shape[2]
+    state = np.zeros((*x.shape[:2], state_length)) if past is None else swapped(past)
+    whole, total = np.concatenate([state, x], axis=2), wide(0.0 if bias is None else bias[:, None])
+    for tap in range(taps):
+        total += wide(whole[..., tap * dilation :][..., :tokens]) * wide(weights[..., tap])
+    if a.get("activation", "none") != "none":
+        total = activations.RULES["Swish"]({}, total)
+    return total.moved(swapped), wide(swapped(whole[..., tokens:]))
+
+
 RULES: dict[str, Any] = {
+    "com.microsoft.CausalConvWithState": _causal,
     "AveragePool": _average_pool,
     "BatchNormalization": _batch_normalization,
     "Conv": _convolution,

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from glufuse.families.attention.nodes import DOT_PRODUCT_INFO
+from glufuse.families.attention.nodes import DOT_PRODUCT_INFO, group_query_info
 from glufuse.families.convolution.nodes import CONVOLUTION_INFO, upsampled_rows
 from glufuse.families.projection.nodes import (
     embedding_info,
@@ -21,7 +21,7 @@ from glufuse.families.projection.nodes import (
 )
 from glufuse.fusion.op_info import OpInfo, Use, stated_type
 from glufuse.graph.shapes.known import Known
-from glufuse.graph.shapes.other_ops import with_last_size
+from glufuse.graph.shapes.other_ops import declared_head_dim, with_last_size
 from glufuse.session_options import Effect
 
 _GLUS = ("SwiGLU", "ClampedSwiGLU", "ReGLU", "GeGLU", "TanhGeGLU")
@@ -99,6 +99,10 @@ def op_infos() -> dict[str, OpInfo]:
             infos |= dict.fromkeys(_op_names("TiedEmbedding", suffix), tied)
     for name in ("Attention", "CachedAttention", "CachedAttentionHalf"):
         infos[name] = DOT_PRODUCT_INFO
+    for prefix, suffix in itertools.product(("", "Packed"), ("", "Rotary")):
+        head_dim = functools.partial(declared_head_dim, is_packed=bool(prefix))
+        info = group_query_info(1 if prefix else 3, head_dim)
+        infos |= dict.fromkeys(_op_names(f"{prefix}GroupQueryAttention", suffix), info)
     convolution = replace(
         CONVOLUTION_INFO,
         rows=lambda use: upsampled_rows(use, _stored_integer(use.node, "upsampling_0") or 1),

@@ -31,6 +31,9 @@ _LARGE_K = 2048
 # Below this K, a group of quantized codes is mostly padding.
 _MIN_QUANTIZED_K = 16
 _MARGIN = 1.03
+# A narrow product, such as a router's, counts for nothing in a model that is this many times its
+# size with padding. It is fused like the model's other products.
+_NEGLIGIBLE_FACTOR = 1000
 # Fewer panels than this divide badly among threads.
 _MIN_THREADED_PANELS = 4
 # A product of at least this many weights runs on several threads.
@@ -52,7 +55,9 @@ def why_slower(
     first, weights = matrices[0], sum(matrix.K * matrix.N for matrix in matrices)
     if first.row_group:
         deciding = matrices[:1] if first.K >= _LARGE_K else matrices
-        if all(matrix.N < _STOCK_PANEL for matrix in deciding):
+        padded = sum(matrix.K * round_up(matrix.N, PANEL) for matrix in matrices)
+        matters = padded * _NEGLIGIBLE_FACTOR > model_weights
+        if matters and all(matrix.N < _STOCK_PANEL for matrix in deciding):
             return "its output is too narrow to get faster"
         is_shallow = len(matrices) == 1 and first.K < _MIN_QUANTIZED_K
         return "it is too shallow to get faster" if is_shallow else None

@@ -14,7 +14,7 @@ from glufuse.families.activation.site import ActivationSite, epilogue_attributes
 from glufuse.families.projection import costs
 from glufuse.families.projection.plan import MIN_WORKSPACE, plan_product
 from glufuse.fusion.options import Options
-from glufuse.fusion.site import Attribute, Inputs, NodeSpec, Pool, Shape, Site, upper_bounds
+from glufuse.fusion.site import ABSENT, Attribute, Inputs, NodeSpec, Pool, Shape, Site, upper_bounds
 from glufuse.graph import ops
 from glufuse.graph.body import Body, number
 from glufuse.graph.facts import Facts
@@ -28,9 +28,7 @@ from glufuse.workspace.plan import Plan, product
 
 # The check's sample rows have these scales. However large the weights are, some rows then fall
 # where the activation is not linear.
-_ROW_SCALES = 2.0 ** np.array([0, *range(-12, 14)])
-# This stands for an absent input, so that the others keep their places.
-_ABSENT = number(0)
+ROW_SCALES = 2.0 ** np.array([0, *range(-12, 14)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,14 +94,14 @@ class ProjectionSite(Site):
             "epsilon": number(norm.epsilon if norm else 0),
             "weight_type": int(self.dtype),
         }
-        weights = {"norm_weights": store.vector(norm.weights if norm else _ABSENT)}
+        weights = {"norm_weights": store.vector(norm.weights if norm else ABSENT)}
         roles = ["x", "norm_weights"]
         if self.has_epilogue:
             attributes |= epilogue_attributes(self.activation)
             attributes["adds_residual"] = int(self.residual is not None)
             roles.append("residual")
             if self.residual is None:
-                weights["residual"] = store.vector(_ABSENT)
+                weights["residual"] = store.vector(ABSENT)
         all_packed = list(map(store.matrix, self.matrices))
         for index, (projection, packed) in enumerate(
             zip(self.projections, all_packed, strict=True)
@@ -111,7 +109,7 @@ class ProjectionSite(Site):
             attributes |= matrix_attributes(projection.matrix, index)
             attributes[f"scale_{index}"] = number(projection.scale)
             attributes[f"biased_{index}"] = int(projection.bias is not None)
-            bias = store.vector(_ABSENT if projection.bias is None else projection.bias)
+            bias = store.vector(ABSENT if projection.bias is None else projection.bias)
             for part, tensor in {**packed.parts, "bias": bias}.items():
                 roles.append(f"{part}_{index}")
                 weights[roles[-1]] = tensor
@@ -193,10 +191,10 @@ class ProjectionSite(Site):
     def sample_shape(self, facts: Facts) -> Shape:
         sizes = facts.shape(self.x)
         rank = 2 if sizes is None else len(sizes)
-        return (*[1] * (rank - 2), len(_ROW_SCALES), self.matrices[0].K)[-rank:]
+        return (*[1] * (rank - 2), len(ROW_SCALES), self.matrices[0].K)[-rank:]
 
     def draw(self, random: np.random.Generator, shape: Shape) -> Iterator[dict[ir.Value, Array]]:
-        spread = _ROW_SCALES[:, None] if len(shape) > 1 else 1
+        spread = ROW_SCALES[:, None] if len(shape) > 1 else 1
         arrays = {self.x: spread * random.standard_normal(shape)}
         if self.residual and self.residual is not self.x:
             # The residual is large enough for the check to notice if it is lost, and too small to

@@ -26,13 +26,13 @@ def with_last_size(x: Known, width: int | None) -> Known:
     return x.with_dims((*x.dims[:-1], width) if x.dims else None)
 
 
-def _like_input(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+def like_input(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     return [inputs[0].with_dims(inputs[0].dims)]
 
 
 def _skip_normalization(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     """The result and the fourth output, the sum that is normalized, are both like the input."""
-    (result,) = _like_input(node, inputs)
+    (result,) = like_input(node, inputs)
     return [result, Known(), Known(), result]
 
 
@@ -64,6 +64,12 @@ def declared_head_dim(node: ir.Node, *, is_packed: bool) -> int | None:
     return width // heads
 
 
+def sliding_cache_window(node: ir.Node) -> int | None:
+    """Returns the window of a GroupQueryAttention whose cache keeps only the latest positions."""
+    window = node.attributes.get_int("local_window_size", -1)
+    return window if window > 0 and node.attributes.get_int("sliding_window_cache") else None
+
+
 def _group_query(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     (result,), width = attention_result(node, inputs), (inputs[0].dims or (None,))[-1]
     if node.inputs[1] is None and isinstance(width, int):  # the keys and values are packed with it
@@ -78,6 +84,28 @@ def _multi_head(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     if values and len(values) == 4 and values[1] and values[3]:
         return [_with_width(result, values[1] * values[3])]
     return [_with_width(result, values[2] if values and len(values) == 3 else None)]
+
+
+def _causal_convolution(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    (result,) = like_input(node, inputs)
+    if node.attributes.get_int("input_channels"):
+        return [result.with_dims(None)]
+    return [result, result.with_dims(inputs[3].dims if len(inputs) > 3 else None)]
+
+
+def linear_attention(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    """The result has a head for each query head or for each state, whichever are more."""
+    queries, states = (node.attributes.get_int(f"{x}_num_heads", 0) for x in ("q", "kv"))
+    (result,), width = attention_result(node, inputs), (inputs[2].sizes or (None,))[-1]
+    result = _with_width(result, width and width // states * max(queries, states))
+    if node.attributes.get_int("state_window"):
+        return [result]
+    key_width = (inputs[0].sizes or (None,))[-1]
+    batch, sizes = (
+        (result.dims or (None,))[0],
+        (key_width and key_width // queries, width and width // states),
+    )
+    return [result, result.with_dims((batch, states, *sizes))]
 
 
 def _embedding(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
@@ -144,34 +172,37 @@ def _swiglu(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
 
 _MICROSOFT_RULES: dict[str, ShapeRule] = {
     "Attention": attention_result,
-    "BiasAdd": _like_input,
-    "BiasGelu": _like_input,
+    "BiasAdd": like_input,
+    "BiasGelu": like_input,
     "BiasSplitGelu": _same_rank,
-    "CausalConvWithState": _same_type,
+    "CausalConvWithState": _causal_convolution,
     "DequantizeLinear": _scaled,
     "DynamicQuantizeMatMul": _product,
     "EmbedLayerNormalization": _embedding,
-    "FastGelu": _like_input,
+    "FastGelu": like_input,
     "FusedConv": _same_rank,
     "FusedGemm": _same_rank,
     "FusedMatMul": _product,
-    "GatedRMSNorm": _like_input,
+    "GatedAdd": like_input,
+    "GatedRMSNorm": like_input,
     "GatherBlockQuantized": _quantized_gather,
-    "Gelu": _like_input,
+    "Gelu": like_input,
     "GemmFastGelu": _same_type,
-    "GroupNorm": _like_input,
+    "GroupNorm": like_input,
     "GroupQueryAttention": _group_query,
-    "LinearAttention": _same_type,
+    "LinearAttention": linear_attention,
+    "LinearAttentionGate": lambda node, inputs: 2 * like_input(node, inputs),
+    "MRotaryEmbedding": like_input,
     "MatMulBnb4": _quantized_product,
     "MatMulIntegerToFloat": _product,
     "MatMulNBits": _quantized_product,
-    "MoE": _like_input,
+    "MoE": like_input,
     "MultiHeadAttention": _multi_head,
-    "QMoE": _like_input,
-    "QuickGelu": _like_input,
-    "RotaryEmbedding": _like_input,
-    "ScaledSiLU": _like_input,
-    "SkipGroupNorm": _like_input,
+    "QMoE": like_input,
+    "QuickGelu": like_input,
+    "RotaryEmbedding": like_input,
+    "ScaledSiLU": like_input,
+    "SkipGroupNorm": like_input,
     "SkipLayerNormalization": _skip_normalization,
     "SkipSimplifiedLayerNormalization": _skip_normalization,
     "SwiGLU": _swiglu,

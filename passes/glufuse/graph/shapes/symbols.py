@@ -24,6 +24,7 @@ _MAX_SYMBOLS, _MAX_FACTOR = 8, 1 << 48
 _KEEP_SHAPE = {"Cast", "CastLike", "Cos", "Identity", "LayerNormalization", "Neg", "Not", "Sin"}
 _KEEP_SHAPE |= {"RMSNormalization", "Reciprocal", "RotaryEmbedding", "Softmax", "Sqrt", "Tanh"}
 _KEEP_SHAPE |= {"SimplifiedLayerNormalization", "com.microsoft.RotaryEmbedding"}
+_KEEP_SHAPE |= {"com.microsoft.MRotaryEmbedding"}
 _BROADCAST = {"Add", "And", "Div", "Max", "Min", "Mul", "Or", "Pow", "Sub", "Sum", "Where"}
 _BROADCAST |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _KEEP_ELEMENTS = {"Identity", "Reshape", "Squeeze", "Unsqueeze"}

@@ -1,0 +1,1 @@
+"""Mixtures of experts: ONNX Runtime's MoE and QMoE."""
