@@ -22,7 +22,7 @@ endif()
 if(GLUFUSE_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
   add_compile_definitions(GLUFUSE_ROLLED)
-  add_link_options(-fsanitize=address,undefined)
+  add_link_options(-fsanitize=address,undefined $<$<CXX_COMPILER_ID:Clang>:-shared-libsan>)
 endif()
 
 # Every folder is part of the library, so a new family needs no line here.

@@ -59,6 +59,10 @@ def fuse(model: ir.Model, options: Options, progress: Progress = silent) -> Repo
         with versions.weights_as_constants(model), _overridable(model, options.overridden):
             moved = move_selections(model, FAMILIES, everywhere=options.everywhere)
         report.moved_selections = moved
+        # A site that now has a known number of rows may have become worth fusing.
+        if moved and not obstacle and any(x.code == Code.NO_GAIN for x in report.left_alone):
+            _fuse_sites(model, options, report, progress)
+            report.warnings = list(dict.fromkeys(report.warnings))
     report.nodes_after = count_nodes(model)
     report.has_changed |= bool(report.accuracy_level or report.moved_selections)
     if report.has_changed and not report.is_worthwhile:
@@ -198,8 +202,8 @@ def _sum_up(report: Report, model: ir.Model, options: Options, work: coverage.Co
     if report.is_worthwhile:
         report.next_step = REGISTER
     if report.sites:
-        return
-    if is_fused:
+        report.why_nothing = None
+    elif is_fused:
         report.why_nothing = "The model is optimized already"
     elif options.skip and all(place.code == Code.SKIPPED for place in report.left_alone):
         report.why_nothing = "It has no site but of the kinds that were skipped"

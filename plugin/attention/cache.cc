@@ -15,19 +15,12 @@ void Cache::Fill(const AttentionKernels& kernels, size_t batch, size_t head, Spa
                 (first - positions.begin) * row_bytes);
   }
   if (last > first) {
-    transform.Copy(kernels,
-                   {appended.type,
-                    present.type,
-                    appended.At(batch, head, first - start),
-                    present.At(batch, head, first),
-                    present.head_dim,
-                    false,
-                    1,
-                    {},
-                    last - first,
-                    appended.position_stride,
-                    row_bytes},
-                   batch, first - start);
+    RowCopy copy = {appended.type, present.type, appended.At(batch, head, first - start),
+                    present.At(batch, head, first), present.head_dim};
+    copy.rows = last - first;
+    copy.from_stride = appended.position_stride;
+    copy.to_stride = row_bytes;
+    transform.Copy(kernels, copy, batch, first - start);
   }
   if (positions.end > last && !is_in_place()) {
     std::memset(present.At(batch, head, last), 0, (positions.end - last) * row_bytes);

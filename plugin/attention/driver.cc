@@ -192,7 +192,7 @@ class TaskSplit {
     if (problem_.guard != Guard::kHiddenRows) return false;
     // GroupQueryAttention has no masks, so its scores decide. A NaN is passed on.
     if (!problem_.keep.data && !problem_.mask.data) {
-      if (problem_.bias.data) return partial.sum == 0;
+      if (problem_.bias.data && !problem_.bias_hides_rows) return partial.sum == 0;
       return partial.maximum == -FLT_MAX && !std::isnan(partial.sum);
     }
     return IsMaskedOut(batch, head, query);

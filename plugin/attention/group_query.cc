@@ -75,6 +75,8 @@ class GroupQueryAttention : public Kernel {
     problem.scale = scale_ != 0 ? scale_ : 1 / std::sqrt(float(head_dim));
     problem.softcap = softcap_;
     problem.guard = Guard::kHiddenRows;
+    problem.bias_hides_rows = context.conventions().lowest_scores_give_zeros && total > 1 &&
+                              !problem.visibility.window_stops_at_length;
     if (form_.has_sliding_cache) return AttendWithSlidingCache(context, driver_, problem, caches);
     driver_.Run(context, problem, &caches);
   }

@@ -78,6 +78,8 @@ struct AttentionProblem {
   HeadsView bias, keep, mask;
   float scale = 1, softcap = 0, fill = 0;
   Guard guard = Guard::kNone;
+  // Whether the guard takes a row for hidden if its bias turns every score into the lowest float.
+  bool bias_hides_rows = false;
   // If set, each head has one more score, whose key has no value.
   const float* sinks = nullptr;
   HeadTransform query_transform;

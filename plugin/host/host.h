@@ -59,6 +59,8 @@ struct Conventions {
   bool windows_exclude_the_query;
   // A pool gives one partial window on an image that is a little shorter than the window.
   bool pools_keep_partial_windows;
+  // GroupQueryAttention gives zeros for a row whose scores are all the lowest float.
+  bool lowest_scores_give_zeros = false;
 };
 
 // One run of one node. Allocate and Free may be called from any task.

@@ -15,11 +15,12 @@ struct RecurrenceInputs {
     const auto next_if = [&](bool is_there) {
       return is_there ? std::optional(count++) : std::nullopt;
     };
+    enum Rule : size_t { kLinear, kGated, kDelta, kGatedDelta };
     const size_t rule =
         attributes.OneOf("update_rule", {"linear", "gated", "delta", "gated_delta"});
     has_past = attributes.Int("has_past", 0, 1);
-    decay = next_if(rule & 1);
-    beta = next_if(rule & 2);
+    decay = next_if(rule == kGated || rule == kGatedDelta);
+    beta = next_if(rule == kDelta || rule == kGatedDelta);
     const bool applies_gates = attributes.Int("applies_gates", 0, decay.has_value());
     decay_bias = next_if(applies_gates);
     decay_scale = next_if(applies_gates);

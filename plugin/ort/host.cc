@@ -14,6 +14,7 @@ Runtime::Runtime(const Slot* table, const char* version) : Api(table) {
   conventions.saturates_int32_sums = release >= std::pair(1, 27);
   conventions.windows_exclude_the_query = release < std::pair(1, 24);
   conventions.pools_keep_partial_windows = release >= std::pair(1, 21);
+  conventions.lowest_scores_give_zeros = release >= std::pair(1, 28);
   if (release >= std::pair(1, 24)) newer.emplace(table);
   Check(CreateCpuMemoryInfo(kArenaAllocator, kDefaultMemory, &cpu_memory));
 }

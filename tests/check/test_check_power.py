@@ -16,7 +16,7 @@ from support.breaks import after, fields, instead
 from glufuse.families import cumsum, xor_sum
 from glufuse.families.activation import halves as halving
 from glufuse.families.activation import match, spellings, table
-from glufuse.families.attention import match_ops, match_softmax
+from glufuse.families.attention import match_group_query, match_softmax
 from glufuse.families.attention.dot_product import MaskEncoding
 from glufuse.families.projection import match_mlp, match_norm
 from glufuse.graph import algebra, ops
@@ -73,7 +73,7 @@ def group_query(**changes):
     def edit(site):
         return dataclasses.replace(site, integers={**site.integers, **changes})
 
-    return after(match_ops, "GroupQuery", edit)
+    return after(match_group_query, "GroupQuery", edit)
 
 
 def gate_taken_for(gate):

@@ -1,10 +1,16 @@
 """`verify` passes equivalent models that magnify rounding, and still fails broken ones."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
 from support import cli, decoders, models
 from support.cli import as_json
+
+from glufuse.compare import bench, timing
+from glufuse.compare.pairs import find_pairs
+from glufuse.progress import silent
 
 ONE_STEP = 1 + 2.0**-23
 
@@ -38,6 +44,46 @@ def test_a_model_that_magnifies_its_inputs(source, gain, factor, status, last_li
     assert cli.glufuse("verify", *paths, "--tolerance", "1e-4").returncode == 1
 
 
+def test_sensitive_values_do_not_excuse_the_others_of_their_output(tmp_path):
+    body = "moved = Mul(x, factor) phase = Mul(moved, gain) y = Sin(phase)"
+    gain = np.float32([1e8, 1])
+    for sign, status in ((1, 0), (-1, 1)):
+        factor = np.float32([1, 1]), np.float32([ONE_STEP, sign])
+        paths = save(tmp_path, "(T[99,2] x) => (T[99,2] y)", body, factor=factor, gain=gain)
+        as_json("verify", *paths, status=status)
+
+
+@pytest.mark.parametrize(("tip", "status"), [(ONE_STEP, 0), (-1.0, 1)])
+def test_labels_may_differ_only_as_rarely_as_ties_tip(tip, status, tmp_path):
+    x = np.random.default_rng(0).uniform(1.1, 1.4, (2000, 2)).astype(np.float32)
+    x[:40, 1] = x[:40, 0]
+    np.savez(tmp_path / "x.npz", x=x)
+    factor = np.float32([1, 1]), np.float32([1, tip])
+    body = "moved = Mul(x, factor) y = ArgMax<axis=1, keepdims=0>(moved)"
+    paths = save(tmp_path, "(T[N,2] x) => (int64[N] y)", body, factor=factor)
+    (found,) = as_json("verify", *paths, "--inputs", tmp_path / "x.npz", status=status)["outputs"]
+    assert (found["error"], found["is_judged"]) == (1, True)
+
+
+def test_a_small_fault_in_a_float16_model(tmp_path):
+    for name, factor in (("a", 1.0), ("b", 1.02)):
+        body = "phase = Mul(x, gain) wave = Sin(phase) y = Mul(wave, factor)"
+        model = models.parse(
+            "(T[99] x) => (T[99] y)", body, {"gain": 4.0, "factor": factor}, dtype="float16"
+        )
+        onnx.save(model, tmp_path / f"{name}.onnx")
+    as_json("verify", tmp_path / "a.onnx", tmp_path / "b.onnx", status=1)
+
+
+def test_chaotic_predictions_are_not_called_right(tmp_path):
+    body = """x = Gather(table, input_ids) phase = Mul(x, gain) wave = Sin(phase)
+        logits = Mul(wave, factor)"""
+    signature = "(int64[N,S] input_ids) => (T[N,S,24] logits)"
+    paths = save(tmp_path, signature, body, table=decoders.TABLE, gain=1e8, factor=(3.0, 0.0))
+    verdict = json.loads(cli.glufuse("verify", *paths, "--json").stdout)
+    assert not (verdict["prefill"]["passed"] and verdict["prefill"]["is_judged"])
+
+
 def test_a_fault_shows_beside_an_output_that_cannot_be_judged(tmp_path):
     body = "moved = Mul(x, factor) phase = Mul(moved, gain) y = Sin(phase) z = Mul(x, wrong)"
     paths = save(
@@ -69,7 +115,7 @@ def test_a_decoder_is_fed_by_its_folders_encoder(name, has_encoder, tmp_path):
                 f'(T[N,S,24] {states}) => (T[N,S,24] "present.0.encoder.key")',
                 f'"present.0.encoder.key" = {op}({states})',
             ),
-            name: (f'(T[N,S,24] "{source}") => (T[N,S,24] y)', f'y = {op}("{source}")'),
+            name: (f'(T[N,77,24] "{source}") => (T[N,77,24] y)', f'y = {op}("{source}")'),
         }
         for stem, graph in graphs.items():
             if has_encoder or stem != "encoder_model":
@@ -101,11 +147,18 @@ def test_the_codes_of_an_int8_cache_may_differ_a_little(step, status, tmp_path):
         ("int64[N,S] input_ids, T[N,1,P,24] past_key, T[N,1,P,24] mems", "the present of 'mems'"),
     ],
 )
-def test_a_decoder_that_cannot_be_driven_is_not_skipped_in_silence(inputs, cause, tmp_path):
+def test_a_decoder_that_cannot_be_driven_is_not_skipped_in_silence(
+    inputs, cause, tmp_path, monkeypatch
+):
     body = "present_key = Neg(past_key) logits = Squeeze(past_key, one)"
     paths = save(
         tmp_path, f"({inputs}) => (T[?,?,24] logits, T[?,1,?,24] present_key)", body, one=[1]
     )
-    for command in (["verify"], ["bench", "--seconds", "0"]):
-        (warning,) = as_json(*command, *paths)["warnings"]
+    monkeypatch.setattr(bench, "footprint", lambda *_: None)
+    monkeypatch.setattr(timing, "_SAMPLE_SECONDS", 1e-9)
+    (pair,) = find_pairs(*paths, None, {}, 0)
+    for (warning,) in (
+        as_json("verify", *paths)["warnings"],
+        bench.bench(pair, 1, 0, silent).warnings,
+    ):
         assert cause in warning

@@ -1,6 +1,7 @@
 """Tiny models of today's families, as genai's builder writes them, in genai and in our commands."""
 
 import collections
+import contextlib
 import functools
 
 import numpy as np
@@ -10,6 +11,10 @@ from support import ROOT, contrib, models, module
 from support.cli import as_json
 
 import glufuse
+from glufuse.compare import bench, timing
+from glufuse.compare.pairs import find_pairs
+from glufuse.compare.verify import verify
+from glufuse.progress import silent
 
 pytestmark = contrib.needs_todays_ops
 FOLDER = ROOT / "models/families"
@@ -53,13 +58,16 @@ def test_everything_is_fused(name, optimized):
 
 
 @pytest.mark.parametrize("name", SITES)
-def test_verify_and_bench(name, optimized):
-    verdict = as_json("verify", FOLDER / name, optimized(name)[0])
-    assert (verdict["decode"]["tokens"], verdict["warnings"]) == (32, [])
-    measured = as_json(
-        "bench", FOLDER / name, optimized(name)[0], "--seconds", "0", "--threads", "1"
-    )
-    assert (measured["decode"]["cached_tokens"], measured["prefill"]["tokens"]) == (64, 128)
+def test_verify_and_bench(name, optimized, monkeypatch):
+    (pair,) = find_pairs(FOLDER / name, optimized(name)[0], None, {}, 0)
+    verdict = verify(pair, None, None, silent)
+    assert (verdict.passed, verdict.warnings) == (True, [])
+    assert verdict.predictions.phases["decode"].tokens == 32
+    # Other tests measure memory, which takes new processes.
+    monkeypatch.setattr(bench, "footprint", lambda *_: None)
+    monkeypatch.setattr(timing, "_SAMPLE_SECONDS", 1e-9)
+    phases = bench.bench(pair, 1, 0, silent).phases
+    assert (phases["decode"].cached_tokens, phases["prefill"].tokens) == (64, 128)
 
 
 @pytest.mark.parametrize(
@@ -102,8 +110,10 @@ def read_in_genai(folder, rewinds):
         generator.rewind_to(2)
     read(5, *range(6, 30), 70, 72, *range(73, 100))
     if rewinds:
-        generator.rewind_to(96)
-        read(98, 99)
+        # genai refuses to rewind a sliding cache once it has evicted anything.
+        with contextlib.suppress(RuntimeError):
+            generator.rewind_to(90)
+        read(100)
     return np.array(logits)
 
 

@@ -25,21 +25,33 @@ def encode(path, text):
 
 
 @pytest.fixture(scope="module")
-def optimized(exported, tmp_path_factory):
-    """Gives a model's optimized file and its report, made once for all tests and all workers."""
+def once(tmp_path_factory):
+    """Gives the result of `make(folder)`, which runs once for all tests and all workers."""
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
 
-    def optimize(name, *skip, precision=None):
-        folder = shared / "-".join(["optimized", name, *skip, precision or "float"])
+    def result_of(name, make):
+        folder = shared / name
         folder.mkdir(exist_ok=True)
-        path, saved = folder / "fused.onnx", folder / "report.pickle"
         with (folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not saved.exists():
-                report = glufuse.optimize(exported(name), path, skip=skip, precision=precision)
-                saved.write_bytes(pickle.dumps(report))
-        return path, pickle.loads(saved.read_bytes())
+            if not (folder / "result").exists():
+                (folder / "result").write_bytes(pickle.dumps(make(folder)))
+        return pickle.loads((folder / "result").read_bytes())
+
+    return result_of
+
+
+@pytest.fixture(scope="module")
+def optimized(exported, once):
+    """Gives a model's optimized file and its report."""
+
+    def optimize(name, *skip, precision=None):
+        def make(folder):
+            path = folder / "fused.onnx"
+            return path, glufuse.optimize(exported(name), path, skip=skip, precision=precision)
+
+        return once("-".join(["optimized", name, *skip, precision or "float"]), make)
 
     return optimize
 
@@ -170,7 +182,7 @@ def test_verify_reaches_flan_t5s_largest_values(exported, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def sampled_text(exported):
+def sampled_text(exported, once):
     """2,000 tokens that the float32 model writes."""
     options = library.session_options(plugin=False, threads=1)
     session = library.open_session(exported("smollm2"), options)
@@ -180,7 +192,7 @@ def sampled_text(exported):
         return np.argmax(logits / 0.8 + random.gumbel(size=logits.shape))
 
     prompts = [encode(exported("smollm2"), opening)[:3] for opening in OPENINGS]
-    return language.generate(session, prompts * 2, 125, sample)
+    return once("text", lambda _: language.generate(session, prompts * 2, 125, sample))
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ UNFUSED = {
     ),
     "two of eight experts": (
         f"{ROWS}, T[N,8] r",
-        f'y = {MS}.MoE<k=2>(x, r, up, "", down)',
+        f'y = {MS}.MoE<k=2, use_sparse_mixer=1>(x, r, up, "", down)',
         {"up": floats(8, 32, 64), "down": floats(8, 64, 32)},
         "MoE",
         2 * 2 * 2048,
@@ -87,7 +87,7 @@ UNFUSED = {
         f"{ROWS}, T[N,32] r",
         f'y = {MS}.QMoE<k=4, expert_weight_bits=4>(x, r, up, s, "", down, s)',
         {"up": codes(32, 64, 32), "down": codes(32, 64, 16), "s": floats(32, 64)},
-        "QMoE",
+        "MoE",
         4 * (64 * 64 + 64 * 32),
     ),
     "LSTM": (

@@ -1,7 +1,7 @@
 """Running the command line, each time in a process of its own.
 
-Importing the dependencies takes longer than most commands. So a server imports them once, and
-forks for each command.
+Importing glufuse and its dependencies takes longer than most commands. So a server imports
+them once, and forks for each command.
 """
 
 import atexit
@@ -37,7 +37,7 @@ def _server():
 
 
 def _serve():
-    import ml_dtypes, onnx, onnx_ir, onnx.reference.ops, rich.console, typer  # noqa: E401, F401, I001
+    import onnx.reference.ops, rich.console, glufuse.cli  # noqa: E401, F401, I001
 
     for line in sys.stdin:
         if child := os.fork():

@@ -89,6 +89,8 @@ def build_sanitized():
     flags = ["-DGLUFUSE_SANITIZE=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O0"]
     flags += ["-DGLUFUSE_AVX512=OFF"] * ("avx512vl" not in features)
     flags += ["-DGLUFUSE_HAS_AVXVNNI=OFF"] * ("avx_vnni" not in features)
+    # Clang instruments this code in a third of GCC's time.
+    flags += [f"-DCMAKE_CXX_COMPILER={os.environ.get('GLUFUSE_TEST_CLANG', 'clang++')}"]
     return build("sanitized", *flags)
 
 

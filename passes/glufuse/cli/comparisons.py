@@ -75,6 +75,7 @@ def _verdict_lines(verdict: Verdict) -> Iterator[str]:
     rows = []
     for own in failed + unjudged + passed[:_MAX_PASSING_OUTPUTS]:
         result = "ok" if own.passed else f"DIFFERS {own.note or ''}"
+        result += ", as A itself moves" if own.passed and own.is_widened else ""
         result = result if own.is_judged else "not judged"
         rows.append((own.name, f"{own.error:.1e}", f"{own.tolerance:.1e}", result))
     if rest := passed[_MAX_PASSING_OUTPUTS:]:
@@ -94,6 +95,7 @@ def _prediction_lines(found: Predictions, count: bool) -> Iterator[str]:
     for name, own in found.phases.items():
         measures = f"{own.top1_agreement:.1%}", f"{own.kl_divergence:.1e}", f"{own.kl_limit:.1e}"
         result = "ok" if own.passed else "DIFFERS"
+        result = result if own.is_judged else "not judged"
         rows.append((name, str(own.tokens), *measures, result if count else ""))
     yield from table(rows)
     if found.perplexities:

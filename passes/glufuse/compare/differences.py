@@ -18,6 +18,7 @@ class OutputDifference:
     tolerance: float
     passed: bool
     note: str | None = None
+    is_widened: bool = False  # whether it passes only since the first model moves too
     # False if the first model moves so far with its own inputs that this error proves nothing.
     is_judged: bool = True
 

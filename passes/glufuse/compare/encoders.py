@@ -8,14 +8,13 @@ from __future__ import annotations
 import difflib
 from pathlib import Path
 
-import numpy as np
-
 from glufuse.compare.inputs import Feeds
-from glufuse.compare.model_inputs import Role
+from glufuse.compare.model_inputs import ModelInput, Role
 from glufuse.compare.pairs import LoadedModel
 from glufuse.errors import GlufuseError
+from glufuse.graph.shapes.known import Array
 
-_STATES, _MASK = "encoder_hidden_states", "encoder_attention_mask"
+_STATES = "encoder_hidden_states"
 
 
 def encoder_inputs(decoder: LoadedModel, given: Feeds) -> Feeds:
@@ -27,25 +26,26 @@ def encoder_inputs(decoder: LoadedModel, given: Feeds) -> Feeds:
     caches = [x.name for x in inputs.with_role(Role.ENCODER_CACHE) if not x.present]
     if not (caches or _STATES in inputs.by_name) or any("encoder" in name for name in given):
         return {}
-    feeds, results = _run_sibling(decoder, "encoder_model", {})
-    found = {_STATES: next(iter(results.values()))}
-    if "attention_mask" in feeds:
-        found[_MASK] = feeds["attention_mask"]
+    found = {_STATES: next(iter(_run_sibling(decoder, "encoder_model", {}).values()))}
     if caches:
-        _, results = _run_sibling(decoder, "decoder_model", found)
-        found |= {
-            name.replace("present", "past_key_values"): x
-            for name, x in results.items()
-            if name.replace("present", "past_key_values") in caches
-        }
-    fitted, drawn = {}, inputs.make(given)
-    for name in found.keys() & drawn.keys():
-        shape = len(drawn[name]), *found[name].shape[1:]
-        fitted[name] = np.resize(found[name], shape).astype(drawn[name].dtype)
-    return fitted
+        for name, array in _run_sibling(decoder, "decoder_model", found).items():
+            found[name.replace("present", "past_key_values")] = array
+    drawn = inputs.make(given)
+    names = found.keys() & drawn.keys() & {_STATES, *caches}
+    return {name: _fitted(found[name], inputs.by_name[name], drawn[name]) for name in names}
 
 
-def _run_sibling(decoder: LoadedModel, prefix: str, known: Feeds) -> tuple[Feeds, Feeds]:
+def _fitted(array: Array, model_input: ModelInput, drawn: Array) -> Array:
+    """Repeats or cuts an array to the batch of the other inputs, and to each static size."""
+    if array.ndim != drawn.ndim or not array.size:
+        raise GlufuseError(f"the folder's other models give nothing that fits '{model_input.name}'")
+    for axis, dim in enumerate(model_input.dims or ()):
+        if axis == 0 or isinstance(dim, int):
+            array = array.take(range(drawn.shape[axis]), axis, mode="wrap")
+    return array.astype(drawn.dtype)
+
+
+def _run_sibling(decoder: LoadedModel, prefix: str, known: Feeds) -> Feeds:
     """Runs the neighbouring model that has this prefix, and the name most like the decoder's."""
     paths = [path.name for path in decoder.path.parent.glob(f"{prefix}*.onnx")]
     names = difflib.get_close_matches(decoder.path.name, paths, n=1, cutoff=0)
@@ -57,4 +57,4 @@ def _run_sibling(decoder: LoadedModel, prefix: str, known: Feeds) -> tuple[Feeds
     feeds = model.inputs.make(
         {name: x for name, x in known.items() if name in model.inputs.by_name}, past=0
     )
-    return feeds, model.open(0)(feeds)
+    return model.open(0)(feeds)

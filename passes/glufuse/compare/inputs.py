@@ -19,6 +19,8 @@ Feeds = dict[str, Array]
 
 DEFAULT_SIZE = 16
 _DEFAULT_IMAGE_SIDE = 224
+# With these rows beyond its window, a sliding cache evicts several tokens at a time.
+_SPARE_ROWS = 3
 _SPECIAL_TOKENS = (0, 2, 1)
 
 
@@ -186,7 +188,7 @@ class _Sizes:
         if isinstance(dim, int):
             return dim
         if model_input.window and axis == rank - 2:
-            return model_input.window
+            return model_input.window + _SPARE_ROWS
         may_be_image = model_input.role is Role.OTHER and "mask" not in model_input.name
         is_image = may_be_image and rank == 4 and axis > 1
         default = _DEFAULT_IMAGE_SIDE if is_image else DEFAULT_SIZE

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from glufuse.compare import sensitivity
 from glufuse.compare.differences import relative_error
 from glufuse.compare.inputs import Feeds
 from glufuse.compare.language import DecodeState, Language, Run
@@ -25,6 +24,9 @@ _MIN_AGREEMENT, _FORGIVEN_TOKENS = 0.75, 2
 # KL(A, B) may be at most this share of KL(A, uniform). That suits both a trained model, where the
 # latter is about 8, and one whose logits are all small.
 _MAX_DIVERGENCE = 0.0025
+# It may also be this many times the divergence of A from itself, with its inputs moved. From this
+# share of KL(A, uniform) on, such a limit would let faults pass.
+_OWN_DIVERGENCE_FACTOR, _MAX_JUDGED_DIVERGENCE = 4, 0.05
 
 
 @dataclass
@@ -65,6 +67,8 @@ class Phase:
     kl_limit: float
     logit_error: float
     passed: bool
+    kl_from_uniform: float
+    is_judged: bool = True  # False if it passes only by a limit that means nothing
     # How far A's logits move with the last place of its inputs. It is measured only if B fails.
     own_logit_error: float = 0.0
 
@@ -74,18 +78,31 @@ class Phase:
         divergence = math.inf if math.isnan(divergence) else max(divergence, 0)
         limit = _MAX_DIVERGENCE * tally.confidence / tally.tokens + 1e-9
         passed = _agrees(tally.tokens, agreement) and divergence <= limit
-        return cls(tally.tokens, agreement, divergence, limit, tally.logit_error, passed)
+        return cls(
+            tally.tokens,
+            agreement,
+            divergence,
+            limit,
+            tally.logit_error,
+            passed,
+            tally.confidence / tally.tokens,
+        )
 
     def allowing(self, own: Collection[Phase]) -> Phase:
         """Widens the limits by how far A lies from itself, with its inputs moved.
 
         All phases count, since a rare event such as another choice of expert may occur in any.
         """
-        limit = max(self.kl_limit, *(sensitivity.DIVERGENCE_FACTOR * x.kl_divergence for x in own))
+        limit = max(self.kl_limit, *(_OWN_DIVERGENCE_FACTOR * x.kl_divergence for x in own))
         agrees = _agrees(self.tokens, self.top1_agreement, min(x.top1_agreement for x in own))
-        passed = self.passed or (agrees and self.kl_divergence <= limit)
-        movement = max(self.own_logit_error, *(x.logit_error for x in own))
-        return replace(self, kl_limit=limit, passed=passed, own_logit_error=movement)
+        widened = replace(
+            self, own_logit_error=max(self.own_logit_error, *(x.logit_error for x in own))
+        )
+        if self.passed:
+            return widened
+        passed = agrees and self.kl_divergence <= limit
+        is_judged = not passed or limit < _MAX_JUDGED_DIVERGENCE * self.kl_from_uniform
+        return replace(widened, kl_limit=limit, passed=passed, is_judged=is_judged)
 
 
 def _agrees(tokens: int, agreement: float, own_agreement: float = 1) -> bool:

@@ -1,8 +1,4 @@
-"""How far a model's results move when its own inputs move in the last place.
-
-A model that magnifies such a change magnifies every other rounding too. Two equivalent models may
-then differ by more than their arithmetic suggests.
-"""
+"""Runs a model with its inputs moved in the last place, to see how far its results move."""
 
 from __future__ import annotations
 
@@ -22,15 +18,6 @@ from glufuse.errors import GlufuseError
 from glufuse.graph import ops
 from glufuse.graph.editing import Names, substitute
 from glufuse.session_options import DATA_FOLDER
-
-TRIALS = 3
-# Another order of operations rounds in many places, and a moved input in just one. So a small
-# movement counts several times. A large one has stopped growing with its cause, and counts twice.
-_SMALL_FACTOR, _SMALL_LIMIT, _LARGE_FACTOR = 8, 0.1, 2
-# The same for a KL divergence, which is a mean over many tokens and so varies less.
-DIVERGENCE_FACTOR = 4
-# From this share of an output's largest value on, an allowance would let any fault pass.
-MAX_ALLOWANCE = 0.5
 
 
 def nudged(opened: Opened) -> Run:
@@ -104,8 +91,3 @@ def _nudge_result(lookup: ir.Node, frequency: ir.Value, names: Names) -> None:
     result.name = names.fresh("embedded")
     nodes[0].replace_input_with(0, result)
     lookup.append(nodes)
-
-
-def allowance(movement: float) -> float:
-    """Returns how far B may lie from A, if A moves this far with its inputs."""
-    return max(min(_SMALL_FACTOR * movement, _SMALL_LIMIT), _LARGE_FACTOR * movement)

@@ -20,6 +20,7 @@ class Arithmetic(NamedTuple):
 
     own: float  # for the model's narrowest arithmetic, whatever the type of its outputs
     added: float  # for rounding that glufuse has added, or that only a fused node states
+    is_16_bit: bool
 
 
 def arithmetic_of(model: ir.Model) -> Arithmetic:
@@ -28,6 +29,7 @@ def arithmetic_of(model: ir.Model) -> Arithmetic:
     for dtype, tolerance in _16_BIT_TOLERANCES.items():
         if any(value.dtype == dtype for value in values):
             own = max(own, tolerance)
+    is_16_bit = own > _FLOAT32_TOLERANCE
     if records.ROUNDED_ACTIVATIONS in records.changes(model):
         added = INT8_TOLERANCE
     for node in model.graph.all_nodes():
@@ -36,4 +38,4 @@ def arithmetic_of(model: ir.Model) -> Arithmetic:
             own = INT8_TOLERANCE
         if info := FAMILIES.info(node):
             added = max(added, info.tolerance(node))
-    return Arithmetic(own, added)
+    return Arithmetic(own, added, is_16_bit)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from glufuse.compare import sensitivity, texts
+from glufuse.compare import allowances, sensitivity, texts
 from glufuse.compare.differences import OutputDifference, difference
 from glufuse.compare.encoders import encoder_inputs
 from glufuse.compare.inputs import DEFAULT_SIZE, Feeds
@@ -28,7 +28,7 @@ from glufuse.progress import Progress
 _GROSS_TOLERANCE = 0.4
 _FIRST_TOKEN = 1  # many vocabularies keep this id for the start of a text
 # A sliding cache is filled past its window by this many tokens, if that window is not too long.
-_EVICTED_TOKENS, _MAX_FILLED_WINDOW = 3, 8192
+_EVICTED_TOKENS, _MAX_FILLED_WINDOW = 9, 8192
 # A cache is filled this many tokens at a time, which bounds the memory for their logits.
 _FILLING_STEP = 256
 
@@ -59,7 +59,7 @@ class _Verifier:
         self._verdict = Verdict(predictions_count=tolerance is None)
         own = max(pair.a.arithmetic.own, pair.a.arithmetic.added, pair.b.arithmetic.added)
         self._limit, self._is_default = own if tolerance is None else tolerance, tolerance is None
-        self._given = pair.given
+        self._given, self._is_16_bit = pair.given, pair.a.arithmetic.is_16_bit
         self._worst: dict[str, OutputDifference] = {}
         progress("Loading", 0, 0)
         # A model that returns all its logits is cut like the other.
@@ -106,18 +106,19 @@ class _Verifier:
         for name, phase in phases.items():
             self._note(self._logits_in(name, phase))
         self._verdict.outputs = list(self._worst.values())
-        for output in self._verdict.outputs:
-            if not output.is_judged:
-                warnings.append(
-                    f"'{output.name}' cannot be judged, since A's own result changes as much when "
-                    "its inputs move in the last place"
-                )
+        unjudged = [f"the {name}" for name, phase in phases.items() if not phase.is_judged]
+        unjudged += [f"'{x.name}'" for x in self._verdict.outputs if not x.is_judged]
+        for subject in unjudged:
+            warnings.append(
+                f"{subject} cannot be judged, since A's own result changes as much when its inputs "
+                "move in the last place"
+            )
         return self._verdict
 
     def _logits_in(self, name: str, phase: Phase) -> OutputDifference:
         limit, worst = self._limit_of(LOGITS, has_predictions=True), phase.logit_error
         found = OutputDifference(LOGITS, worst, limit, worst <= limit, f"in {name}")
-        return _allowing(found, phase.own_logit_error)
+        return allowances.allow_movement(found, phase.own_logit_error, is_16_bit=self._is_16_bit)
 
     def _predict(self, language: Language, feeds: Feeds, text: str | None) -> Predictions | None:
         context = language.first_rows(language.context(feeds))
@@ -137,7 +138,7 @@ class _Verifier:
                 return None
         tokens, with_perplexity = tokens[: texts.MAX_TOKENS], text is not None
         found = comparer.compare(tokens, with_perplexity=with_perplexity)
-        for _ in range(sensitivity.TRIALS if self._is_default else 0):
+        for _ in range(allowances.TRIALS if self._is_default else 0):
             if all(
                 x.passed and self._logits_in(name, x).passed for name, x in found.phases.items()
             ):
@@ -195,7 +196,8 @@ class _Verifier:
     def _with_padding(self) -> Iterator[tuple[str, Feeds]]:
         """Yields a prompt that ends in padding, if the models may differ on its last token."""
         _, mask = token_inputs([x.name for x in self._inputs.needed])
-        if self._is_cut and mask:
+        # ONNX Runtime takes no such prompt into a sliding cache.
+        if self._is_cut and mask and not self._inputs.with_role(Role.SLIDING_CACHE):
             feeds = self._inputs.make({}, past=0)
             feeds[mask][0, 1 + feeds[mask].shape[1] // 2 :] = 0
             yield "with padding", feeds
@@ -209,48 +211,42 @@ class _Verifier:
         return _GROSS_TOLERANCE if is_predicted and is_quantized else self._limit
 
     def _compare(self, expected: dict[str, Any], feeds: Feeds, case: str | None) -> None:
-        found = self._differences(self._runs[1](feeds), expected, feeds)
-        if self._is_default and not all(output.passed for output in found):
-            found = list(map(_allowing, found, self._movements(expected, feeds)))
-        for output in found:
-            self._note(replace(output, note=" ".join(filter(None, [output.note, case])) or None))
+        expected, actual = (self._defined(x, feeds) for x in (expected, self._runs[1](feeds)))
+        trials: list[dict[str, Any]] = []
+        for name, wanted in expected.items():
+            found = difference(name, actual[name], wanted, self._tolerance(name, wanted))
+            if self._is_default and not found.passed:
+                while len(trials) < allowances.TRIALS:
+                    trials.append(self._defined(self._nudged(feeds), feeds))
+                own = [trial[name] for trial in trials]
+                found = allowances.allow_trials(
+                    found, actual[name], wanted, own, is_16_bit=self._is_16_bit
+                )
+            self._note(replace(found, note=" ".join(filter(None, [found.note, case])) or None))
 
-    def _differences(
-        self, actual: dict[str, Any], expected: dict[str, Any], feeds: Feeds
-    ) -> list[OutputDifference]:
-        caches, found = {x.present: x for x in self._inputs.with_role(*PAST_ROLES)}, []
-        for name in self._pair.a.outputs:
-            own, wanted = actual[name], expected[name]
-            limit = self._limit_of(name, has_predictions=self._verdict.predictions is not None)
-            if self._is_default and isinstance(wanted, np.ndarray) and wanted.dtype.kind != "f":
-                # A quantized cache holds rounded floats. Other integers must be equal.
-                limit = max(limit, INT8_TOLERANCE) if name in caches else 0.0
-            if name in caches and (window := caches[name].window):
-                # ONNX Runtime leaves the other rows of a sliding cache undefined.
-                rows = min(window, self._inputs.total_tokens(feeds))
-                own, wanted = own[:, :, :rows], wanted[:, :, :rows]
-            found.append(difference(name, own, wanted, limit))
-        return found
+    def _tolerance(self, name: str, expected: Any) -> float:
+        limit = self._limit_of(name, has_predictions=self._verdict.predictions is not None)
+        if (
+            not (self._is_default and isinstance(expected, np.ndarray))
+            or expected.dtype.kind == "f"
+        ):
+            return limit
+        # A quantized cache holds rounded floats. Other integers must be equal.
+        is_cache = any(x.present == name for x in self._inputs.with_role(*PAST_ROLES))
+        return max(limit, INT8_TOLERANCE) if is_cache else 0.0
 
-    def _movements(self, expected: dict[str, Any], feeds: Feeds) -> list[float]:
-        """Returns how far each of the first model's outputs moves with its inputs' last place."""
-        movements = [0.0] * len(self._pair.a.outputs)
-        for _ in range(sensitivity.TRIALS):
-            for index, moved in enumerate(self._differences(self._nudged(feeds), expected, feeds)):
-                movements[index] = max(movements[index], moved.error)
-        return movements
+    def _defined(self, results: dict[str, Any], feeds: Feeds) -> dict[str, Any]:
+        """Drops the rows of each sliding cache that ONNX Runtime may leave undefined."""
+        kept = dict(results)
+        for cache in self._inputs.needed:
+            if cache.window and cache.present:
+                rows = min(cache.window, self._inputs.total_tokens(feeds))
+                kept[cache.present] = results[cache.present][:, :, :rows]
+        return kept
 
     def _note(self, found: OutputDifference) -> None:
         """Keeps the worst difference that has been found for each output."""
         both = self._worst.get(found.name, found), found
-        self._worst[found.name] = max(both, key=lambda own: (not own.passed, own.error))
-
-
-def _allowing(found: OutputDifference, movement: float) -> OutputDifference:
-    """Passes a difference that the first model's own movement accounts for."""
-    allowed = sensitivity.allowance(movement)
-    if not found.tolerance < found.error <= allowed:
-        return found
-    return replace(
-        found, tolerance=allowed, passed=True, is_judged=allowed < sensitivity.MAX_ALLOWANCE
-    )
+        self._worst[found.name] = max(
+            both, key=lambda own: (not own.passed, not own.is_judged, own.error)
+        )

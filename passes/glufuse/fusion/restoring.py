@@ -74,7 +74,7 @@ def _fold(
         progress("Unpacking", done, len(needed))
         array, last = recipes[value](), value.producer()
         # A 16-bit model's matrix or stack of them stays 16-bit, ahead of the Cast that widens it.
-        is_matrix = array.ndim == 3 or all(node.op_type == "MatMul" for node in value.consumers())
+        is_matrix = all(node.op_type in ("MatMul", "MoE", "QMoE") for node in value.consumers())
         source = last.inputs[0] if last and last.op_type == "Cast" and is_matrix else None
         if source in recipes and (narrow := recipes[source]()).itemsize < array.itemsize:
             value, array = source, narrow

@@ -28,6 +28,12 @@ def read_inputs(
     return inputs
 
 
+def require_distinct(values: Collection[ir.Value]) -> None:
+    """The check draws one array for each tensor, and that would not suit two roles."""
+    if len(set(values)) < len(values):
+        raise Refused(Code.VARIANT, "it reads one tensor in two roles")
+
+
 def require_attributes(
     node: ir.Node, free: Collection[str], fixed: Mapping[str, Collection[object]]
 ) -> None:

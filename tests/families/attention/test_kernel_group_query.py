@@ -167,3 +167,14 @@ def test_norms_that_are_inputs_of_the_op(kernel, packed):
 def test_a_float16_cache_with_sinks_and_a_bias(tmp_path):
     variant = GroupQuery(pairs=8, extras=("positions", "mask", "sinks"), dtype="float16")
     contrib.assert_every_form_agrees(variant.model(), variant.feeds(3, [70], 70), tmp_path, 3e-3)
+
+
+@contrib.needs_todays_ops
+@pytest.mark.parametrize("softcap", [0.0, 5.0])
+@pytest.mark.parametrize(("queries", "length"), [(1, 1), (1, 600), (6, 6), (70, 70)])
+def test_rows_that_a_bias_hides_wholly(softcap, queries, length):
+    """Hugging Face's masks give the padding of a prompt such rows."""
+    variant = GroupQuery(extras=("mask",), softcap=softcap)
+    feeds = variant.feeds(queries, [length, length])
+    feeds["mask"][0, ..., :2] = feeds["mask"][1] = np.finfo(np.float32).min
+    models.assert_same_results(variant.model(), attention.fused(variant), feeds)

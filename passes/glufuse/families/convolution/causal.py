@@ -24,7 +24,12 @@ from glufuse.graph.editing import op_name
 from glufuse.graph.facts import Facts, optional
 from glufuse.graph.refusals import Code, Refused
 from glufuse.graph.shapes.known import Array, Known
-from glufuse.graph.stock_nodes import read_inputs, require_attributes, require_float
+from glufuse.graph.stock_nodes import (
+    read_inputs,
+    require_attributes,
+    require_distinct,
+    require_float,
+)
 from glufuse.weights.store import Store
 from glufuse.weights.stored import Weight, read_weight
 from glufuse.workspace.plan import MAX_TILE, Plan
@@ -161,8 +166,7 @@ def read_causal(facts: Facts, node: ir.Node) -> CausalConv:
     if len(node.outputs) != 2 or not node.outputs[1].name:
         raise Refused(Code.VARIANT, "it does not give just its result and its state")
     operands = {role: facts.through_casts(value) for role, value in inputs.items()}
-    if len(set(operands.values())) < len(operands):
-        raise Refused(Code.VARIANT, "it reads one tensor in two roles")
+    require_distinct(operands.values())
     dtype, activation = (
         require_float(facts, inputs["x"]),
         node.attributes.get_string("activation", "none"),

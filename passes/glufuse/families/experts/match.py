@@ -16,7 +16,13 @@ from glufuse.fusion.options import Options
 from glufuse.graph import ops
 from glufuse.graph.facts import Facts
 from glufuse.graph.refusals import Code, Refused
-from glufuse.graph.stock_nodes import read_finite, read_inputs, require_attributes, require_float
+from glufuse.graph.stock_nodes import (
+    read_finite,
+    read_inputs,
+    require_attributes,
+    require_distinct,
+    require_float,
+)
 from glufuse.session_options import Effect
 from glufuse.weights.codes import BYTE, require_block_size
 from glufuse.weights.sharing import held_twice
@@ -37,7 +43,9 @@ _SWIGLU = "swiglu"
 
 def read_experts(options: Options, facts: Facts, node: ir.Node) -> Experts:
     is_quantized, attributes = node.op_type == "QMoE", node.attributes
-    needed = [*_OPERANDS[:2], "weights_0", "weights_1", *["scales_0", "scales_1"] * is_quantized]
+    needed = ["x", "router_logits", "weights_0", "weights_1"]
+    if is_quantized:
+        needed += ["scales_0", "scales_1"]
     inputs = read_inputs(node, _ROLES[node.op_type], needed)
     activation = attributes.get_string("activation_type", "relu")
     _require_attributes(node, is_gated=activation == _SWIGLU)
@@ -47,8 +55,7 @@ def read_experts(options: Options, facts: Facts, node: ir.Node) -> Experts:
     experts, k = stacks[0].experts, attributes.get_int("k", 1)
     if not 0 < k <= experts <= MAX_EXPERTS:
         raise Refused(Code.MALFORMED, f"it chooses {k} of {experts} experts")
-    if len(set(operands.values())) < len(operands):
-        raise Refused(Code.VARIANT, "it reads one tensor in two roles")
+    require_distinct(operands.values())
     if not options.everywhere and held_twice(
         facts, stacks, _twins(facts, node, weights["weights_0"])
     ):
@@ -131,9 +138,11 @@ def _read_stacks(
 def _read_stack(
     node: ir.Node, weights: Mapping[str, Weight], index: int, K: int, columns: range
 ) -> Stack:
-    own = {role[:-2]: weight for role, weight in weights.items() if role.endswith(f"_{index}")}
+    suffix = f"_{index}"
+    own = {role.removesuffix(suffix): x for role, x in weights.items() if role.endswith(suffix)}
     N = columns.stop
     both = weights["weights_0"].shape[0], N
+    # A size that does not divide evenly becomes a fraction, which no shape equals.
     shapes: dict[str, tuple[float, ...]] = {"weights": (*both, K), "bias": both}
     stack: Stack = FloatStack(K, N, columns, own["weights"])
     if node.op_type == "QMoE":

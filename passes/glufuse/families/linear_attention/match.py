@@ -16,6 +16,7 @@ from glufuse.graph.stock_nodes import (
     read_finite,
     read_inputs,
     require_attributes,
+    require_distinct,
     require_float,
 )
 
@@ -35,8 +36,7 @@ def read_recurrence(facts: Facts, node: ir.Node) -> Recurrence:
     inputs = {role: facts.through_casts(value) for role, value in given.items()}
     if len(node.outputs) != 2 or not node.outputs[1].name:
         raise Refused(Code.VARIANT, "it does not give its state back")
-    if len(set(inputs.values())) < len(inputs):
-        raise Refused(Code.VARIANT, "it reads one tensor in two roles")
+    require_distinct(inputs.values())
     dtype, sizes = require_float(facts, inputs["query"]), _read_sizes(facts, node, inputs)
     site = Recurrence(
         inputs, tuple(node.outputs), dtype, sizes, rule, read_finite(node, "scale", 0)
