@@ -294,6 +294,22 @@ class Site(ABC):
         return PlanRequest(self.kind, shape, dtype, options.target, options.workspace_budget, flags)
 
 
+class RoleSite(Site):
+    """A site that keeps its operands by role, and whose node computes in float32."""
+
+    inputs: Mapping[str, ir.Value]
+
+    @property
+    def operands(self) -> tuple[ir.Value, ...]:
+        return tuple(self.inputs.values())
+
+    def connect(self, op: Body, operands: Sequence[ir.Value]) -> Inputs:
+        return dict(zip(self.inputs, operands, strict=True))
+
+    def needs_float32(self, facts: Facts) -> bool:
+        return self.dtype != ops.FLOAT32
+
+
 def upper_bounds(facts: Facts, value: ir.Value, options: Options) -> list[int | None] | None:
     """Returns the sizes to plan a value for, or None if its rank is unknown.
 

@@ -14,7 +14,6 @@ from glufuse.families.attention.fallback import Causal, Guard
 from glufuse.families.attention.heads import BATCH, HEAD_DIM, POSITION, REPEAT, Heads
 from glufuse.families.attention.site import MAX_HEADS, MAX_HIDDEN_SIZE
 from glufuse.families.attention.views import MOVES, REPEATS, SCALES, View, Viewer
-from glufuse.graph import ops
 from glufuse.graph.editing import op_name
 from glufuse.graph.facts import Facts
 from glufuse.graph.refusals import Code, Refused
@@ -63,15 +62,6 @@ class _Cache:
     new: Heads
     past: Heads
     present: ir.Value
-
-
-def require_type(facts: Facts, value: ir.Value) -> ir.DataType:
-    dtype = facts.dtype(value)
-    if dtype is None:
-        raise Refused(Code.TYPE, "its type is unknown")
-    if dtype not in (ops.FLOAT32, ops.FLOAT16):
-        raise Refused(Code.TYPE, f"no kernel of attention takes {ops.type_name(dtype)}")
-    return dtype
 
 
 def require_sizes(heads: int, *head_dims: int | None) -> None:

@@ -15,14 +15,20 @@ from glufuse.families.attention.group_query import (
     GroupQuery,
     HeadNorm,
 )
-from glufuse.families.attention.layout_ops import require_sizes, require_type
+from glufuse.families.attention.layout_ops import require_sizes
 from glufuse.families.attention.match_ops import per_head, presents_of
 from glufuse.families.projection import match_norm
 from glufuse.graph import ops
 from glufuse.graph.editing import op_name
 from glufuse.graph.facts import Facts, optional
 from glufuse.graph.refusals import Code, Refused
-from glufuse.graph.stock_nodes import last_size, read_finite, read_inputs, require_attributes
+from glufuse.graph.stock_nodes import (
+    last_size,
+    read_finite,
+    read_inputs,
+    require_attributes,
+    require_float,
+)
 from glufuse.weights.stored import read_weight
 
 OP = f"{ops.MICROSOFT}.GroupQueryAttention"
@@ -37,7 +43,7 @@ def read_group_query(facts: Facts, node: ir.Node) -> GroupQuery:
     given = read_inputs(node, (*STOCK_ROLES, None, None, *NORM_ROLES), ("query", *STOCK_ROLES[3:7]))
     inputs = {role: facts.through_casts(value) for role, value in given.items()}
     integers = _read_integers(node, inputs)
-    dtype = require_type(facts, inputs["past_key"])
+    dtype = require_float(facts, inputs["past_key"])
     if facts.dtype(inputs["query"]) not in (dtype, None):
         raise Refused(Code.TYPE, "its cache has another type than its queries")
     head_dim = _head_dim(facts, inputs, integers["num_heads"], integers["kv_num_heads"])

@@ -18,7 +18,6 @@ from glufuse.families.attention.layout_ops import (
     Core,
     absorb_layout_ops,
     require_sizes,
-    require_type,
 )
 from glufuse.families.attention.site import AttentionSite
 from glufuse.graph import ops
@@ -26,7 +25,7 @@ from glufuse.graph.facts import Facts
 from glufuse.graph.refusals import Code, Refused
 from glufuse.graph.shapes.known import Sizes
 from glufuse.graph.shapes.symbols import ONE
-from glufuse.graph.stock_nodes import read_finite, read_inputs, require_attributes
+from glufuse.graph.stock_nodes import read_finite, read_inputs, require_attributes, require_float
 
 _MERGED_AXES = (0, 2, 1, 3)
 # Adding a number of at most this magnitude to the lowest float32 leaves it unchanged.
@@ -91,7 +90,7 @@ def _core(facts: Facts, node: ir.Node, inputs: _Inputs, heads: int, kv_heads: in
     return Core(
         parts,
         result,
-        require_type(facts, inputs["query"]),
+        require_float(facts, inputs["query"]),
         presents=presents_of(facts, node, has_past="past_key" in inputs),
         scale=read_finite(node, "scale", 0) or (head_dim or 1) ** -0.5,
         repeats=repeats or 0,

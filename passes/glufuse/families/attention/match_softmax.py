@@ -17,11 +17,12 @@ import onnx_ir as ir
 from glufuse.families.attention import views
 from glufuse.families.attention.dot_product import Attention, Mask, MaskEncoding
 from glufuse.families.attention.fallback import Guard
-from glufuse.families.attention.layout_ops import Core, absorb_layout_ops, require_type
+from glufuse.families.attention.layout_ops import Core, absorb_layout_ops
 from glufuse.families.attention.plan import KIND
 from glufuse.graph.editing import op_name
 from glufuse.graph.facts import CASTS, Facts, operands, optional
 from glufuse.graph.refusals import Code, Refusal, Refused
+from glufuse.graph.stock_nodes import require_float
 
 ROOTS = ("Softmax",)
 _MAX_STEPS = 10
@@ -51,7 +52,7 @@ def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Attent
         return
     (product, steps), (value_matmul, guard) = found, value_match
     try:
-        dtype = require_type(facts, value_matmul.outputs[0])
+        dtype = require_float(facts, value_matmul.outputs[0])
         _require_last_axis(facts, root)
         query, key = operands(product, 2)
         inputs = {"query": (query, product), "key": (key, product)}

@@ -17,7 +17,7 @@ from glufuse.families.activation import table
 from glufuse.families.convolution.plan import KIND
 from glufuse.fusion.op_info import OpInfo, unbounded_work
 from glufuse.fusion.options import Options
-from glufuse.fusion.site import ABSENT, Attribute, Inputs, NodeSpec, Pool, Shape, Site
+from glufuse.fusion.site import ABSENT, Attribute, Inputs, NodeSpec, Pool, RoleSite, Shape
 from glufuse.graph import ops
 from glufuse.graph.body import Body, number
 from glufuse.graph.editing import op_name
@@ -45,7 +45,7 @@ _MAX_TILE_CHANNELS, _MIN_TILE_CHANNELS, _WANTED_TILES = 256, 32, 16
 
 
 @dataclass(frozen=True, eq=False)
-class CausalConv(Site):
+class CausalConv(RoleSite):
     inputs: Mapping[str, ir.Value]  # x, and perhaps past_state
     results: tuple[ir.Value, ...]
     dtype: ir.DataType
@@ -59,10 +59,6 @@ class CausalConv(Site):
     @property
     def kind(self) -> str:
         return KIND
-
-    @property
-    def operands(self) -> tuple[ir.Value, ...]:
-        return tuple(self.inputs.values())
 
     @property
     def outputs(self) -> tuple[ir.Value, ...]:
@@ -89,12 +85,6 @@ class CausalConv(Site):
         arrays["bias"] = self.bias.read().astype(np.float32) if self.bias else ABSENT
         weights = {role: store.vector(array) for role, array in arrays.items()}
         return NodeSpec(POOL, attributes, _ROLES, weights)
-
-    def connect(self, op: Body, operands: Sequence[ir.Value]) -> Inputs:
-        return dict(zip(self.inputs, operands, strict=True))
-
-    def needs_float32(self, facts: Facts) -> bool:
-        return self.dtype != ops.FLOAT32
 
     def plan(self, facts: Facts, options: Options) -> Plan:
         channels, step = self.weights.shape[0], _MIN_TILE_CHANNELS

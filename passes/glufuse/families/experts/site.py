@@ -19,7 +19,7 @@ from glufuse.families.projection.plan import MIN_WORKSPACE
 from glufuse.families.projection.site import ROW_SCALES, matrix_attributes, packed_spec
 from glufuse.fusion.options import Options
 from glufuse.fusion.probe import Probe
-from glufuse.fusion.site import ABSENT, Attribute, Inputs, NodeSpec, Pool, Sample, Shape, Site
+from glufuse.fusion.site import ABSENT, Attribute, Inputs, NodeSpec, Pool, RoleSite, Sample, Shape
 from glufuse.graph import ops
 from glufuse.graph.body import Body, Reference, float_reference, number
 from glufuse.graph.facts import Facts
@@ -45,7 +45,7 @@ _MIN_SAMPLED_TOKENS, _SAMPLED_ROWS_PER_EXPERT = len(ROW_SCALES), 3
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Experts(Site):
+class Experts(RoleSite):
     HAS_ROWS = True
 
     inputs: Mapping[str, ir.Value]  # x, router_logits, and perhaps router_weights
@@ -65,10 +65,6 @@ class Experts(Site):
     @property
     def kind(self) -> str:
         return KIND
-
-    @property
-    def operands(self) -> tuple[ir.Value, ...]:
-        return tuple(self.inputs.values())
 
     @property
     def outputs(self) -> tuple[ir.Value, ...]:
@@ -115,12 +111,6 @@ class Experts(Site):
                 weights[f"{part}_{index}"] = tensor
         roles = [*self.inputs, *weights]
         return packed_spec(POOL, attributes, roles, weights, self.stacks, all_packed)
-
-    def connect(self, op: Body, operands: Sequence[ir.Value]) -> Inputs:
-        return dict(zip(self.inputs, operands, strict=True))
-
-    def needs_float32(self, facts: Facts) -> bool:
-        return self.dtype != ops.FLOAT32
 
     def plan(self, facts: Facts, options: Options) -> Plan:
         return plan_experts(

@@ -11,8 +11,7 @@ import onnx_ir as ir
 
 from glufuse.families.linear_attention.plan import CHUNK_TOKENS, KIND, plan_recurrence, workspace
 from glufuse.fusion.options import Options
-from glufuse.fusion.site import ABSENT, Attribute, Inputs, NodeSpec, Pool, Shape, Site
-from glufuse.graph import ops
+from glufuse.fusion.site import ABSENT, Attribute, Inputs, NodeSpec, Pool, RoleSite, Shape
 from glufuse.graph.body import Body, Reference, float_reference
 from glufuse.graph.facts import Facts
 from glufuse.graph.shapes.known import Array
@@ -40,7 +39,7 @@ class Sizes(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Recurrence(Site):
+class Recurrence(RoleSite):
     inputs: Mapping[str, ir.Value]
     results: tuple[ir.Value, ...]
     dtype: ir.DataType
@@ -51,10 +50,6 @@ class Recurrence(Site):
     @property
     def kind(self) -> str:
         return KIND
-
-    @property
-    def operands(self) -> tuple[ir.Value, ...]:
-        return tuple(self.inputs.values())
 
     @property
     def outputs(self) -> tuple[ir.Value, ...]:
@@ -74,12 +69,6 @@ class Recurrence(Site):
         return NodeSpec(
             POOL, attributes, roles, {} if has_past else {"past_state": store.vector(ABSENT)}
         )
-
-    def connect(self, op: Body, operands: Sequence[ir.Value]) -> Inputs:
-        return dict(zip(self.inputs, operands, strict=True))
-
-    def needs_float32(self, facts: Facts) -> bool:
-        return self.dtype != ops.FLOAT32
 
     @property
     def _planned(self) -> tuple[int, int, int]:
