@@ -289,7 +289,9 @@ def test_any_edit_gives_an_error_or_a_result(name, data):
         kinds[bytes] = st.sampled_from([*STRINGS, "", "?"])
         changes[key] = data.draw(kinds.get(type(stated[key]), NUMBERS))
     model = models.edited(fused(name), **changes)
-    feeds = draw(model, data.draw(st.sampled_from([0, 1, 27])))
+    # A large image that is upsampled 32 times would take minutes under the sanitizers.
+    is_upsampled = any(key.startswith("upsampling") for key in changes)
+    feeds = draw(model, data.draw(st.sampled_from([0, 1] if is_upsampled else [0, 1, 27])))
     try:
         actual = run(model, feeds)
     except Exception as error:
