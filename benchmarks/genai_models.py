@@ -33,6 +33,7 @@ TITLES = {
 _HAVE_EXPERTS = ("gpt-oss", "lfm2-moe", "qwen3.5-moe")
 _SHORT_CONTEXT, _LONG_CONTEXT, _PROMPT = 64, 2000, 128
 _ROUNDS, _DECODED_TOKENS, _MIN_VOCABULARY = 9, 8, 8192
+_MIN_LENGTH = 512  # genai's buffers must hold Gemma's window
 _SPIN_SECONDS = 0.15
 _COLUMNS = [
     "Decode after 64",
@@ -62,7 +63,7 @@ class Client:
 
     def _read(self, count: int, seed: int) -> tuple[Any, float]:
         parameters = self._genai.GeneratorParams(self._model)
-        length = count + 2 * (_ROUNDS + 2) * _DECODED_TOKENS
+        length = max(count + 2 * (_ROUNDS + 2) * _DECODED_TOKENS, _MIN_LENGTH)
         parameters.set_search_options(do_sample=False, min_length=length, max_length=length)
         generator = self._genai.Generator(self._model, parameters)
         tokens = np.random.default_rng(seed).integers(3, _MIN_VOCABULARY, count, np.int32)
