@@ -18,7 +18,6 @@ import harness
 from attention_models import Sizes
 
 from glufuse import files
-from glufuse.compare.footprints import in_fresh_process
 from glufuse.compare.inputs import make_inputs
 
 # These are the query heads, KV heads and head_dim of SmolLM2-135M and of Llama 3 8B.
@@ -71,7 +70,7 @@ def long_prompts(root: Path) -> None:
                 results = []
                 for plugin, path in enumerate(paths):
                     dims = {tokens: length, cached: 0}
-                    results.append(in_fresh_process(run_once, path, bool(plugin), dims))
+                    results.append(harness.in_fresh_process(run_once, path, bool(plugin), dims))
                 times = [harness.duration(seconds) for seconds, _ in results]
                 peaks = [harness.megabytes(peak) for _, peak in results]
                 harness.row(name, f"{length:,}", *times, *peaks)

@@ -7,10 +7,12 @@ absolute times by more. That is why every figure is a ratio of two sessions that
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import os
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,6 +59,11 @@ def measure_limits() -> Limits:
         flags.append(f'-DGLUFUSE_ISA_HEADER="kernels/isa/{header}.h"')
         subprocess.run(["c++", *flags, plugin / "testing/limits.cc", "-o", program], check=True)
         return Limits(*map(float, subprocess.check_output([program, str(THREADS)]).split()))
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def model_path(root: Path, name: str) -> Path:

@@ -17,7 +17,6 @@ from whole_models import MODELS
 
 import glufuse
 from glufuse import library
-from glufuse.compare.footprints import in_fresh_process
 
 RELU, CHAIN = "one Relu", "chain"
 CACHED_MODELS = ["smollm2-genai-int4", "modernbert", "yolov8n"]
@@ -46,7 +45,7 @@ def measure_relu(rounds: int = 51) -> harness.Result:
     text = f"{_HEADER} g (float[1] x) => (float[1] y) {{ y = Relu(x) }}"
     model = onnx.parser.parse_model(text).SerializeToString()
     variants = {"stock": (model, False), "library": (model, True)}
-    return in_fresh_process(_load_in_turn, variants, rounds)
+    return harness.in_fresh_process(_load_in_turn, variants, rounds)
 
 
 def _chain(sites: int) -> onnx.ModelProto:
@@ -73,7 +72,7 @@ def measure_chain(sites: int = 1000, rounds: int = 3) -> harness.Result:
         raise RuntimeError(f"{len(result.report.sites)} sites were fused instead of {sites}")
     fused = ir.to_proto(result.model).SerializeToString()
     variants = {"stock": (stock, False), "library": (fused, True), "fallback": (fused, False)}
-    return {"sites": sites, **in_fresh_process(_load_in_turn, variants, rounds)}
+    return {"sites": sites, **harness.in_fresh_process(_load_in_turn, variants, rounds)}
 
 
 def _load_file(path: Path, cache: str | None) -> float:
@@ -94,10 +93,10 @@ def measure_cache(name: str, root: Path, rounds: int = 5) -> harness.Result:
     path = harness.model_path(root, name)
     stock, later = [], []
     with tempfile.TemporaryDirectory() as cache:
-        first = in_fresh_process(_load_file, path, cache)
+        first = harness.in_fresh_process(_load_file, path, cache)
         for _ in range(rounds):
-            stock.append(in_fresh_process(_load_file, path, None))
-            later.append(in_fresh_process(_load_file, path, cache))
+            stock.append(harness.in_fresh_process(_load_file, path, None))
+            later.append(harness.in_fresh_process(_load_file, path, cache))
     return {"stock": statistics.median(stock), "first": first, "later": statistics.median(later)}
 
 

@@ -12,7 +12,13 @@ from glufuse.errors import OptionError
 from glufuse.families import FAMILIES
 from glufuse.folders import advice, genai
 from glufuse.folders.work import FolderWork, naming
-from glufuse.fuse import NO_DECODER, fuse_loaded, is_cuttable_decoder, require_decoder
+from glufuse.fuse import (
+    NO_DECODER,
+    fuse_loaded,
+    is_cuttable_decoder,
+    require_decoder,
+    require_unpadded,
+)
 from glufuse.fusion import records
 from glufuse.fusion.options import SELECTION, Options
 from glufuse.fusion.restoring import restore_model
@@ -26,6 +32,7 @@ StrPath = str | os.PathLike[str]
 _LASTING = {
     records.LAST_LOGITS: "the logits stay cut: the model returns only those of the last real token",
     records.ROUNDED_ACTIVATIONS: "the products with quantized weights stay at accuracy level 4",
+    records.UNPADDED: "the padded positions of the outputs stay zeros",
 }
 
 
@@ -46,7 +53,7 @@ def optimize(
         force: Write into a folder although that replaces other models or files in it.
         progress: Called with the current step's name, how much is done, and the total.
         keywords: everywhere, skip, target, workspace_budget, dims, weights, precision,
-            accuracy_level and logits; see `Keywords`.
+            accuracy_level, logits and unpad; see `Keywords`.
 
     Raises:
         GlufuseError: For a bad file or option. No model is lost.
@@ -62,6 +69,7 @@ def optimize(
     require_decoder(loaded.model, options)
     options = _for_genai(options, Path(source), target)
     report = fuse_loaded(loaded.model, options, progress)
+    require_unpadded(report)
     if genai.config_naming(Path(source)):
         report.suggestions += advice.for_genai_decoder(loaded.model)
     if report.next_step == REGISTER:
@@ -93,6 +101,8 @@ def _optimize_folder(work: FolderWork, options: Options) -> Report:
                 decoders.append(is_cuttable_decoder(work.load(model).model))
         if not any(decoders):
             raise OptionError(NO_DECODER)
+    if options.unpad:
+        _require_one_unpadded(work, options)
     reports = {}
     with work.started():
         for model in work.tree.models:
@@ -107,6 +117,19 @@ def _optimize_folder(work: FolderWork, options: Options) -> Report:
     if work.is_in_place and _gains_nothing(total):
         total.next_step = advice.RESTORE
     return total
+
+
+def _require_one_unpadded(work: FolderWork, options: Options) -> None:
+    """Tries the folder's models before anything is written, until one can skip padding."""
+    reports = {}
+    for model in work.tree.models:
+        with naming(model):
+            reports[model] = fuse_loaded(work.load(model).model, options, work.progress_of(model))
+        if reports[model].unpad:
+            return
+    largest = max(reports, key=lambda model: reports[model].multiply_adds)
+    with naming(largest):
+        require_unpadded(reports[largest])
 
 
 def _optimize_member(work: FolderWork, model: Path, options: Options) -> Report:

@@ -29,9 +29,15 @@ from glufuse.options import Keywords, parse_options
 from glufuse.progress import Progress, silent
 from glufuse.report import NEEDS_NO_LIBRARY, REGISTER, Report, text
 from glufuse.rounds import Rounds
+from glufuse.unpadding import rewrite as unpadding
+from glufuse.unpadding.masks import attentions
 
 # With less than this share of its weights' bytes left, a model gains even if it is no faster.
 _WORTHWHILE_SIZE = 0.9
+CANNOT_UNPAD = "cannot skip padding"
+_UNPAD_ADVICE = (
+    "For padded batches, --unpad does no work for the padding, whose results then become zeros."
+)
 NO_DECODER = (
     "only a decoder can keep its last logits: a model with the input input_ids or inputs_embeds, "
     "and the output logits of shape [batch, tokens, vocabulary]"
@@ -63,6 +69,8 @@ def fuse(model: ir.Model, options: Options, progress: Progress = silent) -> Repo
         if moved and not obstacle and any(x.code == Code.NO_GAIN for x in report.left_alone):
             _fuse_sites(model, options, report, progress)
             report.warnings = list(dict.fromkeys(report.warnings))
+    with versions.weights_as_constants(model), _overridable(model, options.overridden):
+        _unpad(model, options, report)
     report.nodes_after = count_nodes(model)
     report.has_changed |= bool(report.accuracy_level or report.moved_selections)
     if report.has_changed and not report.is_worthwhile:
@@ -78,6 +86,28 @@ def _cut_logits(model: ir.Model, report: Report) -> None:
         if not decoder.gives_one_token:
             last_logits.cut(model, decoder)
             report.has_changed = True
+
+
+def _unpad(model: ir.Model, options: Options, report: Report) -> None:
+    if not options.unpad:
+        if report.is_worthwhile and unpadding.could_unpad(model, FAMILIES):
+            report.suggestions.append(_UNPAD_ADVICE)
+        return
+    try:
+        if not unpadding.skips_padding(model):
+            unpadding.unpad(model, FAMILIES)
+            report.has_changed = True
+    except Refused as refused:
+        report.why_padded = str(refused)
+        report.warnings.append(f"{CANNOT_UNPAD}: {refused}")
+    else:
+        report.unpad = report.is_worthwhile = True
+        report.next_step = REGISTER
+
+
+def require_unpadded(report: Report) -> None:
+    if report.why_padded:
+        raise OptionError(f"{CANNOT_UNPAD}: {report.why_padded}")
 
 
 def _round_activations(model: ir.Model, report: Report) -> None:
@@ -137,6 +167,9 @@ def fuse_loaded(model: ir.Model, options: Options, progress: Progress = silent) 
     conflict = FAMILIES.find_conflict(model, options.effects)
     if options.rounds_activations and FAMILIES.could_round(model):
         conflict = conflict or "accuracy_level"
+    # The ops of earlier releases cannot skip rows.
+    if options.unpad and holds_fused_nodes(model) and not any(attentions(model, FAMILIES)):
+        conflict = conflict or "unpad"
     if conflict:
         restore_model(model, FAMILIES, progress)
     was_fused = holds_fused_nodes(model)
@@ -240,6 +273,7 @@ class FusePass(ir.passes.InPlacePass):
         existing, function_count = set(model.graph.initializers), len(model.functions)
         require_decoder(model, self._options)
         report = fuse_loaded(model, self._options)
+        require_unpadded(report)
         # The caller may overwrite the file that lazy weights would read.
         for name, value in model.graph.initializers.items():
             if name not in existing and value.const_value is not None:

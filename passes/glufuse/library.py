@@ -30,6 +30,15 @@ LIBRARY_NAMES = {
 FATAL_ONLY = 4
 # Every ONNX Runtime that we support loads this IR version.
 SAFE_IR_VERSION = 10
+# A program may assign another class to this name later.
+ORT_SESSION: Any = ort.InferenceSession
+
+
+class StockSession(ORT_SESSION):  # type: ignore[misc]
+    """ONNX Runtime's session as it is before `glufuse.install` replaces its methods."""
+
+    __init__ = ORT_SESSION.__init__
+    set_providers = ORT_SESSION.set_providers
 
 
 def library_path() -> str:
@@ -93,7 +102,7 @@ def has_providers(options: Any) -> bool:
 def open_session(model: Path | bytes, options: Any, **keywords: Any) -> Any:
     source = model if isinstance(model, bytes) else str(model)
     providers = None if has_providers(options) else ["CPUExecutionProvider"]
-    return ort.InferenceSession(source, options, providers, enable_fallback=0, **keywords)
+    return StockSession(source, options, providers, enable_fallback=0, **keywords)
 
 
 def ort_value(array: Array) -> Any:

@@ -30,6 +30,7 @@ class Keywords(TypedDict, total=False):
         accuracy_level: 4, to round the activations of quantized weights to 8 bits. Results then
             change.
         logits: "last", to make a decoder return only the logits of its last real token.
+        unpad: Do no work for the tokens that the attention mask hides. Their results become zeros.
     """
 
     everywhere: bool
@@ -41,6 +42,7 @@ class Keywords(TypedDict, total=False):
     precision: str | None
     accuracy_level: int | None
     logits: str | None
+    unpad: bool
 
 
 def parse_options(**given: Unpack[Keywords]) -> Options:
@@ -57,6 +59,7 @@ def parse_options(**given: Unpack[Keywords]) -> Options:
         precision=_precision(given.get("precision"), weights),
         accuracy_level=_accuracy_level(given.get("accuracy_level")),
         logits=_logits(given.get("logits")),
+        unpad=bool(given.get("unpad")),
     )
 
 

@@ -9,6 +9,8 @@ enum Input : size_t { kQuery, kKey, kValue, kBias, kKeep, kMask, kPastKey, kPast
 // The values are those of the attribute `causal`.
 enum Causal { kNotCausal, kAfterPast, kAtTheEnd };
 constexpr size_t kMaxRank = 4;
+// A node without a cache may have a mask of the tokens to compute in its place.
+constexpr size_t kKept = kPastKey;
 
 Shape ReadAxes(const Attributes& attributes, const std::string& name) {
   const Shape axes = attributes.FindInts(name).value_or(Shape{});
@@ -51,6 +53,7 @@ class Attention : public Kernel {
   Attention(const Attributes& attributes, const InstructionSet& set)
       : driver_(attributes, set),
         has_cache_(attributes.Int("has_cache", 0, 1)),
+        takes_kept_(attributes.Flag("takes_kept")),
         axes_{ReadAxes(attributes, "query_axes"), ReadAxes(attributes, "key_axes"),
               ReadAxes(attributes, "value_axes")},
         output_axes_(ReadAxes(attributes, "output_axes")),
@@ -70,7 +73,13 @@ class Attention : public Kernel {
     settings_.scale = attributes.Scalar("scale");
     settings_.softcap = attributes.Int("is_capped", 0, 1) ? attributes.Scalar("softcap") : 0;
     settings_.fill = attributes.Scalar("fill");
-    settings_.guard = Guard(attributes.Int("guard", 0, int(Guard::kHiddenRows)));
+    settings_.guard = Guard(attributes.Int("guard", 0, int(Guard::kHiddenKeys)));
+    if (settings_.guard == Guard::kHiddenKeys && !has_mask_[kKeep - kBias]) {
+      Fail("this guard needs a boolean mask");
+    }
+    if (attributes.Flag("scales_bias")) settings_.bias_scale = attributes.Scalar("bias_scale");
+    if (!(settings_.bias_scale > 0)) Fail("attribute 'bias_scale' must be positive");
+    if (takes_kept_ && has_cache_) Fail("a node with a cache cannot skip tokens");
   }
 
   void Run(Context& context) const override {
@@ -97,6 +106,8 @@ class Attention : public Kernel {
     visibility.adds_lowest = causal_ == kAtTheEnd;
     const bool sees_all = visibility.queries == 1 && caches[0].past_length > 0;
     if (causal_ == kAfterPast && !sees_all) visibility.first_position = caches[0].past_length;
+    const std::vector<Span> kept = takes_kept_ ? ReadKept(context, problem) : std::vector<Span>{};
+    if (!kept.empty()) visibility.kept = kept.data();
     driver_.Run(context, problem, has_cache_ ? &caches : nullptr);
   }
 
@@ -125,6 +136,26 @@ class Attention : public Kernel {
       Fail("a mask of the shape " + Describe(tensor.shape) + " has more axes than the scores");
     }
     return ViewOf(tensor.type, tensor.data, tensor.shape);
+  }
+
+  // Returns each sequence's span from its first kept token to its last, or nothing if all the spans
+  // are whole.
+  static std::vector<Span> ReadKept(Context& context, const AttentionProblem& problem) {
+    const Tensor mask = context.Input(kKept);
+    if (mask.shape.empty()) return {};
+    const size_t batches = problem.result.batches, tokens = problem.visibility.queries;
+    const float* kept = FloatsOfShape(mask, {int64_t(batches), int64_t(tokens)}, "kept");
+    if (problem.visibility.keys != tokens) Fail("only self-attention can skip tokens");
+    std::vector<Span> spans;
+    bool skips = false;
+    for (size_t batch = 0; tokens && batch < batches; ++batch, kept += tokens) {
+      Span span{0, tokens};
+      while (span.end > 0 && kept[span.end - 1] == 0) --span.end;
+      while (span.begin < span.end && kept[span.begin] == 0) ++span.begin;
+      skips |= span.end - span.begin < tokens;
+      spans.push_back(span);
+    }
+    return skips ? spans : std::vector<Span>{};
   }
 
   Shape ShapeOf(size_t batches, size_t heads, size_t positions, size_t head_dim) const {
@@ -183,7 +214,7 @@ class Attention : public Kernel {
   }
 
   AttentionDriver driver_;
-  bool has_cache_;
+  bool has_cache_, takes_kept_;
   Shape axes_[3], output_axes_;
   size_t rank_;
   // How many query heads share a key head. 0 means as many as the queries need.
@@ -204,8 +235,11 @@ Signature TypesWithCaches(size_t caches, Type cache_type) {
 }
 
 Signature AttentionTypes(const Attributes& attributes) {
-  return TypesWithCaches(attributes.Int("has_cache", 0, 1) ? 2 : 0,
-                         InputTypeAmong(attributes, kPastKey, {Type::kFloat32, Type::kFloat16}));
+  Signature types =
+      TypesWithCaches(attributes.Int("has_cache", 0, 1) ? 2 : 0,
+                      InputTypeAmong(attributes, kPastKey, {Type::kFloat32, Type::kFloat16}));
+  if (attributes.Flag("takes_kept")) types.inputs.push_back(Type::kFloat32);
+  return types;
 }
 
 }  // namespace

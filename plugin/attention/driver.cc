@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cfloat>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "attention/query_tile.h"
@@ -39,6 +40,25 @@ void FillAll(Context& context, const AttentionKernels& kernels, const Cache (&ca
   });
 }
 
+void ClearSkippedQueries(Context& context, const AttentionProblem& problem) {
+  const HeadsView& result = problem.result;
+  const size_t head_bytes = result.head_dim * SizeOf(result.type);
+  const size_t heads_at_once = result.head_stride == head_bytes ? result.heads : 1;
+  const size_t rows = result.batches * result.positions;
+  const size_t grain =
+      Grain(rows, CeilDiv(result.heads * result.head_dim, kAdditionsPerElement), 1);
+  ForEachRange(context, rows, grain, [&](size_t begin, size_t end) {
+    for (size_t row = begin; row < end; ++row) {
+      const size_t batch = row / result.positions, query = row % result.positions;
+      const Span computed = problem.visibility.Queries(batch);
+      if (query >= computed.begin && query < computed.end) continue;
+      for (size_t head = 0; head < result.heads; head += heads_at_once) {
+        std::memset(result.At(batch, head, query), 0, heads_at_once * head_bytes);
+      }
+    }
+  });
+}
+
 // Divides the work into items. A unit is the query heads of one batch entry that share their keys
 // and values. An item is one tile of a unit's rows, on one part of its keys.
 class TaskSplit {
@@ -57,7 +77,8 @@ class TaskSplit {
     // The number of parts does not depend on the plan, so that every plan gives the same bits.
     parts_ = std::min({kMaxPartials / (units_ * rows_), CeilDiv(kWantedItems, units_),
                        CeilDiv(seen_, kMinPartKeys)});
-    if (parts_ == 0 || (visibility.adds_lowest && result.positions > 1)) parts_ = 1;
+    if (parts_ == 0 || (visibility.adds_lowest && result.positions > 1) || visibility.kept)
+      parts_ = 1;
   }
 
   size_t items() const { return units_ * tiles_ * parts_; }
@@ -99,8 +120,10 @@ class TaskSplit {
     const size_t part = item % parts_, order = item / parts_ % tiles_;
     const size_t tile = problem_.visibility.is_causal ? tiles_ - 1 - order : order;
     const size_t unit = item / parts_ / tiles_;
-    const QueryRows rows =
-        RowsOf(unit, {tile * tile_rows_, std::min(rows_, (tile + 1) * tile_rows_)});
+    const Span computed = problem_.visibility.Queries(RowsOf(unit, {}).batch);
+    const size_t first = computed.begin * group_ + tile * tile_rows_, end = computed.end * group_;
+    if (first >= end) return;
+    const QueryRows rows = RowsOf(unit, {first, std::min(end, first + tile_rows_)});
     const Span keys = PartOf(rows.batch, part);
     for (size_t i = 0; caches && i < 2; ++i) {
       const Cache& cache = (*caches)[i];
@@ -183,13 +206,14 @@ class TaskSplit {
     };
     if (keys.begin == keys.end) return true;
     if (problem_.keep.data && highest(problem_.keep) == 0) return true;
-    return problem_.mask.data && highest(problem_.mask) <= -FLT_MAX;
+    return problem_.guard == Guard::kHiddenRows && problem_.mask.data &&
+           highest(problem_.mask) <= -FLT_MAX;
   }
 
   bool GivesZeros(size_t batch, size_t head, size_t query, const Partial& partial) const {
     if (problem_.visibility.keys == 0) return true;
     if (problem_.guard == Guard::kNanRows) return !(partial.sum > 0);
-    if (problem_.guard != Guard::kHiddenRows) return false;
+    if (problem_.guard == Guard::kNone) return false;
     // GroupQueryAttention has no masks, so its scores decide. A NaN is passed on.
     if (!problem_.keep.data && !problem_.mask.data) {
       if (problem_.bias.data && !problem_.bias_hides_rows) return partial.sum == 0;
@@ -260,6 +284,7 @@ void AttentionDriver::Run(Context& context, const AttentionProblem& problem,
     FillAll(context, AttentionKernelsFor(set_), *caches);
     caches = nullptr;
   }
+  if (problem.visibility.kept) ClearSkippedQueries(context, problem);
   Scratch shared(context, split.SharedBytes());
   float* partials = shared.floats();
   WorkerScratch workers(context, split.WorkerBytes());

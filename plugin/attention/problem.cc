@@ -18,11 +18,11 @@ int64_t Visibility::Position(size_t batch, size_t query) const {
 }
 
 Span Visibility::Of(size_t batch, size_t query) const {
-  const size_t length = Length(batch);
-  if (!is_causal) return {0, length};
+  const auto [first, length] = kept ? kept[batch] : Span{0, Length(batch)};
+  if (!is_causal) return {first, length};
   const size_t reach = size_t(std::max<int64_t>(Position(batch, query) + 1, 0));
   const size_t end = std::min(reach, length), anchor = window_stops_at_length ? end : reach;
-  return {std::min(anchor - std::min(anchor, window), end), end};
+  return {std::min(std::max(anchor - std::min(anchor, window), first), end), end};
 }
 
 }  // namespace glufuse

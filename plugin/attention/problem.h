@@ -52,6 +52,8 @@ struct Visibility {
   // and outnumber them.
   int64_t Position(size_t batch, size_t query) const;
   Span Of(size_t batch, size_t query) const;
+  // Returns the queries that are computed. The others give zeros.
+  Span Queries(size_t batch) const { return kept ? kept[batch] : Span{0, queries}; }
 
   size_t queries = 0, keys = 0;
   // The last key of each batch entry, if their lengths differ.
@@ -66,17 +68,19 @@ struct Visibility {
   // Whether hidden keys get the lowest float added to their scores, instead of being left out. They
   // can then still count.
   bool adds_lowest = false;
+  // For each batch entry, the positions outside which there is only padding, if there is any.
+  const Span* kept = nullptr;
 };
 
-// Which rows give zeros. The values are those of the attribute `guard`.
-enum class Guard { kNone = 0, kNanRows = 1, kHiddenRows = 2 };
+// Which softmax weights become zeros. The values are those of the attribute `guard`.
+enum class Guard { kNone = 0, kNanRows = 1, kHiddenRows = 2, kHiddenKeys = 3 };
 
-// result = softmax(select(keep, cap(scale q k) + bias, fill) + mask) v
+// result = softmax(select(keep, cap(scale q k) + bias_scale bias, fill) + mask) v
 struct AttentionProblem {
   HeadsView query, key, value, result;
   // An absent mask has no data. A mask's last axis, its head_dim, runs over the keys.
   HeadsView bias, keep, mask;
-  float scale = 1, softcap = 0, fill = 0;
+  float scale = 1, softcap = 0, fill = 0, bias_scale = 1;
   Guard guard = Guard::kNone;
   // Whether the guard takes a row for hidden if its bias turns every score into the lowest float.
   bool bias_hides_rows = false;

@@ -133,6 +133,7 @@ QueryTile::QueryTile(const InstructionSet& set, const AttentionProblem& problem,
   Locate(problem.keep, rows, keep_);
   Locate(problem.mask, rows, mask_);
   bias_.adds_fill = mask_.adds_fill = false;
+  bias_.factor = problem.bias_scale;
   keep_.adds_fill = problem.guard == Guard::kHiddenRows;
 }
 
@@ -296,6 +297,9 @@ void QueryTile::Step(Span tile, const Ranges& ranges) {
   if (ranges.mask.low != 0 || ranges.mask.high != 0) kernels_.mask(scores_, mask_, 0);
   if (spans_[scores_.rows - 1].begin > tile.begin || spans_[0].end < tile.end) ApplyWindows(tile);
   kernels_.softmax(scores_, running_);
+  if (problem_.guard == Guard::kHiddenKeys && !(ranges.keep.low > 0)) {
+    kernels_.mask(scores_, keep_, 0);
+  }
   MultiplyValues(tile);
   has_sums_ = true;
 }

@@ -37,11 +37,13 @@ void PrefetchRows(const void* first_row, size_t bytes, size_t stride, size_t row
 }  // namespace
 
 void ToOutput::Prefetch(const OutputTile& tile) const {
-  const Output output = At(tile);
-  const size_t size = SizeOf(output.type);
+  const size_t size = SizeOf(output_.type);
   const size_t bytes = matrix_->Columns(tile.panel) * size, stride = matrix_->N * size;
-  PrefetchRows<true>(output.data, bytes, stride, tile.rows);
-  if (output.residual) PrefetchRows<false>(output.residual, bytes, stride, tile.rows);
+  ForEachRun(tile, [&](const OutputTile& run) {
+    const Output output = At(run);
+    PrefetchRows<true>(output.data, bytes, stride, run.rows);
+    if (output.residual) PrefetchRows<false>(output.residual, bytes, stride, run.rows);
+  });
 }
 
 void ToOutput::Finish(const OutputTile& tile, float* sums, const float*) const {
@@ -52,9 +54,12 @@ void ToOutput::Finish(const OutputTile& tile, float* sums, const float*) const {
     kernels.activate(activation_, sums, affine, nullptr, {}, tile.rows, sums, kPanelColumns);
     affine = {1, kNoBias};
   }
-  const Output output = At(tile);
-  kernels.finish(sums, affine, tile.rows, matrix_->Columns(tile.panel), output.residual,
-                 output.type, output.data, matrix_->N);
+  ForEachRun(tile, [&](const OutputTile& run) {
+    const Output output = At(run);
+    kernels.finish(sums + (run.row - tile.row) * kPanelColumns, affine, run.rows,
+                   matrix_->Columns(tile.panel), output.residual, output.type, output.data,
+                   matrix_->N);
+  });
 }
 
 void ToOutput::DescribeDestination(const OutputTile& tile, Destination& to) const {
@@ -62,6 +67,7 @@ void ToOutput::DescribeDestination(const OutputTile& tile, Destination& to) cons
   if (!is_plain || !matrix_->encoding->fills_destination ||
       matrix_->Columns(tile.panel) < kPanelColumns)
     return;
+  if (!output_.rows.AreAdjacent(tile.row, tile.rows)) return;
   const Output output = At(tile);
   to = {static_cast<float*>(output.data), output.residual, matrix_->N,
         PanelAffine(*matrix_, tile.panel)};

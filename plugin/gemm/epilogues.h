@@ -29,7 +29,7 @@ class Epilogue {
   ~Epilogue() = default;
 };
 
-// Rows of N elements, starting at a block's first row.
+// Rows of N elements.
 struct Output {
   Type type;
   void* data;
@@ -38,6 +38,9 @@ struct Output {
   Output From(size_t element) const {
     return {type, Offset(data, element * SizeOf(type)), residual ? residual + element : nullptr};
   }
+
+  // Where each of the block's rows lies.
+  RowIndices rows = {};
 };
 
 // output = activation(scale * sums + bias) + residual
@@ -52,7 +55,16 @@ class ToOutput final : public Epilogue {
 
  private:
   Output At(const OutputTile& tile) const {
-    return output_.From(tile.row * matrix_->N + tile.panel * kPanelColumns);
+    return output_.From(output_.rows[tile.row] * matrix_->N + tile.panel * kPanelColumns);
+  }
+
+  // Calls body(run) on each part of the tile whose rows are adjacent in the output.
+  template <class Body>
+  void ForEachRun(OutputTile tile, Body body) const {
+    for (size_t run; tile.rows; tile.row += run, tile.rows -= run) {
+      run = output_.rows.RunAt(tile.row, tile.rows);
+      body(OutputTile{tile.panel, tile.row, run});
+    }
   }
 
   const Matrix* matrix_;

@@ -1,13 +1,13 @@
 #include "gemm/rows.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace glufuse {
 
 std::optional<Rows> Rows::InPlace(const RowEncoding& encoding, const Source& source, size_t first,
                                   bool rereads) {
-  const bool is_plain = source.type == Type::kFloat32 && !source.normalization.weights;
+  const bool is_plain =
+      source.type == Type::kFloat32 && !source.normalization.weights && !source.rows.indices;
   if (!is_plain || !encoding.reads_in_place || source.K % kKStep) return {};
   if (Collide(source.K) && rereads) return {};
   return Plain(encoding, static_cast<const float*>(source.data) + first * source.K, source.K);
@@ -19,21 +19,23 @@ void Rows::Load(const Source& source, size_t skipped, size_t begin, size_t end) 
   constexpr size_t kRowsAtOnce = 4;
   const FloatKernels& kernels = *encoding_.floats;
   const size_t K = source.K, size = SizeOf(source.type);
-  const auto [weights, epsilon] = source.normalization;
-  for (size_t row = begin; row < end; row += kRowsAtOnce) {
-    const size_t rows = std::min(kRowsAtOnce, end - row);
-    const void* first = Offset(source.data, (skipped + row) * K * size);
-    float factors[kRowsAtOnce];
+  const float *weights = source.normalization.weights, *bias = source.normalization.bias;
+  for (size_t row = begin, rows; row < end; row += rows) {
+    rows = source.rows.RunAt(skipped + row, std::min(kRowsAtOnce, end - row));
+    const void* first = Offset(source.data, source.rows[skipped + row] * K * size);
+    float means[kRowsAtOnce], factors[kRowsAtOnce];
     for (size_t i = 0; weights && i < rows; ++i) {
-      const float squares = kernels.sum_squares(static_cast<const float*>(first) + i * K, K);
-      factors[i] = 1 / std::sqrt(squares / float(K) + epsilon);
+      const RowStatistics found =
+          kernels.statistics(static_cast<const float*>(first) + i * K, K, source.normalization);
+      means[i] = found.mean;
+      factors[i] = found.factor;
     }
     for (size_t k = 0; k < K; k += kChunkK) {
       alignas(kCacheLine) FloatChunk staged[kRowsAtOnce];
       const bool is_staged = encoding_.int8;
       const size_t count = std::min(kChunkK, K - k);
       kernels.copy_rows({source.type, Offset(first, k * size), K, rows, count, factors,
-                         weights ? weights + k : nullptr},
+                         weights ? weights + k : nullptr, means, bias ? bias + k : nullptr},
                         is_staged ? staged : static_cast<FloatChunk*>(At(k, row)));
       for (size_t done = 0; is_staged && done < count; done += kGroupSize) {
         Quantize(staged[0].values + done, kChunkK, k + done, row, rows);

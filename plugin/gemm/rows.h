@@ -5,10 +5,23 @@
 
 namespace glufuse {
 
-// A row becomes row / sqrt(mean(row^2) + epsilon) * weights.
-struct Normalization {
-  const float* weights;  // or null, for none
-  float epsilon;
+// Lists the rows of a tensor that a product computes, in rising order.
+struct RowIndices {
+  size_t operator[](size_t row) const { return indices ? indices[row] : first + row; }
+  RowIndices From(size_t row) const { return {indices ? indices + row : nullptr, first + row}; }
+  bool AreAdjacent(size_t row, size_t count) const {
+    return !indices || indices[row + count - 1] - indices[row] == count - 1;
+  }
+  // Returns how many of the `count` rows from `row` on are adjacent in the tensor.
+  size_t RunAt(size_t row, size_t count) const {
+    if (AreAdjacent(row, count)) return count;
+    size_t run = 1;
+    while (indices[row + run] == indices[row] + run) ++run;
+    return run;
+  }
+
+  const size_t* indices = nullptr;  // If it is null, they are all rows from `first` on.
+  size_t first = 0;
 };
 
 struct Source {
@@ -17,6 +30,7 @@ struct Source {
   size_t K;
   Normalization normalization;
   const float* shares = nullptr;  // Rows of digits need their WeightShares.
+  RowIndices rows = {};
 };
 
 class Rows {

@@ -39,6 +39,8 @@ class Attributes {
 
   // The functions below fail with the attribute's name if it is missing or not as required.
   virtual int64_t Int(const std::string& name, int64_t min, int64_t max) const;
+  // Reads an integer that is 0 or 1, and counts as 0 if it is absent.
+  bool Flag(const std::string& name) const { return FindInt(name) && Int(name, 0, 1); }
   float Finite(const std::string& name) const;
   // Returns the index of a string attribute's value among `choices`.
   size_t OneOf(const std::string& name, const std::vector<std::string>& choices) const;

@@ -1,11 +1,22 @@
 #include "projection/kernel.h"
 
-#include "host/operands.h"
-
 namespace glufuse {
 namespace {
 
 constexpr size_t kNormalizationInput = 1, kResidualInput = 2;
+// The values of the attribute `normalizes`.
+constexpr int64_t kLayerNormalization = 2;
+
+// Whether a node has each of the inputs that follow its matrices, in their order.
+struct LastInputs {
+  explicit LastInputs(const Attributes& attributes)
+      : norm_bias(attributes.FindInt("normalizes") == kLayerNormalization),
+        output_norm(attributes.Flag("normalizes_output")),
+        kept(attributes.Flag("takes_kept")) {}
+  size_t count() const { return size_t(norm_bias + 2 * output_norm + kept); }
+
+  bool norm_bias, output_norm, kept;
+};
 
 }  // namespace
 
@@ -18,6 +29,7 @@ Signature ProjectionTypes(const Attributes& attributes, size_t matrices, size_t 
     AppendPartTypes(attributes, format, inputs);
     inputs.push_back(Type::kFloat32);
   }
+  inputs.insert(inputs.end(), LastInputs(attributes).count(), Type::kFloat32);
   return {inputs, std::vector(outputs, Type::kFloat32)};
 }
 
@@ -43,51 +55,32 @@ ProjectionSpec ProjectionSpec::Read(const Attributes& attributes, size_t matrice
     if (attributes.Int("biased" + end, 0, 1)) matrix.bias_shape = {int64_t(matrix.N)};
     spec.matrices.push_back(matrix);
   }
-  if (attributes.Int("normalizes", 0, 1)) spec.epsilon = attributes.Scalar("epsilon");
+  const LastInputs last(attributes);
+  size_t next = attributes.InputTypes().size() - last.count();
+  if (attributes.Int("normalizes", 0, kLayerNormalization)) {
+    spec.input_norm = {kNormalizationInput, {}, attributes.Scalar("epsilon")};
+    if (last.norm_bias) spec.input_norm->bias = next++;
+  }
+  if (last.output_norm) {
+    if (outputs > 1) Fail("only a node with one output can normalize it");
+    spec.output_norm = {next, next + 1, attributes.Scalar("output_epsilon")};
+    next += 2;
+  }
+  if (last.kept) spec.kept = next;
   spec.adds_residual = takes_residual && attributes.Int("adds_residual", 0, 1);
   return spec;
 }
 
-ProjectionOutput::ProjectionOutput(Context& context, size_t index, const Tensor& x, size_t N,
-                                   bool adds_residual)
-    : shape_(x.shape), output_{x.type, nullptr, nullptr} {
-  shape_.back() = int64_t(N);
-  Shape larger;
-  if (adds_residual) {
-    const Tensor residual = context.Input(kResidualInput);
-    if (residual.shape == shape_) {
-      output_.residual = static_cast<const float*>(residual.data);
-    } else {
-      larger = Operands::Broadcast(shape_, residual.shape).shape;
-      broadcast_ = residual;
-    }
-  }
-  const Shape& whole = broadcast_ ? larger : shape_;
-  count_ = ElementCount(whole);
-  output_.data = context.Output(whole, index);
+StoredNormalization::StoredNormalization(const Attributes& attributes, const NormSpec& spec,
+                                         size_t size)
+    : weights_(attributes, spec.weights, "normalization weights", {int64_t(size)}),
+      epsilon_(spec.epsilon) {
+  if (spec.bias) bias_.emplace(attributes, *spec.bias, "normalization bias", Shape{int64_t(size)});
 }
 
-void ProjectionOutput::AddBroadcastResidual(Context& context) const {
-  if (!broadcast_) return;
-  const Operands operands = Operands::Broadcast(shape_, broadcast_->shape);
-  float* y = static_cast<float*>(output_.data);
-  const auto* residual = static_cast<const float*>(broadcast_->data);
-  const size_t count = count_;
-  if (count == ElementCount(shape_)) {
-    const auto add = [&](const void*, const void* added, size_t out, size_t length) {
-      for (size_t i = 0; i < length; ++i) y[out + i] += static_cast<const float*>(added)[i];
-    };
-    const size_t grain = Grain(count, 1, kPanelColumns);
-    return ForEachRange(context, count, grain, [&](size_t begin, size_t end) {
-      operands.ForEachRun(y, residual, sizeof(float), begin, end, add);
-    });
-  }
-  // The product itself is broadcast. It lies at the start of the output, so the last elements are
-  // written first.
-  for (size_t out = count; out-- > 0;) {
-    const auto [product, added] = operands.Sources(out);
-    y[out] = y[product] + residual[added];
-  }
+Normalization StoredNormalization::Read(Context& context) const {
+  return {static_cast<const float*>(weights_.Read(context)), epsilon_,
+          bias_ ? static_cast<const float*>(bias_->Read(context)) : nullptr};
 }
 
 ProjectionKernel::ProjectionKernel(const ProjectionSpec& spec, const Attributes& attributes,
@@ -96,16 +89,14 @@ ProjectionKernel::ProjectionKernel(const ProjectionSpec& spec, const Attributes&
       rows_(ChooseRows(attributes, *spec.matrices[0].format, spec.matrices.size(), set)),
       activation_(spec.activation),
       adds_residual_(spec.adds_residual),
-      epsilon_(spec.epsilon.value_or(0)),
+      kept_input_(spec.kept),
       digit_rows_(DigitRows(set)) {
   for (const MatrixSpec& matrix : spec.matrices) {
     matrices_.emplace_back(attributes, matrix, rows_.encoding, set);
     max_digit_rows_ = std::min(max_digit_rows_, matrices_.back().max_digit_rows());
   }
-  if (spec.epsilon) {
-    normalization_weights_.emplace(attributes, kNormalizationInput, "normalization weights",
-                                   Shape{int64_t(matrices_[0].K())});
-  }
+  if (spec.input_norm) input_norm_.emplace(attributes, *spec.input_norm, matrices_[0].K());
+  if (spec.output_norm) output_norm_.emplace(attributes, *spec.output_norm, matrices_.back().N());
 }
 
 void ProjectionKernel::ReadLimits(const Attributes& attributes, size_t rows, size_t row_bytes) {
@@ -131,6 +122,18 @@ Tensor ProjectionKernel::ReadInput(Context& context) const {
   return x;
 }
 
+KeptRows ProjectionKernel::ReadKept(Context& context, const Tensor& x) const {
+  return {context, kept_input_, ElementCount(x.shape, 0, x.shape.size() - 1)};
+}
+
+ProjectionOutput ProjectionKernel::MakeOutput(Context& context, size_t index, const Tensor& x,
+                                              size_t N) const {
+  std::optional<Tensor> residual;
+  if (adds_residual_) residual = context.Input(kResidualInput);
+  return {context, index,    x,
+          N,       residual, output_norm_ ? output_norm_->Read(context) : Normalization{}};
+}
+
 void ProjectionKernel::TryDigits(Matrix* matrices, size_t readers) const {
   const size_t count = matrices_.size();
   const float* input = input_shares_.Of(matrices, readers);
@@ -141,9 +144,9 @@ void ProjectionKernel::TryDigits(Matrix* matrices, size_t readers) const {
 }
 
 void ProjectionKernel::ForEachBlock(
-    Context& context, const Tensor& x, Matrix (&matrices)[kMaxProjections], size_t readers,
-    const std::function<void(RowBlock&, const Source&)>& body) const {
-  GemmShape gemm_shape{ElementCount(x.shape, 0, x.shape.size() - 1), row_bytes_, 0, 0, 0};
+    Context& context, const Tensor& x, const KeptRows& kept, Matrix (&matrices)[kMaxProjections],
+    size_t readers, const std::function<void(RowBlock&, const Source&)>& body) const {
+  GemmShape gemm_shape{kept.count(), row_bytes_, 0, 0, 0};
   for (size_t i = 0; i < matrices_.size(); ++i) {
     matrices[i] = matrices_[i].Read(context);
     gemm_shape.weights += matrices[i].Panels() * kPanelColumns * RoundUp(matrices[i].K, kKStep);
@@ -151,9 +154,9 @@ void ProjectionKernel::ForEachBlock(
     gemm_shape.weight_bytes += matrices[i].WeightBytes();
   }
   if (gemm_shape.rows <= max_digit_rows_) TryDigits(matrices, readers);
-  const void* weights = normalization_weights_ ? normalization_weights_->Read(context) : nullptr;
-  const Normalization normalization = {static_cast<const float*>(weights), epsilon_};
-  const Source source = {x.type, x.data, matrices[0].K, normalization, matrices[0].shares};
+  const Normalization normalization = input_norm_ ? input_norm_->Read(context) : Normalization{};
+  const Source source = {x.type,        x.data, matrices[0].K, normalization, matrices[0].shares,
+                         kept.indices()};
   GemmDriver(context, *matrices[0].encoding, limits_, gemm_shape)
       .ForEachBlock([&](RowBlock& block) { body(block, source); });
 }

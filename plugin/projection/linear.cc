@@ -36,21 +36,23 @@ class Linear : public ProjectionKernel {
     size_t columns = 0;
     for (size_t i = 0; i < count; ++i) {
       columns += matrices_[i].N();
-      results[i] = ProjectionOutput(context, i, x, matrices_[i].N(), adds_residual_);
+      results[i] = MakeOutput(context, i, x, matrices_[i].N());
     }
     if (results[0].is_empty()) return;
+    const KeptRows kept = ReadKept(context, x);
     Matrix matrices[kMaxProjections];
-    ForEachBlock(context, x, matrices, count, [&](RowBlock& block, const Source& source) {
+    ForEachBlock(context, x, kept, matrices, count, [&](RowBlock& block, const Source& source) {
       const Rows rows = block.Read(source, columns);
       ToOutput epilogues[kMaxProjections];
       Job jobs[kMaxProjections];
       for (size_t i = 0; i < count; ++i) {
-        epilogues[i] = ToOutput(matrices[i], activation_, results[i].From(block.first_row()));
+        epilogues[i] = ToOutput(matrices[i], activation_, results[i].For(block, source));
         jobs[i] = {&matrices[i], 1, 0, matrices[i].Panels(), &epilogues[i]};
       }
       block.Multiply(rows, source.K, jobs, count);
+      results[0].FinishBlock(block, source, kernels());
     });
-    results[0].AddBroadcastResidual(context);
+    for (size_t i = 0; i < count; ++i) results[i].Finish(context, kept, kernels());
   }
 };
 

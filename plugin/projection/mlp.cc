@@ -24,16 +24,17 @@ size_t Mlp::TotalsRowBytes() const {
 
 void Mlp::Run(Context& context) const {
   const Tensor x = ReadInput(context);
-  const ProjectionOutput result(context, 0, x, matrices_.back().N(), adds_residual_);
+  const ProjectionOutput result = MakeOutput(context, 0, x, matrices_.back().N());
   if (result.is_empty()) return;
+  const KeptRows kept = ReadKept(context, x);
   Matrix matrices[kMaxProjections];
   const size_t inner = matrices_.size() - 1;
   const Matrix *value = inner == 2 ? &matrices[1] : nullptr, &down = matrices[inner];
-  ForEachBlock(context, x, matrices, inner, [&](RowBlock& block, const Source& source) {
+  ForEachBlock(context, x, kept, matrices, inner, [&](RowBlock& block, const Source& source) {
     const Rows input = block.Read(source, inner * HiddenSize()),
                hidden = block.TakeRows(HiddenTile());
     float* totals = TotalsRowBytes() ? block.Take(TotalsRowBytes()) : nullptr;
-    const ToOutput store(down, {}, result.From(block.first_row()));
+    const ToOutput store(down, {}, result.For(block, source));
     for (size_t first = 0; first < HiddenSize(); first += HiddenTile()) {
       const size_t units = std::min(HiddenTile(), HiddenSize() - first);
       const ToRows activate(matrices[0], value, activation_, hidden, first);
@@ -45,8 +46,9 @@ void Mlp::Run(Context& context) const {
       const Job back{&down, 1, 0, down.Panels(), is_last ? &store : nullptr, first, totals};
       block.Multiply(hidden, units, &back, 1);
     }
+    result.FinishBlock(block, source, kernels());
   });
-  result.AddBroadcastResidual(context);
+  result.Finish(context, kept, kernels());
 }
 
 namespace {

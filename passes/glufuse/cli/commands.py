@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import sys
 from inspect import signature
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,13 +12,13 @@ import typer
 
 from glufuse import api, tiling
 from glufuse.cli import comparisons, display
-from glufuse.compare import bench as benching
-from glufuse.compare import texts
-from glufuse.compare import verify as verifying
-from glufuse.compare.pairs import find_pairs
+from glufuse.cli.processes import become
+from glufuse.compare import results
+from glufuse.compare.api import bench_pairs, verify_pairs
 from glufuse.errors import GlufuseError
 from glufuse.families import FAMILIES
 from glufuse.library import copy_library, library_path
+from glufuse.session import installing
 
 _SHAPE_HELP = " ".join(
     f"For {kind}: {','.join(axes)}."
@@ -83,6 +84,9 @@ Logits = Annotated[
     str | None,
     typer.Option(metavar="last", help="Make a decoder return only its last real token's logits."),
 ]
+Unpad = Annotated[
+    bool, typer.Option("--unpad", help="Do no work for padding, whose results become zeros.")
+]
 Inputs = Annotated[
     Path | None,
     typer.Option(metavar="FILE.npz", help="Some or all of the inputs, by name.", readable=False),
@@ -127,6 +131,7 @@ def optimize(
     precision: Precision = None,
     accuracy_level: AccuracyLevel = None,
     logits: Logits = None,
+    unpad: Unpad = False,
     force: Force = False,
     json: Json = False,
 ) -> None:
@@ -145,6 +150,7 @@ def optimize(
             precision=precision,
             accuracy_level=accuracy_level,
             logits=logits,
+            unpad=unpad,
             progress=progress,
         )
     display.show(json, report.to_dict(), str(report).splitlines())
@@ -220,14 +226,10 @@ def verify(
     json: Json = False,
 ) -> None:
     """Compare two models' outputs and predictions. Exits with 1 if they differ."""
-    words = None if text is None else texts.read_text(text)
+    sizes = _parse_dims(dim)
     with display.progress_bar() as progress:
-        progress("Loading", 0, 0)
-        pairs = find_pairs(a, b, inputs, _parse_dims(dim), seed)
-        if text and not any(pair.a.language for pair in pairs):
-            raise GlufuseError("--text needs a language model, with input_ids and logits")
-        verdicts = {pair.name: verifying.verify(pair, words, tolerance, progress) for pair in pairs}
-    facts = comparisons.verify_facts(verdicts)
+        verdicts = verify_pairs(a, b, inputs, sizes, text, seed, tolerance, progress)
+    facts = results.verify_facts(verdicts)
     display.show(json, facts, comparisons.verify_lines(verdicts))
     raise typer.Exit(0 if facts["passed"] else 1)
 
@@ -240,14 +242,40 @@ def bench(
     dim: Sizes = None,
     threads: Annotated[int, typer.Option(min=0, help="0 is ONNX Runtime's default.")] = 0,
     seconds: Annotated[float, typer.Option(min=0, help="How long to time for.")] = 5,
+    padding: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="Time a batch with this share of padding, such as 0.5."),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Time two models in turn, and measure their load time and memory."""
+    sizes = _parse_dims(dim)
     with display.progress_bar() as progress:
-        progress("Loading", 0, 0)
-        pairs = find_pairs(a, b, inputs, _parse_dims(dim), 0)
-        measured = {pair.name: benching.bench(pair, threads, seconds, progress) for pair in pairs}
-    display.show(json, comparisons.bench_facts(measured), comparisons.bench_lines(pairs, measured))
+        pairs, measured = bench_pairs(a, b, inputs, sizes, threads, seconds, padding, progress)
+    display.show(json, results.bench_facts(measured), comparisons.bench_lines(pairs, measured))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    program: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...")],
+    module: Annotated[bool, typer.Option("-m", help="SCRIPT is the name of a module.")] = False,
+    precision: Precision = None,
+    accuracy_level: AccuracyLevel = None,
+    logits: Logits = None,
+    unpad: Unpad = False,
+    cache_dir: Annotated[
+        str, typer.Option(metavar="DIR", help="Where optimized models are kept. '' is nowhere.")
+    ] = str(installing.DEFAULT_CACHE),
+) -> None:
+    """Run a Python program, and optimize each model that it opens in ONNX Runtime."""
+    installing.install(
+        precision=precision,
+        accuracy_level=accuracy_level,
+        logits=logits,
+        unpad=unpad,
+        cache_dir=cache_dir,
+    )
+    become([sys.executable, "-m" if module else "--", *program])
 
 
 @app.command()

@@ -1,16 +1,14 @@
-"""What `verify` and `bench` print, as JSON and as text."""
+"""What `verify` and `bench` print as text."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from glufuse.compare.bench import Measurement, Shapes
 from glufuse.compare.pairs import Pair
 from glufuse.compare.predictions import Predictions
-from glufuse.compare.timing import Comparison
 from glufuse.compare.verify import Verdict
 from glufuse.report.text import table
 
@@ -28,29 +26,6 @@ def each_model(
         yield from lines(result)
         if len(results) > 1:
             yield ""
-
-
-def verify_facts(verdicts: Mapping[str, Verdict]) -> dict[str, Any]:
-    """Returns the JSON of `verify`.
-
-    For several models, its top level has all their outputs and the predictions that diverge most.
-    """
-    models = {name: _verdict_facts(verdict) for name, verdict in verdicts.items()}
-    facts = dict(max(models.values(), key=lambda own: own.get("kl_divergence", -1)))
-    facts["passed"] = all(verdict.passed for verdict in verdicts.values())
-    for key in ("outputs", "warnings"):
-        facts[key] = [item for own in models.values() for item in own[key]]
-    return facts | {"models": models}
-
-
-def _verdict_facts(verdict: Verdict) -> dict[str, Any]:
-    outputs = list(map(asdict, verdict.outputs))
-    facts = {"passed": verdict.passed, "outputs": outputs, "warnings": verdict.warnings}
-    if found := verdict.predictions:
-        facts |= {measure: found.mean(measure) for measure in ("top1_agreement", "kl_divergence")}
-        facts |= dict(zip(("a_perplexity", "b_perplexity"), found.perplexities, strict=False))
-        facts |= {name: asdict(phase) for name, phase in found.phases.items()}
-    return facts
 
 
 def verify_lines(verdicts: Mapping[str, Verdict]) -> Iterator[str]:
@@ -102,33 +77,6 @@ def _prediction_lines(found: Predictions, count: bool) -> Iterator[str]:
         yield "Perplexity: {:.3f} for A, {:.3f} for B".format(*found.perplexities)
 
 
-def bench_facts(measured: Mapping[str, Measurement]) -> dict[str, Any]:
-    """Returns the JSON of `bench`.
-
-    For several models, its top level is that of the slowest decoder, or else of the slowest model.
-    """
-    models = {name: _measurement_facts(own) for name, own in measured.items()}
-    lead = max(
-        measured, key=lambda name: (len(measured[name].phases), measured[name].timing.a_seconds)
-    )
-    return models[lead] | {"model": lead, "models": models}
-
-
-def _timing_facts(timing: Comparison) -> dict[str, Any]:
-    return {**asdict(timing), "within_noise": timing.within_noise}
-
-
-def _measurement_facts(measured: Measurement) -> dict[str, Any]:
-    facts = _timing_facts(measured.timing)
-    for prefix, footprint in zip("ab", measured.footprints, strict=True):
-        facts |= {f"{prefix}_{key}": value for key, value in asdict(footprint).items()}
-    for name, phase in measured.phases.items():
-        facts[name] = {key: value for key, value in asdict(phase).items() if key != "timing"}
-        facts[name] |= _timing_facts(phase.timing)
-    keys = ("shapes", "threads", "instruction_set", "warnings")
-    return facts | {key: getattr(measured, key) for key in keys}
-
-
 def bench_lines(pairs: Sequence[Pair], measured: Mapping[str, Measurement]) -> Iterator[str]:
     both = {pair.name: (pair, measured[pair.name]) for pair in pairs}
     return each_model(both, lambda own: _measurement_lines(*own))
@@ -151,6 +99,8 @@ def _measurement_lines(pair: Pair, measured: Measurement) -> Iterator[str]:
     if timing.within_noise:
         yield "The difference is within noise."
     yield f"Shapes: {_shapes(measured.shapes)}"
+    if measured.padding:
+        yield f"Padding: {measured.padding:.0%} of the tokens."
     yield f"Threads: {measured.threads}. Instruction set: {measured.instruction_set}."
     yield from (f"Warning: {warning}" for warning in measured.warnings)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -13,22 +12,14 @@ import rich.console
 import rich.progress
 
 from glufuse import tiling
+from glufuse.compare.results import as_json_values
 from glufuse.errors import plain
 from glufuse.progress import Progress, silent
 from glufuse.report.text import table
 
 
 def show(as_json: bool, facts: Mapping[str, Any], lines: Iterable[str]) -> None:
-    print(json.dumps(_finite(facts), indent=2) if as_json else "\n".join(map(plain, lines)))
-
-
-def _finite(value: Any) -> Any:
-    """Replaces each infinity and NaN with None, since JSON has neither."""
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    print(json.dumps(as_json_values(facts), indent=2) if as_json else "\n".join(map(plain, lines)))
 
 
 @contextlib.contextmanager

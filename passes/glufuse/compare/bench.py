@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime as ort
 
 from glufuse import library
-from glufuse.compare import timing
+from glufuse.compare import padding, timing
 from glufuse.compare.footprints import Footprint, footprint
 from glufuse.compare.inputs import Feeds
 from glufuse.compare.language import Language
@@ -22,6 +22,7 @@ from glufuse.folders import advice, genai
 from glufuse.progress import Progress
 
 _CONTEXT, _PROMPT = 64, 128
+_USUAL_PADDING = 0.5
 
 Shapes = dict[str, list[int]]
 
@@ -40,6 +41,7 @@ class Throughput:
 class Measurement:
     timing: timing.Comparison
     shapes: Shapes
+    padding: float  # the share of the tokens that the attention mask hides
     phases: dict[str, Throughput]  # decode and prefill, if the model is a decoder
     footprints: list[Footprint]
     threads: int
@@ -47,9 +49,11 @@ class Measurement:
     warnings: list[str]
 
 
-def bench(pair: Pair, threads: int, seconds: float, progress: Progress) -> Measurement:
+def bench(
+    pair: Pair, threads: int, seconds: float, padded_share: float | None, progress: Progress
+) -> Measurement:
     progress("Loading", 0, 0)
-    language, feeds = pair.a.language, pair.a.inputs.make(pair.given)
+    language, feeds = pair.a.language, _feeds(pair, padded_share)
     runs = [model.open(threads) for model in (pair.a, pair.b)]
     lengths = _phase_lengths(language, pair.given) if language and language.caches else {}
     seconds /= 1 + len(lengths)
@@ -74,7 +78,21 @@ def bench(pair: Pair, threads: int, seconds: float, progress: Progress) -> Measu
     progress("Measuring memory", 0, 0)
     sizes = [footprint(model.path, feeds, threads) for model in (pair.a, pair.b)]
     setting = threads or library.default_threads(), library.instruction_set()
-    return Measurement(comparison, _shapes(feeds), phases, sizes, *setting, warnings)
+    share = padding.share_of(feeds, pair.mask)
+    return Measurement(comparison, _shapes(feeds), share, phases, sizes, *setting, warnings)
+
+
+def _feeds(pair: Pair, padded_share: float | None) -> Feeds:
+    inputs, mask = pair.a.inputs, pair.mask
+    if padded_share and mask is None:
+        raise GlufuseError(f"--padding needs an attention mask, and '{pair.a.path}' takes none")
+    if padded_share and mask in pair.given:
+        raise GlufuseError(f"--padding would replace the '{mask}' of the given inputs")
+    if padded_share is None and pair.is_unpadded:
+        padded_share = _USUAL_PADDING
+    if not padded_share or mask is None or mask in pair.given:
+        return inputs.make(pair.given)
+    return padding.padded_batch(inputs, pair.given, mask, padded_share)
 
 
 def _phase_lengths(language: Language, given: Feeds) -> dict[str, tuple[int, int]]:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-import multiprocessing
+import pickle
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import psutil
 
 from glufuse import library
+from glufuse.errors import GlufuseError
 from glufuse.graph.shapes.known import Array
 
-_Result = TypeVar("_Result")
+# multiprocessing would run the caller's script again in the new process.
+_PROGRAM = """
+import pickle, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+from glufuse.compare import footprints
+print(*footprints.measure(*pickle.load(sys.stdin.buffer)))
+"""
 
 
 @dataclass(frozen=True)
@@ -27,17 +34,21 @@ class Footprint:
 def footprint(
     path: Path, feeds: Mapping[str, Array], threads: int, *, plugin: bool = True
 ) -> Footprint:
-    return in_fresh_process(_measure, path, feeds, threads, plugin)
+    request = pickle.dumps(sys.path) + pickle.dumps((path, dict(feeds), threads, plugin))
+    run = subprocess.run([sys.executable, "-P", "-c", _PROGRAM], input=request, capture_output=True)
+    if run.returncode:
+        lines = run.stderr.decode(errors="replace").splitlines() or [f"status {run.returncode}"]
+        raise GlufuseError(f"cannot measure the memory of '{path}': {lines[-1]}")
+    seconds, size = run.stdout.split()[-2:]
+    return Footprint(float(seconds), int(size))
 
 
-def in_fresh_process(function: Callable[..., _Result], *arguments: object) -> _Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def _measure(path: Path, feeds: Mapping[str, Array], threads: int, plugin: bool) -> Footprint:
+def measure(
+    path: Path, feeds: Mapping[str, Array], threads: int, plugin: bool
+) -> tuple[float, int]:
+    """Returns the fields of a Footprint, for the process that calls it."""
     start = time.perf_counter()
     session = library.open_session(path, library.session_options(plugin=plugin, threads=threads))
     loaded = time.perf_counter() - start
     library.run(session, feeds)
-    return Footprint(loaded, psutil.Process().memory_info().rss)
+    return loaded, psutil.Process().memory_info().rss

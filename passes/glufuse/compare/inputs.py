@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +18,8 @@ from glufuse.graph import ops
 from glufuse.graph.shapes.known import Array
 
 Feeds = dict[str, Array]
+# The caller's own inputs: arrays by name, or the path of an .npz file.
+Given = Mapping[str, Any] | str | os.PathLike[str] | None
 
 DEFAULT_SIZE = 16
 _DEFAULT_IMAGE_SIDE = 224
@@ -31,9 +35,10 @@ def make_inputs(model: ir.Model, given: Path | None, dims: Mapping[str, int], se
     return inputs.make(inputs.among(arrays, given))
 
 
-def read_arrays(path: Path | None) -> Feeds:
-    if path is None:
-        return {}
+def read_arrays(given: Given) -> Feeds:
+    if given is None or isinstance(given, Mapping):
+        return {name: np.asarray(array) for name, array in (given or {}).items()}
+    path = Path(given)
     try:
         with path.open("rb") as file:
             if not zipfile.is_zipfile(file):
@@ -45,14 +50,14 @@ def read_arrays(path: Path | None) -> Feeds:
         raise GlufuseError(f"cannot read '{path}': {cause}") from error
 
 
-def require_taken(models: list[Inputs], arrays: Feeds, path: Path | None) -> None:
+def require_taken(models: list[Inputs], arrays: Feeds, source: Given) -> None:
     """Raises unless each array and each named dimension belongs to an input of these models."""
     names = {name for inputs in models for name in inputs.by_name}
     if unknown := sorted(arrays.keys() - names):
         needed = [x.name for inputs in models for x in inputs.needed if x.name not in arrays]
         lacking = f", and lacks the input '{needed[0]}'" if needed else ""
         raise GlufuseError(
-            f"'{path}' holds '{unknown[0]}', which is no input of the model{lacking}"
+            f"{_named(source)} holds '{unknown[0]}', which is no input of the model{lacking}"
         )
     symbols: set[str] = set()
     for inputs in models:
@@ -60,6 +65,10 @@ def require_taken(models: list[Inputs], arrays: Feeds, path: Path | None) -> Non
             symbols |= model_input.symbols
     if unknown := sorted(models[0].dims.keys() - symbols):
         raise GlufuseError(f"no input has a dimension '{unknown[0]}'; there are {sorted(symbols)}")
+
+
+def _named(source: Given) -> str:
+    return "the argument inputs" if isinstance(source, Mapping) else f"'{source}'"
 
 
 class Inputs:
@@ -84,10 +93,10 @@ class Inputs:
         tokens = self.with_role(Role.TOKENS)
         return self.cached_tokens(feeds) + (feeds[tokens[0].name].shape[1] if tokens else 0)
 
-    def among(self, arrays: Feeds, path: Path | None) -> Feeds:
+    def among(self, arrays: Feeds, source: Given) -> Feeds:
         """Returns the arrays that this model takes, after checking their types and ranks.
 
-        `path` is the file that they came from, for error messages.
+        `source` is where they came from, for error messages.
         """
         taken = {name: array for name, array in arrays.items() if name in self.by_name}
         for name, array in taken.items():
@@ -97,11 +106,12 @@ class Inputs:
             elif dtype and dtype != ir.DataType.STRING and array.dtype != dtype.numpy():
                 wanted = ops.type_name(dtype)
                 raise GlufuseError(
-                    f"'{name}' in '{path}' is {array.dtype}, but the model takes {wanted}"
+                    f"'{name}' in {_named(source)} is {array.dtype}, but the model takes {wanted}"
                 )
             if dims and array.ndim != len(dims):
                 raise GlufuseError(
-                    f"'{name}' in '{path}' has {array.ndim} axes, but the model takes {len(dims)}"
+                    f"'{name}' in {_named(source)} has {array.ndim} axes, "
+                    f"but the model takes {len(dims)}"
                 )
         return taken
 
@@ -110,10 +120,13 @@ class Inputs:
         found = self.with_role(role)
         return self.dims.get(found[0].length_symbol) if found else None
 
-    def make(self, given: Feeds, *, length: int | None = None, past: int | None = None) -> Feeds:
+    def make(
+        self, given: Feeds, *, length: int | None = None, past: int | None = None, batch: int = 1
+    ) -> Feeds:
         """Returns the `given` arrays, and seeded ones for all other inputs that the model needs.
 
         There are `length` new tokens and `past` cached ones, unless the given arrays say otherwise.
+        `batch` is the size of a batch that nothing else fixes.
         """
         missing = [model_input for model_input in self.needed if model_input.name not in given]
         for model_input in missing:
@@ -121,15 +134,17 @@ class Inputs:
                 raise GlufuseError(
                     f"input '{model_input.name}' is no tensor of known rank; pass --inputs"
                 )
-        sizes, random = _Sizes(self, given, length, past), np.random.default_rng(self.seed)
+        sizes, random = _Sizes(self, given, length, past, batch), np.random.default_rng(self.seed)
         return given | {x.name: _draw(x, sizes.shape(x), sizes.past, random) for x in missing}
 
 
 class _Sizes:
     """Sizes for symbolic dimensions. A mask spans the cached tokens and the new ones."""
 
-    def __init__(self, inputs: Inputs, given: Feeds, length: int | None, past: int | None) -> None:
-        self._sizes, self._given = dict(inputs.dims), given
+    def __init__(
+        self, inputs: Inputs, given: Feeds, length: int | None, past: int | None, batch: int = 1
+    ) -> None:
+        self._sizes, self._given, self._batch = dict(inputs.dims), given, batch
         tokens, caches, masks = map(inputs.with_role, (Role.TOKENS, Role.CACHE, Role.MASK))
         has_past = bool(inputs.with_role(*PAST_ROLES))
         if has_past and past is not None:
@@ -193,7 +208,7 @@ class _Sizes:
         is_image = may_be_image and rank == 4 and axis > 1
         default = _DEFAULT_IMAGE_SIDE if is_image else DEFAULT_SIZE
         if (axis == 0 and rank > 1) or "batch" in name:
-            default = 1
+            default = self._batch
         if dim is None:
             # A size without a name is most likely that of a similar array that the user gave.
             for array in self._given.values():

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from glufuse import files, library
-from glufuse.compare.inputs import Feeds, Inputs, read_arrays, require_taken
+from glufuse.compare.inputs import Feeds, Given, Inputs, read_arrays, require_taken
 from glufuse.compare.language import UnusualDecoder, language_of
 from glufuse.compare.tolerances import arithmetic_of
 from glufuse.errors import GlufuseError, first_line, reading_a_model
 from glufuse.families import FAMILIES
 from glufuse.files.trees import Tree
-from glufuse.fusion import last_logits
+from glufuse.fusion import last_logits, records
 from glufuse.graph.editing import holds_fused_nodes
+from glufuse.unpadding.masks import MASK_NAMES
 
 
 class LoadedModel:
@@ -29,6 +30,7 @@ class LoadedModel:
         self.path, self.inputs = path, Inputs(model, dims, seed)
         self.outputs = [value.name or "" for value in model.graph.outputs]
         self.is_fused = holds_fused_nodes(model)
+        self.unpadding = records.unpadding(model)
         self.arithmetic = arithmetic_of(model)
         self.language, self.why_no_language = None, None
         try:
@@ -75,10 +77,19 @@ class Pair:
     b: LoadedModel
     given: Feeds  # the inputs that the user gave
 
+    @property
+    def is_unpadded(self) -> bool:
+        return bool(self.a.unpadding.mask or self.b.unpadding.mask)
 
-def find_pairs(
-    a: Path, b: Path, given: Path | None, dims: Mapping[str, int], seed: int
-) -> list[Pair]:
+    @property
+    def mask(self) -> str | None:
+        """The name of the input that is zero for padding, if there is one."""
+        masks = {x.name for x in self.a.inputs.needed if x.dims and len(x.dims) == 2}
+        names = self.b.unpadding.mask, self.a.unpadding.mask, *MASK_NAMES
+        return next((name for name in names if name in masks), None)
+
+
+def find_pairs(a: Path, b: Path, given: Given, dims: Mapping[str, int], seed: int) -> list[Pair]:
     arrays, pairs = read_arrays(given), []
     for name, paths in _paths(a, b).items():
         first, second = (LoadedModel(path, dims, seed) for path in paths)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from glufuse.compare import allowances, sensitivity, texts
+from glufuse.compare import allowances, padding, sensitivity, texts
 from glufuse.compare.differences import OutputDifference, difference
 from glufuse.compare.encoders import encoder_inputs
 from glufuse.compare.inputs import DEFAULT_SIZE, Feeds
@@ -68,6 +68,10 @@ class _Verifier:
         self._runs = [self._cut(opened.model, opened) for opened in self._opened]
 
     def _cut(self, model: LoadedModel, run: Run) -> Run:
+        """Changes a model's results in the way that an option has changed the other model's."""
+        other = self._pair.b if model is self._pair.a else self._pair.a
+        if other.unpadding.mask and not model.unpadding.mask:
+            run = padding.with_zeros(run, *other.unpadding)
         return with_last_logits(run) if self._is_cut and not model.gives_last_logits else run
 
     @functools.cached_property
@@ -194,7 +198,9 @@ class _Verifier:
             )
 
     def _with_padding(self) -> Iterator[tuple[str, Feeds]]:
-        """Yields a prompt that ends in padding, if the models may differ on its last token."""
+        """Yields padded inputs, if an option has changed how one of the models treats them."""
+        if self._pair.is_unpadded and self._pair.mask:
+            yield from padding.kinds_of_padding(self._inputs, self._pair.mask)
         _, mask = token_inputs([x.name for x in self._inputs.needed])
         # ONNX Runtime takes no such prompt into a sliding cache.
         if self._is_cut and mask and not self._inputs.with_role(Role.SLIDING_CACHE):

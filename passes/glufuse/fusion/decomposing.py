@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from glufuse.fusion.family import Decomposition
+from glufuse.fusion.family import Decomposition, Families
 from glufuse.graph.body import Body
 from glufuse.graph.editing import Names, op_name, substitute
 from glufuse.graph.facts import has_output
@@ -24,18 +24,28 @@ class _Decomposed(NamedTuple):
 
 
 class Decomposer:
-    def __init__(self, model: ir.Model, rules: Mapping[str, Decomposition]) -> None:
-        self._model, self._rules = model, rules
+    def __init__(self, model: ir.Model, families: Families, skip: Collection[str]) -> None:
+        self._model, self._families = model, families
+        self._rules: dict[str, Decomposition] = {}
+        for family in families:
+            if not set(family.kinds).issubset(skip):
+                self._rules.update(family.compound_ops)
         self._decomposed: list[_Decomposed] = []
 
-    def decompose(self) -> None:
+    def _record_all(self) -> Iterator[tuple[ir.Node, Body, dict[int, ir.Value]]]:
         nodes = [node for node in self._model.graph.all_nodes() if op_name(node) in self._rules]
-        names = Names(self._model) if nodes else None
+        facts = self._families.facts(self._model) if nodes else None
         for node in nodes:
             op = Body(self._model.opset_imports[""])
-            results = self._rules[op_name(node)](op, node)
-            if results is None or names is None or node.graph is None:
-                continue
+            if facts and (results := self._rules[op_name(node)](facts, op, node)):
+                yield node, op, results
+
+    def decompose(self) -> None:
+        # All are recorded before the first edit, which would put the facts out of date.
+        recorded = list(self._record_all())
+        names = Names(self._model) if recorded else None
+        for node, op, results in recorded:
+            assert names is not None and node.graph is not None
             names.assign(op.nodes, f"{node.outputs[0].name}.part")
             for part in op.nodes:
                 part.metadata_props.update(node.metadata_props)

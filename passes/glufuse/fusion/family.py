@@ -21,8 +21,8 @@ from glufuse.session_options import Effect, Effects
 from glufuse.workspace.plan import Bounds, LiveBuffers, Plan, PlanRequest
 
 # A decomposition records a compound op as simpler nodes, and returns their results by the index of
-# the output that each replaces. It returns None to leave the op whole.
-Decomposition = Callable[[Body, ir.Node], dict[int, ir.Value] | None]
+# the output that each replaces. It returns None to leave the op whole, before it records any node.
+Decomposition = Callable[[Facts, Body, ir.Node], dict[int, ir.Value] | None]
 # A reference rule computes an op in float64, for the check. It takes the attributes, and then each
 # input as an Estimate or an array.
 ReferenceRule = Callable[..., Any]
@@ -119,11 +119,9 @@ class Families:
         self.kinds = tuple(sorted(self._by_kind))
         self.ops: dict[str, OpInfo] = {}
         self.stock_ops: dict[str, StockOp] = {}
-        self.compound_ops: dict[str, Decomposition] = {}
         for family in members:
             self.ops.update(family.ops)
             self.stock_ops.update(family.stock_ops)
-            self.compound_ops.update(family.compound_ops)
         self.shape_rules = {name: info.infer for name, info in self.ops.items()}
 
     def __iter__(self) -> Iterator[Family]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -26,6 +27,7 @@ NODE_COST = 25_000
 # A global pool leaves one row for a whole image, which is taken to have 224x224 pixels.
 USUAL_SIDE = 224
 POOLED_ROWS = 1 / USUAL_SIDE**2
+TAKES_KEPT = "takes_kept"
 
 # These pass on the values of their first input, or some of them.
 _SELECTIONS = {"Cast", "CastLike", "DequantizeLinear", "Expand", "Flatten", "Gather", "Identity"}
@@ -117,6 +119,22 @@ def unbounded_work(use: Use) -> float:
     return math.inf
 
 
+class MaskInput(NamedTuple):
+    """An input that masks attention's scores, and broadcasts to [batch, head, query, key]."""
+
+    input: int  # its index
+    factor: float = 1.0  # what a float mask is multiplied by, before it is added
+    fill: float | None = None  # the score that a boolean mask gives where it is false
+
+
+class AttentionLayout(NamedTuple):
+    """Gives the axes of the batch and of the tokens in attention's tensors, and its masks."""
+
+    inputs: Sequence[tuple[int, int]]  # for the first three: the queries, keys and values
+    result: tuple[int, int]
+    masks: Sequence[MaskInput]
+
+
 @dataclass(frozen=True)
 class OpInfo:
     """Describes one fused op to shape inference, the report, sessions, `verify` and `bench`."""
@@ -140,6 +158,11 @@ class OpInfo:
     # If it treats each row alone, the indices of the inputs that hold its rows. graph/row_ops.py
     # says the same of stock ops.
     row_inputs: Callable[[Facts, ir.Node], Sequence[int]] = lambda facts, node: ()
+    # Whether a node can be given one more input, a mask of the tokens to compute. TAKES_KEPT is the
+    # attribute that says so.
+    takes_kept: bool = False
+    # Describes a node that is attention without a cache, and has a batch and heads.
+    attends: Callable[[ir.Node], AttentionLayout | None] = lambda node: None
     # Whether it takes the number of real tokens of each sequence in place of a mask.
     counts_tokens: bool = False
     # The rest help `verify` and `bench` to make a model's inputs. This is the number of entries in

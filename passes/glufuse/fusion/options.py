@@ -28,6 +28,7 @@ class Options:
     precision: str | None = None
     accuracy_level: int | None = None
     logits: str | None = None
+    unpad: bool = False
     # How the options of the session that will run the model change its results.
     effects: Effects = field(default_factory=dict)
     # The names of the weights that this session replaces, which must not be fused.

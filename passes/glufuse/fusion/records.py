@@ -16,10 +16,17 @@ from glufuse.errors import reading_a_model
 _ABSORBED = "glufuse.absorbed_constants"
 _SOURCE_PLACE, _SOURCE_CONTENT = "glufuse.source_place", "glufuse.source_content"
 _SOURCE_SIBLINGS = "glufuse.source_siblings"
-_CHANGES = "glufuse.changes"
+_CHANGES, _UNPADDING = "glufuse.changes", "glufuse.unpadding"
 
 # The changes that an option makes to a model's results, and that `restore` cannot undo.
 LAST_LOGITS, ROUNDED_ACTIVATIONS = "last_logits", "rounded_activations"
+UNPADDED = "unpadded"
+
+
+class Unpadding(NamedTuple):
+    mask: str  # the input that is zero for padding
+    # The axes of the batch and of the tokens, for each output whose padded positions are zeros.
+    outputs: dict[str, tuple[int, int]]
 
 
 class Origin(NamedTuple):
@@ -73,7 +80,20 @@ def note_change(model: ir.Model, name: str) -> None:
     set_changes(model, {*changes(model), name})
 
 
+@reading_a_model()
+def unpadding(model: ir.Model) -> Unpadding:
+    """Returns the record of `--unpad`, whose mask has no name if the option was not applied."""
+    mask, outputs = json.loads(model.graph.metadata_props.get(_UNPADDING, '["", {}]'))
+    axes = {name: (int(batch), int(token)) for name, (batch, token) in dict(outputs).items()}
+    return Unpadding(str(mask), axes)
+
+
+def set_unpadding(model: ir.Model, record: Unpadding) -> None:
+    model.graph.metadata_props[_UNPADDING] = json.dumps(record)
+    note_change(model, UNPADDED)
+
+
 def clear(model: ir.Model) -> None:
-    """Removes all the records but that of the lasting changes."""
+    """Removes all the records but those of the lasting changes."""
     for key in (_ABSORBED, _SOURCE_PLACE, _SOURCE_CONTENT, _SOURCE_SIBLINGS):
         model.graph.metadata_props.pop(key, None)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from glufuse.fusion.family import Families
+from glufuse.fusion.op_info import TAKES_KEPT
 from glufuse.graph import ops, row_ops
 from glufuse.graph.editing import op_name
 from glufuse.graph.facts import DEQUANTIZERS, Facts, optional
@@ -73,6 +74,8 @@ def region_above(
 def _varying_inputs(facts: Facts, families: Families, node: ir.Node) -> list[int]:
     """Returns the indices of the inputs that differ from row to row, if the node can be cut."""
     info = families.info(node)
+    if info and node.attributes.get_int(TAKES_KEPT):  # its mask has all the rows
+        return []
     indices = info.row_inputs(facts, node) if info else row_ops.row_inputs(facts, node)
     varying = []
     for index in indices:

@@ -11,8 +11,9 @@ import onnx_ir as ir
 from glufuse.graph import ops
 from glufuse.graph.shapes.known import Array
 
-# From these opsets on, an op takes its axes as an input.
-_AXES_AS_INPUT = {"ReduceMax": 18, "ReduceMean": 18, "Squeeze": 13, "Unsqueeze": 13}
+# From these opsets on, an op takes its axes or sizes as an input.
+_AXES_AS_INPUT = {"ReduceMax": 18, "ReduceMean": 18, "ReduceMin": 18}
+_AXES_AS_INPUT |= {"Split": 13, "Squeeze": 13, "Unsqueeze": 13}
 _FIRST_OPSET_WITH_ALLOWZERO = 14
 
 
@@ -82,6 +83,15 @@ class Body(ir.tape.Tape):
             return self.op(op_type, [x], {"axes": list(axes)})
         return self.op(op_type, [x, self.integers(axes)])
 
+    def split(self, x: ir.Value, widths: Sequence[int]) -> Sequence[ir.Value]:
+        """Records a Split along the last axis."""
+        inputs, attributes = [x], dict[str, Any](axis=-1)
+        if self.opset < _AXES_AS_INPUT["Split"]:
+            attributes["split"] = list(widths)
+        else:
+            inputs.append(self.integers(widths))
+        return self.op_multi_out("Split", inputs, attributes, num_outputs=len(widths))
+
     def reshape_to(self, x: ir.Value, shape: ir.Value) -> ir.Value:
         """Records a Reshape in which a zero means an empty axis, if the opset has `allowzero`."""
         zeros = {"allowzero": 1} if self.opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
@@ -109,3 +119,11 @@ class Body(ir.tape.Tape):
         """Records an RMS normalization, in the spelling that ONNX Runtime fuses."""
         mean = self.along("ReduceMean", self.Pow(x, self.number(2)), [-1])
         return self.Mul(self.Div(x, self.Sqrt(self.Add(mean, epsilon))), weights)
+
+    def normalize_layer(
+        self, x: ir.Value, weights: ir.Value, bias: ir.Value | None, epsilon: ir.Value
+    ) -> ir.Value:
+        """Records a layer normalization, in the spelling that ONNX Runtime fuses."""
+        centered = self.Sub(x, self.along("ReduceMean", x, [-1]))
+        scaled = self.normalize(centered, weights, epsilon)
+        return scaled if bias is None else self.Add(scaled, bias)

@@ -129,6 +129,8 @@ class Names:
         return name
 
     def assign(self, nodes: Iterable[ir.Node], wanted: str) -> None:
-        """Give each new node and its single output the same fresh name, based on `wanted`."""
+        """Give each new node and its first output the same fresh name, based on `wanted`."""
         for node in nodes:
             node.name = node.outputs[0].name = self.fresh(wanted)
+            for output in node.outputs[1:]:
+                output.name = self.fresh(wanted)

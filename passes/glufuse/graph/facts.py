@@ -134,6 +134,10 @@ class Facts:
     def symbols(self) -> Symbols:
         return Symbols(self.nodes, self._known)
 
+    def blank_symbols(self) -> Symbols:
+        """Returns symbols that have followed no node yet."""
+        return Symbols((), self._known)
+
     def hint(self, value: ir.Value) -> Hint | None:
         """The proved shape, filled in with names and with what the file declares."""
         dims, declared = self._known[value].dims, declared_dims(value)

@@ -14,9 +14,9 @@ from glufuse.graph import ops
 from glufuse.graph.editing import op_name
 from glufuse.graph.facts import Facts, optional
 
-_ELEMENTWISE = ops.UNARY_OPS | ops.ARITHMETIC_OPS
-_ELEMENTWISE |= {"And", "Cast", "Equal", "Greater", "Less", "Max", "Min", "Not", "Or", "Pow", "Sum"}
-_ELEMENTWISE |= {"Where", f"{ops.MICROSOFT}.BiasGelu", f"{ops.MICROSOFT}.FastGelu"}
+ELEMENTWISE = ops.UNARY_OPS | ops.ARITHMETIC_OPS
+ELEMENTWISE |= {"And", "Cast", "Equal", "Greater", "Less", "Max", "Min", "Not", "Or", "Pow", "Sum"}
+ELEMENTWISE |= {"Where", f"{ops.MICROSOFT}.BiasGelu", f"{ops.MICROSOFT}.FastGelu"}
 _NORMALIZATIONS = {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
 _REDUCTIONS = {"ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum"}
 _FIXED_INPUTS = {
@@ -36,7 +36,7 @@ def row_inputs(facts: Facts, node: ir.Node) -> Sequence[int]:
     name, attributes = op_name(node), node.attributes
     if name in _FIXED_INPUTS:
         return _FIXED_INPUTS[name]
-    if name in _ELEMENTWISE:
+    if name in ELEMENTWISE:
         return range(len(node.inputs))
     if name in ("Gemm", "MatMul", f"{ops.MICROSOFT}.FusedMatMul"):
         matrix = optional(node, 1)

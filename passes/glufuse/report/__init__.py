@@ -34,6 +34,8 @@ class Report:
     accuracy_level: int | None = None  # 4 if some product was raised to it, so that results change
     activation_error: float | None = None  # how far that moved a fused site, at most
     logits: str | None = None  # "last" if that option was given, and applies to the model
+    unpad: bool = False  # whether that option was given, and the model now skips padding
+    why_padded: str | None = None  # the reason, if that option was given and could not be followed
     # The results of the selections of rows that were moved up, so that fewer rows are computed.
     moved_selections: list[str] = field(default_factory=list)
     suggestions: list[str] = field(default_factory=list)  # options that would gain more
@@ -104,6 +106,8 @@ class Report:
                 yield f"{change}, so results change {moved}."
         if self.logits:
             yield "Logits: only those of each sequence's last real token are returned."
+        if self.unpad:
+            yield "Padding: no work is done for it, and its positions in the outputs are zeros."
         if self.moved_selections:
             names = text.some_of(self.moved_selections)
             yield f"Only the rows that are read are computed, for {names}."
@@ -158,8 +162,9 @@ def total_of(models: dict[str, Report]) -> Report:
         if own.activation_error is not None:
             total.activation_error = max(total.activation_error or 0.0, own.activation_error)
         total.logits = total.logits or own.logits
+        total.unpad |= own.unpad
         total.moved_selections += own.moved_selections
-        total.suggestions += own.suggestions
+        total.suggestions += [x for x in own.suggestions if x not in total.suggestions]
         total.has_changed |= own.has_changed
         total.multiply_adds += own.multiply_adds
         fused += own.coverage * own.multiply_adds

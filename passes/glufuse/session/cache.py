@@ -57,7 +57,7 @@ class Cache:
         self._data_folder = Path(os.path.realpath(data_folder or beside))
         self.data_files: list[Path] = []
         self._content = self._work_out_content()
-        changes = options.precision, options.accuracy_level, options.logits
+        changes = options.precision, options.accuracy_level, options.logits, options.unpad
         settings = sorted(options.skip), changes, sorted(options.effects.values())
         self._key = digest_of(self._content, settings, self._is_inline, self._versions())
         self._place = (

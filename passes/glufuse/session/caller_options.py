@@ -98,7 +98,7 @@ class CallerOptions:
         model = _model([], {"y": onnx.numpy_helper.from_array(_STAND_IN, "y")}, ["y"])
         with self.quietly(optimized_model_filepath="") as options:
             try:
-                session = ort.InferenceSession(
+                session = library.StockSession(
                     model, options, providers, provider_options, enable_fallback=0
                 )
             # The real session will fail too, or fall back as the caller chose.

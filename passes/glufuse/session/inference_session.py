@@ -2,59 +2,43 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-import onnxruntime as ort
-
-from glufuse import files
-from glufuse.errors import GlufuseError, OptionError
-from glufuse.families import FAMILIES
-from glufuse.fuse import fuse_loaded, require_decoder
-from glufuse.fusion import records
-from glufuse.fusion.float16 import library_hazard
-from glufuse.graph import ops
-from glufuse.graph.editing import constant_names
-from glufuse.library import library_path
+from glufuse.errors import OptionError
+from glufuse.fuse import CANNOT_UNPAD
+from glufuse.library import StockSession
 from glufuse.options import parse_options
-from glufuse.report import REGISTER, Report
-from glufuse.session.cache import MODEL, Cache, Entry
-from glufuse.session.caller_options import CallerOptions
-from glufuse.session.held import HeldModel, temporary_folder
-
-_ORT_FORMAT_MARK = b"ORTM"
-_REGISTERED = "glufuse.registered"  # the library sets this entry in the options
-
-Source = str | bytes | os.PathLike[str]
+from glufuse.report import Report
+from glufuse.session import loading
 
 
-class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
+class InferenceSession(StockSession):
     """`onnxruntime.InferenceSession`, with glufuse's rewrite and library.
 
     Where the options could make fusing unsafe, it warns and runs the model as it is. If a provider
     other than the CPU's is there and chosen, the library is not registered either, so that the
     fused nodes of an optimized model run on that provider, through their functions.
 
-    `precision`, `accuracy_level` and `logits` are as in `optimize`. With a `cache_dir`, the fused
-    model is kept there for later sessions and other processes.
+    `precision`, `accuracy_level`, `logits` and `unpad` are as in `optimize`. With a `cache_dir`,
+    the fused model is kept there for later sessions and other processes.
 
     Attributes:
         report: What was fused, or None if the model runs as it is without having been searched.
 
     Raises:
         GlufuseError: If the model is optimized already, and would ignore one of the options, or if
-            it cannot return only its last logits.
+            it cannot follow `logits` or `unpad`.
     """
+
+    report: Report | None
 
     def __init__(
         self,
-        path_or_bytes: Source,
+        path_or_bytes: loading.Source,
         sess_options: Any = None,
         providers: Sequence[Any] | None = None,
         provider_options: Sequence[dict[Any, Any]] | None = None,
@@ -62,189 +46,23 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         precision: str | None = None,
         accuracy_level: int | None = None,
         logits: str | None = None,
+        unpad: bool = False,
         cache_dir: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
-        self.report: Report | None = None
-        self._held: HeldModel | None = None
-        caller, obstacle = CallerOptions(sess_options or ort.SessionOptions()), None
-        arguments = caller.options, providers, provider_options
-        with caller.lock, contextlib.ExitStack() as until_loaded:
-            effects = caller.effects(kwargs.get("disabled_optimizers"))
-            chosen = parse_options(
-                precision=precision, accuracy_level=accuracy_level, logits=logits
-            )
-            self._fusing = chosen.for_session(effects)
-            if caller.runs_on_cpu(providers, provider_options):
-                folder = Path(cache_dir).expanduser().absolute() if cache_dir else None
-                try:
-                    self._held = self._optimize(path_or_bytes, caller, folder, until_loaded)
-                except OptionError:
-                    raise
-                except (GlufuseError, OSError) as error:
-                    obstacle = str(error)
-            else:
-                caller.require_none_replaced(_absorbed_constants(path_or_bytes, caller))
-            # The caller's code relies on the shape of the logits.
-            if logits and self.report is None:
-                why = obstacle or "glufuse optimizes only ONNX models that run on the CPU"
-                raise OptionError(f"cannot keep only the last logits: {why}")
-            held = self._held
-            try:
-                super().__init__(str(held.path) if held else path_or_bytes, *arguments, **kwargs)
-            except Exception:
-                if held is None or held.path.exists():
-                    raise
-                with held.copy() as path:  # another process has just dropped it from the cache
-                    super().__init__(str(path), *arguments, **kwargs)
+        options = parse_options(
+            precision=precision, accuracy_level=accuracy_level, logits=logits, unpad=unpad
+        )
+        arguments = loading.Arguments(
+            path_or_bytes, sess_options, providers, provider_options, kwargs
+        )
+        folder = Path(cache_dir).expanduser().absolute() if cache_dir else None
+        obstacle = loading.load(self, arguments, options, folder)
+        # The caller's code may rely on the zeros.
+        if unpad and not (self.report and self.report.unpad):
+            why = obstacle or (self.report and self.report.why_padded) or loading.ONLY_ONNX_ON_CPU
+            raise OptionError(f"{CANNOT_UNPAD}: {why}")
         if obstacle:
             warnings.warn(f"glufuse left the model as it is: {obstacle}", stacklevel=2)
 
-    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        """Changes the providers, as in ONNX Runtime.
-
-        That reads the model's files again. Ours may have been deleted, so it gets a temporary copy.
-        """
-        with contextlib.ExitStack() as stack:
-            if self._held:
-                self._model_path = str(stack.enter_context(self._held.copy()))
-            super().set_providers(providers, provider_options)
-
-    def _optimize(
-        self,
-        source: Source,
-        caller: CallerOptions,
-        cache_dir: Path | None,
-        until_loaded: contextlib.ExitStack,
-    ) -> HeldModel | None:
-        """Returns the fused model, or None if the source is to run as it is."""
-        readable = _readable(source, caller)
-        if readable is None:
-            _register(caller)
-            return None
-        cache = self._cache(readable, caller, cache_dir) if cache_dir else None
-        if cache and (entry := cache.find()):
-            caller.require_none_replaced(entry.absorbed_names)
-            if entry.was_fused:
-                _register(caller)
-            with _following(entry.conflict):
-                caller.require_model_as_read(entry.constant_names, cache.data_files)
-        else:
-            loaded = _load(readable, caller)
-            conflict = FAMILIES.find_conflict(loaded.model, self._fusing.effects)
-            with _following(conflict):
-                entry = self._fuse(loaded, caller, conflict)
-                entry = _keep(loaded, entry, cache)
-                if entry.report.has_changed and not entry.model:
-                    path = until_loaded.enter_context(temporary_folder()) / MODEL
-                    # Our data file would be looked for where the options say that the model's is.
-                    external = bool(loaded.data_files) and caller.data_folder is None
-                    files.save(loaded.model, path, external=external)
-                    entry = dataclasses.replace(entry, model=HeldModel(path))
-        if entry.needs_library:
-            _register(caller)
-        self.report = entry.report
-        return entry.model
-
-    def _cache(self, source: Path | bytes, caller: CallerOptions, folder: Path) -> Cache | None:
-        if not caller.writes_model:
-            with contextlib.suppress(OSError):  # loading will say what is wrong with the model
-                return Cache(folder, source, caller.data_folder, self._fusing)
-        return None
-
-    def _fuse(self, loaded: files.Loaded, caller: CallerOptions, conflict: str | None) -> Entry:
-        model = loaded.model
-        names, absorbed = constant_names(model), records.absorbed_constants(model)
-        caller.require_none_replaced(absorbed)
-        _require_library_harmless(model, caller)
-        if was_fused := ops.DOMAIN in model.opset_imports:
-            _register(caller)
-        caller.require_model_as_read(names, loaded.data_files)
-        require_decoder(model, self._fusing)
-        report = fuse_loaded(model, self._fusing)
-        entry = Entry(
-            report, names, was_fused, absorbed, conflict, ops.DOMAIN in model.opset_imports
-        )
-        if entry.report.has_changed and caller.data_folder and not files.fits_inline(model):
-            raise GlufuseError("its weights come from the options' folder, and exceed 2 GB")
-        if report.next_step == REGISTER:
-            report.next_step = "run the session, which has the library"
-        return entry
-
-
-def _keep(loaded: files.Loaded, entry: Entry, cache: Cache | None) -> Entry:
-    try:
-        return (cache.keep(loaded, entry) if cache else None) or entry
-    except (GlufuseError, OSError) as error:
-        warnings.warn(f"glufuse cannot write to its cache: {error}", stacklevel=4)
-        return entry
-
-
-@contextlib.contextmanager
-def _following(conflict: str | None) -> Iterator[None]:
-    """Turns a failure into an OptionError, if the fused nodes ignore the option `conflict`.
-
-    Such a model must not run as it is.
-    """
-    try:
-        yield
-    except (GlufuseError, OSError) as error:
-        if conflict is None or isinstance(error, OptionError):
-            raise
-        raise OptionError(f"the model cannot follow the option {conflict}: {error}") from error
-
-
-def _register(caller: CallerOptions) -> None:
-    """Registers the library.
-
-    It stays in the caller's options, so call this only if it is needed.
-    """
-    caller.options.register_custom_ops_library(library_path())
-
-
-def _require_library_harmless(model: ir.Model, caller: CallerOptions) -> None:
-    saves = "with the library, ONNX Runtime saves fused nodes without their functions"
-    harm = saves if caller.writes_model else library_hazard(model, FAMILIES.shape_rules)
-    if harm is None:
-        return
-    fused = {node.op_identifier() for node in model.graph.all_nodes() if node.domain == ops.DOMAIN}
-    if not fused <= model.functions.keys():  # the model cannot run without the library
-        _register(caller)
-    if caller.entry(_REGISTERED):
-        harm += "; and these options hold the library"
-    raise GlufuseError(harm)
-
-
-def _readable(source: Source, caller: CallerOptions) -> Path | bytes | None:
-    """Returns the source as a path or as bytes, or None if we must leave it to ONNX Runtime.
-
-    That is so for the .ort format, and for an argument of a wrong type, which ONNX Runtime reports.
-    """
-    if caller.entry("session.load_model_format") == "ORT":
-        return None
-    if isinstance(source, bytes):
-        return source if source[4:8] != _ORT_FORMAT_MARK else None
-    if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() == ".ort":
-        return None
-    return Path(source)
-
-
-def _absorbed_constants(source: Source, caller: CallerOptions) -> list[str]:
-    with contextlib.suppress(GlufuseError):  # ONNX Runtime will say what is wrong with the model
-        if readable := _readable(source, caller):
-            return records.absorbed_constants(_read(readable, caller).model)
-    return []
-
-
-def _read(source: Path | bytes, caller: CallerOptions) -> files.Loaded:
-    if isinstance(source, bytes):
-        return files.load_bytes(source, caller.data_folder)
-    return files.load(source, caller.data_folder)
-
-
-def _load(source: Path | bytes, caller: CallerOptions) -> files.Loaded:
-    try:
-        return _read(source, caller)
-    except GlufuseError:
-        _register(caller)  # a model that we cannot read may still hold fused nodes
-        raise
+    set_providers = loading.set_providers

@@ -117,6 +117,12 @@ def _fold_step(facts: Facts, projection: AffineMap, node: ir.Node) -> AffineMap 
     return dataclasses.replace(longer, output=node.outputs[0])
 
 
+def columns(projection: AffineMap, chosen: slice) -> AffineMap:
+    matrix = dataclasses.replace(projection.matrix, columns=projection.matrix.columns[chosen])
+    bias = None if projection.bias is None else projection.bias[chosen]
+    return dataclasses.replace(projection, matrix=matrix, bias=bias)
+
+
 @np.errstate(over="ignore")
 def scaled(projection: AffineMap, factor: float) -> AffineMap:
     bias = None if projection.bias is None else projection.bias * np.float32(factor)

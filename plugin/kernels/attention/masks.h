@@ -31,10 +31,11 @@ GLUFUSE_INLINE void WithEntries(const MaskRows& mask, Body body) {
 
 void Mask(const Scores& scores, const MaskRows& mask, float fill) {
   const bool selects = mask.is_boolean, adds_fill = mask.adds_fill;
+  const Floats factor = Splat(mask.factor);
   const auto apply = [=](Floats entries, float* at) GLUFUSE_INLINE_LAMBDA {
     const Floats score = Load<Floats>(at);
     const Floats hidden = adds_fill ? score + fill : Splat(fill);
-    Store(!selects ? score + entries : entries != 0 ? score : hidden, at);
+    Store(!selects ? score + entries * factor : entries != 0 ? score : hidden, at);
   };
   WithEntries(mask, [&](auto read) GLUFUSE_INLINE_LAMBDA {
     for (size_t row = 0; row < scores.rows; row += scores.queries_are_rows ? 1 : kLanes) {
@@ -74,7 +75,8 @@ Range RangeOf(const MaskRows& mask, size_t rows, size_t keys) {
     }
   });
   if (Reduce(is_nan, kPlus)[0]) return {-kInfinity, kInfinity};
-  return {Reduce(low, [](Floats a, Floats b) { return Min(a, b); })[0], Reduce(high, Max)[0]};
+  low = Reduce(low, [](Floats a, Floats b) { return Min(a, b); });
+  return {low[0] * mask.factor, Reduce(high, Max)[0] * mask.factor};
 }
 
 void ApplyWindows(const Scores& scores, const Windows& windows) {

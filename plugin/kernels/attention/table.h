@@ -76,6 +76,7 @@ struct MaskRows {
   // Whether a boolean mask adds `fill` to a hidden score instead of replacing it, so that a NaN
   // stays.
   bool adds_fill;
+  float factor = 1;  // What the entries of a float mask are multiplied by. It is positive.
   size_t first_key;
 };
 

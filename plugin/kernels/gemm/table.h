@@ -118,7 +118,8 @@ struct Decoder {
 };
 
 // The source of one chunk of some rows. If `weights` is set, each value is multiplied by its row's
-// factor and then by its column's weight.
+// factor and then by its column's weight. If `bias` is set too, the row's mean is subtracted first
+// and the column's bias is added last.
 struct ChunkSource {
   Type type;
   const void* data;
@@ -126,6 +127,21 @@ struct ChunkSource {
   size_t rows, count;
   const float* factors;
   const float* weights;
+  const float* means = nullptr;
+  const float* bias = nullptr;
+};
+
+// A row becomes row / sqrt(mean(row^2) + epsilon) * weights. With a bias it is a layer
+// normalization, which subtracts the row's mean first and adds the bias last.
+struct Normalization {
+  const float* weights;  // or null, for none
+  float epsilon;
+  const float* bias = nullptr;
+};
+
+// The normalized row, before its weights, is (row - mean) * factor.
+struct RowStatistics {
+  float mean, factor;
 };
 
 struct FloatKernels {
@@ -133,7 +149,9 @@ struct FloatKernels {
   size_t tile_rows;  // how many rows `multiply` holds in registers
 
   void (*widen)(Type, const void* in, float* out, size_t count);
-  float (*sum_squares)(const float* in, size_t count);
+  RowStatistics (*statistics)(const float* row, size_t count, const Normalization&);
+  // Applies a layer normalization in place.
+  void (*normalize)(float* row, size_t count, const Normalization&);
   // Pads each row with zeros to a whole group.
   void (*copy_rows)(const ChunkSource&, FloatChunk* out);
   Decoder dense, four_bit, four_bit_with_float_zeros, eight_bit;

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from glufuse.families.attention import fallback
 from glufuse.families.attention.fallback import Causal, Guard
-from glufuse.families.attention.heads import BATCH, HEAD, POSITION, REPEAT, Heads
+from glufuse.families.attention.heads import BATCH, HEAD, POSITION, REPEAT, Heads, swapped_axes
 from glufuse.families.attention.plan import KIND
 from glufuse.families.attention.site import SAMPLED_LENGTHS, AttentionSite
 from glufuse.fusion.site import Attribute, Inputs, NodeSpec, Pool, Shape
@@ -23,6 +23,8 @@ from glufuse.weights.store import Store
 
 HEAD_ROLES, PAST_ROLES = ("query", "key", "value"), ("past_key", "past_value")
 POOL = Pool(KIND, 8)
+# Transposed heads pay from this many positions for each unit of head_dim.
+_MIN_LENGTH_FOR_COPIES = 2
 # These placeholders stand for absent masks, so that the other inputs keep their positions.
 _NO_MASKS = {"bias": number(0), "keep": np.array(True), "mask": number(0)}
 
@@ -45,7 +47,7 @@ class Mask:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Attention(AttentionSite):
-    """Computes softmax(where(keep, cap(scale Q K^T) + bias, fill) + mask) V.
+    """Computes softmax(where(keep, cap(scale Q K^T) + bias_scale bias, fill) + mask) V.
 
     docs/ops.md describes each input and attribute.
     """
@@ -59,6 +61,7 @@ class Attention(AttentionSite):
     scale: float
     softcap: float = 0.0
     fill: float = 0.0
+    bias_scale: float = 1.0
     # The number of query heads for each KV head. With 0 it is found at run time.
     repeats: int = 1
     causal: Causal = Causal.NO
@@ -70,6 +73,12 @@ class Attention(AttentionSite):
     inner: Collection[ir.Value] = ()
     # Whether the site absorbed an Expand that may broadcast a single key or value position.
     expands_keys: bool = False
+    # Whether the model's result has head_dim before the positions, as an image has its channels.
+    is_result_transposed: bool = False
+
+    @property
+    def output_axes(self) -> tuple[int, ...]:
+        return swapped_axes(self.output_heads.rank) if self.is_result_transposed else ()
 
     @property
     def result(self) -> ir.Value:  # type: ignore[override]
@@ -136,7 +145,7 @@ class Attention(AttentionSite):
                 for role in HEAD_ROLES
             },
             "output_axes": self.output_heads.axes,
-            "swapped_axes": (*range(rank - 2), rank - 1, rank - 2),
+            "swapped_axes": swapped_axes(rank),
             "merges_heads": int(merges),
             "output_shape": np.array([0, 0, hidden_size] if merges else [0] * rank, np.int64),
             "repeats": self.repeats,
@@ -148,6 +157,8 @@ class Attention(AttentionSite):
             "guard": int(self.guard),
             **{name: number(value) for name, value in numbers.items()},
         }
+        if self.bias_scale != 1:
+            attributes |= {"scales_bias": 1, "bias_scale": number(self.bias_scale)}
         absent = {role: store.vector(x) for role, x in _NO_MASKS.items() if role not in self.masks}
         roles = [*HEAD_ROLES, *_NO_MASKS, *(PAST_ROLES if self.presents else ())]
         return NodeSpec(POOL, attributes, roles, absent)
@@ -206,6 +217,7 @@ class Attention(AttentionSite):
             masks=self.masks.keys(),
             is_half=self._is_half,
             is_capped=self.softcap > 0,
+            scales_bias=self.bias_scale != 1,
             expands_keys=self.expands_keys,
             repeats=self.repeats,
             causal=self.causal,
@@ -215,11 +227,22 @@ class Attention(AttentionSite):
 
     def why_unprofitable(self, facts: Facts) -> str | None:
         for role, heads in self.heads.items():
-            if not heads.is_contiguous:
+            if not heads.is_contiguous and not self._repays_copies():
                 return f"its {role} is held transposed, and would have to be copied"
         if self.heads["query"].sizes[-1] == 1:
             return "its heads have a head_dim of 1, so there is no product to gain on"
         return None
+
+    def _repays_copies(self) -> bool:
+        """Whether the scores are so much larger than the heads that transposing those pays.
+
+        A dynamic length is taken to be an image's if the queries are transposed too.
+        """
+        query, key = self.heads["query"], self.heads["key"]
+        if query.is_contiguous and not self.is_result_transposed:
+            return False
+        lengths = [heads.sizes[POSITION] or math.inf for heads in (query, key)]
+        return min(lengths) >= _MIN_LENGTH_FOR_COPIES * max(self.head_dims)
 
     # The check
 

@@ -29,11 +29,12 @@ class Causal(enum.IntEnum):
 
 
 class Guard(enum.IntEnum):
-    """Which rows of the softmax are replaced with zeros."""
+    """Which weights of the softmax are replaced with zeros."""
 
     NONE = 0
     NAN_ROWS = 1
     HIDDEN_ROWS = 2  # rows where the masks add the lowest float, or less, to every score
+    HIDDEN_KEYS = 3  # the keys that the boolean mask hides
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Steps:
     masks: Collection[str]
     is_half: bool  # whether the KV cache is float16
     is_capped: bool
+    scales_bias: bool
     expands_keys: bool
     repeats: int
     causal: Causal
@@ -111,7 +113,10 @@ def _mask(op: Body, scores: ir.Value, inputs: Inputs, steps: Steps) -> ir.Value:
         cap = op.parameter("softcap")
         scores = op.Mul(op.Tanh(op.Div(scores, cap)), cap)
     if "bias" in steps.masks:
-        scores = op.Add(scores, inputs["bias"])
+        bias = inputs["bias"]
+        scores = op.Add(
+            scores, op.Mul(bias, op.parameter("bias_scale")) if steps.scales_bias else bias
+        )
     if "keep" in steps.masks:
         hidden = op.parameter("fill")
         # ONNX's Attention adds its boolean mask to the scores, so a masked NaN stays NaN.
@@ -153,6 +158,8 @@ def _softmax(
         return weights
     if steps.guard == Guard.NAN_ROWS:
         return op.Where(op.IsNaN(weights), op.number(0), weights)
+    if steps.guard == Guard.HIDDEN_KEYS:
+        return op.Where(inputs["keep"], weights, op.number(0))
     above_lowest = op.number(np.nextafter(np.float32(-ops.FLOAT32_MAX), np.float32(0)))
     sizes = op.Gather(op.Shape(scores), op.integers([POSITION, HEAD_DIM]))
     added = op.Where(inputs["keep"], op.Expand(inputs["mask"], sizes), op.parameter("fill"))

@@ -12,6 +12,7 @@ from glufuse.families.attention import (
     plan,
     reference,
 )
+from glufuse.families.attention.compound_ops import COMPOUND_OPS
 from glufuse.families.attention.stock_ops import STOCK_OPS
 from glufuse.fusion.family import Family
 from glufuse.fusion.search import RootRule, Search, one_op_rule
@@ -32,6 +33,7 @@ class AttentionFamily(Family):
     ops = nodes.op_infos()
     reference = reference.RULES
     stock_ops = STOCK_OPS
+    compound_ops = COMPOUND_OPS
     skipped_for: Mapping[Effect, str] = {Effect.TRANSPOSED_VALUES: plan.KIND}
     shape_axes: Mapping[str, Sequence[str]] = {plan.KIND: plan.AXES}
 

@@ -20,6 +20,11 @@ Group = tuple[int, ...]
 REPEAT = 1 << 8
 
 
+def swapped_axes(rank: int) -> tuple[int, ...]:
+    """Returns the `perm` of a Transpose of the last two axes."""
+    return (*range(rank - 2), rank - 1, rank - 2)
+
+
 @dataclass(frozen=True, eq=False)
 class Heads:
     """A value that is [batch, head, position, head_dim] after a Transpose by `axes`."""

@@ -35,11 +35,13 @@ class Core:
     result: ir.Value | Heads
     dtype: ir.DataType
     is_key_transposed: bool = False
+    is_value_transposed: bool = False  # The result is then transposed too.
     presents: tuple[ir.Value, ...] = ()
     masks: Mapping[str, Mask] = field(default_factory=dict)
     scale: float = 1.0
     softcap: float = 0.0
     fill: float = 0.0
+    bias_scale: float = 1.0
     repeats: int = 1
     causal: Causal = Causal.NO
     guard: Guard = Guard.NONE
@@ -92,6 +94,7 @@ class _LayoutMatcher:
         self._viewer = Viewer(facts, core.dtype, ignores_shape_readers=before)
         self._later_viewer = Viewer(facts, core.dtype, ignores_shape_readers=after)
         self._takes_cache = before and not core.presents and core.causal is Causal.NO
+        self._takes_cache &= not core.is_value_transposed
 
     def site(self) -> Attention:
         core = self._core
@@ -122,12 +125,14 @@ class _LayoutMatcher:
             scale=core.scale * found["query"].scale * found["key"].scale,
             softcap=core.softcap,
             fill=core.fill,
+            bias_scale=core.bias_scale,
             repeats=core.repeats * found["key"].heads.repeats,
             causal=core.causal,
             guard=core.guard,
             input_bias=core.input_bias,
             has_fixed_heads=core.has_fixed_heads,
             inner=inner,
+            is_result_transposed=core.is_value_transposed,
             expands_keys=any(POSITION in found[role].expanded for role in ("key", "value")),
         )
         _require_supported(site)
@@ -147,6 +152,7 @@ class _LayoutMatcher:
         if isinstance(given, Heads):
             return iter([_Candidate(given)])
         is_transposed = role == "key" and self._core.is_key_transposed
+        is_transposed |= role == "value" and self._core.is_value_transposed
         found = [
             self._candidate(v, given[1], is_transposed)
             for v in self._viewer.upstream(*given, kinds)
@@ -204,6 +210,8 @@ class _LayoutMatcher:
             return result
         rank = heads["query"].rank
         sizes = (*(self._facts.shape(result) or [None] * rank)[:HEAD_DIM], heads["value"].head_dim)
+        if self._core.is_value_transposed:
+            return Heads(result, tuple(range(rank)), (*sizes[:POSITION], None, sizes[HEAD_DIM]))
         for view in self._later_viewer.downstream(result):
             last = list(view.groups)[-1]
             is_same = len(view.axes) == rank and self._facts.dtype(last) == self._core.dtype
@@ -271,6 +279,6 @@ def _require_supported(site: Attention) -> None:
     widened = (value for role, value in site.by_role.items() if role not in PAST_ROLES)
     if not set(site.unwidened).isdisjoint(widened):
         raise Refused(Code.TYPE, "its float16 cache is also another of its inputs")
-    numbers = [site.scale, site.scale / (site.softcap or 1), site.softcap or 1]
+    numbers = [site.scale, site.scale / (site.softcap or 1), site.softcap or 1, site.bias_scale]
     if not all(1e-30 < abs(number) < 1e30 for number in numbers) or math.isnan(site.fill):
         raise Refused(Code.NEAR_MISS, "its scale or its cap is out of range")

@@ -29,7 +29,7 @@ from glufuse.graph.stock_nodes import read_finite, read_inputs, require_attribut
 
 _MERGED_AXES = (0, 2, 1, 3)
 # Adding a number of at most this magnitude to the lowest float32 leaves it unchanged.
-_MAX_CAUSAL_FILL = 1e30
+MAX_CAUSAL_FILL = 1e30
 _Inputs = Mapping[str, ir.Value]
 
 
@@ -161,7 +161,7 @@ def _multi_head(facts: Facts, node: ir.Node) -> AttentionSite:
         raise Refused(Code.SHAPE, reason)
     # For a key that is both padding and later than the query, ONNX Runtime uses the lowest float
     # instead of mask_filter_value. The kernel adds the two.
-    if padding and core.causal and abs(core.fill) > _MAX_CAUSAL_FILL:
+    if padding and core.causal and abs(core.fill) > MAX_CAUSAL_FILL:
         raise Refused(Code.VARIANT, "it is unidirectional, with a huge mask_filter_value")
     return absorb_layout_ops(facts, core)
 

@@ -1,7 +1,8 @@
 """Matches attention that is written as separate nodes around a Softmax. It is a site if:
 
 1. the Softmax is along the keys, and nothing but the product with the values reads it;
-2. its scores are a product of two tensors, then scaled, capped and masked in that order;
+2. its scores are a product of two tensors, then scaled, capped and masked in that order, though a
+   scale may also follow the bias;
 3. the ranks of all these tensors, and head_dim, are proved.
 
 The site then absorbs as many as it can of the Transposes, repeats and Concats around it.
@@ -11,12 +12,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from glufuse.families.attention import views
 from glufuse.families.attention.dot_product import Attention, Mask, MaskEncoding
 from glufuse.families.attention.fallback import Guard
+from glufuse.families.attention.heads import swapped_axes
 from glufuse.families.attention.layout_ops import Core, absorb_layout_ops
 from glufuse.families.attention.plan import KIND
 from glufuse.graph.editing import op_name
@@ -43,6 +46,16 @@ _FIRST_OPSET_WITH_LAST_AXIS = 13
 _Step = tuple[ir.Node, int]
 
 
+class _Weighting(NamedTuple):
+    """The way from the Softmax to its product with the values."""
+
+    matmul: ir.Node
+    guard: Guard = Guard.NONE
+    # The condition of a Where that zeroes the weights of hidden keys.
+    second_mask: tuple[ir.Value, MaskEncoding] | None = None
+    is_transposed: bool = False  # whether the product is V^T P^T, with the channels first
+
+
 def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Attention | Refusal]:
     value_match = None if KIND in skip else _find_value_matmul(facts, root.outputs[0])
     if (
@@ -50,15 +63,21 @@ def match(facts: Facts, root: ir.Node, skip: Collection[str]) -> Iterator[Attent
         or (found := _find_score_matmul(facts, operands(root, 1)[0], _MAX_STEPS)) is None
     ):
         return
-    (product, steps), (value_matmul, guard) = found, value_match
+    (product, steps), value_matmul = found, value_match.matmul
     try:
         dtype = require_float(facts, value_matmul.outputs[0])
         _require_last_axis(facts, root)
         query, key = operands(product, 2)
         inputs = {"query": (query, product), "key": (key, product)}
-        inputs["value"] = operands(value_matmul, 2)[1], value_matmul
-        core = Core(inputs, value_matmul.outputs[0], dtype, is_key_transposed=True, guard=guard)
-        site = absorb_layout_ops(facts, _with_steps(facts, core, steps))
+        is_transposed = value_match.is_transposed
+        inputs["value"] = operands(value_matmul, 2)[0 if is_transposed else 1], value_matmul
+        core = Core(inputs, value_matmul.outputs[0], dtype, True, is_transposed)
+        core = _with_steps(facts, dataclasses.replace(core, guard=value_match.guard), steps)
+        if value_match.second_mask:
+            _require_same_mask(facts, core, *value_match.second_mask)
+        if is_transposed:
+            _require_safe_transpose(facts, value_matmul.outputs[0])
+        site = absorb_layout_ops(facts, core)
         scores = [node.outputs[0] for node in (product, *(node for node, _ in steps))]
         if not set(site.operands).isdisjoint(scores):
             raise Refused(Code.READ_ELSEWHERE, "its scores are also its mask or its values")
@@ -83,22 +102,59 @@ def _readers(
             yield reader, value
 
 
-def _find_value_matmul(
-    facts: Facts, weights: ir.Value, guard: Guard = Guard.NONE
-) -> tuple[ir.Node, Guard] | None:
-    """Returns the MatMul of the softmax with V, and whether NaNs are zeroed on the way to it."""
+def _find_value_matmul(facts: Facts, weights: ir.Value) -> _Weighting | None:
+    """Returns the MatMul of the softmax with V, past at most one Where that zeroes weights."""
+    if found := _read_weighting(facts, weights):
+        return found
     for reader, read in _readers(facts, weights):
-        first, second, third = (optional(reader, index) for index in range(3))
-        if op_name(reader) == "MatMul" and first is read and second and second is not read:
-            return None if facts.is_constant(second) else (reader, guard)
-        test = facts.through_casts(first).producer() if first else None
-        if op_name(reader) != "Where" or op_name(test) != "IsNaN" or guard is not Guard.NONE:
+        if op_name(reader) != "Where" or not (found := _read_weighting(facts, reader.outputs[0])):
             continue
-        tested = test and optional(test, 0)
-        is_same = tested and facts.through_casts(tested) is facts.through_casts(read)
-        if is_same and third is read and _number(facts, second, read) == 0:
-            return _find_value_matmul(facts, reader.outputs[0], Guard.NAN_ROWS)
+        condition, if_true, if_false = (optional(reader, index) for index in range(3))
+        zero = if_true if if_false is read else if_false
+        if condition is None or read not in (if_true, if_false) or _number(facts, zero, read) != 0:
+            continue
+        test = facts.through_casts(condition).producer()
+        tested = optional(test, 0) if test and op_name(test) == "IsNaN" else None
+        if tested and facts.through_casts(tested) is facts.through_casts(read) and zero is if_true:
+            return found._replace(guard=Guard.NAN_ROWS)
+        encoding = MaskEncoding.INVERTED if zero is if_true else MaskEncoding.AS_IT_IS
+        return found._replace(guard=Guard.HIDDEN_KEYS, second_mask=(condition, encoding))
     return None
+
+
+def _read_weighting(facts: Facts, weights: ir.Value) -> _Weighting | None:
+    for reader, read in _readers(facts, weights):
+        first, second = optional(reader, 0), optional(reader, 1)
+        if op_name(reader) == "MatMul" and first is read and second and second is not read:
+            return None if facts.is_constant(second) else _Weighting(reader)
+        order = (
+            tuple(reader.attributes.get_ints("perm", ())) if reader.op_type == "Transpose" else ()
+        )
+        if not order or order != swapped_axes(len(order)):
+            continue
+        for product, swapped in _readers(facts, reader.outputs[0]):
+            values = optional(product, 0) if op_name(product) == "MatMul" else None
+            if values and values is not swapped and not facts.is_constant(values):
+                return _Weighting(product, is_transposed=True)
+    return None
+
+
+def _require_same_mask(facts: Facts, core: Core, second: ir.Value, encoding: MaskEncoding) -> None:
+    keep = core.masks.get("keep")
+    if not keep or keep.value is not facts.through_casts(second) or keep.encoding is not encoding:
+        reason = "the mask after its Softmax is not the boolean mask before it"
+        raise Refused(Code.NEAR_MISS, reason)
+
+
+def _require_safe_transpose(facts: Facts, result: ir.Value) -> None:
+    """ONNX Runtime would move a new Transpose down the graph, and gets that wrong for some ops."""
+    if all(op_name(reader) in ("Flatten", "Reshape") for reader in facts.data_readers(result)):
+        return
+    for node in facts.nodes[facts.position(result) :]:
+        has_axes = "axes" in node.attributes or (node.op_type == "Pad" and optional(node, 3))
+        if node.op_type == "CenterCropPad" or (node.op_type in ("Pad", "Resize") and has_axes):
+            reason = f"ONNX Runtime might move its result's Transpose through a {node.op_type}"
+            raise Refused(Code.RUNTIME, reason)
 
 
 def _number(facts: Facts, value: ir.Value | None, beside: ir.Value) -> float | None:
@@ -150,11 +206,19 @@ def _with_steps(facts: Facts, core: Core, steps: Sequence[_Step]) -> Core:
         scale *= softcap
         if softcap < 0:
             raise Refused(Code.NEAR_MISS, "its scores are capped by a negative number")
+    bias_scale = 1.0
+    if not softcap and len(pending) > 1 and pending[0][0].op_type == "Add":
+        after = pending[1:]
+        bias_scale = _take_factor(facts, after)
+        pending[1:] = after
+    if bias_scale < 0:
+        raise Refused(Code.NEAR_MISS, "its bias is scaled by a negative number")
     kinds = tuple(node.op_type for node, _ in pending)
-    if kinds not in _MASKINGS:
+    roles = ("bias",) if bias_scale != 1 and kinds == ("Add",) else _MASKINGS.get(kinds)
+    if roles is None:
         raise Refused(Code.NEAR_MISS, f"no kernel masks scores by {', '.join(kinds)}")
     masks, fill = {}, 0.0
-    for role, (node, index) in zip(_MASKINGS[kinds], pending, strict=True):
+    for role, (node, index) in zip(roles, pending, strict=True):
         value, encoding = optional(node, 0 if role == "keep" else 1 - index), MaskEncoding.AS_IT_IS
         if role == "keep":
             number = _number(facts, optional(node, 3 - index), operands(node, 3)[index])
@@ -162,7 +226,14 @@ def _with_steps(facts: Facts, core: Core, steps: Sequence[_Step]) -> Core:
                 raise Refused(Code.NOT_CONSTANT, "its hidden scores are no constant number")
             fill, encoding = number, MaskEncoding.INVERTED if index == 2 else encoding
         masks[role] = _mask(facts, value, node.inputs[index], encoding)
-    return dataclasses.replace(core, scale=scale, softcap=softcap, masks=masks, fill=fill)
+    return dataclasses.replace(
+        core,
+        scale=scale * bias_scale,
+        softcap=softcap,
+        masks=masks,
+        fill=fill,
+        bias_scale=bias_scale,
+    )
 
 
 def _take_factor(facts: Facts, pending: list[_Step]) -> float:

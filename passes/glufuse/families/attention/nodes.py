@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from glufuse.families.attention import dot_product, group_query
+from glufuse.families.attention.heads import BATCH, POSITION
 from glufuse.families.attention.plan import KIND
-from glufuse.fusion.op_info import OpInfo, unbounded_work
+from glufuse.fusion.op_info import AttentionLayout, MaskInput, OpInfo, unbounded_work
 from glufuse.graph import ops
 from glufuse.graph.shapes.known import Known
 from glufuse.graph.shapes.other_ops import attention_result, sliding_cache_window, with_last_size
@@ -21,8 +23,31 @@ def _infer(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     sizes = [size or None for size in shape.numpy().tolist()] if shape else []
     if len(sizes) == rank and inputs[2].dims and len(inputs[2].dims) == rank:
         sizes[-1] = inputs[2].dims[-1]
-    presents = [past.with_dims((None,) * rank) for past in inputs[6:]]
+    presents = [past.with_dims((None,) * rank) for past in inputs[6:][: len(node.outputs) - 1]]
     return [Known(ops.FLOAT32, tuple(sizes) or None), *presents]
+
+
+def _attends(node: ir.Node) -> AttentionLayout | None:
+    attributes = node.attributes
+    orders = [attributes.get_ints(f"{role}_axes") or () for role in dot_product.HEAD_ROLES]
+    output = attributes.get_ints("output_axes") or ()
+    if attributes.get_int("has_cache") or any(len(x) != 4 for x in (*orders, output)):
+        return None
+
+    def number(name: str) -> float:
+        tensor = attributes.get_tensor(name)
+        return 1.0 if tensor is None else float(tensor.numpy().item())
+
+    masks = {
+        "bias": MaskInput(3, factor=number("bias_scale")),
+        "keep": MaskInput(4, fill=number("fill")),
+        "mask": MaskInput(5),
+    }
+    return AttentionLayout(
+        [(order[BATCH], order[POSITION]) for order in orders],
+        (output.index(0), output.index(2)),
+        [mask for role, mask in masks.items() if attributes.get_int(f"has_{role}")],
+    )
 
 
 DOT_PRODUCT_INFO = OpInfo(KIND, _infer, other_work=unbounded_work)
@@ -50,5 +75,6 @@ def group_query_info(past_key: int, head_dim: Callable[[ir.Node], int | None]) -
 
 def op_infos() -> dict[str, OpInfo]:
     cached = group_query_info(1, lambda node: node.attributes.get_int("head_dim"))
-    infos = dict.fromkeys(dot_product.POOL.names, DOT_PRODUCT_INFO)
+    plain = replace(DOT_PRODUCT_INFO, takes_kept=True, attends=_attends)
+    infos = dict.fromkeys(dot_product.POOL.names, plain)
     return infos | dict.fromkeys(group_query.POOL.names, cached)

@@ -21,7 +21,6 @@ _PRODUCTS |= stock_ops.STOCK_OPS.keys()
 
 # ONNX Runtime's attention ops, each with the indices of the inputs that are projection weights.
 _MICROSOFT_OPS = {
-    "Attention": (1,),
     "DecoderAttention": (2, 3),
     "DecoderMaskedMultiHeadAttention": (),
     "DecoderMaskedSelfAttention": (1,),
@@ -75,6 +74,11 @@ def _why_softmax(use: Use) -> Refused:
     return Refused(Code.VARIANT, f"no kernel takes this chain of {', '.join(_chain(use))}")
 
 
+def _why_packed(use: Use) -> Refused:
+    reason = "no kernel takes it with a past, a rotary embedding, or this kind of mask or attribute"
+    return Refused(Code.VARIANT, reason)
+
+
 def _projections(indices: Sequence[int]) -> StockOp:
     return StockOp(KIND, lambda use: sum(map(use.size, indices)))
 
@@ -82,6 +86,7 @@ def _projections(indices: Sequence[int]) -> StockOp:
 _SOFTMAX = StockOp(KIND, lambda use: 0 if _chain(use) else None, _why_softmax)
 STOCK_OPS = {
     "Attention": _projections(()),
+    f"{ops.MICROSOFT}.Attention": StockOp(KIND, lambda use: use.size(1), _why_packed),
     "Softmax": _SOFTMAX,
     f"{ops.MICROSOFT}.BiasSoftmax": _SOFTMAX,
     f"{ops.MICROSOFT}.QLinearSoftmax": _SOFTMAX,

@@ -42,9 +42,11 @@ class Linear(ProjectionSite):
         results = [self._record_projection(op, x, inputs, n) for n in range(len(self.projections))]
         if not self.has_epilogue:
             return results
-        return [self._record_residual(op, self._record_activation(op, results[0]), inputs)]
+        return [self._record_output(op, self._record_activation(op, results[0]), inputs)]
 
     def strips(self, spec: NodeSpec, probe: Probe) -> list[Sample]:
+        if self.output_normalization:  # it needs all the columns
+            return []
         samples = []
         for strip in in_strips(self.matrices, spec, probe):
             projection = dataclasses.replace(self.projections[0], matrix=strip.matrix)

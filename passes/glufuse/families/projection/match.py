@@ -3,13 +3,16 @@
 1. An activation with projections on both sides becomes an MLP.
 2. Any other projection takes in the activation and the residual Add that follow it.
 3. Projections with no activation or residual share a node with others that have the same input.
-4. A site takes in a normalization that nothing else reads.
+   A Split of one projection's columns counts as several projections.
+4. A site takes in a normalization of its input that nothing else reads, and a layer normalization
+   of its result if nothing else reads that result.
 5. An embedding reads the packed copy of a projection's weights, or a 16-bit table of its own.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -20,16 +23,18 @@ from glufuse.families.activation.site import ActivationSite
 from glufuse.families.projection import linear, match_embedding, match_mlp, match_norm, mlp
 from glufuse.families.projection.linear import Linear
 from glufuse.families.projection.precision import Precision
-from glufuse.families.projection.site import ProjectionSite
+from glufuse.families.projection.site import Normalization, ProjectionSite
 from glufuse.fusion.search import Search
 from glufuse.fusion.site import Site
-from glufuse.graph import ops
+from glufuse.graph import ops, row_ops
 from glufuse.graph.editing import op_name
 from glufuse.graph.facts import optional
 from glufuse.graph.patterns import next_reader, other_operand
 from glufuse.graph.refusals import SKIPPED, Code, Refusal, Refused
+from glufuse.graph.stock_nodes import last_size
 from glufuse.weights import affine
 from glufuse.weights.affine import AffineMap
+from glufuse.weights.layout import PANEL
 from glufuse.weights.sharing import held_twice
 
 _SiteT = TypeVar("_SiteT", bound=ProjectionSite)
@@ -134,6 +139,8 @@ class ProjectionMatcher:
                 self._with_activation(site, activations.get(site.output))
             )
             if extended is site:
+                extended = self._with_split(site)
+            if extended is site:
                 (projection,) = site.projections
                 key = node.graph, site.x, projection.matrix.K, projection.matrix.format
                 without_epilogue[key].append(projection)
@@ -181,6 +188,22 @@ class ProjectionMatcher:
         )
         return extended if ups and self._facts.is_exclusive(extended) else site
 
+    def _with_split(self, site: Linear) -> Linear:
+        """Takes in a Split of the columns, as of packed queries, keys and values."""
+        facts, (whole,) = self._facts, site.projections
+        split = facts.sole_reader(site.output)
+        if split is None or op_name(split) != "Split" or split in self._claimed:
+            return site
+        widths = [last_size(facts, output) or 0 for output in split.outputs]
+        is_last = row_ops.is_last_axis(facts, split, split.attributes.get_int("axis", 0))
+        fits = 1 < len(widths) <= linear.MAX_PROJECTIONS and sum(widths) == whole.matrix.N
+        # Each part is padded to whole panels by itself, which would add work.
+        if not is_last or not fits or any(not width or width % PANEL for width in widths):
+            return site
+        bounds = itertools.pairwise(itertools.accumulate(widths, initial=0))
+        parts = tuple(affine.columns(whole, slice(*each)) for each in bounds)
+        return dataclasses.replace(site, projections=parts, results=tuple(split.outputs))
+
     def _with_residual(self, site: _SiteT) -> _SiteT:
         facts = self._facts
         add = next_reader(facts, site.output)
@@ -193,15 +216,25 @@ class ProjectionMatcher:
         return extended if self._facts.is_exclusive(extended) else site
 
     def _with_normalization(self, site: _SiteT) -> _SiteT:
-        found = None
-        if site.dtype == ops.FLOAT32:
-            found = match_norm.ending_in(self._facts, site.x, site.matrices[0].K)
-        if found is None:
+        if site.dtype != ops.FLOAT32:
             return site
-        nodes = self._facts.between([found.input], found.output)
+        facts = self._facts
+        if found := match_norm.ending_in(facts, site.x, site.matrices[0].K):
+            site = self._if_free(found, site, dataclasses.replace(site, normalization=found))
+        if site.has_epilogue and (
+            found := match_norm.starting_at(facts, site.output, site.matrices[-1].N)
+        ):
+            extended = dataclasses.replace(
+                site, results=(found.output,), output_normalization=found
+            )
+            site = self._if_free(found, site, extended)
+        return site
+
+    def _if_free(self, norm: Normalization, site: _SiteT, extended: _SiteT) -> _SiteT:
+        """Returns the site with the normalization if nothing else needs that, or else without."""
+        nodes = self._facts.between([norm.input], norm.output)
         if any(node in self._claimed or site.residual in node.outputs for node in nodes):
             return site
-        extended = dataclasses.replace(site, normalization=found)
         return extended if self._facts.is_exclusive(extended) else site
 
     def _why_shared(self, site: Site) -> Refusal | None:

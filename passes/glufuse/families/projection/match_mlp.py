@@ -12,7 +12,6 @@ take matrices: their widths then make the two Reshapes cancel.
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Container
 
 import onnx_ir as ir
@@ -90,18 +89,12 @@ def ups_of(facts: Facts, activation: ActivationSite, reshape: ir.Node | None) ->
             raise Refused(
                 Code.SHAPE, "gate and value divide the projection's rows, not its columns"
             )
-        return [_columns(ups[0], halves.gate), _columns(ups[0], halves.value)]
+        return [affine.columns(ups[0], halves.gate), affine.columns(ups[0], halves.value)]
     if ups[0].input is not ups[-1].input:
         raise Refused(Code.INCOMPLETE, "gate and value are projections of different inputs")
     if activation.gate_bias:
         ups[0] = affine.with_bias(facts, ups[0], activation.gate_bias)
     return [affine.scaled(ups[0], activation.gate_scale), *ups[1:]]
-
-
-def _columns(projection: AffineMap, columns: slice) -> AffineMap:
-    matrix = dataclasses.replace(projection.matrix, columns=projection.matrix.columns[columns])
-    bias = None if projection.bias is None else projection.bias[columns]
-    return dataclasses.replace(projection, matrix=matrix, bias=bias)
 
 
 def _down_projection(

@@ -72,6 +72,4 @@ class Mlp(ProjectionSite):
         x, last = self._record_input(op, inputs), len(self.projections) - 1
         gate_and_value = [self._record_projection(op, x, inputs, index) for index in range(last)]
         hidden = self._record_activation(op, *gate_and_value)
-        return [
-            self._record_residual(op, self._record_projection(op, hidden, inputs, last), inputs)
-        ]
+        return [self._record_output(op, self._record_projection(op, hidden, inputs, last), inputs)]

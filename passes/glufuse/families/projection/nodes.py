@@ -118,7 +118,9 @@ def op_infos() -> dict[str, OpInfo]:
     infos: dict[str, OpInfo] = {}
     for module in (linear, mlp):
         info = product_info(module.KIND, matrix_sizes)
-        info = replace(info, tolerance=_tolerance, ignores=_ignores, could_round=_could_round)
+        info = replace(
+            info, takes_kept=True, tolerance=_tolerance, ignores=_ignores, could_round=_could_round
+        )
         infos |= dict.fromkeys(module.POOL.names, info)
     lookup = replace(embedding_info(matrix_sizes), tolerance=_tolerance)
     return infos | dict.fromkeys(embedding.POOL.names, lookup)

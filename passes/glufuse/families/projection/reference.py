@@ -30,6 +30,14 @@ def _normalization(a: Attributes, x: Any, weights: Array) -> tuple[Estimate, ...
     return (x * factor * wide(weights), factor)[: a["outputs"]]
 
 
+def _layer_normalization(
+    a: Attributes, x: Any, weights: Array, bias: Array | None = None
+) -> tuple[Estimate, ...]:
+    mean = estimates.mean(wide(x), -1, keepdims=True)
+    scaled, factor = _normalization({**a, "outputs": 2}, wide(x) + mean * -1, weights)
+    return (scaled if bias is None else scaled + wide(bias), mean, factor)[: a["outputs"]]
+
+
 def _product(a: Attributes, x: Any, columns: Callable[[slice], Array], N: int) -> Estimate:
     x = wide(x)
     if a.get("accuracy_level") == ops.INTEGER_ACCURACY_LEVEL:
@@ -129,6 +137,7 @@ RULES: dict[str, ReferenceRule] = {
     "Einsum": _einsum,
     "Gather": _gather,
     "Gemm": _matmul,
+    "LayerNormalization": _layer_normalization,
     "MatMul": _matmul,
     "RMSNormalization": _normalization,
     "SimplifiedLayerNormalization": _normalization,

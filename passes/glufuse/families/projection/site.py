@@ -1,4 +1,4 @@
-"""What Linear and the MLPs share: projections, a normalization before them and a residual after."""
+"""What Linear and the MLPs share: projections, a residual after them, and normalizations."""
 
 from __future__ import annotations
 
@@ -33,12 +33,16 @@ ROW_SCALES = 2.0 ** np.array([0, *range(-12, 14)])
 
 @dataclass(frozen=True, eq=False)
 class Normalization:
-    """output = input / sqrt(mean(input^2) + epsilon) * weights, along the last axis"""
+    """output = input / sqrt(mean(input^2) + epsilon) * weights, along the last axis
+
+    With a bias it is a layer normalization: it subtracts the mean first, and adds the bias last.
+    """
 
     input: ir.Value
     output: ir.Value
     weights: Array
     epsilon: float
+    bias: Array | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,6 +55,7 @@ class ProjectionSite(Site):
     activation: ActivationSite | None = None
     normalization: Normalization | None = None
     residual: ir.Value | None = None
+    output_normalization: Normalization | None = None  # a layer normalization, after the residual
     note: str | None = None  # for the report
     rounds_more: bool = False
 
@@ -90,7 +95,7 @@ class ProjectionSite(Site):
         norm = self.normalization
         attributes: dict[str, Attribute] = {
             "matrices": len(self.projections),
-            "normalizes": int(norm is not None),
+            "normalizes": 0 if norm is None else 1 + (norm.bias is not None),
             "epsilon": number(norm.epsilon if norm else 0),
             "weight_type": int(self.dtype),
         }
@@ -113,6 +118,14 @@ class ProjectionSite(Site):
             for part, tensor in {**packed.parts, "bias": bias}.items():
                 roles.append(f"{part}_{index}")
                 weights[roles[-1]] = tensor
+        last = {"norm_bias": norm.bias if norm else None}
+        if after := self.output_normalization:
+            attributes |= {"normalizes_output": 1, "output_epsilon": number(after.epsilon)}
+            last |= {"output_norm_weights": after.weights, "output_norm_bias": after.bias}
+        for role, vector in last.items():
+            if vector is not None:
+                roles.append(role)
+                weights[role] = store.vector(vector)
         attributes["format"] = self.matrices[0].format_name
         spec = packed_spec(self.pool, attributes, roles, weights, self.matrices, all_packed)
         return dataclasses.replace(spec, note=spec.note or self.note)
@@ -143,7 +156,7 @@ class ProjectionSite(Site):
             columns += sum(matrix.N for matrix in self.matrices)
         sizes = facts.shape(self.x)
         rows = None if sizes is None else product(sizes[:-1])
-        nodes = len(widths) + (self.normalization is not None)
+        nodes = len(widths) + sum(map(bool, (self.normalization, self.output_normalization)))
         return costs.why_slower(
             self.matrices, rows, columns + sum(widths), nodes, facts.stored_size
         )
@@ -167,7 +180,10 @@ class ProjectionSite(Site):
     def _record_input(self, op: Body, inputs: Inputs) -> ir.Value:
         if self.normalization is None:
             return inputs["x"]
-        return op.normalize(inputs["x"], inputs["norm_weights"], op.parameter("epsilon"))
+        x, weights = inputs["x"], inputs["norm_weights"]
+        if self.normalization.bias is None:
+            return op.normalize(x, weights, op.parameter("epsilon"))
+        return op.normalize_layer(x, weights, inputs["norm_bias"], op.parameter("epsilon"))
 
     def _record_projection(self, op: Body, x: ir.Value, inputs: Inputs, index: int) -> ir.Value:
         *parts, bias = (value for role, value in inputs.items() if role.endswith(f"_{index}"))
@@ -182,8 +198,14 @@ class ProjectionSite(Site):
             return gate_and_value[0]
         return self.activation.function.record(op, *gate_and_value)
 
-    def _record_residual(self, op: Body, result: ir.Value, inputs: Inputs) -> ir.Value:
-        return result if self.residual is None else op.Add(result, inputs["residual"])
+    def _record_output(self, op: Body, result: ir.Value, inputs: Inputs) -> ir.Value:
+        """Records the residual, and the normalization after it."""
+        if self.residual is not None:
+            result = op.Add(result, inputs["residual"])
+        if self.output_normalization is None:
+            return result
+        weights, bias = inputs["output_norm_weights"], inputs["output_norm_bias"]
+        return op.normalize_layer(result, weights, bias, op.parameter("output_epsilon"))
 
     def exact_constants(self, facts: Facts) -> Mapping[ir.Value, float]:
         return self.activation.exact_constants(facts) if self.activation else {}

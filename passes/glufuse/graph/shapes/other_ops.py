@@ -111,7 +111,7 @@ def linear_attention(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
 def _embedding(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     tokens = inputs[0].dims or (None, None)
     result = inputs[2].with_dims((*tokens, (inputs[2].dims or (None,))[-1]))
-    return [result, Known(), result]
+    return [result, Known(ir.DataType.INT32, tokens[:1]), result]
 
 
 def _quantized_gather(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:

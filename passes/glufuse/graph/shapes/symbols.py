@@ -67,11 +67,19 @@ class Symbols:
         self._broadcasts: dict[frozenset[Size], Size] = {}
         self._members: dict[Size, frozenset[Size]] = {}
         for node in nodes:
-            # A node that no rule can follow only gives its output new symbols.
-            with contextlib.suppress(LookupError, ValueError):
-                self._shapes[node.outputs[0]] = self._merged(node.outputs[0], self._shape_of(node))
-            with contextlib.suppress(LookupError, ValueError):
-                self._record_elements(node)
+            self.follow(node)
+
+    def follow(self, node: ir.Node) -> None:
+        """Applies a node's rule. A node that has none only gives its outputs new symbols."""
+        with contextlib.suppress(LookupError, ValueError):
+            self._shapes[node.outputs[0]] = self._merged(node.outputs[0], self._shape_of(node))
+        with contextlib.suppress(LookupError, ValueError):
+            self._record_elements(node)
+
+    def assume(self, value: ir.Value, sizes: Mapping[int, Size]) -> None:
+        """Sets some sizes of a value of known rank, by axis, for a caller that knows them."""
+        known = self.shape(value) or ()
+        self._shapes[value] = [sizes.get(axis, size) for axis, size in enumerate(known)]
 
     def shape(self, value: ir.Value) -> Sizes | None:
         if value not in self._shapes:
@@ -144,6 +152,9 @@ class Symbols:
             return sizes
         if name == "Reshape":
             return _reshaped(node, x, self._input(self.elements, node, 1))
+        if name == "Flatten":
+            axis = node.attributes.get_int("axis", 1)
+            return [product(x[:axis]), product(x[axis:])]
         if name == "Concat":
             joined: list[Size | None] = list(x)
             if len(node.inputs) > 1:
