@@ -172,6 +172,18 @@ def normalized_group(rows: int, k: int, n: int, other: int) -> Case:
     return builder.finish(body, *"qkv")
 
 
+def between_layer_norms(storage: str, rows: int, k: int, n: int, _: int) -> Case:
+    builder = Builder(storage)
+    builder.input("x", builder.floats(rows, k))
+    builder.input("r", builder.floats(rows, n))
+    builder.constants |= {name: builder.floats(k) for name in ("gain", "shift")}
+    builder.constants |= {name: builder.floats(n) for name in ("last_gain", "last_shift")}
+    body = "n = LayerNormalization(x, gain, shift)" + builder.project("n", "a", k, n, biased=True)
+    return builder.finish(
+        body + "s = Add(a, r) y = LayerNormalization(s, last_gain, last_shift)", "y"
+    )
+
+
 def mlp(activation: str, storage: str, rows: int, k: int, hidden: int, n: int) -> Case:
     builder = Builder(storage)
     builder.input("x", builder.floats(rows, k))
@@ -320,6 +332,33 @@ def small_heads(rows: int, *widths: int) -> Case:
     return unmasked_attention(2 + widths[2] % 7, min(rows, 512), min(widths[0], 2048), head_dim)
 
 
+def channels_first(rows: int, *widths: int) -> Case:
+    """Attends among up to 1,024 pixels whose channels come first, as in YOLO's detectors."""
+    builder, heads, pixels = Builder(), 1 + widths[2] % 6, min(rows, 1024)
+    for name, width in zip("qkv", (widths[0], widths[0], widths[1]), strict=True):
+        builder.feeds[name] = builder.floats(1, heads, 8 * (1 + width % 12), pixels)
+        shape = [*builder.feeds[name].shape[:3], "pixels"]
+        builder.inputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+    builder.constants["scale"] = np.array(0.17, np.float32)
+    swap = "Transpose<perm=[0, 1, 3, 2]>"
+    scores = f"t = {swap}(q) a = MatMul(t, k) s = Mul(a, scale)"
+    return builder.finish(f"{scores} p = Softmax<axis=-1>(s) w = {swap}(p) y = MatMul(v, w)", "y")
+
+
+def packed_attention(rows: int, *widths: int) -> Case:
+    """Runs com.microsoft Attention on two padded sequences of up to 256 tokens."""
+    builder, heads, tokens = Builder(), 1 + widths[2] % 12, min(rows, 256)
+    width = heads * 8 * (1 + widths[0] % 8)
+    builder.feeds |= {"x": builder.floats(2, tokens, width), "mask": np.ones((2, tokens), np.int32)}
+    builder.feeds["mask"][1, 1 + tokens // 2 :] = 0
+    builder.inputs += [
+        helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["batch", "tokens", width]),
+        helper.make_tensor_value_info("mask", onnx.TensorProto.INT32, ["batch", "tokens"]),
+    ]
+    builder.constants |= {"w": builder.matrix(width, 3 * width), "b": builder.floats(3 * width)}
+    return builder.finish(f"y = com.microsoft.Attention<num_heads={heads}>(x, w, b, mask)", "y")
+
+
 ATTENTIONS: dict[str, Callable[[Sizes], Case]] = {
     "GroupQueryAttention": partial(attention_models.group_query, "float32"),
     "GroupQueryAttention, float16": partial(attention_models.group_query, "float16"),
@@ -358,6 +397,7 @@ GROUPS: dict[str, dict[str, Callable[..., Case]]] = {
         "Linear with bias, ReLU and residual": linear_with_epilogues,
         **{f"Linear with bias and {x}": partial(linear_with_activation, x) for x in EPILOGUES},
         "Linear, three after a normalization": normalized_group,
+        "Linear between layer normalizations": partial(between_layer_norms, "float32"),
     },
     "Float MLPs": {
         "MLP, ReLU, float32": partial(mlp, "ReLU", "float32"),
@@ -381,6 +421,8 @@ GROUPS: dict[str, dict[str, Callable[..., Case]]] = {
         **{name: partial(attention, build) for name, build in ATTENTIONS.items()},
         "Attention, few keys": few_keys,
         "Attention, small heads": small_heads,
+        "Attention, channels first": channels_first,
+        "Attention, with packed projections": packed_attention,
     },
     "Convolutions": {f"Conv, {form}": partial(convolutions, form) for form in CONVOLUTIONS},
     "Experts": {f"MoE, {storage}": partial(experts, storage) for storage in EXPERT_STORAGES},

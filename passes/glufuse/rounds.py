@@ -49,7 +49,7 @@ class Rounds:
         self._model, self._options, self._report, self._progress = model, options, report, progress
         self._failures, self._traces = CheckFailures(), Traces(model)
         self._original = set(model.graph.all_nodes())
-        self.decomposer = Decomposer(model, FAMILIES, options.skip)
+        self.decomposer = Decomposer(model, FAMILIES, options)
         self.left_alone = LeftAloneList()
 
     def run(self) -> Matches:

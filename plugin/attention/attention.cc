@@ -17,8 +17,9 @@ Shape ReadAxes(const Attributes& attributes, const std::string& name) {
   const int64_t ordered[kMaxRank] = {0, 1, 2, 3};
   const bool is_valid = axes.size() >= 2 && axes.size() <= kMaxRank &&
                         std::is_permutation(axes.begin(), axes.end(), ordered) &&
-                        size_t(axes.back()) + 1 == axes.size();
-  if (!is_valid) Fail("attribute '" + name + "' must order 2 to 4 axes, and keep the last");
+                        size_t(std::max(axes.back(), axes.end()[-2])) + 1 == axes.size();
+  if (!is_valid)
+    Fail("attribute '" + name + "' must order 2 to 4 axes, and keep the last among the last two");
   return axes;
 }
 
@@ -69,6 +70,17 @@ class Attention : public Kernel {
     for (const Shape& axes : axes_) {
       if (axes.size() != rank_) Fail("the attributes of the axes differ in length");
     }
+    const auto has_channels_first = [&](const Shape& axes) {
+      return size_t(axes.back()) + 1 != rank_;
+    };
+    const bool is_output_swapped = has_channels_first(output_axes_);
+    if (is_output_swapped && output_axes_.back() != int64_t(rank_) - 2) {
+      Fail("attribute 'output_axes' must end in head_dim or in the positions");
+    }
+    if (has_cache_ && std::any_of(axes_, axes_ + 3, has_channels_first)) {
+      Fail("a node with a cache needs head_dim to be the last axis");
+    }
+    if (takes_kept_ && is_output_swapped) Fail("a node that skips tokens needs head_dim last");
     if (rank_ == 2 && repeats_ > 1) Fail("tensors of rank 2 have no heads to repeat");
     settings_.scale = attributes.Scalar("scale");
     settings_.softcap = attributes.Int("is_capped", 0, 1) ? attributes.Scalar("softcap") : 0;

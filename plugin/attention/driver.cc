@@ -242,7 +242,13 @@ class TaskSplit {
       // NaN that comes from the softmax is replaced.
       if (std::isnan(partial.sum)) std::fill_n(partial.values, result.head_dim, 0.0f);
     });
-    kernels_.store({values, stride, result.head_dim}, out);
+    if (!result.channel_stride) return kernels_.store({values, stride, result.head_dim}, out);
+    for (size_t i = 0; i < result.head_dim; ++i) {
+      for (size_t row = 0; row < out.count; ++row) {
+        *static_cast<float*>(Offset(out.rows[row], i * result.channel_stride)) =
+            values[row * stride + i] * out.factors[row];
+      }
+    }
   }
 
   const InstructionSet& set_;

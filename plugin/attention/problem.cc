@@ -10,7 +10,9 @@ HeadsView ViewOf(Type type, const void* data, const Shape& shape, const Shape& a
     strides[place] = sizes[place] == 1 ? 0 : ElementCount(shape, source + 1) * SizeOf(type);
   }
   char* bytes = static_cast<char*>(const_cast<void*>(data));
-  return {type, bytes, strides[0], strides[1], strides[2], sizes[0], sizes[1], sizes[2], sizes[3]};
+  const size_t channel_stride = strides[3] > SizeOf(type) ? strides[3] : 0;
+  return {type,     bytes,    strides[0], strides[1], strides[2],
+          sizes[0], sizes[1], sizes[2],   sizes[3],   channel_stride};
 }
 
 int64_t Visibility::Position(size_t batch, size_t query) const {

@@ -16,8 +16,8 @@ struct Span {
   size_t begin, end;
 };
 
-// A tensor viewed as [batch][head][position][head_dim], whose last axis is contiguous. A stride of
-// 0 broadcasts.
+// A tensor viewed as [batch][head][position][head_dim], in which one of the last two axes is
+// contiguous. A stride of 0 broadcasts.
 struct HeadsView {
   char* At(size_t batch, size_t head, size_t position) const {
     return data + batch * batch_stride + head * head_stride + position * position_stride;
@@ -39,10 +39,12 @@ struct HeadsView {
   char* data = nullptr;
   size_t batch_stride = 0, head_stride = 0, position_stride = 0;  // in bytes
   size_t batches = 1, heads = 1, positions = 1, head_dim = 1;
+  // The bytes between the values of one head, if those are not adjacent. They are then float32.
+  size_t channel_stride = 0;
 };
 
-// Views a tensor of rank up to 4 as if it were transposed by `axes`, which must keep the last axis
-// in place.
+// Views a tensor of rank up to 4 as if it were transposed by `axes`, which must leave the last axis
+// among the last two.
 HeadsView ViewOf(Type type, const void* data, const Shape& shape, const Shape& axes = {});
 
 // Which keys a query sees, apart from any mask.

@@ -13,7 +13,9 @@ constexpr float kHidden = -1000;
 constexpr float kNoWeight = -90;
 constexpr size_t kKeysAhead = 16;
 
-bool IsInPlace(const HeadsView& heads) { return heads.type == Type::kFloat32; }
+bool IsInPlace(const HeadsView& heads) {
+  return heads.type == Type::kFloat32 && !heads.channel_stride;
+}
 
 // Whether values of this head_dim fill the register tile that holds queries as rows.
 bool FillsRegisters(const AttentionKernels& kernels, size_t head_dim) {
@@ -60,6 +62,18 @@ void PrefetchRows(const HeadsView& heads, const QueryRows& rows) {
   });
 }
 
+// Views a tile of heads whose channels come first as one row for each channel.
+FloatRows Channels(const HeadsView& heads, const char* first, Span tile) {
+  return {reinterpret_cast<const float*>(first) + tile.begin, heads.channel_stride / sizeof(float),
+          tile.end - tile.begin};
+}
+
+void GatherChannels(const HeadsView& heads, const void* first, float* row) {
+  for (size_t i = 0; i < heads.head_dim; ++i) {
+    row[i] = *static_cast<const float*>(Offset(first, i * heads.channel_stride));
+  }
+}
+
 PrefetchRange RangeAt(const HeadsView& heads, const char* first, size_t position) {
   return {reinterpret_cast<uintptr_t>(first) + position * heads.position_stride,
           heads.position_stride, heads.head_dim * SizeOf(heads.type)};
@@ -87,6 +101,7 @@ Layout QueryTile::LayoutFor(const AttentionKernels& kernels, const AttentionProb
       keys <= kKeyTile && RoundUp(keys, kernels.lanes) <= keys + transposing && rows >= 2 * keys;
   // The packed keys take the scratch that other keys and values would be copied to.
   const bool has_room = IsInPlace(problem.key) && IsInPlace(problem.value) &&
+                        !problem.result.channel_stride &&
                         FillsRegisters(kernels, problem.value.head_dim);
   return keys && are_rows && pays && has_room ? Layout::kFewKeys : Layout::kManyQueries;
 }
@@ -104,13 +119,15 @@ QueryTile::QueryTile(const InstructionSet& set, const AttentionProblem& problem,
       sum_stride_(PaddedHeadDim(problem.value.head_dim)),
       // Proving that a tile is hidden reads its keys. With few queries that is the whole cost, so
       // skipping would gain nothing.
-      may_skip_(layout == Layout::kManyQueries &&
+      may_skip_(layout == Layout::kManyQueries && !problem.key.channel_stride &&
+                !problem.value.channel_stride &&
                 (problem.bias.data || problem.keep.data || problem.mask.data)) {
   const bool queries_are_rows = layout == Layout::kFewQueries;
   const size_t count = rows.rows.end - rows.rows.begin, room = RoundUp(count, kAttentionStep);
   const size_t head_dim = PaddedHeadDim(problem.query.head_dim);
   transposes_sums_ =
-      !queries_are_rows && PrefersTransposedSums(kernels_, count, problem.value.head_dim);
+      !queries_are_rows && (problem.value.channel_stride || problem.result.channel_stride ||
+                            PrefersTransposedSums(kernels_, count, problem.value.head_dim));
   // The hardware prefetcher does best on a long run of keys followed by a long run of values.
   const bool is_in_place = IsInPlace(problem.key) && IsInPlace(problem.value);
   step_ = queries_are_rows && is_in_place ? room / count * kKeyTile : kKeyTile;
@@ -124,8 +141,9 @@ QueryTile::QueryTile(const InstructionSet& set, const AttentionProblem& problem,
   PrefetchAhead(rows);
   if (layout != Layout::kFewKeys) ReadQueries(rows);
   if (layout == Layout::kFewKeys && !keeps_keys) PackKeys();
-  if (has_all_keys && !queries_are_rows && !transposes_sums_ && rows.group == 1 &&
-      IsInPlace(problem.result) && !problem.sinks) {
+  const bool lie_alike =
+      transposes_sums_ ? problem.result.channel_stride : IsInPlace(problem.result);
+  if (has_all_keys && !queries_are_rows && lie_alike && rows.group == 1 && !problem.sinks) {
     results_ =
         reinterpret_cast<float*>(problem.result.At(rows.batch, rows.first_head, rows.rows.begin));
   }
@@ -151,6 +169,7 @@ void QueryTile::FindSpans(const QueryRows& rows) {
 
 void QueryTile::PrefetchAhead(const QueryRows& rows) {
   const HeadsView &query = problem_.query, &result = problem_.result;
+  if (query.channel_stride || result.channel_stride) return;
   if (problem_.visibility.keys > kKeyTile) return PrefetchRows<true>(result, rows);
   if (rows.group > 1) return;
   // With few keys, prefetching all these cache lines at once would take as long as missing them. So
@@ -207,6 +226,20 @@ void QueryTile::ScorePackedKeys() {
 void QueryTile::ReadQueries(const QueryRows& rows) {
   const HeadsView query = problem_.query;
   float* arranged = const_cast<float*>(queries_.data);
+  if (query.channel_stride && !scores_.queries_are_rows && rows.group == 1) {
+    // They already lie as the product wants them, with one query in each SIMD lane.
+    return kernels_.copy({Type::kFloat32,
+                          Type::kFloat32,
+                          first_query_,
+                          arranged,
+                          scores_.rows,
+                          true,
+                          ScoreFactor(problem_),
+                          {},
+                          query.head_dim,
+                          query.channel_stride,
+                          queries_.stride * sizeof(float)});
+  }
   ScatteredRows ready;
   ready.count = scores_.rows;
   ready.head_dim = query.head_dim;
@@ -222,6 +255,10 @@ void QueryTile::ReadQueries(const QueryRows& rows) {
     ForEachRow(rows, [&](size_t row, size_t, size_t index) {
       copy.from = ready.rows[row];
       copy.to = to + row * PaddedHeadDim(query.head_dim);
+      if (query.channel_stride) {
+        GatherChannels(query, copy.from, static_cast<float*>(copy.to));
+        copy.from = copy.to;
+      }
       problem_.query_transform.Copy(kernels_, copy, rows.batch, index);
       ready.rows[row] = static_cast<const float*>(copy.to);
     });
@@ -241,6 +278,10 @@ void QueryTile::Attend(Span part) {
   }
   if (!has_sums_) {
     std::fill_n(sums_, scores_.rows * sum_stride_, 0.0f);
+  } else if (float factors[kMaxQueryRows]; transposes_sums_ && results_ && FindFactors(factors)) {
+    kernels_.scale_transposed(scores_, {sums_, scores_.stride, problem_.value.head_dim}, factors,
+                              nullptr, results_, problem_.result.channel_stride / sizeof(float));
+    is_finished_ = true;
   } else if (transposes_sums_) {
     kernels_.untranspose(scores_, sums_, problem_.value.head_dim, staged_, sum_stride_);
     sums_ = staged_;
@@ -287,6 +328,12 @@ void QueryTile::Step(Span tile, const Ranges& ranges) {
   scores_.keys = tile.end - tile.begin;
   if (layout_ == Layout::kFewKeys) {
     ScorePackedKeys();
+  } else if (layout_ == Layout::kManyQueries && problem_.key.channel_stride) {
+    // With the keys' channels first, this product has the form that P V usually has.
+    const Scores queries{const_cast<float*>(queries_.data), scores_.rows, queries_.head_dim,
+                         queries_.stride, false};
+    kernels_.multiply_values_transposed(queries, Channels(problem_.key, keys_, tile), nullptr,
+                                        scores_.values, {});
   } else {
     kernels_.score(scores_, queries_, Read(problem_.key, keys_, tile),
                    RangeAt(problem_.key, keys_, tile.begin + kKeysAhead));
@@ -305,17 +352,14 @@ void QueryTile::Step(Span tile, const Ranges& ranges) {
 }
 
 void QueryTile::MultiplyValues(Span tile) {
+  if (transposes_sums_ && problem_.value.channel_stride) return MultiplyChannels(tile);
   const FloatRows values = Read(problem_.value, values_, tile);
   const float* decays = has_sums_ ? running_.decays : nullptr;
   ahead_.values = RangeAt(problem_.value, values_, tile.begin + kKeysAhead);
   if (transposes_sums_)
     return kernels_.multiply_values_transposed(scores_, values, decays, sums_, ahead_);
   float factors[kMaxQueryRows];
-  is_finished_ = results_ && tile.end == last_key_end_;
-  for (size_t row = 0; is_finished_ && row < scores_.rows; ++row) {
-    is_finished_ = Row(row).is_ordinary();
-    factors[row] = 1 / running_.sums[row];
-  }
+  is_finished_ = results_ && tile.end == last_key_end_ && FindFactors(factors);
   Totals totals{sums_, sum_stride_, decays, nullptr, sums_, sum_stride_};
   if (is_finished_) {
     totals.factors = factors;
@@ -323,6 +367,25 @@ void QueryTile::MultiplyValues(Span tile) {
     totals.out_stride = problem_.result.position_stride / sizeof(float);
   }
   kernels_.multiply_values(scores_, values, totals, ahead_);
+}
+
+// With the values' channels first, this product has the form that Q K^T usually has.
+void QueryTile::MultiplyChannels(Span tile) {
+  const size_t head_dim = problem_.value.head_dim;
+  const Scores products{has_sums_ ? staged_ : sums_, scores_.rows, head_dim, scores_.stride, false};
+  kernels_.score(products, {scores_.values, scores_.stride, scores_.keys},
+                 Channels(problem_.value, values_, tile), {});
+  if (!has_sums_) return;
+  kernels_.scale_transposed(scores_, {sums_, scores_.stride, head_dim}, running_.decays, staged_,
+                            sums_, scores_.stride);
+}
+
+bool QueryTile::FindFactors(float* factors) const {
+  for (size_t row = 0; row < scores_.rows; ++row) {
+    if (!Row(row).is_ordinary()) return false;
+    factors[row] = 1 / running_.sums[row];
+  }
+  return true;
 }
 
 void QueryTile::ApplyWindows(Span tile) {
@@ -341,6 +404,7 @@ FloatRows QueryTile::Read(const HeadsView& heads, const char* first, Span tile) 
             heads.head_dim};
   }
   const size_t stride = PaddedHeadDim(heads.head_dim);
+  if (heads.channel_stride) return ReadTransposed(heads, first, tile.end - tile.begin);
   kernels_.copy({heads.type,
                  Type::kFloat32,
                  first,
@@ -352,6 +416,18 @@ FloatRows QueryTile::Read(const HeadsView& heads, const char* first, Span tile) 
                  tile.end - tile.begin,
                  heads.position_stride,
                  stride * sizeof(float)});
+  return {staged_, stride, heads.head_dim};
+}
+
+FloatRows QueryTile::ReadTransposed(const HeadsView& heads, const char* first, size_t keys) {
+  const size_t stride = PaddedHeadDim(heads.head_dim);
+  for (size_t channel = 0; channel < heads.head_dim; channel += kMaxQueryRows) {
+    ScatteredRows part{{}, std::min(kMaxQueryRows, heads.head_dim - channel), keys, 1};
+    for (size_t i = 0; i < part.count; ++i) {
+      part.rows[i] = reinterpret_cast<const float*>(first + (channel + i) * heads.channel_stride);
+    }
+    kernels_.transpose(part, staged_ + channel, stride);
+  }
   return {staged_, stride, heads.head_dim};
 }
 

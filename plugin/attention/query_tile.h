@@ -83,8 +83,12 @@ class QueryTile {
   void Step(Span tile, const Ranges& ranges);
   void ScorePackedKeys();
   void MultiplyValues(Span tile);
+  void MultiplyChannels(Span tile);
+  // Finds what each row's sums are multiplied by in the end. Returns false if a row needs a guard.
+  bool FindFactors(float* factors) const;
   void ApplyWindows(Span tile);
   FloatRows Read(const HeadsView& heads, const char* first, Span tile);
+  FloatRows ReadTransposed(const HeadsView& heads, const char* first, size_t keys);
 
   Ranges RangesOf(Span tile);
   float HighestScore(const Ranges& ranges, float unmasked) const;

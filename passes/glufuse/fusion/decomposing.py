@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from glufuse.fusion.family import Decomposition, Families
+from glufuse.fusion.options import Options
 from glufuse.graph.body import Body
 from glufuse.graph.editing import Names, op_name, substitute
 from glufuse.graph.facts import has_output
@@ -24,11 +25,11 @@ class _Decomposed(NamedTuple):
 
 
 class Decomposer:
-    def __init__(self, model: ir.Model, families: Families, skip: Collection[str]) -> None:
-        self._model, self._families = model, families
+    def __init__(self, model: ir.Model, families: Families, options: Options) -> None:
+        self._model, self._families, self._options = model, families, options
         self._rules: dict[str, Decomposition] = {}
         for family in families:
-            if not set(family.kinds).issubset(skip):
+            if not set(family.kinds).issubset(options.skip):
                 self._rules.update(family.compound_ops)
         self._decomposed: list[_Decomposed] = []
 
@@ -37,7 +38,7 @@ class Decomposer:
         facts = self._families.facts(self._model) if nodes else None
         for node in nodes:
             op = Body(self._model.opset_imports[""])
-            if facts and (results := self._rules[op_name(node)](facts, op, node)):
+            if facts and (results := self._rules[op_name(node)](facts, self._options, op, node)):
                 yield node, op, results
 
     def decompose(self) -> None:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from glufuse.errors import GlufuseError
 from glufuse.fusion.op_info import OpInfo, StockOp
+from glufuse.fusion.options import Options
 from glufuse.fusion.search import Search
 from glufuse.fusion.site import Site
 from glufuse.graph import ops
@@ -22,7 +23,7 @@ from glufuse.workspace.plan import Bounds, LiveBuffers, Plan, PlanRequest
 
 # A decomposition records a compound op as simpler nodes, and returns their results by the index of
 # the output that each replaces. It returns None to leave the op whole, before it records any node.
-Decomposition = Callable[[Facts, Body, ir.Node], dict[int, ir.Value] | None]
+Decomposition = Callable[[Facts, Options, Body, ir.Node], dict[int, ir.Value] | None]
 # A reference rule computes an op in float64, for the check. It takes the attributes, and then each
 # input as an Estimate or an array.
 ReferenceRule = Callable[..., Any]

@@ -33,7 +33,7 @@ def survey(
             node.metadata_props[f"{_OWNER}.{index}"] = ""
     # An inlined node inherits the marks of the calls that led to it.
     inline(copy, set(names))
-    Decomposer(copy, families, options.skip).decompose()
+    Decomposer(copy, families, options).decompose()
     facts = families.facts(copy)
     search = Search(facts, options, Store(facts.opsets[""], None), CheckFailures())
     matches = find_sites(families, search)

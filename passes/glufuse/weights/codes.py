@@ -27,6 +27,7 @@ _WORD = 4  # bytes
 @dataclass(frozen=True)
 class Codes(Matrix):
     COST = 1.15
+    UNPACKING_COST = 16
 
     codes: Weight
     scales: Weight

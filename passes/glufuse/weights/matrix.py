@@ -49,6 +49,8 @@ class Matrix(ABC):
     # The time of our product divided by that of ONNX Runtime's float32 one, for many rows and
     # weights that are in the cache.
     COST: ClassVar[float]
+    # The multiply-adds that take ONNX Runtime as long as unpacking one weight, in every run.
+    UNPACKING_COST: ClassVar[float] = 0
 
     K: int
     stored_N: int

@@ -20,6 +20,7 @@ extern const AttentionKernels GLUFUSE_TABLE(attention) = {
     .softmax = Softmax,
     .multiply_values = MultiplyValues,
     .multiply_values_transposed = MultiplyValuesTransposed,
+    .scale_transposed = ScaleTransposed,
     .untranspose = UntransposeSums,
     .store = StoreRows,
     .range = RangeOf,

@@ -89,6 +89,19 @@ void TransposeRows(const ScatteredRows& in, float* out, size_t stride) {
   }
 }
 
+void ScaleTransposed(const Scores& scores, const FloatRows& totals, const float* factors,
+                     const float* added, float* out, size_t out_stride) {
+  ForEachVector(scores.rows, [&](size_t top, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+    const Floats factor = Read<Float32>(factors + top, lanes);
+    for (size_t d = 0; d < totals.head_dim; ++d) {
+      const size_t at = d * totals.stride + top;
+      const Floats more = added ? Load<Floats>(added + at) : Floats{};
+      Write<Float32>(Fma(Load<Floats>(totals.data + at), factor, more), out + d * out_stride + top,
+                     lanes);
+    }
+  });
+}
+
 void UntransposeSums(const Scores& scores, const float* sums, size_t head_dim, float* out,
                      size_t stride) {
   for (size_t top = 0; top < scores.rows; top += kLanes) {

@@ -145,6 +145,9 @@ struct AttentionKernels {
   // [head_dim][query].
   void (*multiply_values_transposed)(const Scores&, const FloatRows& values, const float* decays,
                                      float* sums, const ValuePrefetch&);
+  // For totals that lie that way: out = totals * factors[query] + added. `added` may be null.
+  void (*scale_transposed)(const Scores&, const FloatRows& totals, const float* factors,
+                           const float* added, float* out, size_t out_stride);
   // Turns such transposed totals into padded rows.
   void (*untranspose)(const Scores&, const float* sums, size_t head_dim, float* out, size_t stride);
   void (*store)(const FloatRows& sums, const ResultRows&);

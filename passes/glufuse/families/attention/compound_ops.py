@@ -14,6 +14,7 @@ import onnx_ir as ir
 from glufuse.families.attention.heads import swapped_axes
 from glufuse.families.attention.match_ops import MAX_CAUSAL_FILL
 from glufuse.fusion.family import Decomposition
+from glufuse.fusion.options import Options
 from glufuse.graph import ops
 from glufuse.graph.body import Body
 from glufuse.graph.editing import op_name
@@ -21,6 +22,8 @@ from glufuse.graph.facts import CASTS, Facts, has_output, optional
 
 _ATTRIBUTES = {"num_heads", "scale", "mask_filter_value", "qkv_hidden_sizes", "unidirectional"}
 _OFF_BY_DEFAULT = {"do_rotary", "past_present_share_buffer", "rotary_embedding_dim"}
+# With fewer weights, one node of ONNX Runtime takes less time than starting several of ours.
+MIN_PACKED_WEIGHTS = 1 << 15
 _SWAP_HEADS = (0, 2, 1, 3)
 # These may stand between a Softmax and either of its products.
 _STEPS = {*CASTS, "Add", "Div", "Mul", "Tanh", "Transpose", "Where"}
@@ -29,7 +32,9 @@ _MAX_STEPS = 8
 _SPARE_LETTERS = "0123456789"
 
 
-def _packed_attention(facts: Facts, op: Body, node: ir.Node) -> dict[int, ir.Value] | None:
+def _packed_attention(
+    facts: Facts, options: Options, op: Body, node: ir.Node
+) -> dict[int, ir.Value] | None:
     x, weights, bias, mask, past, added = (optional(node, index) for index in range(6))
     attributes, heads = node.attributes, node.attributes.get_int("num_heads", 0)
     if not x or not weights or past or any(node.inputs[6:]) or has_output(node, 1):
@@ -41,6 +46,9 @@ def _packed_attention(facts: Facts, op: Body, node: ir.Node) -> dict[int, ir.Val
         return None
     dtype, widths = facts.dtype(weights), _widths(facts, node, weights)
     if dtype not in (ops.FLOAT32, ops.FLOAT16) or not widths or heads <= 0:
+        return None
+    is_small = math.prod(size or 1 for size in facts.shape(weights) or ()) < MIN_PACKED_WEIGHTS
+    if is_small and not (options.everywhere or options.unpad):
         return None
     mask_rank = len(facts.shape(mask) or ()) if mask else None
     fill, is_causal = (
@@ -153,7 +161,7 @@ def _factors(facts: Facts, node: ir.Node) -> tuple[int | None, list[int]] | None
     return (None, ranks) if _reaches_softmax(node.successors(), ir.Node.successors) else None
 
 
-def _einsum(facts: Facts, op: Body, node: ir.Node) -> dict[int, ir.Value] | None:
+def _einsum(facts: Facts, options: Options, op: Body, node: ir.Node) -> dict[int, ir.Value] | None:
     found = _factors(facts, node)
     terms = found and _terms(node.attributes.get_string("equation", ""), found[1])
     if not found or not terms:
@@ -197,7 +205,9 @@ def _terms(equation: str, ranks: Sequence[int]) -> list[str] | None:
     return terms if fits and all(len(set(term)) == len(term) for term in terms) else None
 
 
-def _fused_matmul(facts: Facts, op: Body, node: ir.Node) -> dict[int, ir.Value] | None:
+def _fused_matmul(
+    facts: Facts, options: Options, op: Body, node: ir.Node
+) -> dict[int, ir.Value] | None:
     found, attributes = _factors(facts, node), node.attributes
     if not found or attributes.get_int("transBatchA") or attributes.get_int("transBatchB"):
         return None

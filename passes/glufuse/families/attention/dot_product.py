@@ -23,8 +23,6 @@ from glufuse.weights.store import Store
 
 HEAD_ROLES, PAST_ROLES = ("query", "key", "value"), ("past_key", "past_value")
 POOL = Pool(KIND, 8)
-# Transposed heads pay from this many positions for each unit of head_dim.
-_MIN_LENGTH_FOR_COPIES = 2
 # These placeholders stand for absent masks, so that the other inputs keep their positions.
 _NO_MASKS = {"bias": number(0), "keep": np.array(True), "mask": number(0)}
 
@@ -73,12 +71,6 @@ class Attention(AttentionSite):
     inner: Collection[ir.Value] = ()
     # Whether the site absorbed an Expand that may broadcast a single key or value position.
     expands_keys: bool = False
-    # Whether the model's result has head_dim before the positions, as an image has its channels.
-    is_result_transposed: bool = False
-
-    @property
-    def output_axes(self) -> tuple[int, ...]:
-        return swapped_axes(self.output_heads.rank) if self.is_result_transposed else ()
 
     @property
     def result(self) -> ir.Value:  # type: ignore[override]
@@ -227,22 +219,11 @@ class Attention(AttentionSite):
 
     def why_unprofitable(self, facts: Facts) -> str | None:
         for role, heads in self.heads.items():
-            if not heads.is_contiguous and not self._repays_copies():
+            if not heads.is_in_place:
                 return f"its {role} is held transposed, and would have to be copied"
         if self.heads["query"].sizes[-1] == 1:
             return "its heads have a head_dim of 1, so there is no product to gain on"
         return None
-
-    def _repays_copies(self) -> bool:
-        """Whether the scores are so much larger than the heads that transposing those pays.
-
-        A dynamic length is taken to be an image's if the queries are transposed too.
-        """
-        query, key = self.heads["query"], self.heads["key"]
-        if query.is_contiguous and not self.is_result_transposed:
-            return False
-        lengths = [heads.sizes[POSITION] or math.inf for heads in (query, key)]
-        return min(lengths) >= _MIN_LENGTH_FOR_COPIES * max(self.head_dims)
 
     # The check
 

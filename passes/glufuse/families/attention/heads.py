@@ -36,6 +36,8 @@ class Heads:
     # The values inside the site that only rearrange this one, with the Group of each of their axes.
     groups: Mapping[ir.Value, Sequence[Group]] = field(default_factory=dict)
     repeats: int = 1  # how often those values repeat each head
+    # Whether the positions are its last axis, and the kernel is to read it that way.
+    is_read_transposed: bool = False
 
     @property
     def rank(self) -> int:
@@ -47,13 +49,17 @@ class Heads:
 
     @property
     def is_contiguous(self) -> bool:
-        """Whether head_dim is the value's last axis, as the kernel needs."""
+        """Whether head_dim is the value's last axis, as the kernel prefers."""
         return self.axes[HEAD_DIM] == self.rank - 1
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.is_contiguous or self.is_read_transposed
 
     @property
     def node_axes(self) -> tuple[int, ...]:
         """The `axes` of the fused node's input, which `connect` may already have transposed."""
-        return self.axes if self.is_contiguous else tuple(range(self.rank))
+        return self.axes if self.is_in_place else tuple(range(self.rank))
 
     def is_one(self, axis: int) -> bool:
         return self.rank < -axis or self.sizes[axis] == 1
@@ -64,7 +70,7 @@ class Heads:
         return [0, 0, self.sizes[HEAD] or 0, self.head_dim] if self.is_merged else [0] * self.rank
 
     def connect(self, op: Body, value: ir.Value) -> ir.Value:
-        return value if self.is_contiguous else op.Transpose(value, perm=self.axes)
+        return value if self.is_in_place else op.Transpose(value, perm=self.axes)
 
     def sample_sizes(self, sizes: Sequence[int]) -> tuple[int, ...]:
         """Fits [batch, head, position, head_dim] to this tensor's rank and its proved 1s."""

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from glufuse.families.attention.dot_product import HEAD_ROLES, PAST_ROLES, Attention, Mask
 from glufuse.families.attention.fallback import Causal, Guard
-from glufuse.families.attention.heads import BATCH, HEAD_DIM, POSITION, REPEAT, Heads
+from glufuse.families.attention.heads import BATCH, HEAD_DIM, POSITION, REPEAT, Heads, swapped_axes
 from glufuse.families.attention.site import MAX_HEADS, MAX_HIDDEN_SIZE
 from glufuse.families.attention.views import MOVES, REPEATS, SCALES, View, Viewer
 from glufuse.graph.editing import op_name
@@ -132,7 +132,6 @@ class _LayoutMatcher:
             input_bias=core.input_bias,
             has_fixed_heads=core.has_fixed_heads,
             inner=inner,
-            is_result_transposed=core.is_value_transposed,
             expands_keys=any(POSITION in found[role].expanded for role in ("key", "value")),
         )
         _require_supported(site)
@@ -146,7 +145,7 @@ class _LayoutMatcher:
     def _candidates(self, role: str, kinds: Collection[str]) -> Iterator[_Candidate]:
         """Returns the values that could be the input for a role, the furthest upstream first.
 
-        Those with a contiguous head_dim come before all the others.
+        Those that the kernel can read where they lie come before all the others.
         """
         given = self._core.inputs[role]
         if isinstance(given, Heads):
@@ -159,7 +158,7 @@ class _LayoutMatcher:
         ]
         if not found or found[0].heads.rank not in _RANKS:
             raise Refused(Code.SHAPE, f"its {role} is not known to have 2 to 4 axes")
-        return iter(sorted(found, key=lambda candidate: not candidate.heads.is_contiguous))
+        return iter(sorted(found, key=lambda candidate: not candidate.heads.is_in_place))
 
     def _candidate(self, view: View, reader: ir.Node, is_transposed: bool = False) -> _Candidate:
         axes = list(view.axes)
@@ -173,6 +172,8 @@ class _LayoutMatcher:
         sizes = self._symbols.shape(view.source) or ()
         numbers = tuple(sizes[axis].number for axis in axes)
         heads = Heads(view.source, tuple(axes), numbers, groups=groups, repeats=view.repeats)
+        if self._core.is_value_transposed and axes[POSITION:][0] == len(axes) - 1:
+            heads = dataclasses.replace(heads, is_read_transposed=len(axes) > 1)
         expanded = {places[axis]: size for axis, size in view.expanded.items()}
         first = next(iter(groups)).producer() if groups else reader
         return _Candidate(heads, view.scale, expanded, first)
@@ -211,7 +212,7 @@ class _LayoutMatcher:
         rank = heads["query"].rank
         sizes = (*(self._facts.shape(result) or [None] * rank)[:HEAD_DIM], heads["value"].head_dim)
         if self._core.is_value_transposed:
-            return Heads(result, tuple(range(rank)), (*sizes[:POSITION], None, sizes[HEAD_DIM]))
+            return Heads(result, swapped_axes(rank), (*sizes[:POSITION], None, sizes[HEAD_DIM]))
         for view in self._later_viewer.downstream(result):
             last = list(view.groups)[-1]
             is_same = len(view.axes) == rank and self._facts.dtype(last) == self._core.dtype

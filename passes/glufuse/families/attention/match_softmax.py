@@ -147,7 +147,7 @@ def _require_same_mask(facts: Facts, core: Core, second: ir.Value, encoding: Mas
 
 
 def _require_safe_transpose(facts: Facts, result: ir.Value) -> None:
-    """ONNX Runtime would move a new Transpose down the graph, and gets that wrong for some ops."""
+    """ONNX Runtime would move the fallback's last Transpose down, wrongly for some ops."""
     if all(op_name(reader) in ("Flatten", "Reshape") for reader in facts.data_readers(result)):
         return
     for node in facts.nodes[facts.position(result) :]:

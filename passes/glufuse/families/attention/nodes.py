@@ -18,11 +18,12 @@ from glufuse.session_options import Effect
 
 
 def _infer(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
-    rank = len(node.attributes.get_ints("output_axes") or ())
+    output, value_axes = (node.attributes.get_ints(f"{x}_axes") or () for x in ("output", "value"))
+    rank = len(output)
     shape = node.attributes.get_tensor("output_shape")
     sizes = [size or None for size in shape.numpy().tolist()] if shape else []
     if len(sizes) == rank and inputs[2].dims and len(inputs[2].dims) == rank:
-        sizes[-1] = inputs[2].dims[-1]
+        sizes[output.index(rank - 1)] = inputs[2].dims[value_axes[-1]]
     presents = [past.with_dims((None,) * rank) for past in inputs[6:][: len(node.outputs) - 1]]
     return [Known(ops.FLOAT32, tuple(sizes) or None), *presents]
 
@@ -31,7 +32,11 @@ def _attends(node: ir.Node) -> AttentionLayout | None:
     attributes = node.attributes
     orders = [attributes.get_ints(f"{role}_axes") or () for role in dot_product.HEAD_ROLES]
     output = attributes.get_ints("output_axes") or ()
-    if attributes.get_int("has_cache") or any(len(x) != 4 for x in (*orders, output)):
+    if (
+        attributes.get_int("has_cache")
+        or any(len(x) != 4 for x in (*orders, output))
+        or output[-1] != 3
+    ):
         return None
 
     def number(name: str) -> float:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
+from glufuse.families.attention.compound_ops import MIN_PACKED_WEIGHTS
 from glufuse.families.attention.plan import KIND
 from glufuse.families.projection import linear, mlp, stock_ops
 from glufuse.fusion.op_info import StockOp, Use
@@ -75,6 +76,8 @@ def _why_softmax(use: Use) -> Refused:
 
 
 def _why_packed(use: Use) -> Refused:
+    if use.size(1) < MIN_PACKED_WEIGHTS:
+        return Refused(Code.NO_GAIN, "it is too small to get faster")
     reason = "no kernel takes it with a past, a rotary embedding, or this kind of mask or attribute"
     return Refused(Code.VARIANT, reason)
 

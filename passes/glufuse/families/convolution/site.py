@@ -71,15 +71,12 @@ def references(*names: str) -> dict[str, Reference]:
 
 
 class ChannelsLastSite(Site):
+    OUTPUT_AXES = layouts.TO_FIRST
     PAYS_IN_GROUPS = True
 
     dtype = ops.FLOAT32
     result: ir.Value
     window: Window
-
-    @property
-    def output_axes(self) -> tuple[int, ...]:
-        return layouts.TO_FIRST
 
     @property
     def kind(self) -> str:

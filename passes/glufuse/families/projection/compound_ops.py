@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from glufuse.families.projection.match_norm import DEFAULT_EPSILON
 from glufuse.fusion.family import Decomposition
+from glufuse.fusion.options import Options
 from glufuse.graph import ops
 from glufuse.graph.body import Body
 from glufuse.graph.editing import op_name
@@ -31,7 +32,9 @@ def _epsilon(op: Body, node: ir.Node, default: float) -> ir.Value:
     return op.number(node.attributes.get_float("epsilon", default))
 
 
-def _skip_normalization(facts: Facts, op: Body, node: ir.Node) -> dict[int, ir.Value] | None:
+def _skip_normalization(
+    facts: Facts, options: Options, op: Body, node: ir.Node
+) -> dict[int, ir.Value] | None:
     """A node with a bias is left whole, because versions of ONNX Runtime differ on its meaning."""
     x, skip, weights = (optional(node, index) for index in range(3))
     is_plain = not any(node.inputs[3:]) and not has_output(node, 1) and not has_output(node, 2)
@@ -41,7 +44,9 @@ def _skip_normalization(facts: Facts, op: Body, node: ir.Node) -> dict[int, ir.V
     return {0: op.normalize(total, weights, _epsilon(op, node, _SKIP_EPSILON)), 3: total}
 
 
-def _skip_layer_normalization(facts: Facts, op: Body, node: ir.Node) -> dict[int, ir.Value] | None:
+def _skip_layer_normalization(
+    facts: Facts, options: Options, op: Body, node: ir.Node
+) -> dict[int, ir.Value] | None:
     x, skip, weights, shift, bias = (optional(node, index) for index in range(5))
     if not (x and skip and weights) or has_output(node, 1) or has_output(node, 2):
         return None
@@ -64,7 +69,9 @@ def _skip_layer_normalization(facts: Facts, op: Body, node: ir.Node) -> dict[int
     return {0: op.Cast(result, to=int(dtype)) if dtype == ops.FLOAT16 else result, 3: total}
 
 
-def _four_bit_mlp(facts: Facts, op: Body, node: ir.Node) -> dict[int, ir.Value] | None:
+def _four_bit_mlp(
+    facts: Facts, options: Options, op: Body, node: ir.Node
+) -> dict[int, ir.Value] | None:
     x, skip, weights, *stored = (optional(node, index) for index in range(9))
     dtype, attributes = _stored_type(stored[1]), node.attributes
     is_whole = x and all(stored[index] for index in (0, 1, 3, 4)) and len(node.inputs) <= 9

@@ -30,6 +30,7 @@ _TINY_WEIGHTS = 1 << 12
 _LARGE_K = 2048
 # Below this K, a group of quantized codes is mostly padding.
 _MIN_QUANTIZED_K = 16
+_USUAL_ROWS = 128
 _MARGIN = 1.03
 # A narrow product, such as a router's, counts for nothing in a model that is this many times its
 # size with padding. It is fused like the model's other products.
@@ -83,6 +84,7 @@ def why_slower(
     if weights < _TINY_WEIGHTS and starts <= 0:
         return "it is too small to get faster"
     saved = _ELEMENTWISE_COST * elementwise_columns + (starts / M if M else 0)
+    saved += first.UNPACKING_COST * weights / (M or _USUAL_ROWS) if other_nodes else 0
     if ours + _COLUMN_COST * columns > _MARGIN * (stock + saved):
         return "its matrices are too narrow or too shallow to get faster"
     # When the whole model fits the cache, our product takes up to a tenth longer. Taking over one
