@@ -146,6 +146,7 @@ void ProjectionKernel::TryDigits(Matrix* matrices, size_t readers) const {
 void ProjectionKernel::ForEachBlock(
     Context& context, const Tensor& x, const KeptRows& kept, Matrix (&matrices)[kMaxProjections],
     size_t readers, const std::function<void(RowBlock&, const Source&)>& body) const {
+  if (kept.count() == 0) return;
   GemmShape gemm_shape{kept.count(), row_bytes_, 0, 0, 0};
   for (size_t i = 0; i < matrices_.size(); ++i) {
     matrices[i] = matrices_[i].Read(context);

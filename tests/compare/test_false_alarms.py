@@ -159,6 +159,6 @@ def test_a_decoder_that_cannot_be_driven_is_not_skipped_in_silence(
     (pair,) = find_pairs(*paths, None, {}, 0)
     for (warning,) in (
         as_json("verify", *paths)["warnings"],
-        bench.bench(pair, 1, 0, silent).warnings,
+        bench.bench(pair, 1, 0, None, silent).warnings,
     ):
         assert cause in warning

@@ -71,7 +71,7 @@ UNFUSED = {
     ),
     "Attention": (
         "T[N,S,64] x",
-        f"y = {MS}.Attention<num_heads=4>(x, w, b)",
+        f"y = {MS}.Attention<num_heads=4, do_rotary=1>(x, w, b)",
         {"w": floats(64, 192), "b": floats(192)},
         "Attention",
         64 * 192,
@@ -179,7 +179,7 @@ def test_tables_and_small_tensors_are_no_products():
     "body",
     [
         "s = MatMul(x, x) p = Softmax(s) q = Mul(p, x) y = MatMul(q, x)",
-        's = Einsum<equation="qd,kd->qk">(x, x) p = Softmax(s) y = MatMul(p, x)',
+        's = Einsum<equation="qd,ke->qk">(x, x) p = Softmax(s) y = MatMul(p, x)',
         "s = MatMul(x, x) t = Sin(s) p = Softmax(t) y = Gemm(p, x)",
     ],
 )

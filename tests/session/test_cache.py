@@ -15,7 +15,7 @@ from support import models
 from support.decoders import BLOCK, genai_folder
 
 import glufuse
-from glufuse.session import inference_session as sessions
+from glufuse.session import loading as sessions
 
 X = BLOCK.rows(3)
 

@@ -35,17 +35,24 @@ GLUFUSE_INLINE bool SuitsDigits(const Floats (&x)[kGroupVectors], float range, f
   return Reduce(balance, kPlus)[0] >= 0;
 }
 
+// Several large values that all meet small weights round as badly as one does. So a group that adds
+// less than kAmpleEffect times its largest value's square must also have a mean share of kMinShare.
+constexpr float kAmpleEffect = 3, kMinShare = 0.6f;
+
 // Whether a group adds as much to the result as its largest value would with average weights. If
 // not, that value meets small weights, and the rounding that it causes would stand out.
 GLUFUSE_INLINE bool OutweighsRounding(const float* values, const float* shares, float range) {
   if (range == 0) return true;
   const float factor = 1 / range;
-  Floats effect = {};
+  Floats effect = {}, with_average_weights = {};
   for (size_t k = 0; k < kGroupSize; k += kLanes) {
     const Floats x = Load<Floats>(values + k) * factor;
     effect = Fma(x * x, Load<Floats>(shares + k), effect);
+    with_average_weights = Fma(x, x, with_average_weights);
   }
-  return Reduce(effect, kPlus)[0] >= 1;
+  const float total = Reduce(effect, kPlus)[0];
+  if (total < 1 || total >= kAmpleEffect) return total >= 1;
+  return total >= kMinShare * Reduce(with_average_weights, kPlus)[0];
 }
 
 GLUFUSE_INLINE void EncodeGroup(float* values, const float* shares, float chunk_mean) {

@@ -46,11 +46,16 @@ class Spelled:
     cached: bool = False
     by_position: bool = False
     dtype: str = "float32"
+    bias_scale: float = 1  # It scales the sum of the scores and the bias.
+    masks_again: bool = False  # Whether "keep" also zeroes weights after the Softmax.
+    channels_first: bool = False
 
     def model(self, opset=20):
         head_dims = {"q": self.head_dim, "k": self.head_dim, "v": self.value_head_dim}
-        inputs = [f"T[?,?,?,{head_dim}] {name}" for name, head_dim in head_dims.items()]
+        axes = "{},?" if self.channels_first else "?,{}"
+        inputs = [f"T[?,?,{axes.format(size)}] {name}" for name, size in head_dims.items()]
         order = "[0,2,1,3]" if self.by_position else "[0,1,2,3]"
+        order = "[0,1,3,2]" if self.channels_first else order
         body = "".join(f"{x}1 = Transpose<perm={order}>({x}) " for x in "qkv")
         outputs = ["T[?,?,?,?] y"]
         for x in "kv":
@@ -77,14 +82,24 @@ class Spelled:
             inputs.append(f"{'bool' if name == 'keep' else 'T'}[?,?,?,?] {name}")
             step = f"Where(keep, {last}, fill)" if name == "keep" else f"Add({last}, {name})"
             body, last = f"{body} with_{name} = {step} ", f"with_{name}"
+            if name == "bias" and self.bias_scale != 1:
+                body, last = f"{body} rescaled = Mul(with_bias, again) ", "rescaled"
         body += f"p = Softmax<axis=-1>({last}) "
-        body += "n = IsNaN(p) w = Where(n, zero, p) " if self.guard else "w = Identity(p) "
-        body += f"a = MatMul(w, v4) y = Transpose<perm={order}>(a)"
+        if self.masks_again:
+            body += "w = Where(keep, p, zero) "
+        else:
+            body += "n = IsNaN(p) w = Where(n, zero, p) " if self.guard else "w = Identity(p) "
+        if self.channels_first:
+            body += f"wt = Transpose<perm={order}>(w) vt = Transpose<perm={order}>(v4)"
+            body += " y = MatMul(vt, wt)"
+        else:
+            body += f"a = MatMul(w, v4) y = Transpose<perm={order}>(a)"
         constants = {
             "scale": self.scale,
             "cap": float(self.softcap),
             "fill": self.fill,
             "zero": 0.0,
+            "again": float(self.bias_scale),
         }
         constants |= {
             "two": [2],
@@ -110,6 +125,8 @@ class Spelled:
         pasts = {f"past_{x}": (batch, kv_heads, keys - fresh, shapes[x][3]) for x in "kv"}
         if self.by_position:
             shapes = {name: (a, c, b, d) for name, (a, b, c, d) in shapes.items()}
+        if self.channels_first:
+            shapes = {name: (a, b, d, c) for name, (a, b, c, d) in shapes.items()}
         shapes |= dict.fromkeys(self.masks, (batch, heads, queries, keys))
         feeds = floats(seed, self.dtype, **shapes, **(pasts if self.cached else {}))
         if "keep" in feeds:
@@ -124,7 +141,8 @@ class Spelled:
         type.
         """
         x = {name: array.astype(np.float64) for name, array in feeds.items()}
-        q, k, v = (x[name].swapaxes(1, 2) if self.by_position else x[name] for name in "qkv")
+        swapped = (2, 3) if self.channels_first else (1, 2) if self.by_position else (1, 1)
+        q, k, v = (x[name].swapaxes(*swapped) for name in "qkv")
         if self.cached:
             k, v = np.concatenate([x["past_k"], k], 2), np.concatenate([x["past_v"], v], 2)
         with np.errstate(all="ignore"):
@@ -135,9 +153,11 @@ class Spelled:
                     scores = np.where(feeds[name], scores, self.fill)
                 else:
                     scores = (scores + x[name]).astype(np.float32).astype(np.float64)
+                scores = scores * self.bias_scale if name == "bias" else scores
             weights = np.nan_to_num(softmax(scores)) if self.guard else softmax(scores)
+            weights = np.where(feeds["keep"], weights, 0) if self.masks_again else weights
             y = weights @ np.repeat(v, self.repeats, 1)
-        return [y.swapaxes(1, 2) if self.by_position else y, *([k, v] if self.cached else [])]
+        return [y.swapaxes(*swapped), *([k, v] if self.cached else [])]
 
     def run(self, kernel, feeds, threads=1, **options):
         names = ["q", "k", "v", *self.masks, *(["past_k", "past_v"] if self.cached else [])]

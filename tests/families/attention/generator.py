@@ -91,7 +91,13 @@ def spelled(scope, x):
         key, value = _repeat_kv_head(scope, key), _repeat_kv_head(scope, value)
     is_seen, scale = _is_seen(scope, query, key), (plan.width / 2) ** -0.5
     query = scope.op("Mul", query, doubtful(scope, scale)) if plan.chance() else query
-    scores = leaky(scope, scope.op("MatMul", query, _transposed(scope, key)))
+    has_einsum = plan.opset >= 12 and scope.dtype == "float32" and not is_grouped
+    if has_einsum and plan.chance(0.3):
+        scores = leaky(scope, scope.op("Einsum", query, key, equation="bhqd,bhkd->bhqk"))
+    else:
+        scores = leaky(scope, scope.op("MatMul", query, _transposed(scope, key)))
+    if plan.chance(0.2):
+        scores = scope.op("Add", scores, scope.cast(is_seen, scope.dtype))
     scores = scope.op("Div", scores, doubtful(scope, 2)) if plan.chance() else scores
     if plan.chance(0.2):
         scores = scope.op("Mul", scope.op("Tanh", scores), doubtful(scope, 1.5))
@@ -100,6 +106,11 @@ def spelled(scope, x):
     weights = again(scope, scope.op("Softmax", scores, axis=axis))
     if may_be_nan:
         weights = scope.op("Where", scope.op("IsNaN", weights), scope.scalar(0), weights)
+    elif plan.chance(0.3):
+        weights = scope.op("Where", is_seen, weights, scope.scalar(0))
+    if plan.chance(0.2):
+        swapped = (scope.op("Transpose", v, perm=[0, 1, 3, 2]) for v in (value, weights))
+        return scope.as_rows(scope.op("Transpose", scope.op("MatMul", *swapped), perm=[0, 3, 1, 2]))
     result = scope.op("MatMul", leaky(scope, weights), value)
     return scope.as_rows(scope.op("Transpose", leaky(scope, result), perm=[0, 2, 1, 3]))
 
@@ -113,6 +124,17 @@ def multi_head(scope, x):
     return scope.as_rows(
         scope.op("com.microsoft.MultiHeadAttention", query, key, value, **settings)
     )
+
+
+def packed(scope, x):
+    plan, width = scope.plan, scope.plan.width
+    if scope.dtype == "float64":
+        return x
+    weights = plan.random.standard_normal((width + 1, 3 * width)).astype(scope.dtype) / width
+    inputs = [scope.op("Reshape", x, scope.integers(1, -1, width))]
+    inputs += [scope.constant(weights[1:]), scope.constant(weights[0])]
+    inputs += [scope.constant(np.int32([2]))] * plan.chance()
+    return scope.as_rows(scope.op("com.microsoft.Attention", *inputs, num_heads=plan.pick(1, 2)))
 
 
 def group_query(scope, x):
@@ -139,7 +161,7 @@ def group_query(scope, x):
 def attention(scope, x):
     if scope.plan.width == 16 and scope.plan.chance(0.6):
         return group_query(scope, x)
-    return scope.plan.pick(spelled, spelled, spelled, multi_head)(scope, x)
+    return scope.plan.pick(spelled, spelled, spelled, multi_head, packed)(scope, x)
 
 
 STAGES = [attention, attention, attention]

@@ -63,6 +63,27 @@ def test_many_queries_on_few_keys(kernel, head_dims, masks):
         assert first.output.tobytes() == second.output.tobytes()
 
 
+@pytest.mark.parametrize("head_dims", [(2, 1), (5, 17), (32, 64), (49, 100)])
+@pytest.mark.parametrize("masks", [(), ALL_MASKS], ids=["plain", "masked"])
+def test_channels_first(kernel, head_dims, masks):
+    description = Spelled(*head_dims, masks=masks, guard=bool(masks), channels_first=True)
+    assert len(attention.fused(description).graph.node) == 1
+    for queries, keys in ((1, 1), (3, 600), (8, 9), (17, 1), (49, 64), (97, 65), (140, 30)):
+        feeds = description.feeds(queries, keys, batch=1)
+        if masks:
+            feeds["mask"][:, :, 2:3] = -np.inf
+        assert_exact(description, kernel, feeds, 4e-6, threads=3)
+
+
+@pytest.mark.parametrize("fill", [-np.inf, -10000.0, -1.0])
+def test_a_scaled_bias_and_a_second_mask(kernel, fill):
+    description = Spelled(masks=("bias", "keep"), fill=fill, bias_scale=0.125, masks_again=True)
+    for queries, keys in ((1, 600), (5, 17), (50, 200)):
+        feeds = description.feeds(queries, keys)
+        feeds["keep"][0, :, :1], feeds["keep"][1, :, :, 64:128] = False, False
+        assert not assert_exact(description, kernel, feeds).output[0, :, 0].any()
+
+
 @pytest.mark.skipif(not library.loads(23), reason="this ONNX Runtime lacks the op")
 @pytest.mark.parametrize("kind", [np.float32, bool])
 @pytest.mark.parametrize("queries", [2, 20])

@@ -199,9 +199,9 @@ def test_spellings(name, tmp_path):
         (core(softmax="Softmax", opset=11), "near_miss", "along the keys"),
         (core(scores="s = Mul(t, c)", inputs=", T[1] c"), "not_constant", "its scale"),
         (
-            core(scores="a = Add(t, m) s = Mul(a, c)", inputs=", T[L] m", constants={"c": 2.0}),
+            core(scores="a = Add(t, m) s = Mul(a, c)", inputs=", T[L] m", constants={"c": -2.0}),
             "near_miss",
-            "Add, Mul",
+            "scaled by a negative number",
         ),
         (core(scores="s = Where(m, t, f)", inputs=", bool[L] m, T[L] f"), "not_constant", "hidden"),
         (core(scores="s = Add(t, m)", inputs=", T[2,1,1,1,L] m"), "shape", "more axes"),

@@ -88,15 +88,17 @@ def projector(scope):
 
 
 def normalized(scope, x):
-    """Returns x, or at random its RMS normalization.
+    """Returns x, or at random its RMS or layer normalization.
 
     A large epsilon keeps a row near zero from magnifying its rounding error.
     """
     plan = scope.plan
-    form = plan.pick("none", "none", "none", "formula", "op", "skip")
+    form = plan.pick("none", "none", "none", "none", "formula", "op", "skip", "layer")
     if form == "none" or scope.dtype == "float64":
         return x
     gain = scope.constant(plan.random.uniform(0.5, 1.5, plan.width).astype(scope.dtype))
+    if form == "layer":
+        return leaky(scope, layer_normalized(scope, x))
     if form == "op" and not scope.is_function:
         return leaky(scope, scope.op("SimplifiedLayerNormalization", x, gain, epsilon=0.25))
     if form == "skip":
@@ -112,14 +114,40 @@ def normalized(scope, x):
     return leaky(scope, product(scope, x, scope.op("Reciprocal", root), gain))
 
 
+def layer_normalized(scope, x):
+    plan = scope.plan
+    gain, shift = (
+        scope.constant(plan.random.uniform(0.5, 1.5, plan.width).astype(scope.dtype)) for _ in "gs"
+    )
+    if plan.opset >= 17 and plan.chance():
+        return scope.op("LayerNormalization", x, gain, shift, epsilon=0.25)
+    if plan.chance():
+        name = "com.microsoft.SkipLayerNormalization"
+        return scope.op(name, x, scope.op("Tanh", x), gain, shift, gain, epsilon=0.25)
+
+    def mean(value):
+        if plan.opset < 18:
+            return scope.op("ReduceMean", value, axes=[plan.pick(-1, -1, 1, 0)])
+        return scope.op("ReduceMean", value, scope.integers(-1))
+
+    centered = leaky(scope, scope.op("Sub", x, mean(x)))
+    variance = mean(scope.op("Pow", centered, scope.scalar(2)))
+    unit = scope.op(
+        "Div", centered, scope.op("Sqrt", scope.op("Add", variance, scope.number(0.25)))
+    )
+    return scope.op("Add", scope.op("Mul", unit, gain), shift)
+
+
 def finished(scope, result, x):
-    """At random, scales the result and adds a residual, which may have only one row."""
+    """At random, scales the result, adds a residual that may have one row, and normalizes."""
     plan = scope.plan
     if plan.chance(0.2):
         result = scope.op(plan.pick("Mul", "Div"), leaky(scope, result), doubtful(scope, 1.5))
     if plan.chance():
         other = plan.pick(lambda: x, lambda: scope.op("Neg", x), lambda: scope.slice(x, 0, 1, 0))()
         result = scope.op("Add", leaky(scope, result), again(scope, other))
+    if scope.dtype != "float64" and plan.chance(0.2):
+        result = layer_normalized(scope, leaky(scope, result))
     return result
 
 

@@ -25,6 +25,10 @@ NORMS = {
     "op": "n = SimplifiedLayerNormalization(x, gain) ",
     "formula": "q = Pow(x, two) m = ReduceMean(q, last) e = Add(m, epsilon) root = Sqrt(e)"
     " inverse = Reciprocal(root) u = Mul(x, inverse) n = Mul(gain, u) ",
+    "layer": "n = LayerNormalization(x, gain, shift) ",
+    "layer formula": "mean = ReduceMean(x, last) centered = Sub(x, mean) q = Mul(centered, centered)"
+    " m = ReduceMean(q, last) e = Add(m, epsilon) root = Sqrt(e) u = Div(centered, root)"
+    " scaled = Mul(u, gain) n = Add(shift, scaled) ",
 }
 ACTIVATIONS = {name: text for name, (text, _) in gates.ALONE.items()}
 
@@ -40,14 +44,18 @@ class Layer(Weights):
     norm: str = ""
     scale: float = 1.0
     residual: bool = False
+    output_norm: bool = False
 
     def __post_init__(self):
         super().__post_init__()
         body, x = NORMS.get(self.norm, ""), "n" if self.norm else "x"
         if self.norm:
             self.constants["gain"] = self._random.uniform(0.5, 2, self.depth).astype(self.dtype)
-        if self.norm == "formula":
-            self.constants |= {"two": 2.0, "last": [-1], "epsilon": EPSILON}
+        if "formula" in self.norm:
+            self.constants |= {"last": [-1], "epsilon": EPSILON}
+            self.constants |= {"two": 2.0} if "two" in body else {}
+        if "layer" in self.norm:
+            self.constants["shift"] = self._random.normal(0, 1, self.depth).astype(self.dtype)
         self._names = self.outputs = list("abc"[: len(self.widths)])
         for index, (name, width) in enumerate(zip(self._names, self.widths, strict=True)):
             body += self._project(x, name, self.depth, width, index)
@@ -56,6 +64,7 @@ class Layer(Weights):
             (self.down, "d", self.down and self._project("t", "d", self.widths[0], self.down, 1)),
             (self.scale != 1, "k", "k = Mul(LAST, factor)"),
             (self.residual, "y", "y = Add(r, LAST)"),
+            (self.output_norm, "z", "z = LayerNormalization<epsilon=0.25>(LAST, z_gain, z_shift)"),
         ]
         for is_present, name, text in steps:
             if not is_present:
@@ -66,6 +75,8 @@ class Layer(Weights):
         if self.scale != 1:
             self.constants["factor"] = self.scale
         self.sizes = [self.down] if self.down else self.widths
+        for name in ("z_gain", "z_shift") if self.output_norm else ():
+            self.constants[name] = self._random.normal(0, 1, self.sizes[0]).astype(self.dtype)
         inputs = f"T[N,{self.depth}] x" + (f", T[N,{self.sizes[0]}] r" if self.residual else "")
         results = [
             f"T[N,{size}] {name}" for name, size in zip(self.outputs, self.sizes, strict=True)
@@ -80,13 +91,23 @@ class Layer(Weights):
     def exact(self, x, residual=0):
         x = x.astype(float)
         if self.norm:
-            x = x / np.sqrt((x * x).mean(-1, keepdims=True) + EPSILON) * self.constants["gain"]
+            x = normalized(x, EPSILON, self.constants["gain"], self.constants.get("shift"))
         results = [self._exact[name](x) for name in self._names]
         if self.activation:
             results = [gates.ALONE[self.activation][1](results[0])]
         if self.down:
             results = [self._exact["d"](results[0])]
-        return [result * self.scale + residual for result in results]
+        results = [result * self.scale + residual for result in results]
+        if self.output_norm:
+            return [normalized(results[0], 0.25, *map(self.constants.get, ("z_gain", "z_shift")))]
+        return results
+
+
+def normalized(x, epsilon, gain, shift):
+    x = x if shift is None else x - x.mean(-1, keepdims=True)
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * gain + (
+        0 if shift is None else shift
+    )
 
 
 def layers(residual=None, sizes=SIZES, **weights):

@@ -18,6 +18,7 @@ CONSTANTS |= {
     "down": -1.5 * 2**23,
     "two": 2.0,
     "three": 3.0,
+    "shift": np.linspace(-1, 1, 6, dtype=np.float32),
     "epsilon": 1e-5,
 }
 CONSTANTS |= {
@@ -132,7 +133,7 @@ def test_a_projection_may_read_what_its_sibling_gives(tmp_path):
         (NORMS["formula"].replace("q, last", "q, first"), ""),
         (NORMS["formula"].replace("x, two", "x, epsilon").replace("Pow", "Max"), ""),
         (NORMS["op"].replace("ion(", "ion<axis=0>(").replace("gain", "x"), ""),
-        ("n = LayerNormalization(x, gain)", ""),
+        ("n = LayerNormalization<stash_type=11>(x, gain)", ""),
     ],
 )
 def test_other_normalizations_stay_outside(body, outputs, tmp_path):

@@ -93,8 +93,17 @@ class _LayoutMatcher:
         self._facts, self._core, self._symbols = facts, core, facts.symbols
         self._viewer = Viewer(facts, core.dtype, ignores_shape_readers=before)
         self._later_viewer = Viewer(facts, core.dtype, ignores_shape_readers=after)
+        # If the result's channels come first, the kernel also reads such inputs where they lie.
+        self._has_channels_first = core.is_value_transposed or self._result_is_swapped()
         self._takes_cache = before and not core.presents and core.causal is Causal.NO
-        self._takes_cache &= not core.is_value_transposed
+        self._takes_cache &= not self._has_channels_first
+
+    def _result_is_swapped(self) -> bool:
+        result = self._core.result
+        if isinstance(result, Heads) or self._core.presents:
+            return False
+        view = next(self._later_viewer.downstream(result), None)
+        return view is not None and tuple(view.axes) == swapped_axes(len(view.axes))
 
     def site(self) -> Attention:
         core = self._core
@@ -172,7 +181,7 @@ class _LayoutMatcher:
         sizes = self._symbols.shape(view.source) or ()
         numbers = tuple(sizes[axis].number for axis in axes)
         heads = Heads(view.source, tuple(axes), numbers, groups=groups, repeats=view.repeats)
-        if self._core.is_value_transposed and axes[POSITION:][0] == len(axes) - 1:
+        if self._has_channels_first and axes[POSITION:][0] == len(axes) - 1:
             heads = dataclasses.replace(heads, is_read_transposed=len(axes) > 1)
         expanded = {places[axis]: size for axis, size in view.expanded.items()}
         first = next(iter(groups)).producer() if groups else reader
@@ -216,7 +225,8 @@ class _LayoutMatcher:
         for view in self._later_viewer.downstream(result):
             last = list(view.groups)[-1]
             is_same = len(view.axes) == rank and self._facts.dtype(last) == self._core.dtype
-            if is_same and view.axes[HEAD_DIM] == rank - 1:
+            is_swapped = self._has_channels_first and tuple(view.axes) == swapped_axes(rank)
+            if is_same and (is_swapped or view.axes[HEAD_DIM] == rank - 1):
                 groups = {
                     value: [tuple(axis - rank for axis in group) for group in shape]
                     for value, shape in view.groups.items()

@@ -52,7 +52,8 @@ def starting_at(facts: Facts, value: ir.Value, K: int) -> Normalization | None:
             continue
         seen.add(node)
         found = ending_in(facts, node.outputs[0], K)
-        if found and found.input is value and found.bias is not None:
+        gives_more = any(x.uses() or x.is_graph_output() for x in node.outputs[1:])
+        if found and found.input is value and found.bias is not None and not gives_more:
             best = found
         # Past its result, only its own weights or bias may follow.
         if not best or (node.op_type not in _OPS and facts.sole_reader(node.outputs[0])):

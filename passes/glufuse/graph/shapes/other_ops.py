@@ -138,7 +138,8 @@ def _product(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     result = Known(inputs[2].dtype if len(inputs) > 2 else x.dtype or matrix.dtype)
     moves_rows = any(map(node.attributes.get_int, ("transA", "transBatchA", "transBatchB")))
     if moves_rows or matrix.sizes is None or len(matrix.sizes) != 2:
-        return [result]
+        ranks = len(x.sizes or ()), len(matrix.sizes or ())
+        return [result.with_dims((None,) * max(ranks)) if min(ranks) > 1 else result]
     width = matrix.sizes[0 if node.attributes.get_int("transB") else 1]
     return [with_last_size(result.with_dims(x.dims), width)]
 
