@@ -26,7 +26,8 @@ NORMS = {
     "formula": "q = Pow(x, two) m = ReduceMean(q, last) e = Add(m, epsilon) root = Sqrt(e)"
     " inverse = Reciprocal(root) u = Mul(x, inverse) n = Mul(gain, u) ",
     "layer": "n = LayerNormalization(x, gain, shift) ",
-    "layer formula": "mean = ReduceMean(x, last) centered = Sub(x, mean) q = Mul(centered, centered)"
+    "layer formula": "mean = ReduceMean(x, last) centered = Sub(x, mean)"
+    " q = Mul(centered, centered)"
     " m = ReduceMean(q, last) e = Add(m, epsilon) root = Sqrt(e) u = Div(centered, root)"
     " scaled = Mul(u, gain) n = Add(shift, scaled) ",
 }
