@@ -18,7 +18,7 @@ import numpy as np
 import glufuse
 
 _TEXTS, _ROUNDS = 1000, 3
-_WORDS = [
+_SENTENCE = "the river rose after a week of rain and the town moved its market to higher ground"
     "the",
     "river",
     "rose",
@@ -50,7 +50,7 @@ def texts() -> list[str]:
     """Their numbers of words are log-normal, from 4 to 100, with a median of 22."""
     random = np.random.default_rng(0)
     lengths = np.clip(random.lognormal(3.1, 0.8, _TEXTS), 4, 100).astype(int)
-    return [" ".join(random.choice(_WORDS, length)) for length in lengths]
+    return [" ".join(random.choice(_SENTENCE.split(), length)) for length in lengths]
 
 
 def open_fastembed() -> Embedder:
