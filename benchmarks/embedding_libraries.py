@@ -19,24 +19,6 @@ import glufuse
 
 _TEXTS, _ROUNDS = 1000, 3
 _SENTENCE = "the river rose after a week of rain and the town moved its market to higher ground"
-    "the",
-    "river",
-    "rose",
-    "after",
-    "a",
-    "week",
-    "of",
-    "rain",
-    "and",
-    "the",
-    "town",
-    "moved",
-    "its",
-    "market",
-    "to",
-    "higher",
-    "ground",
-]
 _OPTIONS: dict[str, dict[str, Any]] = {
     "Default options": {},
     "`--unpad`": {"unpad": True},
