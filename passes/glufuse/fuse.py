@@ -30,7 +30,6 @@ from glufuse.progress import Progress, silent
 from glufuse.report import NEEDS_NO_LIBRARY, REGISTER, Report, text
 from glufuse.rounds import Rounds
 from glufuse.unpadding import rewrite as unpadding
-from glufuse.unpadding.masks import attentions
 
 # With less than this share of its weights' bytes left, a model gains even if it is no faster.
 _WORTHWHILE_SIZE = 0.9
@@ -168,7 +167,7 @@ def fuse_loaded(model: ir.Model, options: Options, progress: Progress = silent) 
     if options.rounds_activations and FAMILIES.could_round(model):
         conflict = conflict or "accuracy_level"
     # The ops of earlier releases cannot skip rows.
-    if options.unpad and holds_fused_nodes(model) and not any(attentions(model, FAMILIES)):
+    if options.unpad and FAMILIES.holds_legacy_ops(model) and _unpads_if_restored(model, options):
         conflict = conflict or "unpad"
     if conflict:
         restore_model(model, FAMILIES, progress)
@@ -180,6 +179,13 @@ def fuse_loaded(model: ir.Model, options: Options, progress: Progress = silent) 
     if was_fused and options.precision:
         report.warnings.append("nodes that were already fused keep their precision; restore first")
     return report
+
+
+def _unpads_if_restored(model: ir.Model, options: Options) -> bool:
+    """Tries it on a copy, since restoring drops choices such as 16-bit integers."""
+    trial = model.clone()
+    restore_model(trial, FAMILIES, silent)
+    return fuse(trial, options).unpad
 
 
 @reading_a_model()

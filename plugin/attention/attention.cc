@@ -15,11 +15,15 @@ constexpr size_t kKept = kPastKey;
 Shape ReadAxes(const Attributes& attributes, const std::string& name) {
   const Shape axes = attributes.FindInts(name).value_or(Shape{});
   const int64_t ordered[kMaxRank] = {0, 1, 2, 3};
-  const bool is_valid = axes.size() >= 2 && axes.size() <= kMaxRank &&
-                        std::is_permutation(axes.begin(), axes.end(), ordered) &&
-                        size_t(std::max(axes.back(), axes.end()[-2])) + 1 == axes.size();
-  if (!is_valid)
-    Fail("attribute '" + name + "' must order 2 to 4 axes, and keep the last among the last two");
+  const int64_t last = int64_t(axes.size()) - 1;
+  // If the channels come first, the kernels rely on one position's channels being adjacent.
+  const bool is_valid =
+      axes.size() >= 2 && axes.size() <= kMaxRank &&
+      std::is_permutation(axes.begin(), axes.end(), ordered) &&
+      (axes.back() == last || (axes.back() == last - 1 && axes.end()[-2] == last));
+  if (!is_valid) {
+    Fail("attribute '" + name + "' must order 2 to 4 axes, and keep the last or swap the last two");
+  }
   return axes;
 }
 

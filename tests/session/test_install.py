@@ -67,6 +67,39 @@ def test_every_way_to_make_a_session(path, tmp_path):
         models.assert_close(session.run(None, FEEDS), earlier.run(None, FEEDS), 1e-5)
 
 
+def test_a_subclass_keeps_its_own_report(path):
+    class Reporting(ort.InferenceSession):
+        def report(self):
+            return "mine"
+
+    glufuse.install(cache_dir=None)
+    session = Reporting(path)
+    assert session.report() == "mine" and loading.report_of(session).counts == {"MLP": 1}
+
+
+@pytest.mark.filterwarnings("error")
+def test_our_warning_never_becomes_an_error(capsys):
+    glufuse.install(cache_dir=None)
+    ort.InferenceSession(models.parse("(T[N] x) => (T[N] y)", "y = Neg(x)").SerializeToString())
+    assert "glufuse left a model in memory as it is" in capsys.readouterr().err
+
+
+def test_unpad_keeps_the_nodes_of_a_model_that_cannot_follow_it():
+    model, _ = models.fuse(BLOCK.model(), precision="int16")
+    glufuse.install(cache_dir=None, unpad=True)
+    session, warning = one_warning(model.SerializeToString())
+    assert "cannot skip padding" in warning
+    models.assert_close(session.run(None, FEEDS), models.run(model, FEEDS, plugin=True), 0)
+
+
+def test_run_says_so_if_glufuse_cannot_start(tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/onnx_ir.py").write_text("raise ImportError('not the real one')")
+    (tmp_path / "app/main.py").write_text("import onnxruntime")
+    result = cli.glufuse("run", "app/main.py", cwd=tmp_path)
+    assert result.returncode == 0 and "cannot start in this process" in result.stderr
+
+
 def test_assigning_our_class(path, monkeypatch):
     monkeypatch.setattr(ort, "InferenceSession", glufuse.InferenceSession)
     assert ort.InferenceSession(path, ort.SessionOptions()).report.counts == {"MLP": 1}

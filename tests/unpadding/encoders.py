@@ -56,11 +56,16 @@ _MEAN += " some = Max(count, unit) y = Div(sum, some)"
 TAILS = {
     "tokens": "y = Identity(h)",
     "normalized tokens": "size = ReduceL2(h, last) y = Div(h, size)",
+    "masked unit tokens": _COLUMN + "kept = Mul(h, weights) size = ReduceL2(kept, last)"
+    " y = Div(kept, size)",
+    "short integers": "s = Sign(h) d = Dropout(s) y = Cast<to=5>(d)",
     "labels": "y = ArgMax<axis=2, keepdims=0>(h)",
     "channels first": "y = Transpose<perm=[0, 2, 1]>(h)",
     "masked mean": _COLUMN + "kept = Mul(h, weights) " + _MEAN,
     "masked mean of unit vectors": _COLUMN + "size = ReduceL2(h, last) u = Div(h, size)"
     " kept = Mul(u, weights) " + _MEAN,
+    "masked mean in the tokens' type": "column = Unsqueeze(attention_mask, last)"
+    " weights = CastLike(column, h) kept = Mul(h, weights) " + _MEAN,
     "masked max": _COLUMN + "is_real = Cast<to=9>(column) kept = Where(is_real, h, large)"
     " y = ReduceMax<keepdims=0>(kept, ones)",
     "weighted by a product": "row = Unsqueeze(attention_mask, ones) weights = Cast<to=1>(row)"
@@ -69,6 +74,9 @@ TAILS = {
     "last position": "y = Slice(h, last, end, ones)",
     "last real token": "count = ReduceSum(attention_mask, ones) at = Sub(count, ones)"
     " y = GatherND<batch_dims=1>(h, at)",
+    "last real token by elements": "count = ReduceSum(attention_mask, ones) at = Sub(count, ones)"
+    " c = Unsqueeze(at, last) wide = Expand(c, one_row) y = GatherElements<axis=1>(h, wide)",
+    "second text": "y = Slice(h, ones, twos)",
     "plain mean": "y = ReduceMean<keepdims=0>(h, ones)",
     "mean under another mask": "column = Unsqueeze(input_ids, last) weights = Cast<to=1>(column)"
     " kept = Mul(h, weights) " + _MEAN,
@@ -90,6 +98,8 @@ _CONSTANTS = {
     "nought": np.int64(0),
     "one": np.int64(1),
     "ones": [1],
+    "twos": [2],
+    "one_row": [1, 1, WIDTH],
     "last": [-1],
     "end": [2**63 - 1],
     "one_two": [1, 2],

@@ -10,7 +10,8 @@ from unpadding.encoders import Encoder
 import glufuse
 from glufuse import GlufuseError
 
-POOLED = ["masked mean", "masked mean of unit vectors", "masked max", "weighted by a product"]
+POOLED = ["masked mean in the tokens' type", "last real token by elements"]
+POOLED += ["masked mean", "masked mean of unit vectors", "masked max", "weighted by a product"]
 POOLED += ["first token", "last position", "last real token"]
 
 
@@ -77,7 +78,14 @@ def test_a_sequence_whose_real_tokens_may_see_padding_is_computed_whole(mask, pa
 
 
 @pytest.mark.parametrize(
-    ("tail", "axis"), [("normalized tokens", 1), ("labels", 1), ("channels first", 2)]
+    ("tail", "axis"),
+    [
+        ("normalized tokens", 1),
+        ("masked unit tokens", 1),
+        ("short integers", 1),
+        ("labels", 1),
+        ("channels first", 2),
+    ],
 )
 def test_outputs_of_tokens_get_zeros(tail, axis):
     assert_unpadded(*unpad(Encoder(tail=tail)), token_axis=axis)
@@ -101,6 +109,7 @@ def test_pooled_outputs_stay_as_they_were(tail):
         (Encoder(tail="running sum"), "CumSum at .* may mix"),
         (Encoder(tail="regrouped"), "Reshape at .* may mix"),
         (Encoder(tail="all but the first"), "Slice at .* may mix"),
+        (Encoder(tail="second text"), "Slice at .* may mix"),
         (Encoder(tail="pairs"), "MatMul at .* may mix"),
         (Encoder(second_mask="none"), "does not take the mask 'attention_mask'"),
         (Encoder("none"), "no fused attention"),
@@ -112,6 +121,50 @@ def test_refusals(encoder, reason):
     with pytest.raises(GlufuseError, match=f"cannot skip padding: .*{reason}"):
         models.fuse(encoder.model(), unpad=True)
     assert not models.fuse(encoder.model())[1].suggestions
+
+
+def with_longer_mask(call, **constants):
+    """Returns an encoder that reads its mask only through this call of an op."""
+    model = Encoder().model()
+    for node in model.graph.node:
+        node.input[:] = ["own_mask" if x == "attention_mask" else x for x in node.input]
+    first = models.parse("(int64[B,S] attention_mask) => ()", f"own_mask = {call}", constants)
+    model.graph.node.insert(0, first.graph.node[0])
+    model.graph.initializer.extend(first.graph.initializer)
+    del model.graph.value_info[:]
+    return model
+
+
+def test_a_mask_that_is_padded_to_the_tokens_length_is_refused():
+    model = with_longer_mask(
+        "Pad(attention_mask, counts, real)", counts=[0, 1, 0, 0], real=np.int64(1)
+    )
+    with pytest.raises(GlufuseError, match="Pad at .* another length than the mask"):
+        models.fuse(model, unpad=True)
+
+
+def test_nothing_is_skipped_if_the_mask_turns_out_to_have_another_length():
+    bounds = {"start": [0], "stop": [1000], "axis": [1], "step": [2]}
+    original = with_longer_mask("Slice(attention_mask, start, stop, axis, step)", **bounds)
+    model, _ = models.fuse(original, unpad=True)
+    feeds = encoders.feeds(encoders.masks()["right"])
+    feeds["attention_mask"] = feeds["attention_mask"].repeat(2, axis=1)
+    models.assert_same_results(original, model, feeds, 2e-5)
+
+
+def test_a_query_that_is_not_the_tokens_does_not_stop_the_pass():
+    text = """first = Gather<axis=1>(x, nought) flat = MatMul(first, w) q = Reshape(flat, one_query)
+        kv = Reshape(memory, heads) k = Transpose<perm=[0,2,3,1]>(kv) v = Transpose<perm=[0,2,1,3]>(kv)
+        s = MatMul(q, k) row = Unsqueeze(attention_mask, axes) seen = Cast<to=9>(row)
+        m = Where(seen, zero, low) t = Add(s, m) p = Softmax(t) y = MatMul(p, v)"""
+    constants = {"nought": np.int64(0), "w": np.eye(64, dtype="f"), "one_query": [0, 2, 1, 32]}
+    constants |= {"heads": [0, 0, 2, 32], "axes": [1, 2], "zero": 0.0, "low": -1e4}
+    inputs = "T[B,Q,64] x, T[B,S,64] memory, int64[B,S] attention_mask"
+    model = models.parse(f"({inputs}) => (T[B,2,1,32] y)", text, constants)
+    _, report = models.fuse(model, skip=["Linear"])
+    assert report.counts == {"Attention": 1} and not report.suggestions
+    with pytest.raises(GlufuseError, match="not the same tokens"):
+        models.fuse(model, unpad=True)
 
 
 @pytest.mark.parametrize(

@@ -158,6 +158,9 @@ class Families:
         nodes = model.graph.all_nodes()
         return any(info.could_round(node) for node in nodes if (info := self.info(node)))
 
+    def holds_legacy_ops(self, model: ir.Model) -> bool:
+        return any(info.is_legacy for node in model.graph.all_nodes() if (info := self.info(node)))
+
     def find_conflict(self, model: ir.Model, effects: Effects) -> str | None:
         """Returns the name of a session option that one of the fused nodes ignores, or None."""
         for node in model.graph.all_nodes():

@@ -161,6 +161,8 @@ class OpInfo:
     # Whether a node can be given one more input, a mask of the tokens to compute. TAKES_KEPT is the
     # attribute that says so.
     takes_kept: bool = False
+    # Whether only an earlier release writes it, so that it lacks what later options need.
+    is_legacy: bool = False
     # Describes a node that is attention without a cache, and has a batch and heads.
     attends: Callable[[ir.Node], AttentionLayout | None] = lambda node: None
     # Whether it takes the number of real tokens of each sequence in place of a mask.

@@ -16,8 +16,10 @@ from glufuse.graph.facts import Facts, optional
 
 ELEMENTWISE = ops.UNARY_OPS | ops.ARITHMETIC_OPS
 ELEMENTWISE |= {"And", "Cast", "Equal", "Greater", "Less", "Max", "Min", "Not", "Or", "Pow", "Sum"}
+ELEMENTWISE |= {"Ceil", "Floor", "GreaterOrEqual", "LessOrEqual", "Round", "Sign"}
 ELEMENTWISE |= {"Where", f"{ops.MICROSOFT}.BiasGelu", f"{ops.MICROSOFT}.FastGelu"}
 _NORMALIZATIONS = {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
+_NORMALIZATIONS |= {"LpNormalization"}
 _REDUCTIONS = {"ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum"}
 _FIXED_INPUTS = {
     "CastLike": (0,),
@@ -45,6 +47,8 @@ def row_inputs(facts: Facts, node: ir.Node) -> Sequence[int]:
         return () if any(attributes.get_int(flag) for flag in _TRANSPOSES_OF_ROWS) else (0, 2)
     if name in _NORMALIZATIONS and is_last_axis(facts, node, attributes.get_int("axis", -1)):
         return range(len(node.inputs))
+    if name == "Dropout":  # without its input `training_mode` it only copies
+        return () if optional(node, 2) else (0,)
     if name in ("LogSoftmax", "Softmax"):
         default = -1 if facts.opsets[""] >= _FIRST_OPSET_WITH_SOFTMAX_ON_THE_LAST_AXIS else 1
         return (0,) if is_last_axis(facts, node, attributes.get_int("axis", default)) else ()

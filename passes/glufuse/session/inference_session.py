@@ -59,8 +59,9 @@ class InferenceSession(StockSession):
         folder = Path(cache_dir).expanduser().absolute() if cache_dir else None
         obstacle = loading.load(self, arguments, options, folder)
         # The caller's code may rely on the zeros.
-        if unpad and not (self.report and self.report.unpad):
-            why = obstacle or (self.report and self.report.why_padded) or loading.ONLY_ONNX_ON_CPU
+        report = loading.report_of(self)
+        if unpad and not (report and report.unpad):
+            why = obstacle or (report and report.why_padded) or loading.ONLY_ONNX_ON_CPU
             raise OptionError(f"{CANNOT_UNPAD}: {why}")
         if obstacle:
             warnings.warn(f"glufuse left the model as it is: {obstacle}", stacklevel=2)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -66,9 +67,13 @@ def install(
             # Other users must not read the copies of this user's models.
             with contextlib.suppress(OSError):
                 DEFAULT_CACHE.mkdir(0o700, parents=True, exist_ok=True)
+                DEFAULT_CACHE.chmod(0o700)
         given = loading.Arguments(path_or_bytes, sess_options, providers, provider_options, kwargs)
         if warning := _load_somehow(self, given, options, folder):
-            warnings.warn(plain(warning), stacklevel=2)
+            try:
+                warnings.warn(plain(warning), stacklevel=2)
+            except UserWarning:  # the program turns warnings into errors, and did not ask for ours
+                print(plain(warning), file=sys.stderr)
 
     ORT_SESSION.__init__, ORT_SESSION.set_providers = initialize, loading.set_providers
     os.environ[_VARIABLE] = json.dumps({**keywords, "cache_dir": folder and str(folder)})
@@ -118,7 +123,7 @@ def _load_somehow(
         except Exception as error:  # No fault of ours may stop a program that did not ask for us.
             obstacle = first_line(error)
             break
-        report = session.report
+        report = loading.report_of(session)
         if report and (report.has_changed or report.is_worthwhile):
             refusal = refusal or (report.why_padded and f"{CANNOT_UNPAD}: {report.why_padded}")
             return refusal and f"glufuse optimized {name} without one of its options: {refusal}"

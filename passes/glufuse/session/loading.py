@@ -23,7 +23,7 @@ from glufuse.fusion.options import Options
 from glufuse.graph import ops
 from glufuse.graph.editing import constant_names
 from glufuse.library import StockSession, library_path
-from glufuse.report import REGISTER
+from glufuse.report import REGISTER, Report
 from glufuse.session.cache import MODEL, Cache, Entry
 from glufuse.session.caller_options import CallerOptions
 from glufuse.session.held import HeldModel, temporary_folder
@@ -59,7 +59,8 @@ def load(
     """
     arguments = arguments._replace(options=arguments.options or ort.SessionOptions())
     source, caller = arguments.source, CallerOptions(arguments.options)
-    session.report = session._glufuse_model = None
+    _keep_report(session, None)
+    session._glufuse_model = None
     entry, obstacle = None, None
     with caller.lock, contextlib.ExitStack() as until_loaded:
         options = options.for_session(caller.effects(arguments.keywords.get("disabled_optimizers")))
@@ -80,8 +81,21 @@ def load(
         else:
             arguments.initialize(session)
     if entry:
-        session.report, session._glufuse_model = entry.report, entry.model
+        _keep_report(session, entry.report)
+        session._glufuse_model = entry.model
     return obstacle
+
+
+def report_of(session: Any) -> Report | None:
+    return getattr(session, "_glufuse_report", None)
+
+
+def _keep_report(session: Any, report: Report | None) -> None:
+    """A program's own subclass may use the name `report` for something else."""
+    is_free = not hasattr(type(session), "report")
+    if is_free and getattr(session, "report", None) is report_of(session):
+        session.report = report
+    session._glufuse_report = report
 
 
 def _initialize_from(session: Any, arguments: Arguments, model: HeldModel) -> None:

@@ -15,7 +15,7 @@ from glufuse.fusion.family import Families
 from glufuse.fusion.op_info import AttentionLayout, MaskInput
 from glufuse.graph import ops, row_ops
 from glufuse.graph.editing import op_name, subgraphs
-from glufuse.graph.facts import Facts
+from glufuse.graph.facts import Facts, optional
 from glufuse.graph.refusals import Code, Refused
 from glufuse.graph.selections import read_selection
 from glufuse.graph.shapes.known import declared_dims
@@ -56,6 +56,10 @@ class Flow:
         self._note(self.tokens, Rows(_LEADING, is_data=True))
         for node in facts.main_graph:
             self._follow(node)
+        if first not in self.attentions:
+            raise _mixes(first, "has queries, keys and values that are not the same tokens")
+        reaching = (first.inputs[each.input] for each in self.attentions[first].masks)
+        masks.require_same_length(facts, self.from_mask, self.tokens, filter(None, reaching))
 
     def _note(self, value: ir.Value, rows: Rows) -> None:
         assert rows.axes is not None
@@ -88,8 +92,8 @@ class Flow:
         """Describes the node's first outputs. The others have no rows, and are as they were."""
         name, info = op_name(node), self._families.info(node)
         data = [index for index, value in enumerate(node.inputs) if self._is_data(value)]
-        if name == "CastLike" and data == [1]:
-            return []
+        if name == "CastLike":  # its second input gives only a type
+            data = [index for index in data if index == 0]
         if info and data and (layout := info.attends(node)):
             return [self._attention(node, layout)]
         found = self._of_each_token(node, data) or self._moved(node, data)
@@ -166,9 +170,16 @@ class Flow:
         axis = node.attributes.get_int("axis", 0) if op_name(node) == "Gather" else None
         if layout == (_MERGED, 2):
             is_one = axis == 0 and self._rank(node.inputs[1]) <= 1
+        elif op_name(node) == "GatherElements":
+            sizes = self.symbols.shape(node.inputs[1] or source) or ()
+            is_one = layout == (_LEADING, 3) and node.attributes.get_int("axis") in (1, -2)
+            is_one &= [size.number for size in sizes[1:2]] == [1]
         else:
             found = read_selection(self.facts, node) if layout == (_LEADING, 3) else None
             is_one = found is not None and found.kept == 1 and axis in (None, 1, -2)
+            if op_name(node) == "Slice":
+                axes = optional(node, 3)
+                is_one &= axes is not None and self.facts.integers(axes) in ([1], [-2])
         if is_one:
             self.selections.append(node)
         return is_one

@@ -32,11 +32,20 @@ class Kept:
         self._flow, self._op = flow, op
         self.hoister = Hoister(flow, op)
         self._added = functools.cache(self._record_added)
-        self.is_real = op.Expand(op.Cast(flow.mask, to=int(ir.DataType.BOOL)), self.hoister.sizes)
+        self.is_real = self._real_tokens()
         risks = [self._risk_in_attention(), *map(self._risk_in_selection, flow.selections)]
         worst = op.along("ReduceMax", _fold(op, "Max", risks), [1])
         self.is_kept = op.Or(self.is_real, op.Greater(worst, op.number(0)))
         self.as_floats = op.widen(self.is_kept)
+
+    def _real_tokens(self) -> ir.Value:
+        """All tokens count as real if the mask does not have their shape, or broadcast to it."""
+        op, sizes, own = self._op, self.hoister.sizes, self._op.Shape(self._flow.mask)
+        excess = op.Where(op.Equal(own, op.integers(1)), op.integers(0), op.Sub(sizes, own))
+        pads = op.Concat(op.integers([0, 0]), excess, axis=0)
+        fitted = op.Pad(op.Abs(op.widen(self._flow.mask)), pads)
+        misfit = op.along("ReduceMax", op.Abs(op.widen(excess)), [0])
+        return op.Expand(op.Cast(op.Add(fitted, misfit), to=int(ir.DataType.BOOL)), sizes)
 
     def _risk_in_attention(self) -> ir.Value:
         flow, op = self._flow, self._op
@@ -104,11 +113,14 @@ class Kept:
         assert source is not None
         numbers = op.along("Unsqueeze", self._positions(0), [1])
         marks = op.Where(self.is_real, op.integers(-1), numbers)
-        marks = laid_out(
-            op, marks, self._flow.rows[source].axes, len(self._flow.symbols.shape(source) or ())
-        )
         rest = [value and self.hoister.hoist(value) for value in node.inputs[1:]]
-        selected = op.op(node.op_type, [marks, *rest], dict(node.attributes))
+        if node.op_type == "GatherElements":  # each channel has an index of its own
+            by_channel = op.GatherElements(marks, op.Flatten(rest[0]), axis=1)
+            selected = op.along("ReduceMax", by_channel, [1])
+        else:
+            rank = len(self._flow.symbols.shape(source) or ())
+            marks = laid_out(op, marks, self._flow.rows[source].axes, rank)
+            selected = op.op(node.op_type, [marks, *rest], dict(node.attributes))
         is_read = op.Equal(numbers, op.Flatten(selected, axis=0))
         return op.along("ReduceMax", op.widen(is_read), [1])
 

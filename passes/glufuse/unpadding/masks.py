@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -16,6 +16,7 @@ from glufuse.graph.refusals import Code, Refused
 # By convention, these are 0 for padding.
 MASK_NAMES = ("attention_mask", "input_mask")
 SHAPE_READERS = ("Shape", "Size")
+_RESIZING = ("AveragePool", "Concat", "Conv", "MaxPool", "Pad", "Resize")
 
 
 def attentions(model: ir.Model, families: Families) -> Iterator[tuple[ir.Node, AttentionLayout]]:
@@ -30,7 +31,8 @@ def computed_from(facts: Facts, source: ir.Value) -> set[ir.Value]:
     """Returns the values that depend on the elements of `source`, and not just on its shape."""
     found = {source}
     for node in facts.main_graph:
-        if op_name(node) not in SHAPE_READERS and not found.isdisjoint(node.inputs):
+        inputs = node.inputs[:1] if op_name(node) == "CastLike" else node.inputs
+        if op_name(node) not in SHAPE_READERS and not found.isdisjoint(inputs):
             found.update(node.outputs)
     return found
 
@@ -45,6 +47,27 @@ def find_mask(facts: Facts, families: Families) -> tuple[ir.Value, ir.Node]:
                 return mask, node
     reason = "it has no fused attention without a cache that an input of [batch, tokens] masks"
     raise Refused(Code.VARIANT, reason)
+
+
+def require_same_length(
+    facts: Facts, from_mask: Container[ir.Value], tokens: ir.Value, masks: Iterable[ir.Value]
+) -> None:
+    """Refuses a mask that seems to count other things than the tokens, such as audio samples.
+
+    `masks` are those that reach attention. This is no proof, so `Kept` also compares the shapes at
+    run time, and skips nothing if they differ.
+    """
+    suspects = []
+    for node in facts.between((), *masks):
+        has_tokens = node.outputs[0] in from_mask and len(facts.shape(node.outputs[0]) or ()) > 1
+        if has_tokens and op_name(node) in _RESIZING:
+            suspects.append(node)
+    for node in facts.between((), tokens):
+        if op_name(node) == "Conv" and max(node.attributes.get_ints("strides") or [1]) > 1:
+            suspects.append(node)
+    if suspects:
+        place = f"the {suspects[0].op_type} at '{suspects[0].outputs[0].name}'"
+        raise Refused(Code.SHAPE, f"{place} may give the tokens another length than the mask")
 
 
 def find_tokens(facts: Facts, families: Families, attention: ir.Node) -> ir.Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from glufuse.fusion import records
@@ -14,6 +15,9 @@ from glufuse.graph.refusals import Refused
 from glufuse.unpadding import masks
 from glufuse.unpadding.flow import Flow
 from glufuse.unpadding.kept import Kept, laid_out
+
+# ONNX Runtime has no Where for most other types.
+_WHERE_TYPES = (ops.FLOAT32, ops.FLOAT16, ir.DataType.DOUBLE, ir.DataType.INT32, ir.DataType.INT64)
 
 
 def skips_padding(model: ir.Model) -> bool:
@@ -77,8 +81,12 @@ def _cleared(flow: Flow, value: ir.Value | None, flags: ir.Value, names: Names) 
     flags = laid_out(op, flags, flow.rows[value].axes, len(flow.symbols.shape(value) or ()))
     if dtype == ir.DataType.BOOL:
         op.And(flags, value)
-    else:
+    elif dtype in _WHERE_TYPES:
         op.Where(flags, value, op.Constant(value=ir.tensor(number(0).astype(dtype.numpy()))))
+    else:
+        wide = ir.DataType.INT64 if dtype.is_integer() else ir.DataType.DOUBLE
+        zero = op.Constant(value=ir.tensor(np.zeros((), wide.numpy())))
+        op.Cast(op.Where(flags, op.Cast(value, to=int(wide)), zero), to=int(dtype))
     names.assign(op.nodes, f"{value.name}.unpadded")
     return list(op.nodes)
 
@@ -109,7 +117,7 @@ def _clear_outputs(model: ir.Model, flow: Flow, is_real: ir.Value, names: Names)
     zeroed, outputs = records.unpadding(model).outputs, model.graph.outputs
     for old in dict.fromkeys(outputs):
         rows = flow.rows.get(old)
-        if rows is None or not rows.is_data or rows.fill == 0 or old.is_graph_input():
+        if rows is None or not rows.is_data or old.is_graph_input():
             continue
         assert rows.axes is not None
         nodes = _cleared(flow, old, is_real, names)

@@ -75,6 +75,21 @@ def test_channels_first(kernel, head_dims, masks):
         assert_exact(description, kernel, feeds, 4e-6, threads=3)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(1, 40), (40, 1)])
+def test_channels_before_the_heads_with_one_position_that_broadcasts(queries, keys):
+    inputs = "T[B,8,2,Q] q, T[B,8,2,K] k, T[B,2,8,V] v, T[1,1,M,N] mask"
+    text = """a = Transpose<perm=[0,2,3,1]>(q) b = Transpose<perm=[0,2,1,3]>(k) s = MatMul(a, b)
+        t = Add(s, mask) p = Softmax(t) u = Transpose<perm=[0,1,3,2]>(p) y = MatMul(v, u)"""
+    original = models.parse(f"({inputs}) => (T[?,?,?,?] y)", text)
+    model, report = models.fuse(original)
+    assert report.counts == {"Attention": 1}
+    shapes = {"q": (1, 8, 2, queries), "k": (1, 8, 2, keys), "v": (1, 2, 8, 40)}
+    random = np.random.default_rng(0)
+    feeds = {name: random.standard_normal(shape, "f") for name, shape in shapes.items()}
+    feeds["mask"] = random.standard_normal((1, 1, 40, 40), "f")
+    models.assert_same_results(original, model, feeds)
+
+
 @pytest.mark.parametrize("fill", [-np.inf, -10000.0, -1.0])
 def test_a_scaled_bias_and_a_second_mask(kernel, fill):
     description = Spelled(masks=("bias", "keep"), fill=fill, bias_scale=0.125, masks_again=True)

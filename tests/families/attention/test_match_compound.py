@@ -16,6 +16,8 @@ MASKS = {
     "for each query": np.random.default_rng(0).integers(0, 2, (BATCH, TOKENS, TOKENS), np.int32),
     "lengths": np.int32([9, 4, 0]),
     "ends and starts": np.int32([9, 4, 7, 0, 1, 5]),
+    "lengths and more": np.int32([9, 4, 7, 0, 9, 13, 20, 0, 9, 13, 20]),
+    "one column": np.int32([[1], [0], [1]]),
 }
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -53,6 +55,7 @@ def test_packed_attention_with_each_mask(mask, tmp_path):
         ({"added": True, "scale": 0.3}, 1e-5),
         ({"widths": (32, 32, 96)}, 1e-5),
         ({"unidirectional": 1}, 1e-5),
+        ({"unidirectional": 2}, 1e-5),
         # Scores that are added to -10,000 keep only three digits.
         ({"mask": PADDING, "unidirectional": 1, "added": True}, 1e-3),
         ({"mask": PADDING, "dtype": "float16", "mask_filter_value": LOWEST}, 4e-3),

@@ -53,7 +53,7 @@ def _packed_attention(
     mask_rank = len(facts.shape(mask) or ()) if mask else None
     fill, is_causal = (
         attributes.get_float("mask_filter_value", -10000),
-        attributes.get_int("unidirectional"),
+        attributes.get_int("unidirectional") == 1,
     )
     if any(width % heads for width in widths) or mask_rank not in (None, 1, 2, 3):
         return None
@@ -76,7 +76,7 @@ def _packed_attention(
     if added:
         scores = op.Add(scores, wide(added))
     if mask or is_causal:
-        scores = op.Add(scores, _mask(op, x, mask, mask_rank, fill, bool(is_causal)))
+        scores = op.Add(scores, _mask(op, x, mask, mask_rank, fill, is_causal))
     result = op.Transpose(op.MatMul(op.Softmax(scores, axis=3), value), perm=_SWAP_HEADS)
     result = op.Reshape(result, op.integers([0, 0, widths[2]]))
     return {0: result if dtype == ops.FLOAT32 else op.Cast(result, to=int(dtype))}
@@ -108,6 +108,8 @@ def _mask(
             is_visible = _within_bounds(op, x, mask, numbers, positions)
         else:
             is_visible = op.Greater(numbers, op.integers(0))
+        if rank == 2:  # ONNX Runtime ignores a mask of one column
+            is_visible = op.Or(is_visible, op.Equal(op.entry(op.Shape(mask), 1), op.integers(1)))
         added = op.Where(is_visible, op.number(0), op.number(fill))
         added = op.along("Unsqueeze", added, [1] if rank == 3 else [1, 2])
     if positions is None or not is_causal:
@@ -119,13 +121,14 @@ def _mask(
 def _within_bounds(
     op: Body, x: ir.Value, mask: ir.Value, bounds: ir.Value, positions: ir.Value
 ) -> ir.Value:
-    """A mask of one axis has each sequence's end, and then perhaps each one's start."""
+    """A mask of one axis has each sequence's end, and if it is twice as long, each one's start."""
     if op_name(mask.producer()) == f"{ops.MICROSOFT}.EmbedLayerNormalization":
         return op.Less(positions, op.along("Unsqueeze", bounds, [1]))
     batch = op.entry(op.Shape(x), 0)
-    both = op.Concat(bounds, op.Sub(bounds, bounds), axis=0)
-    ends = op.Slice(both, op.integers([0]), batch)
-    starts = op.Slice(both, batch, op.Add(batch, batch))
+    twice = op.Add(batch, batch)
+    ends = op.Slice(bounds, op.integers([0]), batch)
+    given = op.Slice(op.Concat(bounds, bounds, axis=0), batch, twice)
+    starts = op.Where(op.Equal(op.Shape(bounds), twice), given, op.integers(0))
     before_end, before_start = (
         op.Less(positions, op.along("Unsqueeze", each, [1])) for each in (ends, starts)
     )

@@ -181,7 +181,10 @@ class _LayoutMatcher:
         sizes = self._symbols.shape(view.source) or ()
         numbers = tuple(sizes[axis].number for axis in axes)
         heads = Heads(view.source, tuple(axes), numbers, groups=groups, repeats=view.repeats)
-        if self._has_channels_first and axes[POSITION:][0] == len(axes) - 1:
+        if (
+            self._has_channels_first
+            and tuple(axes[POSITION:]) == swapped_axes(len(axes))[POSITION:]
+        ):
             heads = dataclasses.replace(heads, is_read_transposed=len(axes) > 1)
         expanded = {places[axis]: size for axis, size in view.expanded.items()}
         first = next(iter(groups)).producer() if groups else reader

@@ -110,4 +110,4 @@ def op_infos() -> dict[str, OpInfo]:
     )
     for count in ("", *range(2, 9)):
         infos[f"Convolution{count}"] = convolution
-    return infos
+    return {name: replace(info, is_legacy=True) for name, info in infos.items()}

@@ -6,7 +6,6 @@ whatever its version or environment. One that never imports onnxruntime imports 
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import os
 import sys
@@ -26,8 +25,12 @@ class _AfterOnnxRuntime:
 
         def execute_and_install(module: object) -> None:
             execute(module)  # type: ignore[arg-type]
-            with contextlib.suppress(ImportError):  # this may be an environment without glufuse
+            try:
                 importlib.import_module("glufuse")
+            except Exception as error:
+                # A child process may belong to an environment without glufuse.
+                if not isinstance(error, ModuleNotFoundError) or error.name != "glufuse":
+                    print(f"glufuse cannot start in this process: {error!r}", file=sys.stderr)
 
         spec.loader.exec_module = execute_and_install  # type: ignore[method-assign]
         return spec
