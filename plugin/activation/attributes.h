@@ -12,7 +12,9 @@ inline Activation ReadActivation(ActivationKind kind, const Attributes& attribut
   if (info.is_exact_gelu) RejectOption(attributes, Effect::kApproximateGelu);
   Activation activation{kind};
   for (size_t i = 0; i < kMaxActivationParams && info.parameters[i]; ++i) {
-    activation.params[i] = attributes.Scalar(info.parameters[i]);
+    const char* name = info.parameters[i];
+    activation.params[i] =
+        info.has_float_attributes ? attributes.Finite(name) : attributes.Scalar(name);
   }
   return activation;
 }

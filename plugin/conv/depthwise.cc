@@ -8,11 +8,12 @@ class Depthwise final : public Convolver {
  public:
   Depthwise(const Filters& filters, const InstructionSet& set)
       : kernels_(ConvKernelsFor(set)),
-        tap_floats_(RoundUp(filters.out_channels, kLineFloats) | kLineFloats),
+        tap_floats_(RoundUp(filters.columns, kLineFloats) | kLineFloats),
         weights_(filters.area * tap_floats_) {
-    for (size_t channel = 0; channel < filters.out_channels; ++channel) {
+    for (size_t channel = 0; channel < filters.columns; ++channel) {
       for (size_t tap = 0; tap < filters.area; ++tap) {
-        weights_.data()[tap * tap_floats_ + channel] = filters.At(channel, 0, tap);
+        weights_.data()[tap * tap_floats_ + channel] =
+            filters.At(channel / kPanelColumns, tap, 0)[channel % kPanelColumns];
       }
     }
   }
@@ -47,10 +48,8 @@ class Depthwise final : public Convolver {
       for (size_t line = begin; line < end; ++line) {
         const WindowLine windows = LineAt(convolution, line);
         slide(windows);
-        kernels_.finish(
-            convolution.activation,
-            convolution.EpilogueAt({windows.out, windows.channels}, line * windows.pixels,
-                                   windows.pixels, 0, windows.channels));
+        convolution.Finish(kernels_, {windows.out, windows.channels},
+                           {line * windows.pixels, windows.pixels}, 0, windows.channels);
       }
     });
   }
@@ -87,9 +86,8 @@ class Depthwise final : public Convolver {
       const size_t tap = windows.rows ? run.rows.begin * side + run.columns.begin : 0;
       windows.weights = WeightsAt(side, tap, channel);
       kernels_.depthwise(windows);
-      kernels_.finish(convolution.activation,
-                      convolution.EpilogueAt({windows.out, windows.out_stride}, run.pixel,
-                                             windows.pixels, channel, windows.channels));
+      convolution.Finish(kernels_, {windows.out, windows.out_stride}, {run.pixel, windows.pixels},
+                         channel, windows.channels);
     };
     ForEachWindows(context, convolution.images[0], convolution.batches, convolution.window,
                    convolution.out, convolve);
@@ -104,8 +102,7 @@ class Depthwise final : public Convolver {
 
 }  // namespace
 
-std::unique_ptr<Convolver> MakeDepthwise(const Filters& filters, const ConvLimits&,
-                                         const InstructionSet& set) {
+std::unique_ptr<Convolver> MakeDepthwise(const Filters& filters, const InstructionSet& set) {
   return std::make_unique<Depthwise>(filters, set);
 }
 

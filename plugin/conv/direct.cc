@@ -5,61 +5,78 @@ namespace {
 
 class ToPixels final : public Epilogue {
  public:
-  ToPixels(const ConvKernels& kernels, const Convolution& convolution, size_t first_pixel)
-      : kernels_(kernels), convolution_(convolution), first_pixel_(first_pixel) {}
+  ToPixels(const ConvKernels& kernels, const Convolution& convolution, const Matrix& matrix,
+           size_t first_pixel)
+      : kernels_(kernels), convolution_(convolution), matrix_(matrix), first_pixel_(first_pixel) {}
 
-  // Pixels are written in order, so the hardware prefetches their cache lines by itself.
-  void Prefetch(const OutputTile&) const override {}
+  void Prefetch(const OutputTile& tile) const override {
+    if (!convolution_.PaysToPrefetch()) return;
+    convolution_.Prefetch({first_pixel_ + tile.row, tile.rows}, tile.panel * kPanelColumns,
+                          matrix_.Columns(tile.panel));
+  }
+
+  void DescribeDestination(const OutputTile& tile, Destination& to) const override {
+    const Convolution& c = convolution_;
+    const bool rectifies =
+        c.activation.kind == ActivationKind::kRelu && (c.activates_sum || !c.residual.data);
+    const bool is_plain = !c.is_glu && (rectifies || c.activation.kind == ActivationKind::kNone);
+    const bool lies_alike = !c.residual.data || c.residual.pixel_stride == c.out_channels;
+    if (!is_plain || !lies_alike || matrix_.Columns(tile.panel) < kPanelColumns) return;
+    const size_t column = tile.panel * kPanelColumns;
+    const size_t first = (first_pixel_ + tile.row) * c.out_channels + column;
+    to = {c.out + first, c.residual.data ? c.residual.data + first : nullptr, c.out_channels,
+          Affine{1, c.bias + column}, rectifies};
+  }
 
   void Finish(const OutputTile& tile, float* sums, const float*) const override {
-    const size_t channel = tile.panel * kPanelColumns;
-    const size_t channels = std::min(kPanelColumns, convolution_.out_channels - channel);
-    kernels_.finish(convolution_.activation,
-                    convolution_.EpilogueAt({sums, kPanelColumns}, first_pixel_ + tile.row,
-                                            tile.rows, channel, channels));
+    convolution_.Finish(kernels_, {sums, kPanelColumns}, {first_pixel_ + tile.row, tile.rows},
+                        tile.panel * kPanelColumns, matrix_.Columns(tile.panel));
   }
 
  private:
   const ConvKernels& kernels_;
   const Convolution& convolution_;
+  const Matrix& matrix_;
   size_t first_pixel_;
 };
 
-}  // namespace
-
-Direct::Direct(const Filters& filters, const ConvLimits& limits, const InstructionSet& set)
-    : kernels_(ConvKernelsFor(set)),
-      encoding_(Float32Rows(set)),
-      limits_{limits.pixels, limits.worker_bytes},
-      K_(filters.area * filters.channels),
-      padded_K_(RoundUp(K_, kKStep)),
-      row_floats_(RoundUp(K_, kLineFloats) | kLineFloats),
-      weights_(RoundUp(filters.out_channels, kPanelColumns) * padded_K_),
-      matrix_(Matrix::OfFloats(encoding_, weights_.data(), K_, filters.out_channels)) {
-  const size_t shared_bytes = limits.pixels * row_floats_ * sizeof(float);
-  if (limits.worker_bytes < MinWorkerBytes(limits.pixels) || limits.shared_bytes < shared_bytes) {
-    Fail("the workspaces do not hold a tile of " + std::to_string(limits.pixels) + " pixels");
-  }
-  for (size_t column = 0; column < filters.out_channels; ++column) {
-    float* to = weights_.data() + column / kPanelColumns * kPanelColumns * padded_K_ +
-                column % kPanelColumns;
-    for (size_t channel = 0; channel < filters.channels; ++channel) {
-      for (size_t tap = 0; tap < filters.area; ++tap) {
-        to[(tap * filters.channels + channel) * kPanelColumns] = filters.At(column, channel, tap);
-      }
-    }
-  }
+Taps LiveTaps(const Filters& filters, const Window& window) {
+  const Taps rows = window.y.LiveTaps(), columns = window.x.LiveTaps();
+  size_t begin = rows.begin * window.x.kernel + columns.begin;
+  // The product reads whole steps of K, which must not run past the panel's padding.
+  while (begin * filters.channels % kKStep) --begin;
+  return {begin, (rows.end - 1) * window.x.kernel + columns.end};
 }
 
-void Direct::Run(Context& context, const Convolution& convolution) const {
-  const bool is_in_place = IsInPlace(convolution);
+}  // namespace
+
+Direct::Direct(const Filters& filters, const Convolution& convolution, const InstructionSet& set)
+    : convolution_(convolution),
+      kernels_(ConvKernelsFor(set)),
+      encoding_(Float32Rows(set)),
+      taps_(LiveTaps(filters, convolution.window)),
+      K_(taps_.count() * filters.channels),
+      padded_K_(RoundUp(K_, kKStep)),
+      row_floats_(RowFloats(K_)),
+      matrix_(Matrix::OfFloats(encoding_, filters.At(0, taps_.begin, 0), K_, filters.columns)) {
+  matrix_.part_strides[0] = filters.PanelFloats() * sizeof(float);
+}
+
+double Direct::Cost() const {
+  constexpr size_t kCopyCost = 4;  // for each value of a row
+  return double(convolution_.Pixels()) * double(padded_K_) *
+         double(matrix_.Panels() * kPanelColumns + kCopyCost);
+}
+
+void Direct::Run(Context& context, const GemmLimits& limits) const {
+  const bool is_in_place = IsInPlace();
   const size_t row_bytes = is_in_place ? 0 : row_floats_ * sizeof(float);
   const size_t weights = matrix_.Panels() * kPanelColumns * padded_K_;
-  const GemmShape gemm_shape{convolution.Pixels(), row_bytes, weights, weights * sizeof(float), K_};
-  GemmDriver(context, encoding_, limits_, gemm_shape).ForEachBlock([&](RowBlock& block) {
+  const GemmShape shape{convolution_.Pixels(), row_bytes, weights, weights * sizeof(float), K_};
+  GemmDriver(context, encoding_, limits, shape).ForEachBlock([&](RowBlock& block) {
     const size_t first = block.first_row();
-    const ImageSlice& image = convolution.images[0];
-    const ToPixels epilogue(kernels_, convolution, first);
+    const ImageSlice& image = convolution_.images[0];
+    const ToPixels epilogue(kernels_, convolution_, matrix_, first);
     const Job job{&matrix_, 1, 0, matrix_.Panels(), &epilogue};
     if (is_in_place) {
       const float* pixels = image.data + first * image.pixel_stride;
@@ -67,19 +84,28 @@ void Direct::Run(Context& context, const Convolution& convolution) const {
     }
     float* rows = block.Take(row_bytes);
     block.ForEachRows(CeilDiv(K_, 2), [&](size_t begin, size_t end) {
-      Im2Col(convolution, first + begin, first + end, rows + begin * row_floats_);
+      Im2Col(first + begin, first + end, rows + begin * row_floats_);
     });
     block.Multiply(Rows::Plain(encoding_, rows, row_floats_), K_, &job, 1);
   });
 }
 
-void Direct::RunRectangle(const Convolution& convolution, const Rectangle& part,
-                          float* scratch) const {
-  const size_t pixels = part.height * part.width;
+void Direct::RunRectangle(const Rectangle& part, size_t begin, size_t end, float* scratch,
+                          size_t capacity) const {
+  const size_t pixels = part.height * part.width, side = convolution_.window.x.output;
+  if (pixels > capacity) {
+    const bool by_lines = part.height > 1;
+    for (size_t i = 0; i < (by_lines ? part.height : part.width); ++i) {
+      const size_t first = part.first_pixel + i * (by_lines ? side : part.step);
+      RunRectangle({first, by_lines ? part.width : 1, 1, part.step}, begin, end, scratch, capacity);
+    }
+    return;
+  }
   float* rows = scratch + pixels * kPanelColumns;
-  for (size_t line = 0; line < part.height; ++line) {
-    const size_t first = part.first_pixel + line * convolution.window.x.output;
-    Im2Col(convolution, first, first + part.width, rows + line * part.width * row_floats_);
+  const size_t adjacent = part.step == 1 ? part.width : 1;
+  for (size_t i = 0; i < pixels; i += adjacent) {
+    const size_t first = part.first_pixel + i / part.width * side + i % part.width * part.step;
+    Im2Col(first, first + adjacent, rows + i * row_floats_);
   }
   Product product = {};
   product.k_count = padded_K_;
@@ -88,40 +114,44 @@ void Direct::RunRectangle(const Convolution& convolution, const Rectangle& part,
   product.row_stride = row_floats_ * sizeof(float);
   product.chunk_stride = sizeof(FloatChunk);
   product.sums = scratch;
-  for (size_t panel = part.first_panel; panel < part.end_panel; ++panel) {
+  for (size_t panel = begin; panel < end; ++panel) {
     product.panel = matrix_.PanelAt(panel);
     product.columns = matrix_.Columns(panel);
     product.next_read = matrix_.AddressOf(panel + 1, 0);
     matrix_.multiply(product);
-    PixelEpilogue pixel_epilogue = convolution.EpilogueAt(
-        {scratch, kPanelColumns, part.width * kPanelColumns}, part.first_pixel, part.width,
-        panel * kPanelColumns, product.columns);
-    pixel_epilogue.lines = part.height;
-    kernels_.finish(convolution.activation, pixel_epilogue);
+    convolution_.Finish(kernels_, {scratch, kPanelColumns, part.width * kPanelColumns}, part,
+                        panel * kPanelColumns, product.columns);
   }
 }
 
 // Whether the input's pixels can serve as the rows of the product without a copy, as in most 1x1
-// convolutions.
-bool Direct::IsInPlace(const Convolution& convolution) const {
-  const ImageSlice& image = convolution.images[0];
-  for (const Axis& axis : {convolution.window.y, convolution.window.x}) {
-    if (axis.kernel > 1 || axis.stride > 1 || axis.input != axis.output) return false;
+// convolutions. That needs one live tap, which lies on each result's own pixel.
+bool Direct::IsInPlace() const {
+  const ImageSlice& image = convolution_.images[0];
+  const Axis &y = convolution_.window.y, &x = convolution_.window.x;
+  for (const Axis* axis : {&y, &x}) {
+    const size_t tap = axis == &y ? taps_.begin / x.kernel : taps_.begin % x.kernel;
+    const size_t last = axis->input - 1;
+    if (axis->input != axis->output || axis->Position(0, tap) != 0 ||
+        axis->Position(last, tap) != last) {
+      return false;
+    }
   }
-  return convolution.image_count == 1 && image.upsampling == 1 && !convolution.gate &&
-         K_ == padded_K_ && !Rows::Collide(image.pixel_stride);
+  return taps_.count() == 1 && convolution_.image_count == 1 && image.upsampling == 1 &&
+         !convolution_.gate && K_ == padded_K_ && !Rows::Collide(image.pixel_stride);
 }
 
 // Copies the windows of the output's pixels [begin, end) into rows.
-void Direct::Im2Col(const Convolution& convolution, size_t begin, size_t end, float* rows) const {
-  convolution.window.ForEachRun(begin, end, [&](const PixelRun& run) {
-    Im2ColRun(convolution, run, rows + (run.pixel - begin) * row_floats_);
+void Direct::Im2Col(size_t begin, size_t end, float* rows) const {
+  convolution_.window.ForEachRun(begin, end, [&](const PixelRun& run) {
+    Im2ColRun(run, rows + (run.pixel - begin) * row_floats_);
   });
 }
 
-void Direct::Im2ColRun(const Convolution& convolution, const PixelRun& run, float* rows) const {
+void Direct::Im2ColRun(const PixelRun& run, float* rows) const {
+  const Convolution& convolution = convolution_;
   const Axis &y = convolution.window.y, &x = convolution.window.x;
-  const bool is_whole = run.rows.count() == y.kernel && run.columns.count() == x.kernel;
+  const bool is_whole = run.rows.count() * run.columns.count() == taps_.count();
   if (const size_t start = is_whole ? K_ : 0; start < padded_K_) {
     // Zeroing a whole step of K is cheaper than zeroing a part of one.
     const size_t step = start / kKStep * kKStep;
@@ -139,7 +169,7 @@ void Direct::Im2ColRun(const Convolution& convolution, const PixelRun& run, floa
     const size_t pixels = image.upsampling == 1 ? run.count : 1;
     for (size_t row = run.rows.begin; row < run.rows.end; ++row) {
       for (size_t column = run.columns.begin; column < run.columns.end; column += taps) {
-        float* to = rows + (row * x.kernel + column) * convolution.channels + channel;
+        float* to = rows + (row * x.kernel + column - taps_.begin) * convolution.channels + channel;
         for (size_t done = 0; done < run.count; done += pixels) {
           const float* from =
               image.At(run.batch, y.Position(run.y, row), x.Position(run.x + done, column));
@@ -150,11 +180,6 @@ void Direct::Im2ColRun(const Convolution& convolution, const PixelRun& run, floa
     }
     channel += image.channels;
   }
-}
-
-std::unique_ptr<Convolver> MakeDirect(const Filters& filters, const ConvLimits& limits,
-                                      const InstructionSet& set) {
-  return std::make_unique<Direct>(filters, limits, set);
 }
 
 }  // namespace glufuse

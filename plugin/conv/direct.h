@@ -6,35 +6,35 @@
 
 namespace glufuse {
 
-// A rectangle of pixels in one image of the output, and a range of panels of their channels.
-struct Rectangle {
-  size_t first_pixel;  // Its index among all the pixels of the output.
-  size_t height, width;
-  size_t first_panel, end_panel;
-};
-
-class Direct final : public Convolver {
+// One run of the direct method. It leaves out the taps at either end of the filters that lie in the
+// padding of every window, as most do on a thin or tiny image.
+class Direct {
  public:
-  Direct(const Filters& filters, const ConvLimits& limits, const InstructionSet& set);
+  Direct(const Filters& filters, const Convolution& convolution, const InstructionSet& set);
 
-  void Run(Context& context, const Convolution& convolution) const override;
+  // A row takes an odd number of cache lines, so that the rows spread over the cache's sets.
+  static size_t RowFloats(size_t K) { return RoundUp(K, kLineFloats) | kLineFloats; }
+  // The scratch that RunRectangle needs for each pixel: its window, and one panel of sums.
+  size_t PixelBytes() const { return (row_floats_ + kPanelColumns) * sizeof(float); }
+  // Estimates the run's time, in multiply-adds.
+  double Cost() const;
 
-  // Runs on the calling thread. For each pixel the scratch must hold its window and one panel of
-  // sums.
-  void RunRectangle(const Convolution& convolution, const Rectangle& part, float* scratch) const;
+  void Run(Context& context, const GemmLimits& limits) const;
+
+  // Computes the panels [begin, end) on the calling thread. The scratch holds `capacity` pixels.
+  void RunRectangle(const Rectangle& part, size_t begin, size_t end, float* scratch,
+                    size_t capacity) const;
 
  private:
-  bool IsInPlace(const Convolution& convolution) const;
-  void Im2Col(const Convolution& convolution, size_t begin, size_t end, float* rows) const;
-  void Im2ColRun(const Convolution& convolution, const PixelRun& run, float* rows) const;
+  bool IsInPlace() const;
+  void Im2Col(size_t begin, size_t end, float* rows) const;
+  void Im2ColRun(const PixelRun& run, float* rows) const;
 
+  const Convolution& convolution_;
   const ConvKernels& kernels_;
   RowEncoding encoding_;
-  GemmLimits limits_;
-  size_t K_, padded_K_;
-  // A row takes an odd number of cache lines, so that the rows spread over the cache's sets.
-  size_t row_floats_;
-  AlignedFloats weights_;
+  Taps taps_;  // counted row by row
+  size_t K_, padded_K_, row_floats_;
   Matrix matrix_;
 };
 

@@ -1,6 +1,7 @@
 #include "conv/outlier_guard.h"
 
 #include <cmath>
+#include <cstring>
 
 namespace glufuse {
 namespace {
@@ -13,22 +14,17 @@ constexpr float kMaxContrast = 32;
 // neither the transformed input nor its products overflow.
 constexpr float kMinWeight = 0x1p-20f, kMaxMagnitude = 0x1p80f;
 
-// Every window of a tile holds one of the patch's two middle lines. If that is padding, the window
-// also holds the image's nearest line, unless the padding is wide enough for a whole window.
-size_t MiddleLine(const Axis& axis, size_t first, size_t which) {
-  const size_t middle = kFilterSide - 1 + which;
-  if (std::max(axis.before, axis.after) >= kFilterSide || axis.input == 0) return middle;
-  return std::clamp(first + middle, axis.before, axis.before + axis.input - 1) - first;
-}
-
-// A weight that is not finite counts as infinity.
-float LargestWeight(const Filters& filters, size_t column, size_t channel) {
-  float largest = 0;
+// Returns the largest weight that each column of a panel has for a channel. A weight that is not
+// finite counts as infinity. Magnitudes are compared by their bits, so that the loops vectorize.
+void FindLargest(const Filters& filters, size_t panel, size_t channel, float* largest) {
+  constexpr int32_t kInfinity = 0x7f800000;
+  int32_t most[kPanelColumns] = {}, bits[kPanelColumns];
   for (size_t tap = 0; tap < filters.area; ++tap) {
-    const float weight = filters.At(column, channel, tap);
-    largest = std::max(largest, std::isfinite(weight) ? std::abs(weight) : INFINITY);
+    std::memcpy(bits, filters.At(panel, tap, channel), sizeof bits);
+    for (size_t i = 0; i < kPanelColumns; ++i) most[i] = std::max(most[i], bits[i] & INT32_MAX);
   }
-  return largest;
+  for (int32_t& each : most) each = std::min(each, kInfinity);
+  std::memcpy(largest, most, sizeof most);
 }
 
 }  // namespace
@@ -36,17 +32,22 @@ float LargestWeight(const Filters& filters, size_t column, size_t channel) {
 OutlierGuard::OutlierGuard(const Filters& filters)
     : peak_weights_(filters.channels + kLineFloats, kMinWeight), usual_weights_(peak_weights_) {
   std::vector<std::vector<float>> shares(filters.channels);
-  std::vector<float> weights(filters.channels);
+  std::vector<float> weights(filters.channels * kPanelColumns);
   float largest = 1;
-  for (size_t column = 0; column < filters.out_channels; ++column) {
+  for (size_t panel = 0; panel < filters.Panels(); ++panel) {
+    float own[kPanelColumns] = {};
     for (size_t channel = 0; channel < filters.channels; ++channel) {
-      weights[channel] = LargestWeight(filters, column, channel);
+      float* found = &weights[channel * kPanelColumns];
+      FindLargest(filters, panel, channel, found);
+      for (size_t i = 0; i < kPanelColumns; ++i) own[i] = std::max(own[i], found[i]);
     }
-    const float own = *std::max_element(weights.begin(), weights.end());
-    largest = std::max(largest, own);
-    if (own == 0 || std::isinf(own)) continue;
+    largest = std::max(largest, *std::max_element(own, own + kPanelColumns));
     for (size_t channel = 0; channel < filters.channels; ++channel) {
-      shares[channel].push_back(std::max(kMinWeight, weights[channel] / own));
+      for (size_t i = 0; i < kPanelColumns; ++i) {
+        if (own[i] == 0 || std::isinf(own[i])) continue;
+        const float share = weights[channel * kPanelColumns + i] / own[i];
+        shares[channel].push_back(std::max(kMinWeight, share));
+      }
     }
   }
   max_magnitude_ = std::isinf(largest) ? -1 : kMaxMagnitude / largest;
@@ -65,15 +66,8 @@ OutlierGuard::OutlierGuard(const Filters& filters)
   }
 }
 
-void OutlierGuard::FindMiddle(const Window& window, size_t top, size_t left, PatchPixels& patch) {
-  for (size_t i = 0; i < kMiddlePixels; ++i) {
-    patch.middle[i] =
-        MiddleLine(window.y, top, i / 2) * kPatchSide + MiddleLine(window.x, left, i % 2);
-  }
-}
-
-bool OutlierGuard::Allows(const Magnitudes& largest) const {
-  const float min = *std::min_element(largest.middle, largest.middle + kMiddlePixels);
+bool OutlierGuard::Allows(const Magnitudes& largest, size_t middle_pixels) const {
+  const float min = *std::min_element(largest.middle, largest.middle + middle_pixels);
   return largest.patch <= max_magnitude_ && largest.patch <= kMaxContrast * min;
 }
 

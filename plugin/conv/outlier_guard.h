@@ -1,8 +1,8 @@
 // Decides whether the values of an input patch are uniform enough for Winograd's method.
 //
 // A result's error grows with the largest value of the whole patch. Its usual size follows from the
-// values in its own window, which holds one of the patch's four middle pixels. So the guard
-// compares the two, and weighs each channel by how much the filters make of it.
+// values in its own window, which holds one of the patch's middle pixels. So the guard compares the
+// two, and weighs each channel by how much the filters make of it.
 #pragma once
 
 #include "conv/problem.h"
@@ -13,14 +13,13 @@ class OutlierGuard {
  public:
   explicit OutlierGuard(const Filters& filters);
 
-  // Finds the middle pixels for the tile whose first output pixel is at `top` and `left`.
-  static void FindMiddle(const Window& window, size_t top, size_t left, PatchPixels& patch);
   // Gives the patch the weights of the channels from `channel` on.
-  void SetWeights(size_t channel, PatchPixels& patch) const {
+  template <class Patch>
+  void SetWeights(size_t channel, Patch& patch) const {
     patch.peak_weights = peak_weights_.data() + channel;
     patch.usual_weights = usual_weights_.data() + channel;
   }
-  bool Allows(const Magnitudes& largest) const;
+  bool Allows(const Magnitudes& largest, size_t middle_pixels) const;
 
  private:
   // A filter's share for a channel is its largest weight in that channel, divided by its largest

@@ -15,6 +15,7 @@ class Pooling : public Kernel {
     window_ =
         Window::Read(attributes, Padding(attributes.Choice("padding", int(Padding::kSameLower))));
     counts_padding_ = pool == Pool::kAverage && attributes.Int("count_include_pad", 0, 1);
+    if (window_.dimensions != 2) Fail("a pool's window must have two dimensions");
     for (const Axis& axis : {window_.y, window_.x}) {
       if (axis.dilation > 1 || window_.padding != Padding::kStated) {
         Fail("a pool's taps must be adjacent, and its padding stated");

@@ -11,4 +11,55 @@ ImageSlice ImageSlice::Of(const Tensor& tensor) {
   return {static_cast<const float*>(tensor.data), channels, channels, line, image};
 }
 
+void Convolution::Prefetch(const Rectangle& pixels, size_t column, size_t count) const {
+  if (is_glu) column /= 2, count = std::min(kGluColumns, out_channels - column);
+  for (size_t line = 0; line < pixels.height; ++line) {
+    size_t pixel = pixels.first_pixel + line * window.x.output;
+    for (size_t i = 0; i < pixels.width; ++i, pixel += pixels.step) {
+      PrefetchFloats<true>(out + pixel * out_channels + column, count);
+      if (residual.data)
+        PrefetchFloats(residual.data + pixel * residual.pixel_stride + column, count);
+    }
+  }
+}
+
+void Convolution::Finish(const ConvKernels& kernels, Grid<float> sums, const Rectangle& pixels,
+                         size_t column, size_t count) const {
+  const size_t first = pixels.first_pixel, side = window.x.output;
+  const size_t channel = is_glu ? column / 2 : column;
+  const float* added = residual.data;
+  if (added && residual.pixel_stride == 0) {
+    const size_t area = window.OutputArea(), left = area - first % area;
+    if (pixels.width > left) {
+      for (size_t done = 0, width = left; done < pixels.width; done += width, width = area) {
+        Finish(kernels, {sums.data + done * sums.pixel_stride, sums.pixel_stride},
+               {first + done, std::min(width, pixels.width - done)}, column, count);
+      }
+      return;
+    }
+    added += first / area * residual.batch_stride;
+  }
+  if (added) added += first * residual.pixel_stride + channel;
+  PixelEpilogue epilogue = {
+      .sums = {sums.data, sums.pixel_stride, sums.line_stride},
+      .bias = bias + column,
+      .residual = {added, pixels.step * residual.pixel_stride, side * residual.pixel_stride},
+      .out = {out + first * out_channels + channel, pixels.step * out_channels,
+              side * out_channels},
+      .channels = is_glu ? std::min(kGluColumns, out_channels - channel) : count,
+      .pixels = pixels.width,
+      .lines = pixels.height,
+      .activates_sum = activates_sum,
+      .slopes = slopes ? slopes + channel : nullptr,
+  };
+  if (!is_glu) return kernels.finish(activation, epilogue);
+  PixelEpilogue gates = epilogue;
+  gates.residual.data = nullptr;
+  gates.out = sums;
+  kernels.finish(activation, gates);
+  epilogue.sums.data += kGluColumns;
+  epilogue.bias += kGluColumns;
+  kernels.multiply_gates(gates.sums, epilogue);
+}
+
 }  // namespace glufuse

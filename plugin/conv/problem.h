@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "conv/filters.h"
 #include "conv/window.h"
 #include "kernels/activations.h"
 #include "kernels/conv/table.h"
@@ -14,7 +15,6 @@ GLUFUSE_DECLARE_KERNELS(ConvKernels, conv)
 
 constexpr size_t kMaxImages = 8;
 constexpr int64_t kMaxUpsampling = 1024;
-constexpr size_t kLineFloats = kCacheLine / sizeof(float);
 
 // Some channels of a tensor, with each pixel repeated `upsampling` times along both sides.
 struct ImageSlice {
@@ -32,19 +32,32 @@ struct ImageSlice {
   size_t upsampling = 1;
 };
 
+// Prefetches some floats into the L2 cache, or for writing.
+template <bool ToWrite = false>
+void PrefetchFloats(const float* first, size_t count) {
+  for (size_t i = 0; i < count; i += kLineFloats) __builtin_prefetch(first + i, ToWrite, 2);
+  // Without this, GCC finds that the function has no effect, and drops every call of it.
+  asm volatile("");
+}
+
+// Lines of pixels of the output. The pixels of a line are `step` apart. A single line with a step
+// of 1 may run on through the rows of the image, and into the next image.
+struct Rectangle {
+  size_t first_pixel;  // Its index among all the pixels of the output.
+  size_t width, height = 1, step = 1;
+};
+
 // out = activation(convolution(concatenated images * gate) + bias) + residual
 struct Convolution {
   size_t Pixels() const { return batches * window.OutputArea(); }
 
-  // Describes the epilogue for `count` channels from `channel` on, at `pixels` pixels from `pixel`
-  // on.
-  PixelEpilogue EpilogueAt(Grid<const float> sums, size_t pixel, size_t pixels, size_t channel,
-                           size_t count) const {
-    const size_t step = residual.pixel_stride, side = window.x.output;
-    const float* added = residual.data ? residual.data + pixel * step + channel : nullptr;
-    const Grid<float> to{out + pixel * out_channels + channel, out_channels, side * out_channels};
-    return {sums, bias + channel, {added, step, side * step}, to, count, pixels};
-  }
+  // A small result and its input are still in the L2 cache.
+  bool PaysToPrefetch() const { return Pixels() * out_channels >= 1 << 16; }
+  // Prefetches the memory that Finish will touch.
+  void Prefetch(const Rectangle& pixels, size_t column, size_t count) const;
+  // Runs the epilogue on the sums of `count` columns from `column` on, and may overwrite them.
+  void Finish(const ConvKernels& kernels, Grid<float> sums, const Rectangle& pixels, size_t column,
+              size_t count) const;
 
   ImageSlice images[kMaxImages];
   size_t image_count = 0;
@@ -52,38 +65,18 @@ struct Convolution {
   size_t gate_stride = 0;
   size_t batches = 0, channels = 0;
   Window window;
-  size_t out_channels = 0;  // N, in terms of a matrix product.
-  const float* bias = nullptr;
+  size_t out_channels = 0;
+  const float* bias = nullptr;  // for each column of the filters
   Activation activation;
-  ImageSlice residual;  // It has no data, or else as many pixels as the output.
+  const float* slopes = nullptr;  // as in PixelEpilogue
+  bool activates_sum = false;     // as in PixelEpilogue
+  bool is_glu = false;            // as in Filters
+  // It has no data, as many pixels as the output, or one for each image and a pixel_stride of 0.
+  ImageSlice residual;
   float* out = nullptr;
 };
 
-// A node's weights, as [out_channels][channels of a group][kernel height][kernel width].
-struct Filters {
-  float At(size_t column, size_t channel, size_t tap) const {
-    return data[(column * channels + channel) * area + tap] * scales[column];
-  }
-
-  const float *data, *scales;
-  size_t out_channels, channels, area;
-};
-
-// An array of floats that is aligned to a cache line and filled with zeros.
-class AlignedFloats {
- public:
-  explicit AlignedFloats(size_t count) : lines_(CeilDiv(count * sizeof(float), kCacheLine)) {}
-  float* data() { return reinterpret_cast<float*>(lines_.data()); }
-  const float* data() const { return reinterpret_cast<const float*>(lines_.data()); }
-
- private:
-  struct alignas(kCacheLine) Line {
-    float values[kLineFloats];
-  };
-  std::vector<Line> lines_;
-};
-
-// One convolution method, which holds the weights in the form that it needs.
+// Computes the convolutions of one node.
 class Convolver {
  public:
   virtual ~Convolver() = default;

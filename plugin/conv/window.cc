@@ -18,7 +18,7 @@ Shape ReadSides(const Attributes& attributes, const std::string& name, size_t co
 void Axis::Fit(size_t size, Padding padding, Overhang overhang) {
   // An empty tensor can have any size along another axis.
   if (size > size_t{1} << 40) Fail("an image's side is too long");
-  const size_t reach = (kernel - 1) * dilation + 1;
+  const size_t reach = Span();
   if (padding != Padding::kStated) {
     const size_t needed = RoundUp(size, stride) + reach, held = size + stride;
     const size_t total = needed - std::min(needed, held);
@@ -46,20 +46,26 @@ Taps Axis::TapsOf(size_t window) const {
   return {taps_before(before), taps_before(before + input)};
 }
 
+Taps Axis::LiveTaps() const {
+  const Taps live = {TapsOf(output - 1).begin, TapsOf(0).end};
+  return live.begin < live.end ? live : Taps{0, kernel};
+}
+
 size_t Axis::EndOfRun(size_t window) const {
   return window >= whole.begin && window < whole.end ? whole.end : window + 1;
 }
 
 Window Window::Read(const Attributes& attributes, Padding padding) {
-  const Shape kernel = ReadSides(attributes, "kernel_shape", 2, 1);
-  const Shape strides = ReadSides(attributes, "strides", 2, 1);
-  const Shape dilations = ReadSides(attributes, "dilations", 2, 1);
-  const Shape pads = ReadSides(attributes, "pads", 4, 0);
+  const size_t count = attributes.FindInts("kernel_shape").value_or(Shape{}).size() == 1 ? 1 : 2;
+  const Shape kernel = ReadSides(attributes, "kernel_shape", count, 1);
+  const Shape strides = ReadSides(attributes, "strides", count, 1);
+  const Shape dilations = ReadSides(attributes, "dilations", count, 1);
+  const Shape pads = ReadSides(attributes, "pads", 2 * count, 0);
   const auto axis = [&](size_t i) {
     return Axis{size_t(kernel[i]), size_t(strides[i]), size_t(dilations[i]), size_t(pads[i]),
-                size_t(pads[i + 2])};
+                size_t(pads[i + count])};
   };
-  return {axis(0), axis(1), padding};
+  return {count == 1 ? Axis{} : axis(0), axis(count - 1), padding, count};
 }
 
 Window Window::On(size_t height, size_t width, Overhang overhang) const {

@@ -37,6 +37,9 @@ struct Axis {
   }
   // Returns the taps of a window that lie inside the image.
   Taps TapsOf(size_t window) const;
+  // Returns a range of taps outside which every window has only padding. It is never empty.
+  Taps LiveTaps() const;
+  size_t Span() const { return (kernel - 1) * dilation + 1; }
   // Returns the first window after `window` that may have other taps inside the image.
   size_t EndOfRun(size_t window) const;
 
@@ -55,7 +58,7 @@ struct PixelRun {
 
 struct Window {
   // Reads all the window's attributes but `padding`, which convolutions and pools store
-  // differently.
+  // differently. A one-dimensional window is read as one of height 1.
   static Window Read(const Attributes& attributes, Padding padding);
 
   Window On(size_t height, size_t width, Overhang overhang) const;
@@ -80,6 +83,7 @@ struct Window {
 
   Axis y, x;
   Padding padding = Padding::kStated;
+  size_t dimensions = 2;
 };
 
 }  // namespace glufuse

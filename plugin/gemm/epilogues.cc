@@ -70,7 +70,7 @@ void ToOutput::DescribeDestination(const OutputTile& tile, Destination& to) cons
   if (!output_.rows.AreAdjacent(tile.row, tile.rows)) return;
   const Output output = At(tile);
   to = {static_cast<float*>(output.data), output.residual, matrix_->N,
-        PanelAffine(*matrix_, tile.panel)};
+        PanelAffine(*matrix_, tile.panel), false};
 }
 
 void ToRows::Prefetch(const OutputTile& tile) const {

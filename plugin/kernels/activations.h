@@ -18,7 +18,10 @@
   ROW(TanhGelu, .name = "TanhGELU", .glu = "TanhGeGLU", .scratch_per_element = 8)                 \
   ROW(Clip, .name = "Clip", .parameters = {"low", "high"})                                        \
   ROW(HardSwish, .name = "HardSwish")                                                             \
-  ROW(Sigmoid, .name = "Sigmoid")
+  ROW(Sigmoid, .name = "Sigmoid")                                                                 \
+  ROW(LeakyRelu, .name = "LeakyReLU", .parameters = {"alpha"}, .has_float_attributes = true)      \
+  ROW(HardSigmoid, .name = "HardSigmoid", .parameters = {"alpha", "beta"},                        \
+      .has_float_attributes = true)
 // clang-format on
 
 namespace glufuse {
@@ -30,6 +33,8 @@ struct ActivationInfo {
   const char* name;
   // The node's attributes that hold the parameters, each a float32 scalar tensor.
   const char* parameters[kMaxActivationParams] = {};
+  // Whether they are plain float attributes instead, as those of ONNX's op of that name are.
+  bool has_float_attributes = false;
   // Unless this is empty, the activation also has the ops <glu> and Packed<glu>.
   const char* glu = "";
   // The workspace that those ops require for each element of a 16-bit tile, in bytes.
@@ -129,6 +134,21 @@ GLUFUSE_INLINE auto MakeSigmoid(const ActivationParams&) {
   return [](Floats x) GLUFUSE_INLINE_LAMBDA {
     // Exp2 does not pass a NaN on.
     return x != x ? x : DivideByOnePlusExp2(Splat(1), x * float(-kLog2e));
+  };
+}
+
+// PRelu is this with a slope for each channel.
+GLUFUSE_INLINE Floats Leak(Floats x, Floats slopes) { return x < 0 ? x * slopes : x; }
+
+GLUFUSE_INLINE auto MakeLeakyRelu(const ActivationParams& params) {
+  const Floats slope = Splat(params[0]);
+  return [=](Floats x) GLUFUSE_INLINE_LAMBDA { return Leak(x, slope); };
+}
+
+GLUFUSE_INLINE auto MakeHardSigmoid(const ActivationParams& params) {
+  const Floats slope = Splat(params[0]), offset = Splat(params[1]);
+  return [=](Floats x) GLUFUSE_INLINE_LAMBDA {
+    return AtMost(AtLeast(Fma(x, slope, offset), Floats{}), Splat(1));
   };
 }
 

@@ -128,9 +128,36 @@ void AddGroupQuery(Registry& registry, Type type, bool is_packed, bool is_rotary
                       .create = create});
 }
 
+// These ops store their weights as ONNX's Conv does, with a scale for each filter beside them.
+Filters PackScaledFilters(const Tensor& weights, const Tensor& scales, const Window& window) {
+  const Shape& shape = weights.shape;
+  if (shape.size() != 4 || ElementCount(shape) == 0 || size_t(shape[2]) != window.y.kernel ||
+      size_t(shape[3]) != window.x.kernel) {
+    Fail("weights of the shape " + Describe(shape) + " do not fit the attributes");
+  }
+  const float* factors = FloatsOfShape(scales, {shape[0], 1, 1, 1}, "scales");
+  const float* from = static_cast<const float*>(weights.data);
+  Filters filters{size_t(shape[0]), size_t(shape[1]), window.Area()};
+  float* panels = filters.Allocate();
+  for (size_t column = 0; column < filters.columns; ++column) {
+    for (size_t channel = 0; channel < filters.channels; ++channel) {
+      for (size_t tap = 0; tap < filters.area; ++tap) {
+        const size_t row = filters.IndexOf(column / kPanelColumns, tap, channel);
+        panels[row + column % kPanelColumns] = *from++ * factors[column];
+      }
+    }
+  }
+  return filters;
+}
+
 void AddConvolutions(Registry& registry) {
-  const OpDefinition op = ConvolutionOp();
+  const OpDefinition op = ConvolutionOp(PackScaledFilters);
   Translation translation = {
+      // Their shared workspace was planned without Winograd's transformed filters.
+      .ints = {{"activates_sum", 0},
+               {"has_slopes", 0},
+               {"is_glu", 0},
+               {"shared_workspace_bytes", kMaxSharedBytes}},
       .tensor_ints = {"adds_residual", "is_gated", "padding"},
       .activation_codes = {"none", "Swish", "ReLU", "Clip", "HardSwish", "Sigmoid"},
   };

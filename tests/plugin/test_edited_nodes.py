@@ -9,6 +9,7 @@ from families.activation import gates
 from families.attention.attention import GroupQuery, Spelled
 from families.convolution.causal import Causal
 from families.convolution.convolutions import ConvLayer
+from families.convolution.group_norms import Norm
 from families.experts.experts import Mixture
 from families.linear_attention.recurrences import Recurrence
 from families.norm.norms import GatedNorm
@@ -46,6 +47,8 @@ ORIGINALS = {
     "group_query": lambda: GroupQuery(pairs=8).model(),
     "direct": GATED.model,
     "winograd": lambda: ConvLayer((12,), 20, (3, 3), pads=(1,) * 4).model(),
+    "sequence": lambda: ConvLayer((8,), 9, (1, 5), gate_half=1, sequence=True).model(),
+    "group norm": lambda: Norm().model(),
     "depthwise": lambda: ConvLayer((12,), 12, (3, 3), depthwise=True).model(),
     "version_1": None,
     "version_2": None,
@@ -147,16 +150,21 @@ def test_absurd_plans(name, attribute, value):
         ("tied", {"N_0": 97, "shape_0": np.int64([24, 97])}, "matrix 0 weights have shape"),
         ("direct", {"strides": [0, 1]}, "'strides' must have 2 integers"),
         ("direct", {"pads": [0, 0, 1 << 40, 0]}, "'pads' must have 4 integers"),
-        ("direct", {"kernel_shape": [3, 3]}, "do not fit the attributes"),
+        ("direct", {"kernel_shape": [3, 3]}, "the shape of weights"),
         ("direct", {"dilations": [1000, 1]}, "shorter than the window"),
         ("direct", {"channels_0": np.int64([3, 99])}, "lacks the weights' 17 channels"),
         ("direct", {"channels_0": np.int64([-1, 12])}, "'channels_0' is out of range"),
         ("direct", {"upsampling_1": 2}, "cannot be joined"),
         ("direct", {"residual_channels": np.int64([0, 7])}, "the inputs' shapes"),
-        ("direct", {"winograd": 1}, "adjacent 3x3 windows"),
+        ("direct", {"winograd": 1}, "takes no gate"),
+        ("direct", {"has_slopes": 1}, "only a LeakyReLU has slopes"),
+        ("direct", {"is_glu": 1, "activates_sum": 1}, "comes before the residual"),
+        ("depthwise", {"is_glu": 1}, "has no GLU"),
+        ("group norm", {"groups": 5}, "equal groups"),
+        ("group norm", {"workspace_min": 0, "workspace_bytes": 9}, "workspace"),
         ("direct", {"group": 17}, "reads one tensor"),
         ("direct", {"shared_workspace_bytes": 64}, "do not hold a tile"),
-        ("winograd", {"workspace_min": 0, "workspace_bytes": 999}, "does not hold a tile"),
+        ("winograd", {"workspace_min": 0, "workspace_bytes": 999}, "do not hold a tile"),
         ("winograd", {"activation": "Mish?"}, "'activation' must be one of"),
         ("depthwise", {"group": 6}, "do not fit the attributes"),
         ("attention", {"tile": 15}, "'tile' is 15"),

@@ -6,7 +6,7 @@ from glufuse.families import FAMILIES, cumsum, norm
 from glufuse.families.activation import table
 from glufuse.families.attention import dot_product, group_query
 from glufuse.families.attention import plan as attention
-from glufuse.families.convolution import causal, conv, pieces, windows
+from glufuse.families.convolution import causal, conv, group_norm, pieces, windows
 from glufuse.families.convolution import plan as convolution
 from glufuse.families.experts import plan as routing
 from glufuse.families.experts import site as experts
@@ -23,7 +23,7 @@ def test_ops():
     library = describe()
     assert set(library["ops"]) == FAMILIES.ops.keys()
     assert set(library["legacy_ops"]) == LegacyFamily.ops.keys()
-    modules = linear, mlp, embedding, dot_product, group_query, conv, causal
+    modules = linear, mlp, embedding, dot_product, group_query, conv, group_norm, causal
     pools = [module.POOL for module in (*modules, experts, recurrence, norm)]
     assert library["pools"] == {pool.base: pool.size for pool in pools}
 
@@ -75,14 +75,16 @@ def test_constants():
         "winograd_tile_pixels": convolution.TILE_PIXELS,
         "winograd_points": convolution._POINTS,
         "winograd_taps": convolution._TAPS,
-        "winograd_few_pixels": convolution.FEW_PIXELS,
+        "winograd_max_tap_groups": max(convolution.LINE_TAPS) // 3,
+        "winograd_max_shared_bytes": convolution.MAX_SHARED_FILTER_BYTES,
+        "conv_max_norm_bands": convolution.MAX_NORM_BANDS,
         "scan_rows": cumsum._TILE_ROWS,
     }
     # The pass stays within these limits of the kernels.
     at_most = {
         "max_row_block": projection._MAX_ROWS,
         "conv_max_upsampling": pieces._MAX_UPSAMPLING,
-        "conv_max_window_side": windows._MAX_SIDE,
+        "conv_max_window_side": max(windows.MAX_SIDES.values()),
         "winograd_max_tiles": convolution.MAX_TILES,
     }
     constants = describe()["constants"]

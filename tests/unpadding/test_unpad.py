@@ -139,7 +139,7 @@ def test_a_mask_that_is_padded_to_the_tokens_length_is_refused():
     model = with_longer_mask(
         "Pad(attention_mask, counts, real)", counts=[0, 1, 0, 0], real=np.int64(1)
     )
-    with pytest.raises(GlufuseError, match="Pad at .* another length than the mask"):
+    with pytest.raises(GlufuseError, match=r"Pad at .* another length than the mask"):
         models.fuse(model, unpad=True)
 
 
@@ -154,7 +154,8 @@ def test_nothing_is_skipped_if_the_mask_turns_out_to_have_another_length():
 
 def test_a_query_that_is_not_the_tokens_does_not_stop_the_pass():
     text = """first = Gather<axis=1>(x, nought) flat = MatMul(first, w) q = Reshape(flat, one_query)
-        kv = Reshape(memory, heads) k = Transpose<perm=[0,2,3,1]>(kv) v = Transpose<perm=[0,2,1,3]>(kv)
+        kv = Reshape(memory, heads)
+        k = Transpose<perm=[0,2,3,1]>(kv) v = Transpose<perm=[0,2,1,3]>(kv)
         s = MatMul(q, k) row = Unsqueeze(attention_mask, axes) seen = Cast<to=9>(row)
         m = Where(seen, zero, low) t = Add(s, m) p = Softmax(t) y = MatMul(p, v)"""
     constants = {"nought": np.int64(0), "w": np.eye(64, dtype="f"), "one_query": [0, 2, 1, 32]}

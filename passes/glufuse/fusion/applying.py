@@ -122,9 +122,9 @@ def _replace(
     names.assign(nodes[: nodes.index(fused)], f"{site.output.name}.input")
     if last is not fused:
         last.name = fused.outputs[0].name = names.fresh(f"{site.output.name}.moved")
-        sizes = facts.shape(site.output) or [None] * len(site.OUTPUT_AXES)
-        fused.outputs[0].dtype = site.dtype
-        fused.outputs[0].shape = ir.Shape([sizes[axis] for axis in np.argsort(site.OUTPUT_AXES)])
+        sizes = facts.shape(site.output) or [None] * len(site.output_axes)
+        fused.outputs[0].dtype = replacement.output_type
+        fused.outputs[0].shape = ir.Shape([sizes[axis] for axis in np.argsort(site.output_axes)])
     fused.name, fused.doc_string = root.name, root.doc_string
     fused.metadata_props.update(root.metadata_props)
     for old, result in zip(site.outputs, last.outputs, strict=True):

@@ -63,7 +63,7 @@ class Replacement:
         by_role = {**self.site.connect(op, operands), **weights}
         inputs, count = [by_role[role] for role in self.spec.roles], len(self.site.outputs)
         fused = ir.node(self.op, inputs, self.attributes, domain=ops.DOMAIN, num_outputs=count)
-        if axes := self.site.OUTPUT_AXES:
+        if axes := self.site.output_axes:
             return [*op.nodes, fused, ir.node("Transpose", fused.outputs, {"perm": axes})]
         return [*op.nodes, fused]
 

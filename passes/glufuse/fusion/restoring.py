@@ -15,6 +15,8 @@ from glufuse.graph.shapes.constants import evaluator, lone_node, stored_tensor
 from glufuse.progress import Progress
 from glufuse.weights.restored import Recipe, RestoredWeights, narrow_codes
 
+_PRODUCTS = ("Conv", "MatMul", "MoE", "QMoE")
+
 
 @reading_a_model()
 def restore_model(model: ir.Model, families: Families, progress: Progress) -> int:
@@ -74,7 +76,7 @@ def _fold(
         progress("Unpacking", done, len(needed))
         array, last = recipes[value](), value.producer()
         # A 16-bit model's matrix or stack of them stays 16-bit, ahead of the Cast that widens it.
-        is_matrix = all(node.op_type in ("MatMul", "MoE", "QMoE") for node in value.consumers())
+        is_matrix = all(node.op_type in _PRODUCTS for node in value.consumers())
         source = last.inputs[0] if last and last.op_type == "Cast" and is_matrix else None
         if source in recipes and (narrow := recipes[source]()).itemsize < array.itemsize:
             value, array = source, narrow

@@ -98,9 +98,6 @@ class Site(ABC):
     # Whether its node keeps every bit of the original's result. Only then is it fused ahead of a
     # dynamic quantizer by default.
     IS_EXACT: ClassVar[bool] = False
-    # If its node gives the output with the axes reordered, this is the `perm` of the Transpose that
-    # is added to put them back.
-    OUTPUT_AXES: ClassVar[tuple[int, ...]] = ()
     # Whether the sites of its kind pay only together. If one fails the check, the others of that
     # kind are then not fused in that round, but matched again in the next.
     PAYS_IN_GROUPS: ClassVar[bool] = False
@@ -126,6 +123,11 @@ class Site(ABC):
     def output(self) -> ir.Value:
         """The first output, which identifies the site in the report and in refusals."""
         return self.outputs[0]
+
+    @property
+    def output_axes(self) -> tuple[int, ...]:
+        """The `perm` of a Transpose that follows its node, if that node reorders the axes."""
+        return ()
 
     @property
     def has_op(self) -> bool:

@@ -33,7 +33,7 @@ class Store:
         self.matrix = functools.cache(self._pack)
         # The cache makes sure that each matrix's scales are computed only once.
         self.int16 = functools.cache(Int16.of)
-        self.copy = functools.cache(self._copy)
+        self._layouts: dict[object, ir.TensorProtocol] = {}
         self.table = functools.cache(self._narrow)
 
     def _pack(self, matrix: Matrix) -> Packed:
@@ -50,8 +50,9 @@ class Store:
         dtype = self.narrowest_type(table.transpose())
         return stacked([_lazy(strip.transpose(), dtype) for strip in table.transpose().strips()])
 
-    def _copy(self, weight: Weight) -> ir.TensorProtocol:
-        return _lazy(weight, weight.dtype)
+    def shared(self, key: object, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        """Returns the first tensor that was given with this key, which stands for its contents."""
+        return self._layouts.setdefault(key, tensor)
 
     def vector(self, array: Array) -> ir.TensorProtocol:
         return self._vectors.setdefault((array.shape, array.tobytes()), ir.tensor(array))

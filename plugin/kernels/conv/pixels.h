@@ -33,14 +33,28 @@ void CopyPixels(const PixelCopy& copy) {
   });
 }
 
+void AddRows(const float* sums, const uint8_t* places, size_t count, float* totals) {
+  for (size_t row = 0; row < count; ++row, sums += kPanelColumns) {
+    float* total = totals + places[row] * kPanelColumns;
+    GLUFUSE_UNROLL
+    for (size_t i = 0; i < kPanelColumns; i += kLanes) {
+      Store(Load<Floats>(total + i) + Load<Floats>(sums + i), total + i);
+    }
+  }
+}
+
+enum class Residual { kNone, kAfterActivation, kBeforeActivation };
+
 // Runs the epilogue on a strip of channels, along a line of pixels. An activation is one long
 // dependency chain, so any further instruction in this loop delays the start of the next chain.
-template <size_t Vectors, bool AddsResidual, class Function>
+// `activate` takes a vector and its first channel.
+template <size_t Vectors, Residual Added, class Function>
 GLUFUSE_INLINE void FinishStrip(Function activate, const PixelEpilogue& f, size_t line,
                                 size_t channel, size_t lanes) {
   const float* sums = f.sums.data + line * f.sums.line_stride + channel;
-  const float* residual =
-      AddsResidual ? f.residual.data + line * f.residual.line_stride + channel : nullptr;
+  const float* residual = Added == Residual::kNone
+                              ? nullptr
+                              : f.residual.data + line * f.residual.line_stride + channel;
   float* out = f.out.data + line * f.out.line_stride + channel;
   const float* bias = f.bias + channel;
   const size_t sum_step = f.sums.pixel_stride, added_step = f.residual.pixel_stride;
@@ -48,26 +62,42 @@ GLUFUSE_INLINE void FinishStrip(Function activate, const PixelEpilogue& f, size_
   for (size_t pixel = 0; pixel < pixels; ++pixel) {
     GLUFUSE_UNROLL
     for (size_t i = 0; i < Vectors * kLanes; i += kLanes) {
-      Floats x =
-          activate(Read<Float32>(sums + pixel * sum_step + i, lanes) + Load<Floats>(bias + i));
-      if constexpr (AddsResidual) x += Read<Float32>(residual + pixel * added_step + i, lanes);
+      Floats x = Read<Float32>(sums + pixel * sum_step + i, lanes) + Load<Floats>(bias + i);
+      if constexpr (Added != Residual::kBeforeActivation) x = activate(x, channel + i);
+      if constexpr (Added != Residual::kNone) {
+        x += Read<Float32>(residual + pixel * added_step + i, lanes);
+      }
+      if constexpr (Added == Residual::kBeforeActivation) x = activate(x, channel + i);
       Write<Float32>(x, out + pixel * out_step + i, lanes);
     }
   }
 }
 
 // Covers the channels from `channel` on with ever narrower strips.
-template <bool AddsResidual, size_t Vectors = kPanelVectors, class Function>
+template <Residual Added, size_t Vectors = kPanelVectors, class Function>
 GLUFUSE_INLINE void FinishLine(Function activate, const PixelEpilogue& f, size_t line,
                                size_t channel) {
   for (; channel + Vectors * kLanes <= f.channels; channel += Vectors * kLanes) {
-    FinishStrip<Vectors, AddsResidual>(activate, f, line, channel, kLanes);
+    FinishStrip<Vectors, Added>(activate, f, line, channel, kLanes);
   }
   if (channel == f.channels) return;
   if constexpr (Vectors > 1) {
-    FinishLine<AddsResidual, Vectors / 2>(activate, f, line, channel);
+    FinishLine<Added, Vectors / 2>(activate, f, line, channel);
   } else {
-    FinishStrip<1, AddsResidual>(activate, f, line, channel, f.channels % kLanes);
+    FinishStrip<1, Added>(activate, f, line, channel, f.channels % kLanes);
+  }
+}
+
+template <class Function>
+GLUFUSE_INLINE void FinishWith(Function activate, const PixelEpilogue& f) {
+  for (size_t line = 0; line < f.lines; ++line) {
+    if (!f.residual.data) {
+      FinishLine<Residual::kNone>(activate, f, line, 0);
+    } else if (f.activates_sum) {
+      FinishLine<Residual::kBeforeActivation>(activate, f, line, 0);
+    } else {
+      FinishLine<Residual::kAfterActivation>(activate, f, line, 0);
+    }
   }
 }
 
@@ -76,21 +106,44 @@ GLUFUSE_INLINE void FinishLine(Function activate, const PixelEpilogue& f, size_t
 // which slows the SSE code of its callers.
 template <size_t Row>
 __attribute__((noinline)) void FinishLines(const Activation& activation, const PixelEpilogue& f) {
-  WithActivationRow(activation,
-                    [&f](auto row, [[maybe_unused]] auto activate) GLUFUSE_INLINE_LAMBDA {
-                      if constexpr (decltype(row)::value == Row && !kActivations[Row].needs_value) {
-                        for (size_t line = 0; line < f.lines; ++line) {
-                          f.residual.data ? FinishLine<true>(activate, f, line, 0)
-                                          : FinishLine<false>(activate, f, line, 0);
-                        }
-                      }
-                    });
+  WithActivationRow(
+      activation, [&f](auto row, [[maybe_unused]] auto activate) GLUFUSE_INLINE_LAMBDA {
+        if constexpr (decltype(row)::value == Row && !kActivations[Row].needs_value) {
+          FinishWith([=](Floats x, size_t) GLUFUSE_INLINE_LAMBDA { return activate(x); }, f);
+        }
+      });
+}
+
+__attribute__((noinline)) void FinishWithSlopes(const PixelEpilogue& f) {
+  const float* slopes = f.slopes;
+  const auto activate = [=](Floats x, size_t channel) GLUFUSE_INLINE_LAMBDA {
+    return Leak(x, Load<Floats>(slopes + channel));
+  };
+  FinishWith(activate, f);
 }
 
 void FinishPixels(const Activation& activation, const PixelEpilogue& f) {
+  if (f.slopes) return FinishWithSlopes(f);
   WithActivationRow(activation, [&](auto row, auto) GLUFUSE_INLINE_LAMBDA {
     FinishLines<decltype(row)::value>(activation, f);
   });
+}
+
+void MultiplyGates(Grid<const float> gates, const PixelEpilogue& given) {
+  const PixelEpilogue f = given;
+  for (size_t line = 0; line < f.lines; ++line) {
+    for (size_t pixel = 0; pixel < f.pixels; ++pixel) {
+      const auto at = [&](auto grid) {
+        return grid.data + line * grid.line_stride + pixel * grid.pixel_stride;
+      };
+      ForEachVector(f.channels, [&](size_t i, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+        const Floats value = Read<Float32>(at(f.sums) + i, lanes) + Load<Floats>(f.bias + i);
+        Floats x = Read<Float32>(at(gates) + i, lanes) * value;
+        if (f.residual.data) x += Read<Float32>(at(f.residual) + i, lanes);
+        Write<Float32>(x, at(f.out) + i, lanes);
+      });
+    }
+  }
 }
 
 }  // namespace

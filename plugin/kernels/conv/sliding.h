@@ -8,7 +8,7 @@
 namespace glufuse {
 namespace {
 
-// Eight sums, a row of up to five weights and one pixel fit in 16 registers.
+// Eight sums, a row of up to seven weights and one pixel fit in 16 registers.
 constexpr size_t kSlidingPixels = 8;
 
 // A group of adjacent windows. Column c of their taps is pixel `left` + c, which is inside the
@@ -96,7 +96,7 @@ Slide SlideFor(size_t side, size_t stride) {
   if (stride > 2) return nullptr;
   if (side == 3) return stride == 1 ? SlideWindows<3, 1> : SlideWindows<3, 2>;
   if (side == 5) return stride == 1 ? SlideWindows<5, 1> : SlideWindows<5, 2>;
-  return nullptr;
+  return side == 7 && stride == 1 ? SlideWindows<7, 1> : nullptr;
 }
 
 }  // namespace

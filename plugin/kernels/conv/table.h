@@ -22,6 +22,9 @@ struct PixelEpilogue {
   Grid<const float> residual;  // Its data is null if there is no residual.
   Grid<float> out;
   size_t channels, pixels, lines = 1;
+  bool activates_sum = false;  // Whether the residual is added before the activation instead.
+  // A LeakyReLU's slope for each channel, padded like the bias, or null to use its one slope.
+  const float* slopes = nullptr;
 };
 
 // to = from * factors, or zeros if `from` is null.
@@ -79,9 +82,49 @@ struct PatchPixels {
   const float *peak_weights, *usual_weights;
 };
 
+// The products of all 36 points for one chunk of K, with filters that are not yet transformed.
+struct FewTiles {
+  const float* taps;  // [tap][k][column]
+  size_t tap_stride, k_count, columns;
+  const float* points;  // [tile][point][k]
+  size_t tiles, tile_stride, point_stride;
+  float* sums;  // [point][tile][column]
+  size_t sum_stride;
+  bool accumulate;
+  const float* next_taps;  // to prefetch
+};
+
+// The one-dimensional method takes a filter's taps in groups of three, and at most this many.
+constexpr size_t kMaxTapGroups = 11;
+
+// Some channels of the pixels along one axis that the four windows of a tile read.
+struct LinePixels {
+  const float* pixels[kMaxTapGroups * kFilterSide + kTileSide - 1];
+  size_t groups;
+  size_t middle[2];  // This and the rest are as in PatchPixels.
+  size_t channels;
+  const float *peak_weights, *usual_weights;
+};
+
 // The largest magnitudes times those factors. A NaN counts as the largest.
 struct Magnitudes {
   float patch, middle[kMiddlePixels];
+};
+
+// Adds up (x - origin) and its square for each channel of some adjacent pixels.
+struct PixelMoments {
+  const float* x;
+  const float* origin;  // one pixel
+  size_t channels, pixels;
+  double *sums, *squares;  // padded to a cache line of floats
+};
+
+// out = (x - means) * factors, with a mean and a factor for each channel.
+struct PixelScaling {
+  const float* x;
+  const float *means, *factors;  // padded to a cache line
+  size_t channels, pixels;
+  float* out;
 };
 
 // The longest state of a causal convolution, in tokens.
@@ -102,6 +145,8 @@ struct TapSum {
 struct ConvKernels {
   void (*copy)(const PixelCopy&);
   void (*finish)(const Activation&, const PixelEpilogue&);
+  // The second half of a GLU: out = gates * (sums + bias) + residual.
+  void (*multiply_gates)(Grid<const float> gates, const PixelEpilogue&);
   void (*depthwise)(const WindowRun&);
   // Returns the kernel for windows of this width and stride, or null if `depthwise` must be used.
   Slide (*slide_for)(size_t side, size_t stride);
@@ -113,6 +158,22 @@ struct ConvKernels {
   // The output transform, from a panel's sums at each point to a tile's pixels, each of which has
   // kPanelColumns channels.
   void (*winograd_output)(const float* points, size_t stride, size_t channels, float* pixels);
+  // The same two transforms along one axis. Each group of taps has six points of its own.
+  void (*winograd_line_input)(const LinePixels&, float* points, size_t stride, size_t group_stride,
+                              Magnitudes&);
+  void (*winograd_line_output)(const float* points, size_t stride, size_t channels, float* pixels);
+  // The filter transform, from `count` weights of each of 3x3 taps to one row of six points. Row 0
+  // reads only the first three taps, and is also the transform along one axis.
+  void (*winograd_filters)(const float* const* taps, size_t row, size_t count, float* points,
+                           size_t stride);
+  // It transforms the filters in registers, which pays for up to `max_few_tiles` tiles. Its sums
+  // are those of winograd_filters and the matrix product.
+  void (*winograd_few_tiles)(const FewTiles&);
+  size_t max_few_tiles;
+  // Adds each of `count` rows of a panel's sums to the row of `totals` that `places` names.
+  void (*add_rows)(const float* sums, const uint8_t* places, size_t count, float* totals);
+  void (*add_moments)(const PixelMoments&);
+  void (*scale)(const PixelScaling&);
   void (*sum_taps)(const Activation&, const TapSum&);
 };
 

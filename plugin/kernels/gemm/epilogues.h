@@ -34,6 +34,7 @@ GLUFUSE_INLINE void StoreResults(const float* sums, size_t rows, const Destinati
     for (size_t v = 0; v < kPanelVectors; ++v) {
       Floats result = Fma(Load<Floats>(sums + v * kLanes), Splat(to.affine.scale), bias[v]);
       if (to.residual) result += Load<Floats>(to.residual + at + v * kLanes);
+      if (to.rectifies) result = AtLeast(result, Floats{});
       Store(result, to.out + at + v * kLanes);
     }
   }
@@ -42,7 +43,8 @@ GLUFUSE_INLINE void StoreResults(const float* sums, size_t rows, const Destinati
 void Finish(const float* sums, Affine affine, size_t rows, size_t columns, const float* residual,
             Type type, void* output, size_t out_stride) {
   if (type == Type::kFloat32 && columns == kPanelColumns)
-    return StoreResults(sums, rows, {static_cast<float*>(output), residual, out_stride, affine});
+    return StoreResults(sums, rows,
+                        {static_cast<float*>(output), residual, out_stride, affine, false});
   WithFormat(type, [=](auto format) {
     using Format = decltype(format);
     for (size_t row = 0; row < rows; ++row) {

@@ -124,6 +124,10 @@ GLUFUSE_INLINE void EndChunk(Floats (&sums)[Rows * Chains][Vectors], const Produ
                                sum += Load<Floats>(to.residual + start + row * to.stride + column);
                              });
   }
+  if (to.rectifies) {
+    ForEachSum<Rows, Chains>(sums, [](Floats& sum, size_t, size_t)
+                                       GLUFUSE_INLINE_LAMBDA { sum = AtLeast(sum, Floats{}); });
+  }
   ForEachSum<Rows, Chains>(sums, [&](Floats& sum, size_t row, size_t column) GLUFUSE_INLINE_LAMBDA {
     Store(sum, to.out + start + row * to.stride + column);
   });

@@ -78,6 +78,7 @@ struct Destination {
   const float* residual;  // or null
   size_t stride;
   Affine affine;
+  bool rectifies;  // Whether a ReLU comes last.
 };
 
 // Called when a register tile has its sums. Its stores drain while the next tile multiplies.

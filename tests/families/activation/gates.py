@@ -78,5 +78,7 @@ ALONE = {
     "Clip": ("t = Clip(a, low, high)", lambda a: np.clip(a, -0.5, 1.5)),
     "HardSwish": ("t = HardSwish(a)", lambda a: a * np.clip(a / 6 + 0.5, 0, 1)),
     "Sigmoid": ("t = Sigmoid(a)", lambda a: 1 / (1 + np.exp(-a))),
+    "LeakyReLU": ("t = LeakyRelu<alpha=0.25>(a)", lambda a: np.where(a < 0, a / 4, a)),
+    "HardSigmoid": ("t = HardSigmoid<beta=0.25>(a)", lambda a: np.clip(a / 5 + 0.25, 0, 1)),
 }
 LIMITS = {"low": -0.5, "high": 1.5}

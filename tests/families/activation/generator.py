@@ -171,12 +171,14 @@ def lone(scope, x):
     plan = scope.plan
     if scope.dtype == "float64" or plan.chance(0.7):
         return product(scope, *plan.pick(swish_factors, relu_factors, gelu_factors)(scope, x))
-    form = plan.pick("Sigmoid", "Clip", "HardSwish")
+    form = plan.pick("Sigmoid", "Clip", "HardSwish", "HardSigmoid", "LeakyRelu", "PRelu")
+    if form == "PRelu":
+        return scope.op("PRelu", x, scope.scalar(0.25))
     if form == "Clip":
         return scope.op("Clip", x, scope.scalar(-0.5), plan.pick(scope.scalar(6), ""))
     if form == "HardSwish":
         return scope.op("Mul", x, leaky(scope, scope.op("HardSigmoid", x, alpha=1 / 6)))
-    return scope.op("Sigmoid", x)
+    return scope.op(form, x)
 
 
 STAGES = [swish, glu, glu, packed, packed_rows, packed_rank_by_input, alpha_from_shape]

@@ -10,8 +10,6 @@ from support import models
 ACTIVATIONS = {**gates.ALONE, "none": ("t = Identity(a)", lambda a: a)}
 NUMBERS = {**gates.LIMITS, "twice": np.float32([1, 1, 2, 2]), "none": np.float32([])}
 NUMBERS |= {"start": [3], "end": [-2], "axis": [1]}
-# A region is fused only if it has a Swish. These nodes add one, at a second output.
-_TAIL = "c = Conv(y, tail) g = Sigmoid(c) z = Mul(c, g)"
 
 
 def windows(x, kernel, strides=(1, 1), dilations=(1, 1), pads=(0, 0, 0, 0), fill=0):
@@ -23,7 +21,7 @@ def windows(x, kernel, strides=(1, 1), dilations=(1, 1), pads=(0, 0, 0, 0), fill
 
 
 def channels_last(array):
-    return np.ascontiguousarray(array.transpose(0, 2, 3, 1))
+    return np.ascontiguousarray(np.moveaxis(array, 1, -1))
 
 
 def alone(model, index=0):
@@ -57,17 +55,38 @@ class ConvLayer:
     upsampled: bool = False  # x0 has half the height and width
     gated: bool = False
     residual: bool = False
+    activates_sum: bool = False  # the activation follows the residual
+    gate_half: int | None = None  # it is a GLU, with twice the filters
+    sequence: bool = False  # the images have no height, and the window's must be 1
+
+    @property
+    def filters(self):
+        return self.out_channels * (1 if self.gate_half is None else 2)
 
     @functools.cached_property
     def constants(self):
         random, in_channels = np.random.default_rng(0), 1 if self.depthwise else sum(self.channels)
-        weights = random.standard_normal((self.out_channels, in_channels, *self.kernel))
+        weights = random.standard_normal((self.filters, in_channels, *self._sides(self.kernel)))
         weights /= np.sqrt(weights[0].size)
-        return {"w": weights.astype("f4"), "b": random.standard_normal(self.out_channels, "f4")}
+        constants = {"w": weights.astype("f4"), "b": random.standard_normal(self.filters, "f4")}
+        if self.activation == "PRelu":
+            constants["slopes"] = random.standard_normal((self.filters, *self._sides((1, 1))), "f4")
+        return constants
 
-    def model(self, opset=20):
+    def _sides(self, values):
+        """Keeps those of a height and a width, or of two such pairs, that the images have."""
+        return list(values[1::2] if self.sequence else values)
+
+    def _activation(self):
+        if self.activation != "PRelu":
+            return ACTIVATIONS[self.activation]
+        slopes = self.constants["slopes"].reshape(-1, 1, 1)
+        return "t = PRelu(a, slopes)", lambda a: np.where(a < 0, a * slopes, a)
+
+    def model(self, opset=20, dtype="float32"):
+        pixels, one_pixel = (",".join(self._sides(sides)) for sides in ("??", "11"))
         widths = [self.channels[0] + 5 * self.sliced, *self.channels[1:]]
-        inputs = [f"T[?,{width},?,?] x{n}" for n, width in enumerate(widths)]
+        inputs = [f"T[?,{width},{pixels}] x{n}" for n, width in enumerate(widths)]
         names = [f"x{n}" for n in range(len(widths))]
         body = ""
         if self.sliced:
@@ -77,25 +96,33 @@ class ConvLayer:
         join = "Concat<axis=1>" if len(names) > 1 else "Identity"
         body, image = f"{body} joined = {join}({', '.join(names)})", "joined"
         if self.gated:
-            inputs.append(f"T[?,{sum(self.channels)},1,1] gate")
+            inputs.append(f"T[?,{sum(self.channels)},{one_pixel}] gate")
             body, image = f"{body} scaled = Mul(joined, gate)", "scaled"
-        padding = (
-            f'auto_pad="{self.pads}"' if isinstance(self.pads, str) else f"pads={[*self.pads]}"
+        lists = {"strides": self.strides, "dilations": self.dilations, "pads": self.pads}
+        window = ", ".join(
+            f'auto_pad="{values}"' if isinstance(values, str) else f"{name}={self._sides(values)}"
+            for name, values in lists.items()
         )
-        window = f"strides={[*self.strides]}, dilations={[*self.dilations]}, {padding}"
         group = self.out_channels if self.depthwise else 1
-        body += f" a = Conv<{window}, group={group}>({image}, w, b) "
-        body += ACTIVATIONS[self.activation][0]
+        body += f" c = Conv<{window}, group={group}>({image}, w, b) "
         if self.residual:
-            inputs.append(f"T[?,{self.out_channels + 5 * self.sliced},?,?] r")
+            inputs.append(f"T[?,{self.out_channels + 5 * self.sliced},{pixels}] r")
             body += " q = Slice(r, start, end, axis)" if self.sliced else " q = Identity(r)"
-        body += " y = Add(q, t)" if self.residual else " y = Identity(t)"
-        outputs, constants = f"T[?,{self.out_channels},?,?] y", dict(self.constants)
-        if self.activation != "Swish":
-            body, outputs = f"{body} {_TAIL}", f"{outputs}, T[?,1,?,?] z"
-            constants["tail"] = np.ones((1, self.out_channels, 1, 1), "f4")
+        activate = self._activation()[0]
+        if self.activates_sum:
+            body += f" a = Add(c, q) {activate} y = Identity(t)"
+        else:
+            if self.gate_half is None:
+                body += f" a = Identity(c) {activate} u = Identity(t)"
+            else:
+                halves = "v, a" if self.gate_half else "a, v"
+                count = ", num_outputs=2" * (opset >= 18)
+                body += f" {halves} = Split<axis=1{count}>(c) {activate} u = Mul(v, t)"
+            body += " y = Add(q, u)" if self.residual else " y = Identity(u)"
+        constants = {name: x.astype(dtype) for name, x in self.constants.items()}
         constants |= {name: x for name, x in NUMBERS.items() if f" {name}" in body}
-        return models.parse(f"({', '.join(inputs)}) => ({outputs})", body, constants, opset=opset)
+        signature = f"({', '.join(inputs)}) => (T[?,{self.out_channels},{pixels}] y)"
+        return models.parse(signature, body, constants, opset=opset, dtype=dtype)
 
     def feeds(self, height, width, batch=2):
         random, feeds = np.random.default_rng(1), {}
@@ -117,7 +144,7 @@ class ConvLayer:
             feeds["r"] = random.standard_normal(
                 (batch, self.out_channels + 5 * self.sliced, *sides), "f4"
             )
-        return feeds
+        return {name: x[:, :, 0] if self.sequence else x for name, x in feeds.items()}
 
     def _windows(self, x):
         pads = self.pads
@@ -130,6 +157,8 @@ class ConvLayer:
 
     def exact(self, feeds):
         x = {name: array.astype(np.float64) for name, array in feeds.items()}
+        if self.sequence:
+            x = {name: array[:, :, None] for name, array in x.items()}
         if self.sliced:
             for name in {"x0", "r"} & x.keys():
                 x[name] = x[name][:, 3:-2]
@@ -139,13 +168,24 @@ class ConvLayer:
             "gate", 1
         )
         weights, bias = self.constants["w"], self.constants["b"]
+        weights = weights.reshape(*weights.shape[:2], *self.kernel)
         with np.errstate(all="ignore"):
             if self.depthwise:
                 sums = np.einsum("ncyxij,cij->ncyx", self._windows(image), weights[:, 0])
             else:
                 sums = np.tensordot(self._windows(image), weights, ((1, 4, 5), (1, 2, 3)))
                 sums = sums.transpose(0, 3, 1, 2)
-            return ACTIVATIONS[self.activation][1](sums + bias[:, None, None]) + x.get("r", 0)
+            result = self._finish(sums + bias[:, None, None], x.get("r", 0))
+        return result[:, :, 0] if self.sequence else result
+
+    def _finish(self, sums, residual):
+        activate = self._activation()[1]
+        if self.activates_sum:
+            return activate(sums + residual)
+        if self.gate_half is None:
+            return activate(sums) + residual
+        halves = np.split(sums, 2, axis=1)
+        return activate(halves[self.gate_half]) * halves[1 - self.gate_half] + residual
 
     def run(self, kernel, feeds, threads=1, **options):
         """Runs the fused node alone. Its result is channels-last."""

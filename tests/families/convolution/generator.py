@@ -26,7 +26,15 @@ def _convolve(scope, x, channels=None):
     if plan.chance(0.2):
         numbers = [scope.constant(np.linspace(1, 2, width, dtype=scope.dtype)) for _ in range(4)]
         sums = scope.op("BatchNormalization", sums, *numbers)
-    activation = plan.pick("Swish", "Swish", "Swish", "any", "any", "Tanh", "Identity")
+    return _activate(scope, sums)
+
+
+def _activate(scope, sums, rank=4):
+    plan = scope.plan
+    activation = plan.pick("Swish", "Swish", "any", "any", "PRelu", "Tanh", "Identity")
+    if activation == "PRelu":
+        slopes = np.linspace(-1, 1, plan.width, dtype=scope.dtype).reshape(-1, *[1] * (rank - 2))
+        return scope.op("PRelu", sums, scope.constant(slopes))
     if activation == "any":
         return activations.lone(scope, sums)
     if activation == "Swish":
@@ -35,7 +43,23 @@ def _convolve(scope, x, channels=None):
 
 
 def _residual(scope, x):
-    return scope.op(scope.plan.pick("Add", "Add", "Mul"), leaky(scope, _convolve(scope, x)), x)
+    other = scope.op("GlobalAveragePool", x) if scope.plan.chance(0.2) else x
+    total = scope.op(scope.plan.pick("Add", "Add", "Mul"), leaky(scope, _convolve(scope, x)), other)
+    return _activate(scope, leaky(scope, total)) if scope.plan.chance() else total
+
+
+def _normalized(scope, x, rank=4):
+    plan, groups = scope.plan, scope.plan.pick(1, 2)
+    vectors = np.linspace([1, -1], [2, 1], plan.width, dtype=scope.dtype).T
+    # A large epsilon keeps a group of nearly equal values from magnifying their rounding errors.
+    grouped = scope.op("Reshape", x, scope.integers(0, groups, -1))
+    scale, shift = (scope.constant(vector[:groups].copy()) for vector in vectors)
+    normal = leaky(scope, scope.op("InstanceNormalization", grouped, scale, shift, epsilon=0.5))
+    result = scope.op("Reshape", normal, scope.op("Shape", x))
+    for op_type, vector in zip(("Mul", "Add"), vectors, strict=True):
+        column = scope.constant(vector.reshape(-1, *[1] * (rank - 2)).copy())
+        result = scope.op(op_type, leaky(scope, result), column)
+    return _activate(scope, result, rank)
 
 
 def _crossed(scope, x):
@@ -93,6 +117,7 @@ def _interrupted(scope, x):
 
 
 STEPS = [_convolve, _residual, _crossed, _excited, _pooled, _enlarged, _interrupted, _interrupted]
+STEPS += [_normalized]
 
 
 def region(scope, x):
@@ -109,4 +134,41 @@ def region(scope, x):
     return scope.as_rows(scope.op("Transpose", scope.slice(image, 0, 1, 3), perm=[0, 2, 3, 1]))
 
 
-STAGES = [region, region]
+def _convolve_sequence(scope, x):
+    plan, width = scope.plan, scope.plan.width
+    taps, dilation, form = (
+        plan.pick(1, 3, 4, 7),
+        plan.pick(1, 1, 3),
+        plan.pick("dense", "depthwise", "GLU"),
+    )
+    groups, span = width if form == "depthwise" else 1, (taps - 1) * dilation
+    weights = _weights(scope, width * (2 if form == "GLU" else 1), width // groups, taps)
+    window = {"dilations": [dilation], "pads": [span // 2, span - span // 2]}
+    sums = leaky(scope, scope.op("Conv", x, weights, group=groups, **window))
+    if form != "GLU":
+        return _activate(scope, sums, 3)
+    value, gate = scope.slice(sums, 0, width, 1), scope.slice(sums, width, 2 * width, 1)
+    return scope.op("Mul", value, leaky(scope, activations.lone(scope, gate)))
+
+
+def sequence(scope, x):
+    """Treats all the rows as one sequence."""
+    if scope.dtype == "float64":
+        return activations.swish(scope, x)
+    plan = scope.plan
+    rows = scope.op("Reshape", x, scope.integers(1, -1, plan.width))
+    image = _convolve_sequence(scope, scope.op("Transpose", rows, perm=[0, 2, 1]))
+    for _ in range(plan.pick(0, 1, 2)):
+        step = plan.pick("residual", "norm", "mask", "plain")
+        if step == "mask":
+            image = scope.op("Mul", image, scope.op("Sigmoid", scope.slice(image, 0, 1, 1)))
+        result = (
+            _normalized(scope, image, 3) if step == "norm" else _convolve_sequence(scope, image)
+        )
+        image = scope.op("Add", result, image) if step == "residual" else result
+        if plan.chance(0.15):
+            scope.show(image)
+    return scope.as_rows(scope.op("Transpose", image, perm=[0, 2, 1]))
+
+
+STAGES = [region, region, sequence]

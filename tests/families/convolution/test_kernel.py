@@ -17,7 +17,12 @@ LAYERS = {
     "large weights": ConvLayer((300, 20), 260, gated=True),
     "a padded 1x1": ConvLayer((8,), 8, pads=(1, 0, 2, 3)),
     "a stem": ConvLayer((3,), 16, (3, 3), (2, 2), pads=SAME),
-    "two chunks": ConvLayer((9, 7), 65, (3, 3), (2, 1), pads=SAME, upsampled=True, sliced=True),
+    "a ReLU of a sum": ConvLayer((8,), 70, activation="ReLU", residual=True, activates_sum=True),
+    "a sum with a ReLU": ConvLayer((8,), 70, activation="ReLU", residual=True),
+    "a plain sum": ConvLayer((136,), 64, activation="none", residual=True),
+    "slopes": ConvLayer((8,), 61, activation="PRelu", residual=True, activates_sum=True),
+    "a GLU": ConvLayer((8,), 37, activation="Sigmoid", gate_half=1, residual=True),
+    "two chunks": ConvLayer((9, 7), 65, (3, 3), (2, 2), pads=SAME, upsampled=True, sliced=True),
     "dilated": ConvLayer((5,), 31, (2, 3), (1, 3), (3, 2), (4, 0, 1, 5)),
     "same, upper": ConvLayer((4,), 9, (4, 3), (3, 2), pads="SAME_UPPER"),
     "same, lower": ConvLayer((4,), 9, (2, 4), (3, 1), pads="SAME_LOWER"),
@@ -25,6 +30,11 @@ LAYERS = {
     "Winograd": ConvLayer((16,), 16, (3, 3), pads=SAME, residual=True, sliced=True),
     "Winograd, odd": ConvLayer((9, 4), 47, (3, 3), pads=(0, 2, 1, 0), upsampled=True),
     "Winograd, deep": ConvLayer((130,), 70, (3, 3), pads="SAME_UPPER"),
+    "Winograd, a GLU": ConvLayer((8,), 17, (3, 3), pads=SAME, activation="GELU", gate_half=0),
+    "Winograd, 5x5": ConvLayer((20, 9), 40, (5, 5), pads=(2,) * 4, upsampled=True, residual=True),
+    "Winograd, upright": ConvLayer((48,), 64, (7, 1), (1, 2), pads=(3, 0, 3, 0)),
+    "Winograd, dilated": ConvLayer((32,), 64, (3, 3), (1, 1), (2, 3), (2, 3, 2, 3), residual=True),
+    "depthwise, with slopes": ConvLayer((70,), 70, (3, 3), depthwise=True, activation="PRelu"),
     "depthwise": ConvLayer((125,), 125, (3, 3), pads=SAME, depthwise=True, residual=True),
     "depthwise, wide": ConvLayer((200,), 200, (5, 5), (2, 2), pads=(2,) * 4, depthwise=True),
     "depthwise, in the padding": ConvLayer(
@@ -50,7 +60,7 @@ def test_against_float64(kernel, name):
         )
 
 
-@pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (5, 3)])
+@pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (5, 3), (7, 1)])
 def test_depthwise_lines_around_a_tile_of_pixels(kernel, side, stride):
     """The last set of pads puts whole windows outside the image."""
     for pads in [(0,) * 4, (side // 2,) * 4, (7, 9, 6, 11)]:
@@ -137,17 +147,17 @@ def test_outliers_give_the_same_bits_within_any_workspace(kernel):
     layer = ConvLayer((16,), 70, (3, 3), pads=SAME, residual=True)
     feeds = layer.feeds(18, 21)
     feeds["x0"][:, 3, ::7, ::5] = 1e9
-    plans = ({"threads": 3}, {"workspace_budget": 50_000})
+    plans = ({"threads": 3}, {"workspace_budget": 110_000})
     first, second = (layer.run(kernel, feeds, **plan) for plan in plans)
     assert first.output.tobytes() == second.output.tobytes()
-    assert second.peak_scratch <= 50_000
+    assert second.peak_scratch <= 110_000
 
 
 @pytest.mark.parametrize("name", ["two chunks", "large weights", "Winograd", "depthwise"])
 def test_the_same_bits_within_any_workspace(kernel, name):
     layer, results = LAYERS[name], set()
     feeds = layer.feeds(10, 13) if "large" in name else layer.feeds(18, 21)
-    for threads, budget in ((1, None), (3, 50_000), (2, 90_000 if name == "Winograd" else 256)):
+    for threads, budget in ((1, None), (3, 110_000), (2, 150_000 if name == "Winograd" else 256)):
         result = layer.run(kernel, feeds, threads, workspace_budget=budget)
         stated = models.attributes(
             models.fused_nodes(convolutions.fused(layer, workspace_budget=budget))[0]
@@ -169,7 +179,7 @@ def test_sixteen_threads_have_work_on_one_long_line(any_kernel):
     assert layer.run(any_kernel, layer.feeds(1, 2000, batch=1)).tasks[0] >= 16
 
 
-@pytest.mark.parametrize("name", ["in place", "Winograd", "depthwise"])
+@pytest.mark.parametrize("name", ["in place", "slopes", "a GLU", "Winograd", "depthwise"])
 def test_a_residual_broadcasts_either_way(any_kernel, name):
     layer = LAYERS[name]
     small, large = layer.feeds(1, 5, batch=1), layer.feeds(4, 5)
@@ -182,6 +192,14 @@ def test_a_gate_broadcasts_along_the_batch_either_way(any_kernel):
     one, three = layer.feeds(2, 3, batch=1), layer.feeds(2, 3, batch=3)
     for feeds in (one | {"gate": three["gate"]}, three | {"gate": one["gate"]}):
         assert error(layer, layer.run(any_kernel, feeds), feeds) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["in place", "Winograd", "depthwise"])
+def test_a_residual_of_one_pixel_for_each_image(kernel, name):
+    layer = LAYERS[name]
+    for images in (1, 3):
+        feeds = layer.feeds(7, 9, batch=3) | {"r": layer.feeds(1, 1, batch=images)["r"]}
+        assert error(layer, layer.run(kernel, feeds, threads=2), feeds) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["in place", "Winograd", "depthwise"])

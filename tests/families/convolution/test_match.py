@@ -1,6 +1,7 @@
 """Tests how regions of convolutions are found, kept channels-last and restored."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -65,6 +66,21 @@ REGIONS = {
         "c = Conv(t, w) h = HardSigmoid<alpha=0.16666667>(c) y = Mul(h, c)",
         {},
     ),
+    "a ReLU of a sum": ("c = Conv(t, w) d = Add(c, t) y = Relu(d)", {}),
+    "a PRelu": ("c = Conv(t, w) y = PRelu(c, each)", {}),
+    "a PRelu of one slope": ("c = Conv(t, w) y = PRelu(c, two)", {}),
+    "a PRelu along a row": ("c = Conv(t, w) y = PRelu(c, row)", {"PRelu": 1}),
+    "a PRelu before a Conv": (
+        "p = PRelu(t, each) c = Conv(p, w) y = Add(c, t)",
+        {"PRelu": 1, "Unsqueeze": 1, "Transpose": 1, "Flatten": 1, "Shape": 1, "Reshape": 1},
+    ),
+    "a time embedding": ("g = GlobalAveragePool(t) c = Conv(t, w) y = Add(c, g)", {}),
+    "a GLU": (
+        """c = Conv(t, w) p, q = Split<axis=1, num_outputs=2>(c) g = Sigmoid(q) m = Mul(p, g)
+        y = Conv(m, half)""",
+        {},
+    ),
+    "a pool with auto_pad": ('y = MaxPool<kernel_shape=[2,3], auto_pad="SAME_LOWER">(t)', {}),
     "another HardSigmoid": (
         "c = Conv(t, w) h = HardSigmoid(c) m = Mul(h, c) y = Conv(m, w)",
         {"HardSigmoid": 1, "Mul": 1},
@@ -207,10 +223,9 @@ def test_a_branch_that_returns_an_image_through_two_transposes(tmp_path):
     models.assert_close(models.run(restored, feeds), models.run(original, feeds), 1e-5)
 
 
-def test_a_batch_norm_leaves_the_weights_as_they_are():
-    fused = models.fuse(graph(SWISH + REGIONS["a batch norm"][0]))[0]
-    stored = [tensor for tensor in fused.graph.initializer if tensor.dims == [16, 16, 1, 1]]
-    assert [tensor.raw_data for tensor in stored] == [CONSTANTS["w"].tobytes()]
+def test_convolutions_that_share_weights_share_their_panels():
+    fused = models.fuse(graph(SWISH + REGIONS["two sums"][0]))[0]
+    assert len({node.input[0] for node in models.fused_nodes(fused)}) == 1
 
 
 @pytest.mark.parametrize("opset", [11, 13, 18])
@@ -224,24 +239,105 @@ def test_the_fallback_at_each_opset(opset, tmp_path):
     assert models.error(models.run(restored, feeds)[0], layer.exact(feeds)) < 1e-6
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_the_file_keeps_the_weights(activation):
-    layer = ConvLayer((8,), 8, (3, 3), activation=activation)
-    fused = models.fuse(layer.model())[0]
-    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in fused.graph.initializer}
-    np.testing.assert_array_equal(
-        stored[models.fused_nodes(fused)[0].input[0]], layer.constants["w"]
+def test_restoring_gives_back_the_weights(activation, dtype, tmp_path):
+    layer = ConvLayer((9,), 35, (3, 2), activation=activation)
+    original = layer.model(dtype=dtype)
+    fused = models.fuse(original)[0]
+    restored = models.restored(fused, tmp_path).graph.initializer
+    (weights,) = (onnx.numpy_helper.to_array(x) for x in restored if len(x.dims) == 4)
+    assert weights.tobytes() == layer.constants["w"].astype(dtype).tobytes()
+    feeds = {name: x.astype(dtype) for name, x in layer.feeds(5, 6).items()}
+    models.assert_same_results(original, fused, feeds, 1e-5 if dtype == "float32" else 2e-3)
+
+
+@pytest.mark.parametrize("name", [name for name in REGIONS if name != "a Shape"])
+def test_a_float16_region_has_casts_only_at_its_borders(name):
+    original = graph(SWISH + REGIONS[name][0], dtype="float16")
+    fused, report = models.fuse(original, everywhere=True)
+    assert "Conv" not in models.op_types(fused) and not report.warnings
+    made = {name: node for node in fused.graph.node for name in node.output}
+    images = [node.input[0] for node in fused.graph.node if node.op_type == "Cast"]
+    assert sum(x == "x" or (x in made and made[x].op_type != "Constant") for x in images) == 2
+    feeds = {"x": np.random.default_rng(1).standard_normal((2, 16, 4, 6)).astype("f2")}
+    models.assert_same_results(original, fused, feeds, 2e-3)
+
+
+def test_values_between_float16_convolutions_may_pass_the_largest_float16():
+    body = "a = Conv(x, large) b = Relu(a) c = Mul(b, b) d = Add(c, a) y = Conv(d, small)"
+    ones = np.ones((8, 8, 1, 1), "f2")
+    constants = {"large": 100 * ones, "small": ones / 1024}
+    original = models.parse("(T[N,8,H,W] x) => (T[N,8,H,W] y)", body, constants, dtype="float16")
+    fused, feeds = models.fuse(original)[0], {"x": np.ones((1, 8, 2, 2), "f2")}
+    for plugin in (True, False):
+        (result,) = models.run(fused, feeds, plugin=plugin)
+        np.testing.assert_allclose(result, (800**2 + 800) / 128, 1e-3)
+
+
+def test_a_conformers_module_needs_no_transpose(tmp_path):
+    shapes = {"wide": (64, 32, 1), "taps": (32, 1, 15), "last": (32, 32, 1)}
+    constants = {name: RANDOM.standard_normal(shape, "f4") / 4 for name, shape in shapes.items()}
+    body = """t = Transpose<perm=[0,2,1]>(x) a = Conv(t, wide)
+        p, q = Split<axis=1, num_outputs=2>(a)
+        g = Sigmoid(q) h = Mul(p, g) m = Mul(h, mask) d = Conv<group=32, pads=[7,7]>(m, taps)
+        s = Sigmoid(d) e = Mul(d, s) c = Conv(e, last) y = Transpose<perm=[0,2,1]>(c)"""
+    original = models.parse("(T[N,L,32] x, T[N,1,L] mask) => (T[N,L,32] y)", body, constants)
+    fused, _ = models.fuse(original, everywhere=False)
+    assert Counter(models.op_types(fused)) - Counter(Identity=1, Flatten=1, Shape=1, Reshape=1) == {
+        "Convolution": 3,
+        "Mul": 1,
+        "Transpose": 1,  # of the mask
+    }
+    feeds = models.draw(original)
+    models.assert_same_results(original, fused, feeds)
+    restored = models.restored(fused, tmp_path)
+    models.assert_close(models.run(restored, feeds), models.run(original, feeds), 1e-5)
+
+
+def stack(layer, count=3, channels=64, tail="y = Identity(x3)", **constants):
+    """Repeats a text that turns `in` into `out`, with the weights `w3`, `w1` or `quarter`."""
+    body = " ".join(
+        layer.replace("in", f"x{n}").replace("out", f"x{n + 1}").replace("#", str(n))
+        for n in range(count)
     )
-    models.assert_same_results(layer.model(), fused, layer.feeds(5, 6))
+    shapes = {"w3": (channels, channels, 3, 3), "w1": (channels, channels, 1, 1)}
+    shapes["quarter"] = (channels, channels // 4, 3, 3)
+    constants |= {name: RANDOM.standard_normal(shape, "f4") for name, shape in shapes.items()}
+    used = {name: x for name, x in constants.items() if f" {name}" in f"{body} {tail}"}
+    return models.parse(f"(T[N,{channels},H,W] x0) => (T[?,?,?,?] y)", f"{body} {tail}", used)
+
+
+RELU_3X3 = "c# = Conv(in, w3) out = Relu(c#)"
+ENLARGED = 'y = Resize<mode="linear">(x3, none, scales)'
+NO_REGION = np.float32([])
+
+
+@pytest.mark.parametrize(
+    ("model", "pays"),
+    [
+        (lambda: stack(RELU_3X3), True),
+        (lambda: stack("c# = Conv(in, w1) out = Relu(c#)"), False),
+        (lambda: stack("c# = Conv(in, w1) out = Gelu(c#)", 9, tail="y = Identity(x9)"), True),
+        (lambda: stack("c# = Conv<strides=[2,2]>(in, w3) out = Relu(c#)"), False),
+        (lambda: stack("c# = Conv(in, w1) d# = Gelu(c#) out = Conv<group=4>(d#, quarter)"), False),
+        (
+            lambda: stack(RELU_3X3, tail=ENLARGED, none=NO_REGION, scales=np.float32([1, 1, 8, 8])),
+            False,
+        ),
+    ],
+)
+def test_cost_alone_decides(model, pays):
+    report = models.fuse(model(), everywhere=False)[1]
+    assert ("Conv" in report.counts) == pays
+    assert pays or "at its borders" in models.reasons(report)
 
 
 @pytest.mark.parametrize(
     ("original", "options", "reason"),
     [
-        (lambda: graph("a = Conv(x, w3) y = Relu(a)"), {}, ""),
         (lambda: graph(SWISH + "y = Conv(t, w3)"), {"skip": "Conv"}, ""),
-        (lambda: graph(SWISH + "y = Conv(t, w3)"), {"skip": "Swish"}, ""),
-        (lambda: graph(SWISH + "y = Conv(t, w3)", dtype="float16"), {}, "only float32"),
+        (lambda: graph("y = Conv(x, w3)", dtype="double"), {}, "no kernel takes it in float64"),
         (lambda: graph(SWISH.replace(" w)", " endless)"), "t"), {}, "not finite"),
         (lambda: graph(SWISH, "t"), {"workspace_budget": 100}, "needs a workspace"),
         (lambda: graph(SWISH, "t"), {"everywhere": False}, "at its borders"),
@@ -273,7 +369,11 @@ BREAKS = {
     "the activation": after(
         conv, "epilogue_attributes", lambda stated: {**stated, "activation": "TanhGELU"}
     ),
-    "the bias": after(windows, "read_convolution", fields(bias=np.zeros(16))),
+    "the bias": after(
+        windows,
+        "read_convolution",
+        lambda site: replace(site, filters=replace(site.filters, bias=np.zeros(16))),
+    ),
     "the order of the pieces": after(match_conv, "pieces_of", lambda found: found[::-1]),
     "the rounding of a Resize": lambda patch: patch.setattr(
         pieces, "_REPEATING", {("half_pixel", "floor")}
@@ -297,7 +397,7 @@ def test_the_check_sees_a_break_and_the_whole_region_stays(name, monkeypatch):
     assert {place.code for place in report.left_alone if place.share} == {"check"}
 
 
-def test_a_second_activation_does_not_hide_a_swish():
+def test_a_second_activation_leaves_the_convolution_without_one():
     body = "a = Conv(x, w) s = Sigmoid(a) t = Mul(a, s) r = Relu(a) y = Add(t, r)"
     weights = {"w": np.ones((8, 8, 1, 1), "f4")}
     original = models.parse("(T[N,8,H,W] x) => (T[N,8,H,W] y)", body, weights)

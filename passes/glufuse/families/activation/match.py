@@ -76,10 +76,8 @@ def lone_activations(facts: Facts, skip: Collection[str]) -> dict[ir.Value, Acti
         with contextlib.suppress(Refused):  # raised if the node lacks an input
             for site in match(facts, node, skip):
                 if isinstance(site, ActivationSite) and not (site.has_value or site.prepares_gate):
-                    # Only a Swish starts a region of convolutions, so no other may hide it.
-                    earlier = found.get(site.inputs[0])
-                    if earlier is None or earlier.function is not table.SWISH:
-                        found[site.inputs[0]] = site
+                    # A later one may contain an earlier one, as a Swish does its Sigmoid.
+                    found[site.inputs[0]] = site
     return found
 
 

@@ -54,6 +54,11 @@ def _hard_sigmoid(a: Attributes, x: Estimate) -> Estimate:
     return Estimate(np.clip(line.value, 0, 1), line.noise)
 
 
+def _leak(x: Estimate, slopes: Estimate | float) -> Estimate:
+    zero = Estimate.exact(0)
+    return limited(np.maximum, x, zero) + limited(np.minimum, x, zero) * slopes
+
+
 def _fast_gelu(a: Attributes, x: Estimate, bias: Estimate | None = None) -> Estimate:
     return _gelu(x if bias is None else x + bias, "tanh")
 
@@ -63,6 +68,8 @@ _ON_ESTIMATES: dict[str, ReferenceRule] = {
     "Gelu": lambda a, x: _gelu(x, a.get("approximate", "none")),
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda a, x: x * _hard_sigmoid({"alpha": 1 / 6}, x),
+    "LeakyRelu": lambda a, x: _leak(x, a.get("alpha", 0.01)),
+    "PRelu": lambda a, x, slopes: _leak(x, slopes),
     "Relu": lambda a, x: limited(np.maximum, x, Estimate.exact(0)),
     "Sigmoid": lambda a, x: _sigmoid(x),
     "SwiGLU": lambda a, x, y: _swish(x, a.get("alpha", 1.0)) * y,

@@ -89,6 +89,8 @@ class ActivationSite(Site):
 
     @property
     def attributes(self) -> dict[str, Attribute]:
+        if self.function.has_float_attributes:
+            return {name: float(value) for name, value in self.parameters.items()}
         return {name: number(value) for name, value in self.parameters.items()}
 
     def supersedes(self, refusal: Refusal) -> bool:

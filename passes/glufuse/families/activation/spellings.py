@@ -18,6 +18,7 @@ from glufuse.graph.facts import Facts, operands, optional
 from glufuse.graph.patterns import clamp
 from glufuse.graph.refusals import Code, Refused
 from glufuse.graph.shapes.constants import stored_tensor
+from glufuse.graph.stock_nodes import read_finite
 
 
 @dataclass(frozen=True)
@@ -109,12 +110,32 @@ def _spelled_hard_swish(facts: Facts, node: ir.Node) -> FoundActivation | None:
     return None
 
 
+def _with_attributes(
+    function: table.Activation, **defaults: float
+) -> Callable[[Facts, ir.Node], FoundActivation]:
+    def rule(facts: Facts, node: ir.Node) -> FoundActivation:
+        parameters = {name: read_finite(node, name, value) for name, value in defaults.items()}
+        return FoundActivation(function, operands(node, 1)[0], parameters)
+
+    return rule
+
+
+def _prelu(facts: Facts, node: ir.Node) -> FoundActivation | None:
+    """Reads a PRelu with one slope. Only a convolution takes one for each channel."""
+    x, slopes = operands(node, 2)
+    slope = facts.scalar(slopes)
+    return None if slope is None else FoundActivation(table.LEAKY_RELU, x, {"alpha": slope})
+
+
 ActivationRule = Callable[[Facts, ir.Node], FoundActivation | None]
 # These ops end an activation that has no GLU, and so is fused only as part of another site.
 UNGATED_OPS: dict[str, ActivationRule] = {
     "Clip": _clip,
+    "HardSigmoid": _with_attributes(table.HARD_SIGMOID, alpha=0.2, beta=0.5),
     "HardSwish": _plain(table.HARD_SWISH),
+    "LeakyRelu": _with_attributes(table.LEAKY_RELU, alpha=0.01),
     "Mul": _spelled_hard_swish,
+    "PRelu": _prelu,
     "Sigmoid": _plain(table.SIGMOID),
 }
 # Each of these ops is a whole activation that can gate a GLU.

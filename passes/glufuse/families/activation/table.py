@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from glufuse.graph import ops
-from glufuse.graph.body import Body
+from glufuse.graph.body import Body, float_reference
 
 GELU_SCALE = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715
@@ -36,6 +36,8 @@ class Activation:
     live_buffers: int = 6  # the buffers that the workspace model counts for a 16-bit GLU
     # Whether it takes ONNX Runtime no longer than any other elementwise pass over the values.
     is_cheap: bool = False
+    # Whether its parameters are plain float attributes, as ONNX's op needs them, and not tensors.
+    has_float_attributes: bool = False
 
     def kind_of(self, *, has_value: bool) -> str:
         if self is SWISH and not has_value:
@@ -83,6 +85,14 @@ def _hard_swish(op: Body, x: ir.Value) -> ir.Value:
     return op.Mul(x, op.HardSigmoid(x, alpha=1 / 6, beta=0.5))
 
 
+def _leaky_relu(op: Body, x: ir.Value) -> ir.Value:
+    return op.LeakyRelu(x, alpha=float_reference("alpha"))
+
+
+def _hard_sigmoid(op: Body, x: ir.Value) -> ir.Value:
+    return op.HardSigmoid(x, alpha=float_reference("alpha"), beta=float_reference("beta"))
+
+
 ACTIVATIONS = (
     SWISH := Activation("Swish", _swish, ("alpha",), glu="SwiGLU", kind="SwiGLU"),
     CLAMPED_SWISH := Activation(
@@ -99,4 +109,10 @@ ACTIVATIONS = (
     CLIP := Activation("Clip", _clip, ("low", "high"), is_cheap=True),
     HARD_SWISH := Activation("HardSwish", _hard_swish, is_cheap=True),
     SIGMOID := Activation("Sigmoid", lambda op, x: op.Sigmoid(x), is_cheap=True),
+    LEAKY_RELU := Activation(
+        "LeakyReLU", _leaky_relu, ("alpha",), is_cheap=True, has_float_attributes=True
+    ),
+    HARD_SIGMOID := Activation(
+        "HardSigmoid", _hard_sigmoid, ("alpha", "beta"), is_cheap=True, has_float_attributes=True
+    ),
 )

@@ -1,1 +1,1 @@
-"""Fuses connected regions of 2-D convolutions and pools, and runs them channels-last (NHWC)."""
+"""Fuses connected regions of convolutions, pools and group norms, and runs them channels-last."""

@@ -40,9 +40,12 @@ def shield_borders(facts: Facts, original: Collection[ir.Node]) -> None:
         if facts.dtype(node.outputs[0]) != ops.FLOAT32:  # it came from an inlined function
             continue
         order = tuple(node.attributes.get_ints("perm", ()))
-        if order == layouts.TO_FIRST and node in above_hazard:
+        if len(order) not in layouts.RANKS:
+            continue
+        # For a sequence the two are the same Transpose.
+        if order == layouts.to_first(len(order)) and node in above_hazard:
             _shield_output(facts, node, names)
-        elif order == layouts.TO_LAST and node in below_hazard:
+        if order == layouts.to_last(len(order)) and node in below_hazard:
             _shield_input(facts, node, names)
 
 
@@ -99,19 +102,19 @@ def _behind_barrier(node: ir.Node) -> ir.Value | None:
     return source if source is optional(shape, 0) and not shape.attributes else None
 
 
-def _barrier(facts: Facts, image: ir.Value, names: Names) -> Body:
+def _barrier(facts: Facts, transpose: ir.Node, image: ir.Value, names: Names) -> Body:
     op = Body(facts.opsets[""])
     result = op.reshape_to(op.Flatten(image), op.Shape(image))
     names.assign(op.nodes, f"{image.name}.border")
     result.dtype = ops.FLOAT32
-    result.shape = ir.Shape(facts.shape(image) or [None] * layouts.RANK)
+    result.shape = ir.Shape(facts.shape(image) or [None] * len(transpose.attributes["perm"].value))
     return op
 
 
 def _shield_input(facts: Facts, transpose: ir.Node, names: Names) -> None:
     image = transpose.inputs[0]
     assert image is not None and transpose.graph is not None
-    nodes = _barrier(facts, image, names).nodes
+    nodes = _barrier(facts, transpose, image, names).nodes
     transpose.graph.insert_before(transpose, nodes)
     transpose.replace_input_with(0, nodes[-1].outputs[0])
 
@@ -120,7 +123,7 @@ def _shield_output(facts: Facts, transpose: ir.Node, names: Names) -> None:
     """Inserts a barrier after a Transpose. Its output takes over that output's readers and name."""
     image = transpose.outputs[0]
     assert transpose.graph is not None
-    nodes = _barrier(facts, image, names).nodes
+    nodes = _barrier(facts, transpose, image, names).nodes
     result = nodes[-1].outputs[0]
     proved, inner_name = result.shape, result.name
     substitute(image, result)

@@ -1,4 +1,4 @@
-"""The site for a 2-D convolution with its bias, activation and residual.
+"""The site for a convolution of one or two dimensions, with its bias, activation and residual.
 
 Its input may be a concatenation of channel slices from several images.
 """
@@ -14,37 +14,30 @@ import onnx_ir as ir
 
 from glufuse.families.activation import table
 from glufuse.families.activation.site import ActivationSite, epilogue_attributes
-from glufuse.families.convolution.layouts import TO_FIRST, TO_LAST
+from glufuse.families.convolution.filters import Filters
 from glufuse.families.convolution.plan import (
+    LINE_TAPS,
     MAX_BYTES,
     MIN_TILES,
     plan_convolution,
     winograd_workspace,
 )
-from glufuse.families.convolution.site import (
-    NO_SCRATCH,
-    ChannelsLastSite,
-    Window,
-    references,
-)
+from glufuse.families.convolution.site import NO_SCRATCH, ChannelsLastSite, Window, references
 from glufuse.families.projection.plan import MIN_WORKSPACE
 from glufuse.fusion.options import Options
-from glufuse.fusion.site import Attribute, Inputs, NodeSpec, Pool, Shape
+from glufuse.fusion.site import ABSENT, Attribute, Inputs, NodeSpec, Pool, Shape
 from glufuse.graph import ops
 from glufuse.graph.body import Body, Reference
 from glufuse.graph.facts import Facts
 from glufuse.graph.shapes.known import Array
 from glufuse.weights.store import Store
-from glufuse.weights.stored import Weight
 from glufuse.workspace.plan import Plan
 
-POOL = Pool("Convolution", 32)
+POOL = Pool("Convolution", 48)
 MAX_PIECES = 8
 # With fewer input or output channels, Winograd's transforms cost more than they save.
 _MIN_WINOGRAD_CHANNELS = 8
-# This placeholder stands for an absent gate or residual, so that the other inputs keep their
-# positions.
-_ABSENT = np.zeros((1, 1, 1, 1), np.float32)
+_FIRST_OPSET_WITH_NUM_OUTPUTS = 18
 
 
 @dataclass(frozen=True)
@@ -76,45 +69,46 @@ class Piece:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Convolution(ChannelsLastSite):
-    """result = activation(conv(pieces * gate, weight * scales) + bias) + residual"""
+    """result = activation(conv(pieces * gate, filters)) + residual"""
 
     pieces: tuple[Piece, ...]
     gate: ir.Value | None = None  # a factor for each channel of each batch entry
-    weight: Weight
-    scales: Array  # a factor for each output channel
-    bias: Array
+    filters: Filters
     window: Window
     is_depthwise: bool
-    activation: ActivationSite | None = None
+    activation: ActivationSite | None = None  # in a GLU, it applies to the gate's half
+    slopes: Array | None = None  # a PRelu's slope for each channel, in place of an activation
     residual: Piece | None = None
+    is_residual_per_image: bool = False  # whether it has one pixel, as a time embedding does
+    activates_sum: bool = False  # whether the residual is added before the activation
     result: ir.Value
+    dtype: ir.DataType
     is_winograd: bool = False
 
     @property
-    def out_channels(self) -> int:
-        return self.weight.shape[0]
+    def rank(self) -> int:
+        return self.window.rank
 
     @property
-    def k(self) -> int:
-        """The K of the equivalent GEMM, which is the number of values in one window."""
-        return self.weight.size // self.out_channels
+    def out_channels(self) -> int:
+        return self.filters.count // self.filters.parts
 
     @property
     def in_channels(self) -> int:
-        return self.out_channels if self.is_depthwise else self.weight.shape[1]
+        return self.out_channels if self.is_depthwise else self.filters.weight.shape[1]
 
     @property
-    def has_swish(self) -> bool:
-        return self.activation is not None and self.activation.function is table.SWISH
+    def is_activated(self) -> bool:
+        return self.activation is not None or self.slopes is not None
 
     def suits_winograd(self, options: Options) -> bool:
         room = self._request([], options).room(MAX_BYTES)
-        if winograd_workspace(MIN_TILES, self.k) > room:
+        if winograd_workspace(MIN_TILES, self.filters.k) > room:
             return False
-        window = self.window
-        is_dense = window.kernel_shape == (3, 3) and window.strides == window.dilations == (1, 1)
-        is_wide = min(self.weight.shape[:2]) >= _MIN_WINOGRAD_CHANNELS
-        return is_dense and is_wide and self.gate is None
+        axes = zip(self.window.kernel_shape, self.window.strides, strict=True)
+        has_line = any(stride == 1 and taps in LINE_TAPS for taps, stride in axes)
+        is_wide = min(self.filters.weight.shape[:2]) >= _MIN_WINOGRAD_CHANNELS
+        return has_line and is_wide and self.gate is None
 
     @property
     def _by_role(self) -> Mapping[str, ir.Value]:
@@ -135,32 +129,37 @@ class Convolution(ChannelsLastSite):
             "images": len(self.pieces),
             "is_gated": int(self.gate is not None),
             "adds_residual": int(self.residual is not None),
+            "activates_sum": int(self.activates_sum),
+            "has_slopes": int(self.slopes is not None),
+            **self.filters.attributes,
             **epilogue_attributes(self.activation),
         }
+        if self.slopes is not None:
+            attributes |= {"activation": table.LEAKY_RELU.name, "alpha": 0.0}
         for index, piece in enumerate(self.pieces):
             attributes[f"channels_{index}"] = piece.bounds
             attributes[f"upsampling_{index}"] = piece.upsampling
         if self.is_depthwise:
             attributes["shared_workspace_bytes"] = 0
         weights = {
-            "weights": store.copy(self.weight),
-            "scales": store.vector(self.scales.astype(np.float32).reshape(-1, 1, 1, 1)),
-            "bias": store.vector(self.bias.astype(np.float32)),
-            **{r: store.vector(_ABSENT) for r in ("gate", "residual") if r not in self._by_role},
+            **self.filters.stored(store),
+            "slopes": store.vector(ABSENT if self.slopes is None else self.slopes),
+            **{r: store.vector(ABSENT) for r in ("gate", "residual") if r not in self._by_role},
         }
         count = len(self.pieces)
-        roles = ["weights", "scales", "bias", "gate", "residual", *(f"x_{n}" for n in range(count))]
-        description = "float32, by Winograd's method" if self.is_winograd else "float32"
+        roles = ["weights", "slopes", "bias", "gate", "residual", *(f"x_{n}" for n in range(count))]
+        description = ops.type_name(weights["weights"].dtype)
+        description += ", by Winograd's method" if self.is_winograd else ""
         return NodeSpec(POOL, attributes, roles, weights, description)
 
     def connect(self, op: Body, operands: Sequence[ir.Value]) -> Inputs:
-        images = {value: op.Transpose(value, perm=TO_LAST) for value in dict.fromkeys(operands)}
+        images = {value: self.to_last(op, value) for value in dict.fromkeys(operands)}
         return {role: images[value] for role, value in zip(self._by_role, operands, strict=True)}
 
     def plan(self, facts: Facts, options: Options) -> Plan:
         if self.is_depthwise:
             return NO_SCRATCH
-        shape = [None, self.k, self.out_channels]
+        shape = [None, self.filters.k, self.filters.count]
         return plan_convolution(self._request(shape, options, winograd=self.is_winograd))
 
     @property
@@ -170,24 +169,39 @@ class Convolution(ChannelsLastSite):
     def body(self, op: Body, inputs: Inputs) -> Sequence[ir.Value]:
         pieces = []
         for index, piece in enumerate(self.pieces):
-            pieces.append(_record_piece(op, piece, inputs[f"x_{index}"], f"channels_{index}"))
+            image = self.to_first(op, inputs[f"x_{index}"])
+            pieces.append(_record_piece(op, piece, image, f"channels_{index}"))
         x = op.Concat(*pieces, axis=1) if len(pieces) > 1 else pieces[0]
         if self.gate:
-            x = op.Mul(x, op.Transpose(inputs["gate"], perm=TO_FIRST))
-        weights = inputs["weights"]
-        if (self.scales != 1).any():
-            weights = op.Mul(weights, inputs["scales"])
+            x = op.Mul(x, self.to_first(op, inputs["gate"]))
         # Conv takes `pads` or `auto_pad`, and not both.
         padding = self.window.padding
         padded = {"auto_pad": padding.name} if padding else references("pads")
         window = {**references("kernel_shape", "strides", "dilations"), **padded}
+        weights = self.filters.unpack(op, inputs["weights"])
         result = op.Conv(x, weights, inputs["bias"], group=Reference("group"), **window)
-        if self.activation:
-            result = self.activation.function.record(op, result)
+        if not self.activates_sum:
+            result = self._activate(op, result, inputs)
         if self.residual:
-            added = _record_piece(op, self.residual, inputs["residual"], "residual_channels")
-            result = op.Add(result, added)
-        return [op.Transpose(result, perm=TO_LAST)]
+            added = self.to_first(op, inputs["residual"])
+            result = op.Add(result, _record_piece(op, self.residual, added, "residual_channels"))
+        if self.activates_sum:
+            result = self._activate(op, result, inputs)
+        return [self.to_last(op, result)]
+
+    def _activate(self, op: Body, x: ir.Value, inputs: Inputs) -> ir.Value:
+        if self.slopes is not None:
+            return op.PRelu(x, self.per_channel(op, inputs["slopes"]))
+        if self.activation is None:
+            return x
+        if self.filters.parts == 1:
+            return self.activation.function.record(op, x)
+        count = {"num_outputs": 2} if op.opset >= _FIRST_OPSET_WITH_NUM_OUTPUTS else {}
+        halves = op.op_multi_out("Split", [x], {"axis": 1, **count}, num_outputs=2)
+        return self.activation.function.record(op, *halves)
+
+    def exact_constants(self, facts: Facts) -> Mapping[ir.Value, float]:
+        return self.activation.exact_constants(facts) if self.activation else {}
 
     @property
     def arithmetic(self) -> Mapping[str, int]:
@@ -199,10 +213,14 @@ class Convolution(ChannelsLastSite):
 
     def draw(self, random: np.random.Generator, shape: Shape) -> Iterator[dict[ir.Value, Array]]:
         batch, channels, *sides = shape
-        shapes: dict[ir.Value, Shape] = {self.gate: (batch, channels, 1, 1)} if self.gate else {}
+        one_pixel = [1] * len(sides)
+        shapes: dict[ir.Value, Shape] = (
+            {self.gate: (batch, channels, *one_pixel)} if self.gate else {}
+        )
         if self.residual:
-            outputs = (self.window.output_side(axis, side) for axis, side in enumerate(sides))
-            shapes[self.residual.value] = (batch, self.residual.total_channels, *outputs)
+            outputs = [self.window.output_side(axis, side) for axis, side in enumerate(sides)]
+            pixels = one_pixel if self.is_residual_per_image else outputs
+            shapes[self.residual.value] = (batch, self.residual.total_channels, *pixels)
         for piece in self.pieces:
             shapes[piece.value] = (
                 batch,
@@ -210,16 +228,15 @@ class Convolution(ChannelsLastSite):
                 *(x // piece.upsampling for x in sides),
             )
         # The second batch entry has larger values, to cover more of the activation's range.
-        spread = np.array([1, 8]).reshape(batch, 1, 1, 1)
+        spread = np.array([1, 8]).reshape(batch, 1, *one_pixel)
         yield {value: spread * random.standard_normal(sizes) for value, sizes in shapes.items()}
 
 
 def _record_piece(op: Body, piece: Piece, image: ir.Value, bounds: str) -> ir.Value:
-    """Records the nodes that extract a piece from an NHWC image, and returns it as NCHW.
+    """Records the nodes that extract a piece from a channels-first image.
 
     `bounds` names the attribute that holds the start and end of its channels.
     """
-    image = op.Transpose(image, perm=TO_FIRST)
     if not piece.is_whole:
         start, end = (op.entry(op.parameter(bounds), index) for index in range(2))
         image = op.Slice(image, start, end, op.integers([1]))

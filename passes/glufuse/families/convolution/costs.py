@@ -1,38 +1,116 @@
-"""Estimates whether a fused region is as fast as ONNX Runtime's own layout and kernels.
+"""Estimates how much faster a fused region is than ONNX Runtime's own layout and kernels.
 
-Costs are in multiply-adds, and are fitted to benchmarks/sweep.py.
+Costs are in multiply-adds, and are fitted to benchmarks/sweep.py. Each is for one pixel.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 
+import onnx_ir as ir
+
+from glufuse.families.activation import table
+from glufuse.families.activation.site import ActivationSite
+from glufuse.families.convolution import layouts
 from glufuse.families.convolution.conv import Convolution
+from glufuse.families.convolution.group_norm import GroupNorm
+from glufuse.families.convolution.plan import LINE_TAPS
+from glufuse.families.convolution.site import ChannelsLastSite
+from glufuse.graph.editing import op_name
+from glufuse.graph.facts import Facts
 from glufuse.weights.layout import PANEL, round_up
 
-_STOCK_PANEL = 16  # ONNX Runtime pads the output channels to a multiple of this
-_SWISH_COST = 20  # for each value, if Swish runs as a separate node
-_TRANSPOSE_COST = 45  # for each value that a Transpose moves
-# The time of a multiply-add in each of our methods, relative to ONNX Runtime's.
-_DIRECT_TIME, _WINOGRAD_TIME = 1.05, 0.6
+# These are for each value.
+_TRANSPOSE_COST = 45
+_PASS_COST = 26  # an elementwise node of its own
+_EPILOGUE_COST = 6  # our stores to a channels-last image, beyond those to a blocked one
+_NORM_COST = 60  # ONNX Runtime's passes for a group norm, beyond ours
+_REORDER_COST = 30  # ONNX Runtime's own conversion to or from its blocked layout
+_RESIZE_COST = 150  # a Resize outside that layout, beyond one inside it
+# These are for each value of a window. We copy the windows of any convolution, and ONNX Runtime
+# those of a sequence.
+_COPY_COST, _STOCK_COPY_COST, _STOCK_DEPTHWISE_COST = 4, 14, 10
+
+_STOCK_PANEL = 16  # ONNX Runtime pads an image's output channels to a multiple of this
+# The time of a multiply-add in each of our methods, relative to ONNX Runtime's. Winograd's methods
+# are taken at their gain on a small image.
+_DIRECT_TIME, _SQUARE_TIME, _LINE_TIME = 1.03, 0.55, 0.7
+# ONNX Runtime keeps its blocked layout through these.
+_BLOCKED_OPS = ("AveragePool", "Conv", "GlobalMaxPool", "MaxPool")
 
 
-def why_slower(
-    convolutions: Sequence[tuple[Convolution, float]], border_values: float
-) -> str | None:
-    """Returns why the region would be slower if it were fused, or None if it would not.
+def saving(site: ChannelsLastSite) -> float:
+    """Returns what a site saves for one pixel of its result."""
+    if isinstance(site, GroupNorm):
+        return site.channels * (_NORM_COST + _PASS_COST * _passes(site.activation))
+    if not isinstance(site, Convolution):
+        return 0
+    passes = _passes(site.activation) + (site.slopes is not None) + 3 * (site.filters.parts - 1)
+    if site.rank == layouts.SEQUENCE_RANK or site.is_residual_per_image:
+        passes += site.residual is not None
+    saved = site.out_channels * (_PASS_COST * passes - _EPILOGUE_COST) + _saving_in_product(site)
+    return saved + site.in_channels * _PASS_COST * (site.gate is not None)
 
-    Each convolution comes with its number of output pixels. That number and `border_values`, the
-    values that Transposes move, are counted for one pixel of the region's input.
+
+def global_pool_saving(channels: int) -> float:
+    """Returns what is saved for one pixel of a global pool's input, inside a squeeze-excite.
+
+    ONNX Runtime leaves its blocked layout to scale that image, and then enters it again.
     """
-    saved = 0.0
-    for site, area in convolutions:
-        n = site.out_channels
-        saved += area * n * _SWISH_COST * site.has_swish
-        if not site.is_depthwise:
-            stock = n if n < _STOCK_PANEL else round_up(n, _STOCK_PANEL)
-            ours = round_up(n, PANEL) * (_WINOGRAD_TIME if site.is_winograd else _DIRECT_TIME)
-            saved += area * site.k * (stock - ours)
-    if saved < _TRANSPOSE_COST * border_values:
-        return "its region saves less than the Transposes at its borders would cost"
-    return None
+    return 2 * _REORDER_COST * channels
+
+
+def _passes(activation: ActivationSite | None) -> float:
+    """ONNX Runtime's convolutions apply most cheap activations themselves, at almost no cost."""
+    if activation is None:
+        return 0
+    if activation.function is table.HARD_SWISH:
+        return 0.5
+    return 0 if activation.function.is_cheap else 1
+
+
+def _saving_in_product(site: Convolution) -> float:
+    n, k, window = site.filters.count, site.filters.k, site.window
+    is_sequence = site.rank == layouts.SEQUENCE_RANK
+    if site.is_depthwise:
+        return n * k * _STOCK_DEPTHWISE_COST if is_sequence else 0
+    stock = n if n < _STOCK_PANEL else round_up(n, _STOCK_PANEL)
+    if math.prod(window.kernel_shape + window.strides) > 1:
+        stock += _STOCK_COPY_COST * is_sequence - _COPY_COST
+    time = _DIRECT_TIME
+    if site.is_winograd:
+        axes = zip(window.kernel_shape, window.strides, strict=True)
+        # A filter is filled up to whole groups of three taps.
+        waste = min(
+            round_up(taps, 3) / taps for taps, step in axes if step == 1 and taps in LINE_TAPS
+        )
+        is_square = window.spans == [3, 3] and math.prod(window.strides) == 1
+        time = _SQUARE_TIME if is_square else _LINE_TIME * waste
+    # The direct method skips the empty half of a panel.
+    return k * (stock - round_up(n, PANEL if site.is_winograd else PANEL // 2) * time)
+
+
+def border_cost(facts: Facts, neighbour: ir.Node | None, rank: int, *, is_reader: bool) -> float:
+    """Returns the cost of one value that crosses a region's border, to or from a stock node."""
+    cancelling = layouts.to_last(rank) if is_reader else layouts.to_first(rank)
+    if layouts.is_transpose(neighbour, cancelling):
+        return 0
+    if neighbour is None or rank != layouts.IMAGE_RANK:
+        return _TRANSPOSE_COST
+    if op_name(neighbour) in _BLOCKED_OPS:
+        return _TRANSPOSE_COST + _REORDER_COST
+    if is_reader and op_name(neighbour) == "Resize":
+        return _TRANSPOSE_COST + _RESIZE_COST * _blocked_growth(facts, neighbour)
+    return _TRANSPOSE_COST
+
+
+def _blocked_growth(facts: Facts, resize: ir.Node) -> float:
+    """Returns by how much a Resize enlarges an image, if the blocked layout has a kernel for it."""
+    before, after = (facts.hint(x) if x else None for x in (resize.inputs[0], resize.outputs[0]))
+    scales = layouts.resize_scales(facts, resize)
+    if scales is None and before and after and len(before.sizes) == len(after.sizes):
+        sizes = zip(before.sizes[2:], after.sizes[2:], strict=True)
+        scales = [new / old if new and old else 0 for old, new in sizes]
+    is_whole = scales and all(float(scale).is_integer() for scale in scales)
+    is_known = resize.attributes.get_string("mode", "nearest") in ("linear", "nearest")
+    return math.prod(scales) if scales and is_whole and is_known else 0

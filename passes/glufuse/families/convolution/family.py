@@ -9,13 +9,16 @@ import onnx_ir as ir
 from glufuse.families.activation import reference as activation_reference
 from glufuse.families.convolution import causal, layouts, plan, reference
 from glufuse.families.convolution.borders import remove_barriers, shield_borders
+from glufuse.families.convolution.casts import Casts
+from glufuse.families.convolution.compound_ops import COMPOUND_OPS
 from glufuse.families.convolution.match import Regions
-from glufuse.families.convolution.nodes import OP_INFOS
+from glufuse.families.convolution.nodes import OP_INFOS, fused_ranks
 from glufuse.families.convolution.stock_ops import STOCK_OPS
-from glufuse.families.convolution.transposes import cancel_transposes
+from glufuse.families.convolution.transposes import Transposes
 from glufuse.fusion.family import Family
 from glufuse.fusion.search import Search, one_op_rule
 from glufuse.fusion.site import Site
+from glufuse.graph import ops
 from glufuse.graph.editing import remove_unused
 from glufuse.graph.facts import Facts
 from glufuse.graph.no_ops import drop_no_ops
@@ -28,6 +31,7 @@ class ConvolutionFamily(Family):
     ops = OP_INFOS
     reference = activation_reference.RULES | reference.RULES
     stock_ops = STOCK_OPS
+    compound_ops = COMPOUND_OPS
     dtypes = ("float32",)
     plan_flags = ("winograd",)
     shape_axes: Mapping[str, Sequence[str]] = {plan.KIND: plan.AXES}
@@ -46,17 +50,24 @@ class ConvolutionFamily(Family):
         return plan.convolution_bounds(request)
 
     def after_round(self, facts: Facts) -> None:
-        cancel_transposes(facts.renewed(), layouts.TO_FIRST)
+        for rank in fused_ranks(facts.model):
+            if any(
+                facts.dtype(node.outputs[0]) == ops.FLOAT16 for node in facts.nodes if node.outputs
+            ):
+                Casts(facts.renewed(), rank).run()
+            Transposes(facts.renewed(), layouts.to_first(rank)).run()
 
     def after_pass(self, facts: Facts, original: Collection[ir.Node]) -> None:
         shield_borders(facts.renewed(), original)
 
     def after_restore(self, facts: Facts) -> None:
-        """Removes the barriers, and cancels the Transposes so that all images are NCHW again."""
+        """Removes the barriers, and cancels the Transposes so that channels come first again."""
         model = facts.model
         moves = remove_barriers(model)
         moves += [node for node in model.graph.all_nodes() if node.op_type == "Transpose"]
-        cancel_transposes(facts.renewed(), layouts.TO_LAST)
+        for axes in map(layouts.to_last, layouts.RANKS):
+            if any(layouts.is_transpose(node, axes) for node in moves):
+                Transposes(facts.renewed(), axes).run()
         # A removed node that produced a graph output has become an Identity.
         copies = [node for node in moves if node.graph and node.op_type == "Identity"]
         sources = [value.producer() for node in copies for value in node.inputs if value]

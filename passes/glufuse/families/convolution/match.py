@@ -1,9 +1,10 @@
-"""Finds regions of connected convolutions that include a Swish, to be fused all or nothing."""
+"""Finds regions of connected convolutions, each of which is fused whole if it pays."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,12 +13,11 @@ import onnx_ir as ir
 
 from glufuse.families.activation import table
 from glufuse.families.activation.match import lone_activations
-from glufuse.families.convolution import costs, layouts, windows
+from glufuse.families.convolution import costs, group_norm, layouts, windows
 from glufuse.families.convolution.conv import Convolution
 from glufuse.families.convolution.match_conv import ConvMatcher
-from glufuse.families.convolution.pieces import channels_of
 from glufuse.families.convolution.plan import KIND
-from glufuse.families.convolution.pooling import GLOBAL
+from glufuse.families.convolution.pooling import GLOBAL, Pooling
 from glufuse.families.convolution.site import ChannelsLastSite
 from glufuse.fusion.op_info import POOLED_ROWS
 from glufuse.fusion.search import Search
@@ -43,19 +43,19 @@ class Regions:
         self._ends: dict[ir.Node, Refusal] = {}  # the refused nodes, at which regions end
         self._areas: dict[ir.Value, float] = {}  # for each image inside a region
         self._parents: dict[ir.Value, ir.Value] = {}  # a union-find of the images, by region
+        self._ranks: dict[ir.Value, int] = {}  # likewise
         nodes = [node for node in facts.nodes if windows.is_convolution(facts, node)]
-        if not options.skip.isdisjoint((KIND, "Swish")):
+        norms = [node for node in facts.nodes if group_norm.is_group_norm(facts, node)]
+        if KIND in options.skip:
             self.refusals = [SKIPPED.at(KIND, node.outputs[0]) for node in nodes]
             return
         # Skipping ReGLU does not keep a ReLU out of a convolution.
         skip = options.skip - {table.RELU.kind}
-        self._activations = lone_activations(facts, skip) if nodes else {}
-        self._swishes = {x for x, site in self._activations.items() if site.function is table.SWISH}
-        if self._swishes:
-            self._find(nodes)
+        if nodes or norms:
+            self._activations = lone_activations(facts, skip)
+            self._find(self._grow(nodes, norms))
 
-    def _find(self, convolutions: list[ir.Node]) -> None:
-        grown = self._grow(convolutions)
+    def _find(self, grown: set[ir.Node]) -> None:
         for node in self._facts.nodes:
             if node.outputs and (node not in grown or node.outputs[0] in self._sites):
                 with self._ending_at(node):
@@ -64,13 +64,18 @@ class Regions:
         for image in self._areas:
             regions[self._root(image)].append(image)
         for images in regions.values():
-            if any(map(self._has_swish, images)):
-                self._add(images)
+            self._add(images)
         self._report_ends()
 
-    def _grow(self, convolutions: list[ir.Node]) -> set[ir.Node]:
-        """Makes a site of each convolution, and returns the nodes that those sites contain."""
+    def _grow(self, convolutions: list[ir.Node], norms: list[ir.Node]) -> set[ir.Node]:
+        """Makes a site of each of these nodes, and returns the nodes that those sites contain."""
         matcher = ConvMatcher(self._facts, self._activations)
+        for node in norms:
+            with self._ending_at(node):
+                norm = group_norm.read_group_norm(self._facts, node, self._activations)
+                self._eligibility.require(norm)
+                self._sites[norm.result] = norm
+                matcher.claimed.update(self._facts.work_of(norm))
         for node in reversed(convolutions):
             with self._ending_at(node):
                 bare = windows.read_convolution(self._facts, node)
@@ -80,7 +85,7 @@ class Regions:
         return matcher.claimed
 
     def _report_ends(self) -> None:
-        """Reports every refused convolution, but a refused pool only after a fused region."""
+        """Reports every refused convolution, but another node only after a fused region."""
         fused = {self._root(site.result) for site in self.sites}
         for node, refusal in self._ends.items():
             follows_region = any(self._root(value) in fused for value in node.inputs if value)
@@ -101,28 +106,39 @@ class Regions:
         site = self._sites.get(node.outputs[0])
         if isinstance(site, Convolution):
             area = max(self._areas.get(p.value, 1) * p.upsampling**2 for p in site.pieces)
-            self._join(node, site.operands, area / math.prod(site.window.strides))
-        elif op_name(node) in windows.POOLS:
-            self._enter_pool(node)
-        elif self._are_inside(node, images := layouts.images_of(self._facts, node)):
-            area_scale = math.prod(layouts.nearest_scales(self._facts, node) or ())
-            self._join(node, images, area_scale * max(self._areas[image] for image in images))
+            self._join(node, site.operands, area / math.prod(site.window.strides), site.rank)
+        elif site:
+            self._join(node, site.operands, self._areas.get(site.operands[0], 1), site.rank)
+        elif inside := [x for x in node.inputs if x and self._is_inside(node, x)]:
+            enter = self._enter_pool if op_name(node) in windows.POOLS else self._enter_other
+            enter(node, self._ranks[inside[0]])
 
-    def _enter_pool(self, node: ir.Node) -> None:
-        images = operands(node, 1)
-        if self._are_inside(node, images) and (pool := windows.read_pool(self._facts, node)):
+    def _enter_pool(self, node: ir.Node, rank: int) -> None:
+        (image,) = operands(node, 1)
+        if rank == layouts.IMAGE_RANK and (pool := windows.read_pool(self._facts, node)):
             self._eligibility.require(pool)
             self._sites[pool.result] = pool
-            area = self._areas[images[0]] / math.prod(pool.window.strides)
-            self._join(node, images, POOLED_ROWS if pool.op_type == GLOBAL else area)
+            area = self._areas.get(image, 1) / math.prod(pool.window.strides)
+            self._join(node, [image], POOLED_ROWS if pool.op_type == GLOBAL else area, rank)
 
-    def _are_inside(self, node: ir.Node, images: Sequence[ir.Value]) -> bool:
-        return bool(images) and all(x in self._areas and x.graph is node.graph for x in images)
+    def _enter_other(self, node: ir.Node, rank: int) -> None:
+        facts, axes = self._facts, layouts.to_last(rank)
+        images = layouts.images_of(facts, node, rank)
+        inside = [x for x in images if self._is_inside(node, x) and self._ranks[x] == rank]
+        if inside and all(
+            x in inside or layouts.is_free_to_move(facts, node, x, axes) for x in images
+        ):
+            area_scale = math.prod(layouts.nearest_scales(facts, node) or ())
+            self._join(node, inside, area_scale * max(self._areas[x] for x in inside), rank)
 
-    def _join(self, node: ir.Node, images: Sequence[ir.Value], area: float) -> None:
+    def _is_inside(self, node: ir.Node, image: ir.Value) -> bool:
+        return image in self._areas and image.graph is node.graph
+
+    def _join(self, node: ir.Node, images: Sequence[ir.Value], area: float, rank: int) -> None:
         for value in (*node.outputs, *filter(self._areas.__contains__, images)):
             self._parents[self._root(value)] = self._root(node.outputs[0])
         self._areas |= dict.fromkeys(node.outputs, area)
+        self._ranks |= dict.fromkeys(node.outputs, rank)
 
     def _root(self, value: ir.Value) -> ir.Value:
         while (parent := self._parents.get(value, value)) is not value:
@@ -130,38 +146,62 @@ class Regions:
             value = self._parents[value]
         return value
 
-    def _has_swish(self, image: ir.Value) -> bool:
-        site = self._sites.get(image)
-        return image in self._swishes or (isinstance(site, Convolution) and site.has_swish)
-
     def _add(self, images: list[ir.Value]) -> None:
         sites = [self._sites[image] for image in images if image in self._sites]
-        convolutions = [(s, self._areas[s.result]) for s in sites if isinstance(s, Convolution)]
         work = {node for site in sites for node in self._facts.work_of(site)}
-        borders = self._entering(convolutions) + self._leaving(images, work)
         refused = None
         if any(map(self._eligibility.has_failed, sites)):
             refused = Refused(Code.CHECK, "another site of its region is left alone")
-        elif not self._options.everywhere and (reason := costs.why_slower(convolutions, borders)):
-            refused = Refused(Code.NO_GAIN, reason)
+        elif not self._options.everywhere:
+            saved = sum(costs.saving(site) * self._areas[site.result] for site in sites)
+            saved += sum(map(self._saving_in_excitation, sites))
+            if saved <= self._entering(sites) + self._leaving(images, work):
+                reason = "its region saves less than the Transposes at its borders would cost"
+                refused = Refused(Code.NO_GAIN, reason)
         if refused:
             self.refusals.append(refused.at(KIND, sites[0].result, work))
             return
         self.sites += sites
         self.claimed |= work
 
-    def _entering(self, convolutions: list[tuple[Convolution, float]]) -> float:
-        """Returns the number of values that Transposes would move into the region."""
+    @functools.cached_property
+    def _scaled(self) -> set[ir.Value]:
+        products = (node for node in self._facts.nodes if op_name(node) == "Mul")
+        return {image for node in products for image in self._facts.data_inputs(node)}
+
+    def _saving_in_excitation(self, site: ChannelsLastSite) -> float:
+        if not isinstance(site, Pooling) or site.op_type != GLOBAL or site.x not in self._scaled:
+            return 0
+        channels = layouts.channels_of(self._facts, site.x, site.rank) or 0
+        return costs.global_pool_saving(channels) * self._areas.get(site.x, 0)
+
+    def _entering(self, sites: list[ChannelsLastSite]) -> float:
+        """Returns the cost of moving images into the region."""
         sizes: dict[ir.Value, float] = {}
-        for site, area in convolutions:
-            sizes |= {piece.value: piece.total_channels for piece in site.pieces}
-            if site.residual:
-                sizes[site.residual.value] = site.residual.total_channels * area
-        return sum(size for image, size in sizes.items() if image not in self._areas)
+        for site in sites:
+            area = self._areas[site.result]
+            if isinstance(site, group_norm.GroupNorm):
+                sizes[site.x] = site.channels * area
+            elif isinstance(site, Convolution):
+                before = area * math.prod(site.window.strides)
+                sizes |= {p.value: p.total_channels * before / p.upsampling**2 for p in site.pieces}
+                if site.residual and not site.is_residual_per_image:
+                    sizes[site.residual.value] = site.residual.total_channels * area
+        total, rank = 0.0, sites[0].rank
+        for image, size in sizes.items():
+            if image not in self._areas:
+                total += size * costs.border_cost(
+                    self._facts, image.producer(), rank, is_reader=False
+                )
+        return total
 
     def _leaving(self, images: list[ir.Value], work: set[ir.Node]) -> float:
-        inside, total = work | {image.producer() for image in images}, 0.0
+        facts, inside, total = self._facts, work | {image.producer() for image in images}, 0.0
         for image in images:
-            if image.is_graph_output() or not inside.issuperset(self._facts.data_readers(image)):
-                total += (channels_of(self._facts, image) or 0) * self._areas[image]
+            readers = [node for node in facts.data_readers(image) if node not in inside]
+            outside = [*readers, None] if image.is_graph_output() else readers
+            rank = self._ranks[image]
+            each = [costs.border_cost(facts, node, rank, is_reader=True) for node in outside]
+            size = (layouts.channels_of(facts, image, rank) or 0) * self._areas[image]
+            total += size * max(each, default=0)
         return total

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from glufuse.families.convolution.layouts import TO_FIRST, TO_LAST
+from glufuse.families.convolution.layouts import IMAGE_RANK
 from glufuse.families.convolution.site import (
     NO_SCRATCH,
     ChannelsLastSite,
@@ -41,8 +41,13 @@ class Pooling(ChannelsLastSite):
     op_type: str  # the standard op's name
     x: ir.Value
     result: ir.Value
+    dtype: ir.DataType
     window: Window
     counts_padding: bool = False
+
+    @property
+    def rank(self) -> int:
+        return IMAGE_RANK
 
     @property
     def operands(self) -> tuple[ir.Value, ...]:
@@ -57,7 +62,7 @@ class Pooling(ChannelsLastSite):
         return NodeSpec(OP_TYPES[self.op_type], attributes, ["x"])
 
     def connect(self, op: Body, operands: Sequence[ir.Value]) -> Inputs:
-        return {"x": op.Transpose(operands[0], perm=TO_LAST)}
+        return {"x": self.to_last(op, operands[0])}
 
     def plan(self, facts: Facts, options: Options) -> Plan:
         return NO_SCRATCH
@@ -66,8 +71,8 @@ class Pooling(ChannelsLastSite):
         attributes = {} if self.op_type == GLOBAL else references("kernel_shape", "strides", "pads")
         if self.op_type == "AveragePool":
             attributes["count_include_pad"] = Reference("count_include_pad")
-        image = op.Transpose(inputs["x"], perm=TO_FIRST)
-        return [op.Transpose(getattr(op, self.op_type)(image, **attributes), perm=TO_LAST)]
+        image = self.to_first(op, inputs["x"])
+        return [self.to_last(op, getattr(op, self.op_type)(image, **attributes))]
 
     def sample_shape(self, facts: Facts) -> Shape:
         return (2, _SAMPLED_CHANNELS, *self.window.sample_sides())

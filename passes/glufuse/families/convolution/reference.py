@@ -1,4 +1,4 @@
-"""Float64 reference rules for convolutions, pools and the nodes around them, in NCHW."""
+"""Float64 reference rules for convolutions, pools and the nodes around them, channels-first."""
 
 from __future__ import annotations
 
@@ -21,19 +21,30 @@ _WINOGRAD_GROWTH = 8
 
 def _taps(a: Attributes, x: Array, kernel: Sequence[int], fill: float) -> Iterator[Array]:
     """Yields, for each kernel position, the input value at that position of every window."""
-    strides, dilations = a.get("strides", (1, 1)), a.get("dilations", (1, 1))
+    count = len(kernel)
+    strides, dilations = (a.get(name, (1,) * count) for name in ("strides", "dilations"))
     spans = [(taps - 1) * step + 1 for taps, step in zip(kernel, dilations, strict=True)]
-    pads = list(a.get("pads", (0,) * 4))
+    pads = list(a.get("pads", (0, 0) * count))
     if a.get("auto_pad", "").startswith("SAME"):
-        for axis in range(2):
+        for axis in range(count):
             side, stride = x.shape[2 + axis], strides[axis]
             total = max((math.ceil(side / stride) - 1) * stride + spans[axis] - side, 0)
             pads[axis] = total // 2 if a["auto_pad"] == "SAME_UPPER" else total - total // 2
-            pads[axis + 2] = total - pads[axis]
-    padded = np.pad(x, [(0, 0), (0, 0), pads[0::2], pads[1::2]], constant_values=fill)
-    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, (2, 3))
-    for y, x_ in itertools.product(*map(range, kernel)):
-        yield windows[:, :, :: strides[0], :: strides[1], y * dilations[0], x_ * dilations[1]]
+            pads[axis + count] = total - pads[axis]
+    ends = [(0, 0), (0, 0), *zip(pads[:count], pads[count:], strict=True)]
+    padded = np.pad(x, ends, constant_values=fill)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, _pixel_axes(x))
+    steps: list[Any] = [..., *(slice(None, None, stride) for stride in strides)]
+    for tap in itertools.product(*map(range, kernel)):
+        yield windows[tuple(steps + np.multiply(tap, dilations).tolist())]
+
+
+def _pixel_axes(x: Array) -> tuple[int, ...]:
+    return tuple(range(2, x.ndim))
+
+
+def _per_channel(vector: Array, image: Array) -> Array:
+    return vector.astype(np.float64).reshape(-1, *[1] * (image.ndim - 2))
 
 
 def _correlate(a: Attributes, x: Array, weights: Array) -> Array:
@@ -41,7 +52,7 @@ def _correlate(a: Attributes, x: Array, weights: Array) -> Array:
     filters = weights.reshape(*weights.shape[:2], -1)
     for index, tap in enumerate(_taps(a, x, weights.shape[2:], 0)):
         if a.get("group", 1) > 1:
-            total += tap * filters[:, :, index, None]
+            total += tap * _per_channel(filters[:, 0, index], x)
         else:
             total += np.moveaxis(np.tensordot(filters[:, :, index], tap, (1, 1)), 0, 1)
     return np.asarray(total)
@@ -57,9 +68,9 @@ def _convolution(a: Attributes, x: Any, given: Array, bias: Array | None = None)
     variance = _correlate(a, x.noise**2 + ((rounding + EPSILON) * x.value) ** 2, weights**2)
     noise = np.sqrt(variance) + rounding * np.abs(sums)
     if a.get("winograd"):
-        noise += _WINOGRAD_GROWTH * np.sqrt(variance.max((2, 3), keepdims=True))
+        noise += _WINOGRAD_GROWTH * np.sqrt(variance.max(_pixel_axes(sums), keepdims=True))
     result = Estimate.rounded(sums, noise)
-    return result if bias is None else result + wide(bias.reshape(-1, 1, 1))
+    return result if bias is None else result + wide(_per_channel(bias, sums))
 
 
 def _max_pool(a: Attributes, x: Any) -> Estimate:
@@ -77,9 +88,19 @@ def _average_pool(a: Attributes, x: Any) -> Estimate:
 
 
 def _batch_normalization(a: Attributes, x: Any, *parameters: Array) -> Estimate:
-    scale, shift, mean, variance = (p.astype(np.float64).reshape(-1, 1, 1) for p in parameters)
+    scale, shift, mean, variance = (_per_channel(p, wide(x).value) for p in parameters)
     factor = wide(scale / np.sqrt(variance + a.get("epsilon", 1e-5)))
     return wide(x) * factor + wide(-mean) * factor + wide(shift)
+
+
+def _instance_normalization(a: Attributes, given: Any, scale: Array, shift: Array) -> Estimate:
+    x = wide(given)
+    axes = _pixel_axes(x.value)
+    centered = x + estimates.mean(x, *axes, keepdims=True) * -1
+    variance = estimates.mean(centered * centered, *axes, keepdims=True)
+    factor = estimates.apply(lambda u: 1 / np.sqrt(u), variance + a.get("epsilon", 1e-5))
+    scales, shifts = (wide(_per_channel(vector, x.value)) for vector in (scale, shift))
+    return centered * factor * scales + shifts
 
 
 def _resize(a: Attributes, x: Any, region: Array | None, scales: Array, *_: Any) -> Estimate:
@@ -132,6 +153,7 @@ RULES: dict[str, Any] = {
     "BatchNormalization": _batch_normalization,
     "Conv": _convolution,
     "GlobalAveragePool": lambda a, x: estimates.mean(wide(x), 2, 3, keepdims=True),
+    "InstanceNormalization": _instance_normalization,
     "MaxPool": _max_pool,
     "Pad": _pad,
     "Resize": _resize,

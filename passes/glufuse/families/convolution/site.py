@@ -1,4 +1,4 @@
-"""The window and the base class that the sites of convolutions and pools share.
+"""The window and the base class that the sites of a region share.
 
 Their fused nodes work channels-last. Each site has its own Transposes before and after it, so it
 can be checked and applied alone.
@@ -7,6 +7,8 @@ can be checked and applied alone.
 from __future__ import annotations
 
 import enum
+import math
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -16,13 +18,14 @@ from glufuse.families.convolution import layouts
 from glufuse.families.convolution.plan import KIND
 from glufuse.fusion.site import Attribute, Site
 from glufuse.graph import ops
-from glufuse.graph.body import Reference
+from glufuse.graph.body import Body, Reference
+from glufuse.graph.facts import Facts
 from glufuse.workspace.plan import Plan
 
 NO_SCRATCH = Plan(1, "pixels", None, 0, 0, 0)
 # The output height and width of the check's samples. They give whole tiles and runs of windows, and
-# a partial one.
-_SAMPLED_WINDOWS = (5, 7)
+# a partial one. They are enough for Winograd's method to pay.
+_SAMPLED_WINDOWS: tuple[int, ...] = (7, 7)
 
 
 class Padding(enum.IntEnum):
@@ -35,11 +38,18 @@ class Padding(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Window:
+    """It has one or two dimensions."""
+
     kernel_shape: tuple[int, ...]
     strides: tuple[int, ...] = (1, 1)
     dilations: tuple[int, ...] = (1, 1)
     pads: tuple[int, ...] = (0, 0, 0, 0)
     padding: Padding = Padding.NOTSET
+
+    @property
+    def rank(self) -> int:
+        """The rank of the images that it slides over."""
+        return len(self.kernel_shape) + 2
 
     @property
     def spans(self) -> list[int]:
@@ -54,15 +64,17 @@ class Window:
 
     def sample_sides(self, step: int = 1) -> list[int]:
         """Returns the height and width of a sample input, rounded up to multiples of `step`."""
-        sides = []
-        for span, stride, count in zip(self.spans, self.strides, _SAMPLED_WINDOWS, strict=True):
+        sides, counts = [], _SAMPLED_WINDOWS
+        if self.rank == layouts.SEQUENCE_RANK:
+            counts = (math.prod(counts) // 2 + 4 * self.dilations[0],)
+        for span, stride, count in zip(self.spans, self.strides, counts, strict=True):
             sides.append(-(-(span + stride * (count - 1)) // step) * step)
         return sides
 
     def output_side(self, axis: int, side: int) -> int:
         if self.padding:
             return -(-side // self.strides[axis])
-        padded = side + self.pads[axis] + self.pads[axis + 2]
+        padded = side + self.pads[axis] + self.pads[axis + len(self.strides)]
         return (padded - self.spans[axis]) // self.strides[axis] + 1
 
 
@@ -71,12 +83,31 @@ def references(*names: str) -> dict[str, Reference]:
 
 
 class ChannelsLastSite(Site):
-    OUTPUT_AXES = layouts.TO_FIRST
     PAYS_IN_GROUPS = True
 
-    dtype = ops.FLOAT32
     result: ir.Value
-    window: Window
+
+    @property
+    @abstractmethod
+    def rank(self) -> int:
+        """The rank of its images."""
+
+    @property
+    def output_axes(self) -> tuple[int, ...]:
+        return layouts.to_first(self.rank)
+
+    def needs_float32(self, facts: Facts) -> bool:
+        return self.dtype != ops.FLOAT32
+
+    def to_last(self, op: Body, image: ir.Value) -> ir.Value:
+        return op.Transpose(image, perm=layouts.to_last(self.rank))
+
+    def to_first(self, op: Body, image: ir.Value) -> ir.Value:
+        return op.Transpose(image, perm=layouts.to_first(self.rank))
+
+    def per_channel(self, op: Body, vector: ir.Value) -> ir.Value:
+        """Reshapes a vector so that it broadcasts along a channels-first image's channels."""
+        return op.Reshape(vector, op.integers([-1] + [1] * (self.rank - 2)))
 
     @property
     def kind(self) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from glufuse.families.convolution import windows
 from glufuse.families.convolution.plan import KIND
 from glufuse.fusion.op_info import StockOp, Use
 from glufuse.graph import ops
@@ -10,10 +9,7 @@ from glufuse.graph.refusals import Code, Refused
 
 
 def _why_plain(use: Use) -> Refused:
-    if windows.is_convolution(use.facts, use.node):
-        reason = "no Swish follows it, or any convolution that it is connected to"
-        return Refused(Code.VARIANT, reason)
-    return Refused(Code.NO_KERNEL, "it is not known to be two-dimensional, as the kernels need")
+    return Refused(Code.NO_KERNEL, "it is not known to have one or two dimensions")
 
 
 def _filters_at(index: int) -> StockOp:

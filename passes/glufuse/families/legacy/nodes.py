@@ -79,6 +79,10 @@ def _version_2_product(kind: str, format_name: str) -> OpInfo:
     )
 
 
+def _infer_convolution(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    return [Known(stated_type(node), (None, None, None, (inputs[0].dims or (None,))[0]))]
+
+
 def _op_names(name: str, suffix: str) -> list[str]:
     """Returns an op name and its `Half` form for float16 tensors, which the format I16 lacks."""
     return [name + suffix] if suffix == "I16" else [name + suffix, f"{name}{suffix}Half"]
@@ -105,6 +109,8 @@ def op_infos() -> dict[str, OpInfo]:
         infos |= dict.fromkeys(_op_names(f"{prefix}GroupQueryAttention", suffix), info)
     convolution = replace(
         CONVOLUTION_INFO,
+        infer=_infer_convolution,
+        multiply_adds=lambda use: use.size(0),
         rows=lambda use: upsampled_rows(use, _stored_integer(use.node, "upsampling_0") or 1),
         ignores=lambda node, effect: False,
     )

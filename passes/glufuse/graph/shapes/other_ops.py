@@ -203,7 +203,7 @@ _MICROSOFT_RULES: dict[str, ShapeRule] = {
     "QuickGelu": like_input,
     "RotaryEmbedding": like_input,
     "ScaledSiLU": like_input,
-    "SkipGroupNorm": like_input,
+    "SkipGroupNorm": lambda node, inputs: 2 * like_input(node, inputs),
     "SkipLayerNormalization": _skip_normalization,
     "SkipSimplifiedLayerNormalization": _skip_normalization,
     "SwiGLU": _swiglu,

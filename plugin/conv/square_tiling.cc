@@ -1,0 +1,86 @@
+#include "conv/tilings.h"
+
+namespace glufuse {
+namespace {
+
+// Every window of a tile holds one of the patch's two middle lines. If that is padding, the window
+// also holds the image's nearest line, unless the padding is wide enough for a whole window.
+size_t MiddleLine(const Axis& axis, size_t first, size_t which) {
+  const size_t middle = kFilterSide - 1 + which;
+  if (std::max(axis.before, axis.after) >= kFilterSide || axis.input == 0) return middle;
+  return std::clamp(first + middle, axis.before, axis.before + axis.input - 1) - first;
+}
+
+}  // namespace
+
+bool SquareTiling::Suits(const Window& window) {
+  const auto suits = [](const Axis& axis) {
+    return axis.kernel == kFilterSide && axis.stride == 1 && axis.dilation == 1;
+  };
+  return suits(window.y) && suits(window.x);
+}
+
+SquareTiling::SquareTiling(const Convolution& problem, const Filters& weights,
+                           const ConvKernels& table)
+    : Tiling(problem, weights, table) {
+  point_rows = kPatchSide;
+  tile_pixels = kTileSide * kTileSide;
+  K = filters.channels;
+  down = CeilDiv(convolution.window.y.output, kTileSide);
+  across = CeilDiv(convolution.window.x.output, kTileSide);
+}
+
+void SquareTiling::List(size_t first, size_t count, Tile* tiles) const {
+  const auto start = [](size_t index) { return index * kTileSide; };
+  ListWith(first, count, tiles, start, start);
+}
+
+Rectangle SquareTiling::PixelsOf(const Tile& tile) const {
+  const Window& window = convolution.window;
+  return {FirstPixel(tile), std::min(kTileSide, window.x.output - tile.left),
+          std::min(kTileSide, window.y.output - tile.top)};
+}
+
+bool SquareTiling::TransformInput(const Tile& tile, const OutlierGuard& guard, const float* zeros,
+                                  float* points) const {
+  const Window& window = convolution.window;
+  PatchPixels patch;
+  for (size_t i = 0; i < kMiddlePixels; ++i) {
+    patch.middle[i] =
+        MiddleLine(window.y, tile.top, i / 2) * kPatchSide + MiddleLine(window.x, tile.left, i % 2);
+  }
+  Magnitudes largest = {};
+  for (size_t i = 0, channel = 0; i < convolution.image_count; ++i) {
+    const ImageSlice image = convolution.images[i];
+    for (size_t row = 0; row < kPatchSide; ++row) {
+      for (size_t column = 0; column < kPatchSide; ++column) {
+        const size_t y = tile.top + row - window.y.before, x = tile.left + column - window.x.before;
+        const bool is_inside = y < window.y.input && x < window.x.input;
+        patch.pixels[row * kPatchSide + column] = is_inside ? image.At(tile.batch, y, x) : zeros;
+      }
+    }
+    patch.channels = image.channels;
+    guard.SetWeights(channel, patch);
+    kernels.winograd_input(patch, points + channel, PaddedK(), largest);
+    channel += image.channels;
+  }
+  return guard.Allows(largest, kMiddlePixels);
+}
+
+void SquareTiling::TransformFilters(size_t panel, size_t row, size_t k, size_t count, float* points,
+                                    size_t stride) const {
+  const float* taps[kFilterSide * kFilterSide];
+  for (size_t tap = 0; tap < std::size(taps); ++tap) taps[tap] = filters.At(panel, tap, k);
+  kernels.winograd_filters(taps, row, count * kPanelColumns, points, stride);
+}
+
+void SquareTiling::TransformOutput(const float* sums, size_t stride, size_t columns,
+                                   float* pixels) const {
+  kernels.winograd_output(sums, stride, columns, pixels);
+}
+
+const float* SquareTiling::TapAt(size_t panel, size_t k, size_t tap) const {
+  return tap < filters.area ? filters.At(panel, tap, k) : nullptr;
+}
+
+}  // namespace glufuse

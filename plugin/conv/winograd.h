@@ -1,0 +1,67 @@
+// Winograd's method, which needs a half or a quarter of the direct method's multiplications.
+//
+// The points mix all of a patch's pixels, so a NaN or the rounding error of a huge value would
+// reach results whose windows do not hold it. Such a tile is computed directly instead.
+//
+// The transformed filters are up to four times as large as the weights, so a node keeps only small
+// ones. Otherwise each run transforms them: at once if many tiles share them, and else piece by
+// piece, just before each product.
+#pragma once
+
+#include "conv/direct.h"
+#include "conv/tilings.h"
+
+namespace glufuse {
+
+// A task takes at most this many tiles at a time, whatever the plan allows.
+constexpr size_t kMaxBlockTiles = 60;
+// Transformed filters of up to this size are shared by all of a run's tasks.
+constexpr size_t kMaxSharedFilterBytes = 16 << 20;
+
+// A node keeps the transformed filters of square tiles if they take no more than this.
+constexpr size_t kMaxKeptFilterBytes = 640 << 10;
+
+// One run of the method.
+class Winograd {
+ public:
+  Winograd(const Tiling& tiling, const Direct& direct, const ConvLimits& limits,
+           const InstructionSet& set);
+
+  // The scratch for a block of tiles: their points, and their sums for one panel.
+  // passes/glufuse/families/convolution/plan.py has the same formula.
+  static size_t BlockBytes(size_t tiles, size_t points, size_t padded_K);
+
+  bool FitsWorkspace() const { return block_ > 0 && direct_.PixelBytes() <= limits_.worker_bytes; }
+  // Estimates the run's time, in multiply-adds. It depends on the sizes alone, so that the choice
+  // of a method, and with it the rounding, is the same on every processor.
+  double Cost() const;
+  size_t FilterBytes() const { return panels_ * points_ * MatrixFloats() * sizeof(float); }
+  bool KeepsFilters() const { return tiling_.IsSquare() && FilterBytes() <= kMaxKeptFilterBytes; }
+  void TransformAllFilters(Context& context, bool is_parallel, float* matrices) const;
+  // `kept` holds the result of TransformAllFilters if KeepsFilters(), and is null otherwise.
+  void Run(Context& context, const OutlierGuard& guard, const float* zeros,
+           const float* kept) const;
+
+ private:
+  struct Block;
+
+  size_t BlockOf(size_t extra_bytes, bool is_largest) const;
+  size_t MatrixFloats() const { return K_ * kPanelColumns; }
+  size_t PieceFloats() const;
+  void TransformFilters(size_t panel, size_t row, size_t k, float* points, size_t stride) const;
+  void RunPanels(const Block& block, size_t begin, size_t end) const;
+  void PrefetchShare(const Block& block, size_t panel, size_t point) const;
+  void MultiplyShared(const Block& block, size_t panel, Product& product) const;
+  void MultiplyFewTiles(const Block& block, size_t panel) const;
+  void MultiplyByPieces(const Block& block, size_t panel, Product& product) const;
+
+  const Tiling& tiling_;
+  const Direct& direct_;
+  const ConvLimits& limits_;
+  const FloatKernels& floats_;
+  size_t K_, panels_, points_;
+  size_t block_;  // how many tiles a task takes at a time
+  bool prefetches_, shares_filters_;
+};
+
+}  // namespace glufuse

@@ -1,0 +1,144 @@
+"""Tests the methods that a convolution chooses from the sizes of each run.
+
+They round differently, so the bits of a result show which one has run. A small budget forces the
+direct method, since it leaves no room for any other.
+"""
+
+import numpy as np
+import pytest
+from families.convolution import convolutions
+from families.convolution.convolutions import ConvLayer, channels_last
+from families.convolution.test_kernel import SAME, assert_outliers_stay_in_their_windows, error
+from support import models
+
+DIRECT = {"workspace_budget": 300}
+
+
+def line(channels, filters, taps, dilation=1, pads=None, **others):
+    pads = [(taps - 1) * dilation // 2] * 2 if pads is None else pads
+    window = {"kernel": (1, taps), "dilations": (1, dilation), "pads": (0, pads[0], 0, pads[1])}
+    return ConvLayer(channels, filters, sequence=True, **window, **others)
+
+
+def is_direct(layer, kernel, feeds, result):
+    return result.output.tobytes() == layer.run(kernel, feeds, **DIRECT).output.tobytes()
+
+
+@pytest.mark.parametrize("dilation", [1, 2, 5])
+@pytest.mark.parametrize("taps", [3, 5, 6, 7, 11, 33])
+def test_winograd_along_a_sequence(kernel, taps, dilation):
+    layer = line((37, 20), 70, taps, dilation, residual=True, activation="LeakyReLU")
+    shortest = 2 - taps % 2
+    for length in (shortest, 4 * dilation + 3, 8 * dilation + shortest, 8 * dilation + 2, 301):
+        feeds = layer.feeds(1, length + (dilation - 1) * (1 - taps % 2))
+        result = layer.run(kernel, feeds, threads=2)
+        assert error(layer, result, feeds) < 1e-5
+    assert not is_direct(layer, kernel, feeds, result)
+
+
+SEQUENCES = {
+    "pointwise, a GLU": line((40,), 24, 1, activation="Sigmoid", gate_half=1),
+    "strided": line((1,), 33, 10, pads=(0, 0), strides=(1, 5), activation="GELU"),
+    "long": line((2,), 5, 400, pads=(200, 200), strides=(1, 160)),
+    "gated and sliced": line((9,), 8, 2, 3, (3, 0), gated=True, sliced=True, residual=True),
+    "depthwise": line((45,), 45, 31, depthwise=True),
+    "depthwise, dilated": line((20,), 20, 3, 4, depthwise=True, activation="PRelu"),
+}
+
+
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_the_other_methods_on_sequences(kernel, name):
+    layer = SEQUENCES[name]
+    for length, batch in ((10, 1), (47, 3), (1000, 1), (12, 0)):
+        feeds = layer.feeds(1, length, batch)
+        result, exact = layer.run(kernel, feeds), channels_last(layer.exact(feeds))
+        assert result.output.shape == exact.shape
+        assert batch == 0 or models.error(result.output, exact) < 2e-6
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 45, 300, 1e20, 1e37])
+@pytest.mark.parametrize(("taps", "dilation", "pads"), [(3, 1, None), (7, 3, None), (5, 1, (9, 0))])
+def test_winograd_keeps_an_outlier_of_a_sequence_in_its_windows(
+    kernel, taps, dilation, pads, value
+):
+    layer = line((40,), 64, taps, dilation, pads, activation="none")
+    feeds = layer.feeds(1, 203, batch=1)
+    assert not is_direct(layer, kernel, feeds, layer.run(kernel, feeds))
+    singles = [np.s_[:, 8, place] for place in (0, 1, 50, 51, 52, 53, 201, 202)]
+    for places in (*singles, np.s_[:, :, 40], np.s_[:, :, 41:], np.s_[:, :, :90]):
+        assert_outliers_stay_in_their_windows(layer, kernel, feeds, places, value)
+
+
+@pytest.mark.parametrize("channels", [8, 13, 64])
+def test_thin_and_tiny_images(kernel, channels):
+    layer = ConvLayer((channels,), 40, (3, 3), pads=SAME, residual=True)
+    for sides in ((1, 1), (1, 2), (2, 1), (2, 2), (3, 3), (1, 90), (90, 1), (2, 33), (5, 5)):
+        for batch in (1, 30):
+            feeds = layer.feeds(*sides, batch)
+            assert error(layer, layer.run(kernel, feeds, threads=2), feeds) < 1e-5
+
+
+def test_an_image_without_pixels_gives_the_bias_where_the_padding_has_a_window(any_kernel):
+    layer = ConvLayer((16,), 32, (3, 3), pads=(2, 1, 2, 1))
+    feeds = layer.feeds(0, 40)
+    assert error(layer, layer.run(any_kernel, feeds), feeds) < 1e-6
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        ConvLayer((64,), 70, (3, 3), pads=SAME, residual=True),
+        ConvLayer((24, 40), 33, (5, 4), (2, 1), (1, 1), (3, 2, 2, 3), upsampled=True),
+    ],
+)
+def test_a_tiny_image_is_multiplied_tap_by_tap(kernel, layer):
+    """Only Winograd's method would differ from the direct one by more than a few last places."""
+    for batch in (3, 50):
+        feeds = layer.feeds(2, 2, batch)
+        result = layer.run(kernel, feeds, threads=3)
+        assert error(layer, result, feeds) < 5e-7 and not is_direct(layer, kernel, feeds, result)
+        assert result.output.tobytes() == layer.run(kernel, feeds).output.tobytes()
+
+
+@pytest.mark.parametrize("sides", [(4, 4), (7, 8), (8, 12)])
+def test_every_way_to_transform_the_filters_gives_the_same_bits(kernel, sides):
+    """Alone an image has few tiles. In a batch they take the filters by pieces, or share them."""
+    layer = ConvLayer((140,), 50, (3, 3), pads=SAME)
+    feeds = layer.feeds(*sides, batch=70)
+    results = []
+    for count in (2, 5, 70):
+        some = {"x0": feeds["x0"][:count]}
+        results.append(layer.run(kernel, some, threads=2))
+        assert error(layer, results[-1], some) < 1e-5
+    assert not is_direct(layer, kernel, feeds, results[-1])
+    assert len({result.output[:2].tobytes() for result in results}) == 1
+
+
+def test_a_sequence_gives_the_same_bits_within_any_workspace(kernel):
+    layer = line((150,), 40, 7, 2)
+    feeds, results = layer.feeds(1, 900), set()
+    for threads, budget in ((1, None), (3, 250_000)):
+        result = layer.run(kernel, feeds, threads, workspace_budget=budget)
+        (node,) = models.fused_nodes(convolutions.fused(layer, workspace_budget=budget))
+        stated = models.attributes(node)
+        limit = threads * stated["workspace_bytes"] + stated["shared_workspace_bytes"]
+        assert stated["winograd"] and result.peak_scratch <= limit
+        results.add(result.output.tobytes())
+    assert len(results) == 1
+
+
+def test_wide_filters_are_never_transformed_whole(any_kernel):
+    layer = ConvLayer((400,), 400, (3, 3), pads=SAME)
+    feeds = layer.feeds(12, 12, batch=1)
+    result = layer.run(any_kernel, feeds)
+    assert 1e-6 < error(layer, result, feeds) < 1e-5  # so it is Winograd's method
+    assert result.peak_scratch < layer.constants["w"].nbytes / 4
+
+
+def test_float16_weights_stay_in_16_bits(kernel):
+    layer = ConvLayer((9,), 41, (3, 3), pads=SAME)
+    layer.constants.update({name: x.astype("f2") for name, x in layer.constants.items()})
+    model, report = models.fuse(layer.model(dtype="float16"))
+    assert report.sites[0].weights.startswith("float16")
+    feeds = layer.feeds(9, 11)
+    assert error(layer, kernel.run(model, channels_last(feeds["x0"])), feeds) < 1e-5
