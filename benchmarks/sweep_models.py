@@ -8,10 +8,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import attention_models
-import ml_dtypesfrom typing import NamedTuple
-
+import ml_dtypes
 import numpy as np
 import onnx
 from attention_models import Case, Sizes

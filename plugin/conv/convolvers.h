@@ -6,6 +6,11 @@
 
 namespace glufuse {
 
+// The methods estimate their time in multiply-adds. Starting a product takes as long as this many.
+constexpr size_t kProductCost = 1200;
+// Reading a weight takes as long as multiplying this many rows by it.
+constexpr size_t kRowsOfOneWeight = 3;
+
 struct ConvLimits {
   size_t pixels, worker_bytes, shared_bytes;
 };

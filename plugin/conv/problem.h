@@ -51,8 +51,8 @@ struct Rectangle {
 struct Convolution {
   size_t Pixels() const { return batches * window.OutputArea(); }
 
-  // A small result and its input are still in the L2 cache.
-  bool PaysToPrefetch() const { return Pixels() * out_channels >= 1 << 16; }
+  // A small result and its input are still in the caches.
+  bool PaysToPrefetch() const { return Pixels() * out_channels >= 1 << 19; }
   // Prefetches the memory that Finish will touch.
   void Prefetch(const Rectangle& pixels, size_t column, size_t count) const;
   // Runs the epilogue on the sums of `count` columns from `column` on, and may overwrite them.

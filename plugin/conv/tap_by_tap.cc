@@ -63,7 +63,10 @@ double TapByTap::Cost() const {
   const double rows =
       double(convolution_.batches) * double(TapsInside(window.y)) * double(TapsInside(window.x));
   const size_t N = filters_.Panels() * kPanelColumns;
-  return rows * double(filters_.channels * (N + kCopyCost) + N * kAddCost + kRowCost);
+  const size_t taps = window.y.LiveTaps().count() * window.x.LiveTaps().count();
+  return std::max(rows, double(taps * kRowsOfOneWeight)) *
+             double(filters_.channels * (N + kCopyCost) + N * kAddCost + kRowCost) +
+         double(taps * filters_.Panels() * kProductCost);
 }
 
 void TapByTap::Run(Context& context) const {
@@ -152,6 +155,8 @@ void TapByTap::Multiply(const Block& block, size_t panel) const {
     product.next_read = reinterpret_cast<uintptr_t>(filters_.At(panel, tap + 1, 0));
     product.rows = block.rows + tap * block.pixels * row_floats_;
     product.row_count = block.counts[tap];
+    // This changes the order of the additions, so it must not depend on the size of the blocks.
+    product.single_row = product.row_count == 1 && convolution_.Pixels() <= kMinBlockPixels;
     floats_.dense.multiply(product);
     kernels_.add_rows(block.sums, block.places[tap], product.row_count, block.totals);
   }

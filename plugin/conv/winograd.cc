@@ -71,10 +71,10 @@ double Winograd::Cost() const {
   constexpr size_t kInputCost = 8, kOutputCost = 6, kTileCost = 3000;
   // Transforming the filters takes as long as multiplying this many tiles by them.
   double filter_tiles = tiling_.IsSquare() && tiling_.Tiles() <= 4 ? 3.5 : 9;
-  if (KeepsFilters()) filter_tiles = 1;
+  if (KeepsFilters()) filter_tiles = kRowsOfOneWeight - 1;
   const double N = double(panels_ * kPanelColumns), K = double(K_), tiles = double(tiling_.Tiles());
   const double points = double(points_);
-  return points * K * N * (tiles + filter_tiles) +
+  return points * (K * N * (tiles + filter_tiles) + double(panels_ * kProductCost)) +
          tiles * (points * (K * kInputCost + N * kOutputCost) + kTileCost);
 }
 
@@ -163,6 +163,7 @@ void Winograd::RunPanels(const Block& block, size_t begin, size_t end) const {
   Product product = {};
   product.panel.type = Type::kFloat32;
   product.row_count = block.count;
+  product.single_row = tiling_.Tiles() == 1;
   product.row_stride = TileFloats(points_, K_) * sizeof(float);
   product.chunk_stride = sizeof(FloatChunk);
   for (size_t panel = begin; block.count && panel < end; ++panel) {

@@ -35,6 +35,7 @@ _STOCK_PANEL = 16  # ONNX Runtime pads an image's output channels to a multiple 
 # The time of a multiply-add in each of our methods, relative to ONNX Runtime's. Winograd's methods
 # are taken at their gain on a small image.
 _DIRECT_TIME, _SQUARE_TIME, _LINE_TIME = 1.03, 0.55, 0.7
+_EMPTY_HALF_SAVING = 0.35  # the share of its time that a half-empty panel saves
 # ONNX Runtime keeps its blocked layout through these.
 _BLOCKED_OPS = ("AveragePool", "Conv", "GlobalMaxPool", "MaxPool")
 
@@ -86,8 +87,10 @@ def _saving_in_product(site: Convolution) -> float:
         )
         is_square = window.spans == [3, 3] and math.prod(window.strides) == 1
         time = _SQUARE_TIME if is_square else _LINE_TIME * waste
-    # The direct method skips the empty half of a panel.
-    return k * (stock - round_up(n, PANEL if site.is_winograd else PANEL // 2) * time)
+    ours: float = round_up(n, PANEL)
+    if not site.is_winograd and ours - n >= PANEL / 2:
+        ours -= _EMPTY_HALF_SAVING * PANEL
+    return k * (stock - ours * time)
 
 
 def border_cost(facts: Facts, neighbour: ir.Node | None, rank: int, *, is_reader: bool) -> float:
