@@ -11,6 +11,7 @@ import genai_models
 import harness
 import loading
 import optimizer
+import perception
 import precision
 import quantized
 import sweep
@@ -26,14 +27,15 @@ from glufuse.compare.timing import Comparison
 Steps = dict[str, dict[str, Callable[[], harness.Result]]]
 Results = Mapping[str, Mapping[str, harness.Result]]
 
-NAMES = ["models", "genai", "int16", "quantized", "workers", "sweep", "loading", "optimizing"]
+NAMES = ["models", "genai", "perception", "int16", "quantized", "workers", "sweep", "loading"]
+NAMES += ["optimizing"]
 PAGE_BLOCKS = ["machine", "models", "genai", "int16", "level0", "logits", "workers", "sweep"]
-PAGE_BLOCKS += ["loading", "cache", "optimizing"]
+PAGE_BLOCKS += ["perception", "loading", "cache", "optimizing"]
 README_BLOCKS = ["headline"]
 
 # The choices below keep a whole run to about 30 minutes on two cores.
-PUBLISHED_MODELS = [name for name in MODELS if name not in ("smollm2-360m-genai-int4", "resnet-50")]
-NEEDED_MODELS = [*PUBLISHED_MODELS, *genai_models.TITLES]
+PUBLISHED_MODELS = [name for name in MODELS if name != "smollm2-360m-genai-int4"]
+NEEDED_MODELS = [*PUBLISHED_MODELS, *genai_models.TITLES, *perception.FOLDERS]
 _OPTIMIZED_MODELS = ["smollm2", "smollm2-genai-int4", "modernbert", "minilm", "yolov8n"]
 _DRAWN_SHAPES = 2
 
@@ -49,6 +51,7 @@ _HEADLINE = [
     ("modernbert", None, "512 tokens"),
     ("yolov8n", None, "640x640"),
     ("efficientnet-b0", None, "224x224"),
+    ("resnet-50", None, "224x224"),
 ]
 
 
@@ -62,6 +65,7 @@ def steps(root: Path) -> Steps:
     return {
         "models": {name: partial(whole_models.measure, name, root) for name in PUBLISHED_MODELS},
         "genai": {name: partial(genai_models.measure, name, root) for name in genai_models.TITLES},
+        "perception": {name: partial(perception.measure, name, root) for name in perception.CASES},
         "int16": {name: partial(precision.measure, name, root) for name in precision.DIMS},
         "quantized": {
             **{name: partial(quantized.measure_level_0, name) for name in quantized.FORMATS},
@@ -83,6 +87,7 @@ def page_blocks(results: Results, machine: Machine) -> dict[str, str]:
         "machine": f"All tables were measured on one machine: {machine}.",
         "models": whole_models.table(results["models"]),
         "genai": genai_models.table(results["genai"]),
+        "perception": perception.table(results["perception"]),
         "int16": precision.table(results["int16"]),
         "level0": quantized.level_0_table(results["quantized"]),
         "logits": quantized.logits_table(results["quantized"]["logits"]),

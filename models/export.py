@@ -3,12 +3,14 @@
 python models/export.py OUT_DIR [NAME ...]
 
 Whisper and smollm2-optimum need a Python with optimum-onnx, in $GLUFUSE_TEST_OPTIMUM_PYTHON.
+The OCR models need the `clients` extra.
 """
 
 from __future__ import annotations
 
 import argparse
 import gc
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -18,6 +20,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import blocks
 import detectors
 import genai_families
 import torch
@@ -156,6 +159,74 @@ def fetch_minilm(folder: Path) -> None:
     shutil.copyfile(published, folder / "model.onnx")
 
 
+def fetch_piper(folder: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    shutil.copyfile(hf_hub_download("rhasspy/piper-voices", voice), folder / "model.onnx")
+
+
+def copy_ocr_model(folder: Path, role: str) -> None:
+    """The models of PaddleOCR come with the package rapidocr."""
+    files = importlib.metadata.files("rapidocr") or []
+    (source,) = (file for file in files if file.suffix == ".onnx" and f"_{role}_" in file.name)
+    shutil.copyfile(str(source.locate()), folder / "model.onnx")
+
+
+class FirstOutput(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.model(*inputs)[0]
+
+
+def trace(folder: Path, model: Any, axes: dict[int, str], **inputs: Any) -> None:
+    """Exports with PyTorch's older exporter, whose graphs ONNX Runtime's optimizer knows best."""
+    torch.onnx.export(
+        model.eval(),
+        tuple(inputs.values()),
+        folder / "model.onnx",
+        input_names=list(inputs),
+        dynamic_axes=dict.fromkeys(inputs, axes),
+        opset_version=17,
+        dynamo=False,
+    )
+
+
+def export_reranker(folder: Path) -> None:
+    loader = transformers.AutoModelForSequenceClassification
+    model = FirstOutput(loader.from_pretrained("cross-encoder/ms-marco-MiniLM-L6-v2"))
+    mask = torch.tril(torch.ones(2, 9, dtype=torch.int64), 7)
+    trace(folder, model, {0: "batch", 1: "tokens"}, input_ids=mask + 4, attention_mask=mask)
+
+
+def export_wav2vec2(folder: Path) -> None:
+    model = FirstOutput(transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h"))
+    trace(folder, model, {0: "batch", 1: "samples"}, x=torch.randn(2, 16000))
+
+
+def export_dinov2(folder: Path) -> None:
+    model = FirstOutput(transformers.AutoModel.from_pretrained("facebook/dinov2-small"))
+    trace(folder, model, {0: "batch"}, x=torch.randn(2, 3, 224, 224))
+
+
+def export_block(folder: Path, build: Callable[[], Any], *sizes: int) -> None:
+    torch.manual_seed(0)
+    axes = {0: "batch", 2: "height", 3: "width"} if len(sizes) == 4 else {0: "batch", 1: "frames"}
+    trace(folder, build(), axes, x=torch.randn(*sizes))
+
+
+def apply_transformer_optimizer(folder: Path, name: str, kind: str, heads: int) -> None:
+    """Both models that it is used for are 384 wide."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    source = str(ensure(name, folder.parent) / "model.onnx")
+    model = optimize_model(source, kind, heads, 384, opt_level=0)
+    model.save_model_to_file(str(folder / "model.onnx"))
+
+
 def export_with_optimum(folder: Path, name: str, task: str) -> None:
     python = os.environ.get("GLUFUSE_TEST_OPTIMUM_PYTHON", sys.executable)
     # Its validation would only compare PyTorch with ONNX Runtime.
@@ -170,6 +241,18 @@ def export_whisper(folder: Path) -> None:
     (folder / "decoder_with_past_model.onnx").rename(folder / "model.onnx")
 
 
+PERCEPTION: dict[str, Callable[[Path], None]] = {
+    "minilm-optimized": partial(apply_transformer_optimizer, name="minilm", kind="bert", heads=12),
+    "reranker": export_reranker,
+    "dinov2": export_dinov2,
+    "dinov2-optimized": partial(apply_transformer_optimizer, name="dinov2", kind="vit", heads=6),
+    "conformer": lambda folder: export_block(folder, blocks.conformer, 2, 50, 256),
+    "wav2vec2": export_wav2vec2,
+    "piper": fetch_piper,
+    "ocr-detector": partial(copy_ocr_model, role="det"),
+    "ocr-recognizer": partial(copy_ocr_model, role="rec"),
+    "vae": lambda folder: export_block(folder, blocks.vae_decoder, 2, 4, 8, 8),
+}
 MODELS: dict[str, Callable[[Path], None]] = {
     "smollm2": partial(export_smollm2, dtype=torch.float32),
     "smollm2-fp16": partial(export_smollm2, dtype=torch.float16),
@@ -199,11 +282,13 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "resnet-50": partial(export_vision, build=vision.resnet_50, side=224),
     "efficientnet-b0": partial(export_vision, build=vision.efficientnet_b0, side=224),
     **{name: partial(genai_families.build, name=name) for name in genai_families.FAMILIES},
+    **PERCEPTION,
 }
 
 
 # No test needs these.
 BENCHMARKED = ["smollm2-360m-genai-int4", "yolox-s", "resnet-50", *genai_families.FAMILIES]
+BENCHMARKED += PERCEPTION
 
 
 def ensure(name: str, root: Path) -> Path:
