@@ -27,7 +27,7 @@ def run(name, folder, python=sys.executable, *, with_glufuse=True, options=""):
     script = re.sub(r"glufuse run( --unpad)?", start, RECIPES[name]["sh"]).rstrip() + options
     environment = os.environ | {
         "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"],
-        "HF_HOME": module("huggingface_hub").constants.HF_HOME,
+        "HF_HOME": module("huggingface_hub.constants").HF_HOME,
         "XDG_CACHE_HOME": str(folder),
     }
     done = subprocess.run(

@@ -97,9 +97,15 @@ UNFUSED = {
         "LSTM",
         32 * 72,
     ),
-    "Conv": (IMAGE, "y = Conv<strides=[2,2]>(x, w)", {"w": floats(4, 8, 3, 3)}, "Conv", 72),
+    "Conv": (
+        IMAGE,
+        "y = Conv<strides=[2,2], group=2>(x, w)",
+        {"w": floats(8, 4, 3, 3)},
+        "Conv",
+        72,
+    ),
     "Conv without stored filters": (f"{IMAGE}, T[4,8,1,1] w", "y = Conv(x, w)", {}, "Conv", 32),
-    "Conv in one dimension": ("T[N,8,S] x", "y = Conv(x, w)", {"w": floats(4, 8, 3)}, "Conv", 96),
+    "3-D Conv": ("T[N,8,D,H,W] x", "y = Conv(x, w)", {"w": floats(4, 8, 3, 1, 1)}, "Conv", 96),
     "ConvTranspose": (
         IMAGE,
         "y = ConvTranspose<strides=[2,2]>(x, w)",
@@ -109,8 +115,8 @@ UNFUSED = {
     ),
     "Conv after a bilinear Resize": (
         IMAGE,
-        'r = Resize<mode="linear">(x, "", twice) y = Conv(r, w)',
-        {"w": floats(4, 8, 1, 1), "twice": np.float32([1, 1, 2, 2])},
+        'r = Resize<mode="linear">(x, "", twice) y = Conv<group=2>(r, w)',
+        {"w": floats(8, 4, 1, 1), "twice": np.float32([1, 1, 2, 2])},
         "Conv",
         128,
     ),
@@ -130,8 +136,8 @@ UNFUSED = {
     ),
     "a Resize by infinity": (
         IMAGE,
-        'r = Resize(x, "", scales) y = Conv(r, w)',
-        {"w": floats(4, 8, 1, 1), "scales": np.float32([1, 1, np.inf, 2])},
+        'r = Resize(x, "", scales) y = Conv<group=2>(r, w)',
+        {"w": floats(8, 4, 1, 1), "scales": np.float32([1, 1, np.inf, 2])},
         "Conv",
         32,
     ),
@@ -218,15 +224,16 @@ def test_whatever_keeps_a_site_unfused_it_is_listed_once(options, code):
 
 
 def test_what_a_function_holds_is_listed():
-    function = '<domain: "local", opset_import: ["": 20]> F (x, w) => (y) { y = Conv(x, w) }'
-    body, weights = "t = local.F(x, w) y = local.F(t, w)", {"w": floats(8, 8, 1, 1)}
+    function = '<domain: "local", opset_import: ["": 20]> '
+    function += "F (x, w) => (y) { y = Conv<group=2>(x, w) }"
+    body, weights = "t = local.F(x, w) y = local.F(t, w)", {"w": floats(8, 4, 1, 2)}
     report = report_of(IMAGE, body, weights, functions=function)
     assert [(place.kind, place.multiply_adds) for place in report.left_alone] == [("Conv", 64)] * 2
 
 
 def test_a_head_alone_is_nothing_worth_having(tmp_path):
-    body = "a = Conv(x, w) p = GlobalAveragePool(a) f = Flatten(p) y = MatMul(f, head)"
-    weights = {"w": floats(64, 8, 3, 3), "head": floats(64, 2048)}
+    body = "a = Conv<group=2>(x, w) p = GlobalAveragePool(a) f = Flatten(p) y = MatMul(f, head)"
+    weights = {"w": floats(64, 4, 3, 6), "head": floats(64, 2048)}
     onnx.save(models.parse(f"({IMAGE}) => (T[N,2048] y)", body, weights), tmp_path / "model.onnx")
     for source in (tmp_path, tmp_path / "model.onnx"):
         report = glufuse.optimize(source, None, everywhere=True)

@@ -14,7 +14,7 @@ from glufuse.graph.shapes.known import Array
 # From these opsets on, an op takes its axes or sizes as an input.
 _AXES_AS_INPUT = {"ReduceMax": 18, "ReduceMean": 18, "ReduceMin": 18}
 _AXES_AS_INPUT |= {"Split": 13, "Squeeze": 13, "Unsqueeze": 13}
-_FIRST_OPSET_WITH_ALLOWZERO = 14
+FIRST_OPSET_WITH_ALLOWZERO = 14
 
 
 class Reference(NamedTuple):
@@ -94,7 +94,7 @@ class Body(ir.tape.Tape):
 
     def reshape_to(self, x: ir.Value, shape: ir.Value) -> ir.Value:
         """Records a Reshape in which a zero means an empty axis, if the opset has `allowzero`."""
-        zeros = {"allowzero": 1} if self.opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
+        zeros = {"allowzero": 1} if self.opset >= FIRST_OPSET_WITH_ALLOWZERO else {}
         return self.Reshape(x, shape, **zeros)
 
     def widen(self, x: ir.Value) -> ir.Value:

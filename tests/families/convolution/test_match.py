@@ -12,6 +12,7 @@ from support.breaks import after, fields
 
 from glufuse import tiling
 from glufuse.families.convolution import conv, match_conv, pieces, windows
+from glufuse.families.convolution.site import Window
 
 RANDOM = np.random.default_rng(0)
 SHAPES = {"w": (16, 16, 1, 1), "w3": (16, 16, 3, 3), "wide": (16, 32, 1, 1), "half": (16, 8, 3, 3)}
@@ -73,6 +74,10 @@ REGIONS = {
     "a PRelu before a Conv": (
         "p = PRelu(t, each) c = Conv(p, w) y = Add(c, t)",
         {"PRelu": 1, "Unsqueeze": 1, "Transpose": 1, "Flatten": 1, "Shape": 1, "Reshape": 1},
+    ),
+    "a Swish of a difference": (
+        "c = Conv(t, w) d = Sub(c, t) e = Sigmoid(d) f = Mul(d, e) y = Conv(f, w)",
+        {"Sub": 1},
     ),
     "a time embedding": ("g = GlobalAveragePool(t) c = Conv(t, w) y = Add(c, g)", {}),
     "a GLU": (
@@ -273,6 +278,44 @@ def test_values_between_float16_convolutions_may_pass_the_largest_float16():
     for plugin in (True, False):
         (result,) = models.run(fused, feeds, plugin=plugin)
         np.testing.assert_allclose(result, (800**2 + 800) / 128, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_clip_keeps_its_limit_a_scalar(dtype, tmp_path):
+    body = "m = ReduceMin<keepdims=0>(x) c = Clip(t, , m) y = Conv(c, w)"
+    original = graph(SWISH + body, dtype=dtype)
+    fused = models.fuse(original)[0]
+    feeds = {"x": np.random.default_rng(1).random((2, 16, 4, 6)).astype(dtype)}
+    models.assert_same_results(original, fused, feeds, 2e-3)
+    restored = models.restored(fused, tmp_path)
+    models.assert_close(models.run(restored, feeds), models.run(original, feeds), 2e-3)
+
+
+def test_the_models_own_casts_still_round():
+    original = graph("a = Conv(x, w) h = Cast<to=10>(a) b = Cast<to=1>(h) y = Conv(b, w)")
+    fused = models.fuse(original)[0]
+    assert others(fused)["Cast"] == 2
+
+
+def test_a_constant_between_two_convolutions_is_folded_and_is_no_gate():
+    weights = {"w": CONSTANTS["w"], "factors": CONSTANTS["each"][None]}
+    body = "a = Conv(x, w) m = Mul(a, factors) y = Conv(m, w)"
+    fused, report = models.fuse(models.parse("(T[N,16,H,W] x) => (T[N,16,H,W] y)", body, weights))
+    assert report.counts == {"Conv": 2} and others(fused) == {}
+    assert not any(models.attributes(node)["is_gated"] for node in models.fused_nodes(fused))
+
+
+@pytest.mark.parametrize("opset", [13, 14])
+def test_an_empty_image_in_wide_padding_passes_the_barriers(opset):
+    original = graph("k = Max(x, x) p = Pad(k, edges) y = Conv(p, w)", opset=opset)
+    fused, report = models.fuse(original)
+    assert report.counts == {"Conv": 1} and ("Pad" in others(fused)) == (opset == 13)
+    models.assert_same_results(original, fused, {"x": np.zeros((2, 16, 3, 0), "f4")})
+
+
+def test_the_checks_sample_of_a_long_stride_and_dilation_stays_small():
+    window = Window((2,), (1024,), (1000,), (0, 0))
+    assert window.sample_sides()[0] < 30_000
 
 
 def test_a_conformers_module_needs_no_transpose(tmp_path):

@@ -5,6 +5,8 @@ ONNX Runtime, too, keeps float32 between such nodes. fusion/float16.py explains 
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 import onnx_ir as ir
 
 from glufuse.families.convolution import layouts
@@ -12,7 +14,7 @@ from glufuse.families.convolution.sinking import Sinker
 from glufuse.graph import ops
 from glufuse.graph.body import Body
 from glufuse.graph.editing import op_name
-from glufuse.graph.facts import Facts, optional
+from glufuse.graph.facts import Facts
 
 
 def _is_copy(node: ir.Node | None) -> bool:
@@ -24,22 +26,17 @@ def _casts_to(node: ir.Node | None, dtype: ir.DataType) -> bool:
 
 
 class Casts(Sinker):
-    def __init__(self, facts: Facts, rank: int) -> None:
+    def __init__(self, facts: Facts, rank: int, earlier: Container[ir.Node]) -> None:
+        """A Cast among the `earlier` nodes is the model's own, and may be meant to round."""
         super().__init__(facts, layouts.to_last(rank))
-        # The model's own Casts to float16 may be meant to round, so only ours are moved.
-        self._ours: set[ir.Node] = set()
-        for node in facts.nodes:
-            source = (
-                optional(node, 0) if layouts.is_transpose(node, layouts.to_first(rank)) else None
-            )
-            if source and (fused := source.producer()) and fused.domain == ops.DOMAIN:
-                self._ours.update(
-                    x for x in node.outputs[0].consumers() if _casts_to(x, ops.FLOAT16)
-                )
+        added = (node for node in facts.nodes if node not in earlier)
+        self._ours = {node for node in added if _casts_to(node, ops.FLOAT16)}
 
     def enters(self, node: ir.Node) -> bool:
-        readers = node.outputs[0].consumers() if _casts_to(node, ops.FLOAT32) else ()
-        return any(layouts.is_transpose(reader, self.entering) for reader in readers)
+        for reader in node.outputs[0].consumers() if _casts_to(node, ops.FLOAT32) else ():
+            if layouts.is_transpose(reader, self.entering) or op_name(reader) == layouts.SWISH:
+                return True
+        return False
 
     def is_transparent(self, node: ir.Node) -> bool:
         return _is_copy(node)
@@ -61,7 +58,8 @@ class Casts(Sinker):
 
     def adapt(self, op: Body, node: ir.Node) -> None:
         for index, value in enumerate(node.inputs if op_name(node) in layouts.POINTWISE else ()):
-            if value and layouts.is_number(self.facts, value, self.rank):
+            is_limit = node.op_type == "Clip" and index > 0
+            if value and (is_limit or layouts.is_number(self.facts, value, self.rank)):
                 node.replace_input_with(index, op.widen(value))
 
     def redirect_shape(self, op: Body, shape: ir.Node, source: ir.Value) -> None:

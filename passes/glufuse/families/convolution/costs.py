@@ -16,6 +16,7 @@ from glufuse.families.convolution.conv import Convolution
 from glufuse.families.convolution.group_norm import GroupNorm
 from glufuse.families.convolution.plan import LINE_TAPS
 from glufuse.families.convolution.site import ChannelsLastSite
+from glufuse.graph import ops
 from glufuse.graph.editing import op_name
 from glufuse.graph.facts import Facts
 from glufuse.weights.layout import PANEL, round_up
@@ -96,8 +97,9 @@ def _saving_in_product(site: Convolution) -> float:
 def border_cost(facts: Facts, neighbour: ir.Node | None, rank: int, *, is_reader: bool) -> float:
     """Returns the cost of one value that crosses a region's border, to or from a stock node."""
     cancelling = layouts.to_last(rank) if is_reader else layouts.to_first(rank)
-    if layouts.is_transpose(neighbour, cancelling):
-        return 0
+    # In float16, a Cast keeps our Transpose from cancelling against the model's.
+    if neighbour and layouts.is_transpose(neighbour, cancelling):
+        return 0 if facts.dtype(neighbour.outputs[0]) == ops.FLOAT32 else _TRANSPOSE_COST
     if neighbour is None or rank != layouts.IMAGE_RANK:
         return _TRANSPOSE_COST
     if op_name(neighbour) in _BLOCKED_OPS:

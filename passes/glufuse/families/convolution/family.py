@@ -54,7 +54,7 @@ class ConvolutionFamily(Family):
             if any(
                 facts.dtype(node.outputs[0]) == ops.FLOAT16 for node in facts.nodes if node.outputs
             ):
-                Casts(facts.renewed(), rank).run()
+                Casts(facts.renewed(), rank, set(facts.nodes)).run()
             Transposes(facts.renewed(), layouts.to_first(rank)).run()
 
     def after_pass(self, facts: Facts, original: Collection[ir.Node]) -> None:

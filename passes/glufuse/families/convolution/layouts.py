@@ -14,7 +14,8 @@ from glufuse.graph.facts import Facts, optional
 Axes = tuple[int, ...]
 SEQUENCE_RANK, IMAGE_RANK = RANKS = (3, 4)
 
-POINTWISE = ops.UNARY_OPS | ops.ARITHMETIC_OPS | {"PRelu", f"{ops.DOMAIN}.Swish"}
+SWISH = f"{ops.DOMAIN}.Swish"
+POINTWISE = ops.UNARY_OPS | ops.ARITHMETIC_OPS | {"PRelu", SWISH}
 RESIZE_SCALES, SLICE_AXES = 2, 3  # input indices
 
 
@@ -40,6 +41,8 @@ def is_transpose(node: ir.Node | None, axes: Axes) -> bool:
 def images_of(facts: Facts, node: ir.Node, rank: int) -> list[ir.Value]:
     """Returns a node's image inputs if it can work in either layout, and otherwise []."""
     name, inputs = op_name(node), [value for value in node.inputs if value]
+    if name == "Clip":  # its limits must stay scalars
+        return inputs[:1]
     if name in POINTWISE:
         return [value for value in inputs if not is_number(facts, value, rank)]
     if name in ("Concat", "Split"):

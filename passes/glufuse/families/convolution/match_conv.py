@@ -28,6 +28,7 @@ from glufuse.graph.editing import op_name
 from glufuse.graph.facts import Facts, operands, optional
 from glufuse.graph.patterns import next_reader, other_operand
 from glufuse.graph.refusals import Refused
+from glufuse.weights.stored import read_weight
 
 
 class _Glu(NamedTuple):
@@ -131,7 +132,8 @@ class ConvMatcher:
         if product.outputs[0] in self._activated or not facts.sole_reader(product.outputs[0]):
             return None
         factors = facts.data_inputs(product)
-        if len(factors) != 2:
+        # A constant is better folded into the convolution before it.
+        if len(factors) != 2 or any(map(self._is_stored, factors)):
             return None
         for image, gate in (factors, factors[::-1]):
             is_gate = _has_one_pixel(facts, gate, site.in_channels, site.rank) and image is not gate
@@ -139,6 +141,13 @@ class ConvMatcher:
                 pieces = (Piece.whole(image, site.in_channels),)
                 return dataclasses.replace(site, pieces=pieces, gate=gate)
         return None
+
+    def _is_stored(self, value: ir.Value) -> bool:
+        try:
+            read_weight(self._facts, value)
+        except Refused:
+            return False
+        return True
 
     def _with_pieces(self, site: Convolution) -> Convolution:
         facts, residual = self._facts, site.residual

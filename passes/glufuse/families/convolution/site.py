@@ -62,11 +62,18 @@ class Window:
         lists = {name: getattr(self, name) for name in ("kernel_shape", "strides", "dilations")}
         return {**lists, "pads": self.pads, "padding": int(self.padding)}
 
+    @property
+    def fits_in_padding(self) -> bool:
+        """Whether it gives a result even for an image that has no pixels along some axis."""
+        count = len(self.spans)
+        return any(sum(self.pads[axis::count]) >= self.spans[axis] for axis in range(count))
+
     def sample_sides(self, step: int = 1) -> list[int]:
         """Returns the height and width of a sample input, rounded up to multiples of `step`."""
         sides, counts = [], _SAMPLED_WINDOWS
         if self.rank == layouts.SEQUENCE_RANK:
-            counts = (math.prod(counts) // 2 + 4 * self.dilations[0],)
+            # With a stride of 1, it must be long enough for tiles whose pixels are dilated.
+            counts = (math.prod(counts) // 2 + 4 * self.dilations[0] * (self.strides == (1,)),)
         for span, stride, count in zip(self.spans, self.strides, counts, strict=True):
             sides.append(-(-(span + stride * (count - 1)) // step) * step)
         return sides

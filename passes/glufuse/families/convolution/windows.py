@@ -12,6 +12,7 @@ from glufuse.families.convolution.filters import Filters
 from glufuse.families.convolution.layouts import IMAGE_RANK, RANKS
 from glufuse.families.convolution.pooling import GLOBAL, Pooling
 from glufuse.families.convolution.site import Padding, Window
+from glufuse.graph.body import FIRST_OPSET_WITH_ALLOWZERO
 from glufuse.graph.editing import op_name
 from glufuse.graph.facts import Facts, operands, optional
 from glufuse.graph.refusals import Code, Refused
@@ -42,6 +43,8 @@ def read_convolution(facts: Facts, node: ir.Node) -> Convolution:
     window = _read_window(node, tuple(sides), len(sides))
     if bias.shape != (out_channels,) or window.kernel_shape != tuple(sides):
         raise Refused(Code.MALFORMED, "its bias or its kernel_shape does not fit its weights")
+    if _may_meet_empty_barrier(facts, x, window):
+        raise Refused(Code.VARIANT, "below opset 14, its padding must be shorter than its window")
     # ONNX Runtime's kernels differ on whether they multiply the padding by such a weight.
     if not all(np.isfinite(piece).all() for piece in weight.pieces()):
         raise Refused(Code.VARIANT, "a weight is not finite")
@@ -53,6 +56,13 @@ def read_convolution(facts: Facts, node: ir.Node) -> Convolution:
         result=node.outputs[0],
         dtype=dtype,
     )
+
+
+def _may_meet_empty_barrier(facts: Facts, image: ir.Value, window: Window) -> bool:
+    """The Reshape of a barrier (see borders.py) needs `allowzero` for an empty side."""
+    has_pixels = all((facts.shape(image) or (None,) * window.rank)[2:])
+    is_old = facts.opsets[""] < FIRST_OPSET_WITH_ALLOWZERO
+    return is_old and window.fits_in_padding and not has_pixels
 
 
 def read_pool(facts: Facts, node: ir.Node) -> Pooling | None:
@@ -108,7 +118,8 @@ def padded(facts: Facts, node: ir.Node, window: Window) -> Window | None:
     max_extra = MAX_SIDES[rank] - np.reshape(window.pads, (2, -1))
     if ends[:, :2].any() or (ends < 0).any() or (ends[:, 2:] > max_extra).any():
         return None
-    return dataclasses.replace(window, pads=tuple((ends[:, 2:].ravel() + window.pads).tolist()))
+    wider = dataclasses.replace(window, pads=tuple((ends[:, 2:].ravel() + window.pads).tolist()))
+    return None if _may_meet_empty_barrier(facts, operands(node, 1)[0], wider) else wider
 
 
 def _read_window(node: ir.Node, kernel: tuple[int, ...], dimensions: int) -> Window:
