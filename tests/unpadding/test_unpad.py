@@ -104,7 +104,7 @@ def test_pooled_outputs_stay_as_they_were(tail):
     [
         (Encoder(tail="plain mean"), "ReduceMean at .* reduces the tokens without the mask"),
         (Encoder(tail="mean under another mask"), "ReduceSum at .* without the mask"),
-        (Encoder(tail="convolution"), "Conv at .* may mix tokens outside attention"),
+        (Encoder(tail="convolution"), "Conv.* at .* may mix tokens outside attention"),
         (Encoder(tail="softmax over tokens"), "Softmax at .* may mix"),
         (Encoder(tail="running sum"), "CumSum at .* may mix"),
         (Encoder(tail="regrouped"), "Reshape at .* may mix"),

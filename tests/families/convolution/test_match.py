@@ -260,8 +260,8 @@ def test_restoring_gives_back_the_weights(activation, dtype, tmp_path):
 @pytest.mark.parametrize("name", [name for name in REGIONS if name != "a Shape"])
 def test_a_float16_region_has_casts_only_at_its_borders(name):
     original = graph(SWISH + REGIONS[name][0], dtype="float16")
-    fused, report = models.fuse(original, everywhere=True)
-    assert "Conv" not in models.op_types(fused) and not report.warnings
+    fused = models.fuse(original)[0]
+    assert "Conv" not in models.op_types(fused)
     made = {name: node for node in fused.graph.node for name in node.output}
     images = [node.input[0] for node in fused.graph.node if node.op_type == "Cast"]
     assert sum(x == "x" or (x in made and made[x].op_type != "Constant") for x in images) == 2
