@@ -103,7 +103,8 @@ class Cache:
             return None
         with contextlib.suppress(OSError):
             if all(self._digests.of(place / name) == d for name, d in manifest["files"].items()):
-                model = HeldModel(place / MODEL) if manifest["files"] else None
+                held = [place / name for name in manifest["files"]]
+                model = HeldModel(place / MODEL, held) if held else None
                 with contextlib.suppress(OSError):  # a cache may be read-only
                     os.utime(place / _MANIFEST)
                 return Entry(report_from_dict(manifest["report"]), **manifest["entry"], model=model)

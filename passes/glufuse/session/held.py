@@ -10,7 +10,7 @@ import contextlib
 import mmap
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from glufuse.files import paths, scratch
@@ -25,11 +25,12 @@ def temporary_folder() -> Iterator[Path]:
 
 
 class HeldModel:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, files: Iterable[Path] | None = None) -> None:
+        """`files` are the model and its data files. Searching the model for them takes a while."""
         self.path = path
         with contextlib.ExitStack() as stack:
             self._files = {}
-            for file in (path, *paths.data_of(path)):
+            for file in (path, *paths.data_of(path)) if files is None else files:
                 self._files[file.name] = stack.enter_context(file.open("rb"))
             weakref.finalize(self, stack.pop_all().close)
 

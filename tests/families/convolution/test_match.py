@@ -447,3 +447,13 @@ def test_a_second_activation_leaves_the_convolution_without_one():
     fused, report = models.fuse(original)
     assert report.counts["Conv"] == 1
     models.assert_same_results(original, fused)
+
+
+@pytest.mark.parametrize(("channels", "pays"), [(5, False), (64, True)])
+def test_a_depthwise_sequence_pays_only_if_it_fills_the_vectors(channels, pays):
+    weights = {"w": RANDOM.standard_normal((channels, 1, 15), "f4")}
+    shape = f"T[N,{channels},?]"
+    model = models.parse(
+        f"({shape} x) => ({shape} y)", f"y = Conv<group={channels}>(x, w)", weights
+    )
+    assert ("Conv" in models.fuse(model, everywhere=False)[1].counts) == pays

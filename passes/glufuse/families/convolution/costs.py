@@ -27,15 +27,17 @@ _PASS_COST = 26  # an elementwise node of its own
 _EPILOGUE_COST = 6  # our stores to a channels-last image, beyond those to a blocked one
 _NORM_COST = 60  # ONNX Runtime's passes for a group norm, beyond ours
 _REORDER_COST = 30  # ONNX Runtime's own conversion to or from its blocked layout
-_RESIZE_COST = 150  # a Resize outside that layout, beyond one inside it
+_RESIZE_COST = 600  # a Resize outside that layout, beyond one inside it
 # These are for each value of a window. We copy the windows of any convolution, and ONNX Runtime
 # those of a sequence.
 _COPY_COST, _STOCK_COPY_COST, _STOCK_DEPTHWISE_COST = 4, 14, 10
 
+_LANES = 16  # of the widest vectors
 _STOCK_PANEL = 16  # ONNX Runtime pads an image's output channels to a multiple of this
 # The time of a multiply-add in each of our methods, relative to ONNX Runtime's. Winograd's methods
 # are taken at their gain on a small image.
 _DIRECT_TIME, _SQUARE_TIME, _LINE_TIME = 1.03, 0.55, 0.7
+_MARGIN = 0.02
 _EMPTY_HALF_SAVING = 0.35  # the share of its time that a half-empty panel saves
 # ONNX Runtime keeps its blocked layout through these.
 _BLOCKED_OPS = ("AveragePool", "Conv", "GlobalMaxPool", "MaxPool")
@@ -52,6 +54,11 @@ def saving(site: ChannelsLastSite) -> float:
         passes += site.residual is not None
     saved = site.out_channels * (_PASS_COST * passes - _EPILOGUE_COST) + _saving_in_product(site)
     return saved + site.in_channels * _PASS_COST * (site.gate is not None)
+
+
+def margin(site: ChannelsLastSite) -> float:
+    """Returns what a site must save for one pixel, so that it still gains on a busy machine."""
+    return _MARGIN * site.filters.weight.size if isinstance(site, Convolution) else 0
 
 
 def global_pool_saving(channels: int) -> float:
@@ -75,7 +82,9 @@ def _saving_in_product(site: Convolution) -> float:
     n, k, window = site.filters.count, site.filters.k, site.window
     is_sequence = site.rank == layouts.SEQUENCE_RANK
     if site.is_depthwise:
-        return n * k * _STOCK_DEPTHWISE_COST if is_sequence else 0
+        # Our kernel takes as long for a part of a vector as for a whole one.
+        unused = (round_up(n, _LANES) - n) * (k + _TRANSPOSE_COST)
+        return n * k * _STOCK_DEPTHWISE_COST - unused if is_sequence else 0
     stock = n if n < _STOCK_PANEL else round_up(n, _STOCK_PANEL)
     if math.prod(window.kernel_shape + window.strides) > 1:
         stock += _STOCK_COPY_COST * is_sequence - _COPY_COST

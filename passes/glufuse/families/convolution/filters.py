@@ -76,10 +76,19 @@ class Filters:
         return np.ascontiguousarray(panels).reshape(*panels.shape[:2], PANEL)
 
     def unpack(self, op: Body, panels: ir.Value) -> ir.Value:
-        """Records the nodes that give float32 weights for ONNX's Conv."""
-        split = op.Reshape(panels, op.integers([0, 0, self.parts, -1]))
-        rows = op.Reshape(op.Transpose(split, perm=[2, 0, 3, 1]), op.parameter("padded_shape"))
-        rows = op.Slice(rows, op.integers([0, 0]), op.parameter("filter_ends"), op.integers([1, 2]))
+        """Records the nodes that give float32 weights for ONNX's Conv.
+
+        ONNX Runtime holds a copy of the weights for each of them while it loads, so they are few.
+        """
+        if self.parts == 1:
+            rows = op.Transpose(panels, perm=[0, 2, 1])
+        else:
+            split = op.Reshape(panels, op.integers([0, 0, self.parts, -1]))
+            rows = op.Transpose(split, perm=[2, 0, 3, 1])
+        if self.count % PANEL or self.k % K_STEP:
+            rows = op.Reshape(rows, op.parameter("padded_shape"))
+            ends = op.parameter("filter_ends")
+            rows = op.Slice(rows, op.integers([0, 0]), ends, op.integers([1, 2]))
         filters = op.Reshape(rows, op.parameter("filter_shape"))
         filters = op.Transpose(filters, perm=layouts.to_first(len(self.weight.shape)))
         return filters if panels.dtype == ops.FLOAT32 else op.widen(filters)

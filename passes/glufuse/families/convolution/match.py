@@ -154,6 +154,7 @@ class Regions:
             refused = Refused(Code.CHECK, "another site of its region is left alone")
         elif not self._options.everywhere:
             saved = sum(costs.saving(site) * self._areas[site.result] for site in sites)
+            saved -= sum(costs.margin(site) * self._areas[site.result] for site in sites)
             saved += sum(map(self._saving_in_excitation, sites))
             if saved <= self._entering(sites) + self._leaving(images, work):
                 reason = "its region saves less than the Transposes at its borders would cost"
