@@ -66,7 +66,7 @@ def test_verify_and_bench(name, optimized, monkeypatch):
     # Other tests measure memory, which takes new processes.
     monkeypatch.setattr(bench, "footprint", lambda *_: None)
     monkeypatch.setattr(timing, "_SAMPLE_SECONDS", 1e-9)
-    phases = bench.bench(pair, 1, 0, silent).phases
+    phases = bench.bench(pair, 1, 0, None, silent).phases
     assert (phases["decode"].cached_tokens, phases["prefill"].tokens) == (64, 128)
 
 
