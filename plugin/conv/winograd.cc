@@ -9,6 +9,8 @@ namespace {
 // sets.
 constexpr size_t kSkew = kLineFloats;
 constexpr size_t kWantedTasks = 16, kCachedFilterBytes = 256 << 10;
+// Filters beyond this size come from far outside the L2 cache, so few blocks should read them.
+constexpr size_t kStreamedFilterBytes = 4 << 20;
 
 size_t TileFloats(size_t points, size_t padded_K) { return points * padded_K + kSkew; }
 size_t PointFloats(size_t tiles) { return tiles * kPanelColumns + kSkew; }
@@ -58,7 +60,8 @@ size_t Winograd::BlockOf(size_t extra_bytes, bool is_largest) const {
   const size_t max = std::min({room / each, limits_.pixels / tiling_.tile_pixels, kMaxBlockTiles});
   const size_t tiles = tiling_.Tiles(), step = floats_.tile_rows;
   if (tiles <= max || max == 0) return std::min(tiles, max);
-  if (is_largest) return CeilDiv(tiles, CeilDiv(tiles, max));
+  if (is_largest || FilterBytes() > kStreamedFilterBytes)
+    return CeilDiv(tiles, CeilDiv(tiles, max));
   // Filters that stay in the cache cost little to read again, and a small block stays there too.
   const bool are_cached = FilterBytes() <= kCachedFilterBytes;
   const size_t share = are_cached ? std::min(tiles / 4, 2 * kMaxTileRows) : tiles / kWantedTasks;
