@@ -37,7 +37,7 @@ _STOCK_PANEL = 16  # ONNX Runtime pads an image's output channels to a multiple 
 # The time of a multiply-add in each of our methods, relative to ONNX Runtime's. Winograd's methods
 # are taken at their gain on a small image.
 _DIRECT_TIME, _SQUARE_TIME, _LINE_TIME = 1.03, 0.55, 0.7
-_MARGIN = 0.02
+_MARGIN = 0.02  # the share of its multiply-adds that a region must save beyond its costs
 _EMPTY_HALF_SAVING = 0.35  # the share of its time that a half-empty panel saves
 # ONNX Runtime keeps its blocked layout through these.
 _BLOCKED_OPS = ("AveragePool", "Conv", "GlobalMaxPool", "MaxPool")

@@ -50,10 +50,10 @@ class ConvolutionFamily(Family):
         return plan.convolution_bounds(request)
 
     def after_round(self, facts: Facts) -> None:
+        results = (node.outputs[0] for node in facts.nodes if node.outputs)
+        has_float16 = ops.FLOAT16 in map(facts.dtype, results)
         for rank in fused_ranks(facts.model):
-            if any(
-                facts.dtype(node.outputs[0]) == ops.FLOAT16 for node in facts.nodes if node.outputs
-            ):
+            if has_float16:
                 Casts(facts.renewed(), rank, set(facts.nodes)).run()
             Transposes(facts.renewed(), layouts.to_first(rank)).run()
 

@@ -42,8 +42,8 @@ class Regions:
         self._sites: dict[ir.Value, ChannelsLastSite] = {}  # keyed by their results
         self._ends: dict[ir.Node, Refusal] = {}  # the refused nodes, at which regions end
         self._areas: dict[ir.Value, float] = {}  # for each image inside a region
+        self._ranks: dict[ir.Value, int] = {}  # for each image inside a region
         self._parents: dict[ir.Value, ir.Value] = {}  # a union-find of the images, by region
-        self._ranks: dict[ir.Value, int] = {}  # likewise
         nodes = [node for node in facts.nodes if windows.is_convolution(facts, node)]
         norms = [node for node in facts.nodes if group_norm.is_group_norm(facts, node)]
         if KIND in options.skip:
@@ -166,12 +166,17 @@ class Regions:
         self.claimed |= work
 
     @functools.cached_property
-    def _scaled(self) -> set[ir.Value]:
+    def _multiplied(self) -> set[ir.Value]:
+        """The values that a Mul reads, as it does the image that a squeeze-excite scales."""
         products = (node for node in self._facts.nodes if op_name(node) == "Mul")
         return {image for node in products for image in self._facts.data_inputs(node)}
 
     def _saving_in_excitation(self, site: ChannelsLastSite) -> float:
-        if not isinstance(site, Pooling) or site.op_type != GLOBAL or site.x not in self._scaled:
+        if (
+            not isinstance(site, Pooling)
+            or site.op_type != GLOBAL
+            or site.x not in self._multiplied
+        ):
             return 0
         channels = layouts.channels_of(self._facts, site.x, site.rank) or 0
         return costs.global_pool_saving(channels) * self._areas.get(site.x, 0)

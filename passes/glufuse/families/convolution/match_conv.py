@@ -61,7 +61,7 @@ class ConvMatcher:
             self._with_glu,
             self._with_activation,
             self._with_residual,
-            self._with_activation,
+            self._with_activation,  # it may also follow the residual
             self._with_pad,
             self._with_gate,
         ):
