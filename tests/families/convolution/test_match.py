@@ -272,7 +272,7 @@ def test_a_float16_region_has_casts_only_at_its_borders(name):
 def test_values_between_float16_convolutions_may_pass_the_largest_float16():
     body = "a = Conv(x, large) b = Relu(a) c = Mul(b, b) d = Add(c, a) y = Conv(d, small)"
     ones = np.ones((8, 8, 1, 1), "f2")
-    constants = {"large": 100 * ones, "small": ones / 1024}
+    constants = {"large": 100 * ones, "small": (ones / 1024).astype("f2")}
     original = models.parse("(T[N,8,H,W] x) => (T[N,8,H,W] y)", body, constants, dtype="float16")
     fused, feeds = models.fuse(original)[0], {"x": np.ones((1, 8, 2, 2), "f2")}
     for plugin in (True, False):
