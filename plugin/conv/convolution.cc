@@ -1,4 +1,7 @@
 // A convolution of channels-last images, with its bias, activation and residual.
+#include <array>
+#include <utility>
+
 #include "activation/attributes.h"
 #include "conv/convolvers.h"
 #include "conv/family.h"
@@ -84,24 +87,23 @@ class ConvolutionKernel : public Kernel {
     convolution.activates_sum = activates_sum_;
     convolution.is_glu = is_glu_;
     const Window& window = convolution.window;
-    const Shape shape = {int64_t(convolution.batches), int64_t(window.y.output),
-                         int64_t(window.x.output), int64_t(prepared.out_channels)};
-    Tensor added = adds_residual_ ? ImageAt(context, kResidual) : Tensor{{}, shape, nullptr};
-    ImageSlice residual = adds_residual_ ? residual_range_.Of(added) : ImageSlice{};
-    Shape whole = added.shape == shape ? shape : Operands::Broadcast(shape, added.shape).shape;
-    const bool is_per_image = added.shape != shape && whole == shape &&
-                              added.shape == Shape{added.shape[0], 1, 1, shape[3]};
-    const bool is_empty = ElementCount(whole) == 0;
-    if (window_.dimensions == 1) whole.erase(whole.begin() + 1);
-    convolution.out = static_cast<float*>(context.Output(whole));
-    if (is_empty) return;
-    if (added.shape != shape && !is_per_image) {
-      return RunAndBroadcast(context, *prepared.convolver, convolution, shape, residual,
-                             added.shape);
+    Shape shape = {int64_t(convolution.batches), int64_t(window.y.output), int64_t(window.x.output),
+                   int64_t(prepared.out_channels)};
+    if (adds_residual_) {
+      Tensor added = ImageAt(context, kResidual);
+      convolution.residual = residual_range_.Of(added);
+      if (added.shape != shape) {
+        const bool is_per_image = added.shape == Shape{shape[0], 1, 1, shape[3]} ||
+                                  added.shape == Shape{1, 1, 1, shape[3]};
+        if (!is_per_image) {
+          return RunAndBroadcast(context, *prepared.convolver, convolution, shape, added.shape);
+        }
+        convolution.residual.pixel_stride = 0;
+      }
     }
-    if (is_per_image) residual.pixel_stride = 0;
-    convolution.residual = residual;
-    prepared.convolver->Run(context, convolution);
+    const bool is_empty = ElementCount(shape) == 0;
+    convolution.out = OutputImage(context, std::move(shape));
+    if (!is_empty) prepared.convolver->Run(context, convolution);
   }
 
  private:
@@ -189,13 +191,21 @@ class ConvolutionKernel : public Kernel {
     return tensor;
   }
 
+  float* OutputImage(Context& context, Shape shape) const {
+    if (window_.dimensions == 1) shape.erase(shape.begin() + 1);
+    return static_cast<float*>(context.Output(shape));
+  }
+
   // The slow way, for a residual that broadcasts against the result in an unusual manner.
   void RunAndBroadcast(Context& context, const Convolver& convolver, Convolution convolution,
-                       const Shape& shape, const ImageSlice& residual, const Shape& added) const {
+                       const Shape& shape, const Shape& added) const {
+    const Operands operands = Operands::Broadcast(shape, added);
+    convolution.out = OutputImage(context, operands.shape);
+    if (ElementCount(operands.shape) == 0) return;
+    const ImageSlice residual = std::exchange(convolution.residual, {});
     const float* slopes = convolution.slopes;
     if (activates_sum_) convolution.activation = {}, convolution.slopes = nullptr;
     convolver.Run(context, convolution);
-    const Operands operands = Operands::Broadcast(shape, added);
     const size_t channels = size_t(shape[3]);
     // The results lie at the start of the output and may be broadcast over it, so the last elements
     // are written first.
@@ -219,7 +229,7 @@ class ConvolutionKernel : public Kernel {
 
   Convolution ReadImage(Context& context, size_t channels) const {
     Convolution convolution;
-    Shape pixels;
+    std::array<int64_t, 3> pixels = {};  // the batch, the height and the width
     for (const Source& source : sources_) {
       Tensor tensor = ImageAt(context, kFirstImage + convolution.image_count);
       ImageSlice& image = convolution.images[convolution.image_count++];
@@ -227,11 +237,13 @@ class ConvolutionKernel : public Kernel {
       image.upsampling = source.upsampling;
       convolution.channels += std::min(image.channels, channels + 1);
       const auto side = [&](size_t axis) {
+        if (source.upsampling == 1) return tensor.shape[axis];
         return int64_t(ElementCount({tensor.shape[axis], int64_t(source.upsampling)}));
       };
-      const Shape own = {tensor.shape[0], side(1), side(2)};
-      if (!pixels.empty() && own != pixels) {
-        Fail("images of " + Describe(pixels) + " and " + Describe(own) + " cannot be joined");
+      const std::array own = {tensor.shape[0], side(1), side(2)};
+      if (convolution.image_count > 1 && own != pixels) {
+        Fail("images of " + Describe(Shape(pixels.begin(), pixels.end())) + " and " +
+             Describe(Shape(own.begin(), own.end())) + " cannot be joined");
       }
       pixels = own;
     }

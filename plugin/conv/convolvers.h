@@ -8,6 +8,8 @@ namespace glufuse {
 
 // The methods estimate their time in multiply-adds. Starting a product takes as long as this many.
 constexpr size_t kProductCost = 1200;
+// Allocating scratch and dividing a run into tasks takes as long as this many.
+constexpr size_t kSetupCost = 40000;
 // Reading a weight takes as long as multiplying this many rows by it.
 constexpr size_t kRowsOfOneWeight = 3;
 

@@ -10,7 +10,8 @@ namespace {
 // The direct method takes at most this many pixels at a time in a node that is planned for
 // Winograd's method.
 constexpr size_t kMaxDirectPixels = 264;
-constexpr size_t kFewPixels = 3;
+// A run that costs less than this is not worth the time to estimate the other methods.
+constexpr size_t kTinyCost = 3 * kSetupCost;
 
 class DenseConvolver final : public Convolver {
  public:
@@ -39,16 +40,13 @@ class DenseConvolver final : public Convolver {
   }
 
   void Run(Context& context, const Convolution& convolution) const override {
-    const Direct direct(filters_, convolution, set_);
-    // With this few pixels, the time goes into reading the weights.
-    if (filters_.area == 1 || convolution.Pixels() <= kFewPixels) {
-      return direct.Run(context, direct_limits_);
-    }
     const TapByTap by_taps(filters_, convolution, limits_, set_);
-    const double direct_cost = direct.Cost(), taps_cost = by_taps.Cost();
-    const double cost = std::min(direct_cost, taps_cost);
+    if (by_taps.Cost() < kTinyCost) return by_taps.Run(context);
+    const Direct direct(filters_, convolution, set_);
+    if (filters_.area == 1) return direct.Run(context, direct_limits_);
+    const double direct_cost = direct.Cost(), cost = std::min(direct_cost, by_taps.Cost());
     if (allows_winograd_ && RunWinograd(context, convolution, direct, cost)) return;
-    taps_cost < direct_cost ? by_taps.Run(context) : direct.Run(context, direct_limits_);
+    cost < direct_cost ? by_taps.Run(context) : direct.Run(context, direct_limits_);
   }
 
  private:
@@ -67,7 +65,8 @@ class DenseConvolver final : public Convolver {
     for (const Tiling* tiling : tilings) {
       if (!tiling) continue;
       const Winograd method(*tiling, direct, limits_, set_);
-      if (method.FitsWorkspace() && method.Cost() < cost) best = tiling, cost = method.Cost();
+      const double own = method.FitsWorkspace() ? method.Cost() : cost;
+      if (own < cost) best = tiling, cost = own;
     }
     if (!best) return false;
     const Winograd method(*best, direct, limits_, set_);

@@ -76,12 +76,22 @@ bool LineTiling::TransformInput(const Tile& tile, const OutlierGuard& guard, con
     const size_t other = other_.Position(beside, tap);
     float* to = points + (tap - lines_.begin) * groups_ * filters.channels;
     for (size_t i = 0, channel = 0; i < convolution.image_count; ++i) {
-      const ImageSlice image = convolution.images[i];
-      std::fill_n(line.pixels, length, zeros);
-      for (size_t pixel = inside.begin; pixel < inside.end && other < other_.input; ++pixel) {
+      const ImageSlice& image = convolution.images[i];
+      const auto at = [&](size_t pixel) {
         const size_t position = along_.Position(start, pixel);
-        line.pixels[pixel] = is_vertical_ ? image.At(tile.batch, position, other)
-                                          : image.At(tile.batch, other, position);
+        return is_vertical_ ? image.At(tile.batch, position, other)
+                            : image.At(tile.batch, other, position);
+      };
+      if (inside.count() == length && other < other_.input && image.upsampling == 1) {
+        const size_t step =
+            along_.dilation * (is_vertical_ ? image.line_stride : image.pixel_stride);
+        const float* first = at(0);
+        for (size_t pixel = 0; pixel < length; ++pixel) line.pixels[pixel] = first + pixel * step;
+      } else {
+        const size_t end = other < other_.input ? inside.end : 0;
+        for (size_t pixel = 0; pixel < length; ++pixel) {
+          line.pixels[pixel] = pixel >= inside.begin && pixel < end ? at(pixel) : zeros;
+        }
       }
       line.channels = image.channels;
       guard.SetWeights(channel, line);

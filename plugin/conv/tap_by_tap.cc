@@ -1,23 +1,20 @@
 #include "conv/tap_by_tap.h"
 
 #include <cmath>
-#include <numeric>
 
-#include "conv/direct.h"
 #include "host/workers.h"
 
 namespace glufuse {
 namespace {
 
-constexpr size_t kMaxTaps = 49, kMaxBlockPixels = 96;
-// Each block reads all the weights, so the workspace must hold this many pixels, or all.
-constexpr size_t kMinBlockPixels = 36;
+constexpr size_t kMaxTaps = 49;
+constexpr size_t kMaxBlockPixels = 64;  // the bits of LiveTap::pixels
 
 // Returns the windows along an axis that have this tap inside the image.
 Taps WindowsWith(const Axis& axis, size_t tap) {
   const auto windows_before = [&](size_t padded_position) {
     const size_t distance = padded_position - std::min(padded_position, tap * axis.dilation);
-    return std::min(axis.output, axis.stride == 1 ? distance : CeilDiv(distance, axis.stride));
+    return std::min(axis.output, DivideUp(distance, axis.stride));
   };
   return {windows_before(axis.before), windows_before(axis.before + axis.input)};
 }
@@ -28,140 +25,125 @@ size_t TapsInside(const Axis& axis) {
   return count;
 }
 
+uint64_t Bits(size_t first, size_t count) {
+  return count ? ~uint64_t{0} >> (kMaxBlockPixels - count) << first : 0;
+}
+
 }  // namespace
 
 // Adjacent pixels of the output.
 struct TapByTap::Block {
   size_t first, pixels;
-  float* rows;  // [tap][row][channel], with room for a row for each pixel
-  float *sums, *totals;
-  size_t* counts;                      // the rows of each tap
-  uint8_t (*places)[kMaxBlockPixels];  // the pixel of each row of each tap
+  size_t origins[kMaxBlockPixels];  // as in TapProducts
+  LiveTap taps[kMaxTaps];
+  size_t tap_count;
 };
 
+// The height of a register tile changes its rounding, so the blocks depend on the sizes alone.
 TapByTap::TapByTap(const Filters& filters, const Convolution& convolution, const ConvLimits& limits,
                    const InstructionSet& set)
     : filters_(filters),
       convolution_(convolution),
       kernels_(ConvKernelsFor(set)),
-      floats_(*set.floats),
-      row_floats_(Direct::RowFloats(filters.channels)),
-      max_pixels_(std::min({limits.worker_bytes / (PixelFloats() * sizeof(float)), limits.pixels,
-                            kMaxBlockPixels})) {}
+      block_pixels_(DivideUp(convolution.Pixels(), CeilDiv(convolution.Pixels(), kMaxBlockPixels))),
+      cost_(Applies(limits) ? Estimate() : INFINITY) {}
 
-size_t TapByTap::PixelFloats() const { return filters_.area * row_floats_ + 2 * kPanelColumns; }
-
-double TapByTap::Cost() const {
-  // A tap's weights must be whole steps of K.
-  if (filters_.area > kMaxTaps || filters_.channels % kKStep || convolution_.gate ||
-      max_pixels_ < std::min(kMinBlockPixels, convolution_.Pixels())) {
-    return INFINITY;
+bool TapByTap::Applies(const ConvLimits& limits) const {
+  for (size_t i = 0; i < convolution_.image_count; ++i) {
+    if (convolution_.images[i].upsampling > 1) return false;
   }
-  // These are the costs of copying a value and of adding a sum, and of starting a row.
-  constexpr size_t kCopyCost = 4, kAddCost = 4, kRowCost = 400;
+  return filters_.area <= kMaxTaps && !convolution_.gate && block_pixels_ <= limits.pixels;
+}
+
+double TapByTap::Estimate() const {
+  // Pointing at a row and adding its sums to the totals takes as long as this many channels.
+  constexpr size_t kRowChannels = 3;
   const Window& window = convolution_.window;
   const double rows =
       double(convolution_.batches) * double(TapsInside(window.y)) * double(TapsInside(window.x));
-  const size_t N = filters_.Panels() * kPanelColumns;
   const size_t taps = window.y.LiveTaps().count() * window.x.LiveTaps().count();
+  const size_t channels = filters_.channels + convolution_.image_count * kRowChannels;
   return std::max(rows, double(taps * kRowsOfOneWeight)) *
-             double(filters_.channels * (N + kCopyCost) + N * kAddCost + kRowCost) +
-         double(taps * filters_.Panels() * kProductCost);
+         double(channels * filters_.Panels() * kPanelColumns);
 }
 
 void TapByTap::Run(Context& context) const {
-  const size_t pixels = convolution_.Pixels(), panels = filters_.Panels();
-  const size_t block = CeilDiv(pixels, CeilDiv(pixels, max_pixels_)),
-               blocks = CeilDiv(pixels, block);
-  const bool is_parallel = pixels * panels * filters_.PanelFloats() >= kMinParallelWork;
-  const size_t items = blocks * panels;
-  WorkerScratch workers(context, block * PixelFloats() * sizeof(float));
-  const size_t grain = is_parallel ? CeilDiv(items, kMaxTasks) : items;
+  const size_t panels = filters_.Panels();
+  const size_t items = DivideUp(convolution_.Pixels(), block_pixels_) * panels;
+  const size_t grain = cost_ >= kMinParallelWork ? CeilDiv(items, kMaxTasks) : items;
   ForEachRange(context, items, grain, [&](size_t begin, size_t end) {
-    // A block's rows stay in the thread's scratch, under the label index + 1.
-    workers.WithLabel([&](float* scratch, size_t& label) {
-      size_t counts[kMaxTaps];
-      uint8_t places[kMaxTaps][kMaxBlockPixels];
-      float* totals = scratch + block * kPanelColumns;
-      for (size_t item = begin; item < end; ++item) {
-        const size_t index = item / panels, first = index * block;
-        const Block part{first,
-                         std::min(block, pixels - first),
-                         totals + block * kPanelColumns,
-                         scratch,
-                         totals,
-                         counts,
-                         places};
-        if (item == begin || label != index + 1) Gather(part, label != index + 1);
-        label = index + 1;
-        Multiply(part, item % panels);
-      }
-    });
+    Block block;
+    size_t index = begin / panels, panel = begin % panels;
+    for (size_t item = begin; item < end; ++item) {
+      if (item == begin || panel == 0) List(index * block_pixels_, block);
+      Multiply(block, panel);
+      if (++panel == panels) panel = 0, ++index;
+    }
   });
 }
 
-// Lists the rows of each tap, and with `copies` also fills them.
-void TapByTap::Gather(const Block& block, bool copies) const {
+// Describes the block that starts at this pixel.
+void TapByTap::List(size_t first, Block& block) const {
   const Axis &y = convolution_.window.y, &x = convolution_.window.x;
-  std::fill_n(block.counts, filters_.area, 0);
-  const size_t end = block.first + block.pixels, first_line = block.first / x.output;
-  size_t batch = first_line / y.output, top = first_line % y.output;
-  for (size_t start = first_line * x.output; start < end; start += x.output) {
+  block.first = first;
+  block.pixels = std::min(block_pixels_, convolution_.Pixels() - first);
+  // The pixels that have each row of taps inside the image, and each column.
+  uint64_t with_row[kMaxTaps], with_column[kMaxTaps];
+  Taps windows[kMaxTaps];
+  for (size_t row = 0; row < y.kernel; ++row) with_row[row] = 0;
+  for (size_t column = 0; column < x.kernel; ++column) {
+    with_column[column] = 0;
+    windows[column] = WindowsWith(x, column);
+  }
+  size_t left = 0, top = 0, batch = 0;
+  if (first)
+    left = first % x.output, top = first / x.output % y.output, batch = first / x.output / y.output;
+  for (size_t done = 0, count; done < block.pixels; done += count, left = 0) {
+    count = std::min(x.output - left, block.pixels - done);
+    const size_t origin = (batch * y.input + y.Position(top, 0)) * x.input + x.Position(left, 0);
+    for (size_t i = 0; i < count; ++i) block.origins[done + i] = origin + i * x.stride;
+    for (size_t row = 0; row < y.kernel; ++row) {
+      if (y.Position(top, row) < y.input) with_row[row] |= Bits(done, count);
+    }
     for (size_t column = 0; column < x.kernel; ++column) {
-      Taps windows = WindowsWith(x, column);
-      windows.begin = std::max(windows.begin, block.first - std::min(block.first, start));
-      windows.end = std::min(windows.end, end - start);
-      for (size_t row = 0; row < y.kernel && windows.begin < windows.end; ++row) {
-        if (y.Position(top, row) >= y.input) continue;
-        const size_t tap = row * x.kernel + column, done = block.counts[tap];
-        std::iota(&block.places[tap][done], &block.places[tap][done] + windows.count(),
-                  uint8_t(start + windows.begin - block.first));
-        block.counts[tap] += windows.count();
-        float* to = block.rows + (tap * block.pixels + done) * row_floats_;
-        if (copies) CopyRows(batch, y.Position(top, row), windows, column, to);
-      }
+      const size_t begin = std::clamp(windows[column].begin, left, left + count);
+      const size_t end = std::clamp(windows[column].end, left, left + count);
+      with_column[column] |= Bits(done + begin - left, end - begin);
     }
     if (++top == y.output) top = 0, ++batch;
   }
-}
-
-// Copies the pixels of one line of the input that these windows have in one column of taps.
-void TapByTap::CopyRows(size_t batch, size_t line, Taps windows, size_t column, float* to) const {
-  const Axis& x = convolution_.window.x;
-  for (size_t i = 0; i < convolution_.image_count; ++i) {
-    const ImageSlice& image = convolution_.images[i];
-    const size_t step = image.upsampling == 1 ? windows.count() : 1;
-    for (size_t done = 0; done < windows.count(); done += step) {
-      kernels_.copy({image.At(batch, line, x.Position(windows.begin + done, column)),
-                     x.stride * image.pixel_stride, to + done * row_floats_, row_floats_,
-                     image.channels, step});
+  block.tap_count = 0;
+  for (size_t row = 0; row < y.kernel; ++row) {
+    for (size_t column = 0; column < x.kernel; ++column) {
+      const uint64_t pixels = with_row[row] & with_column[column];
+      const size_t distance = row * y.dilation * x.input + column * x.dilation;
+      if (pixels) block.taps[block.tap_count++] = {pixels, row * x.kernel + column, distance};
     }
-    to += image.channels;
   }
 }
 
 void TapByTap::Multiply(const Block& block, size_t panel) const {
-  kernels_.copy({nullptr, 0, block.totals, 0, block.pixels * kPanelColumns, 1});
-  Product product = {};
-  product.panel.type = Type::kFloat32;
-  product.columns = filters_.Columns(panel);
-  product.k_count = filters_.channels;
-  product.row_stride = row_floats_ * sizeof(float);
-  product.chunk_stride = sizeof(FloatChunk);
-  product.sums = block.sums;
-  for (size_t tap = 0; tap < filters_.area; ++tap) {
-    if (block.counts[tap] == 0) continue;
-    product.panel.weights = filters_.At(panel, tap, 0);
-    product.next_read = reinterpret_cast<uintptr_t>(filters_.At(panel, tap + 1, 0));
-    product.rows = block.rows + tap * block.pixels * row_floats_;
-    product.row_count = block.counts[tap];
-    // This changes the order of the additions, so it must not depend on the size of the blocks.
-    product.single_row = product.row_count == 1 && convolution_.Pixels() <= kMinBlockPixels;
-    floats_.dense.multiply(product);
-    kernels_.add_rows(block.sums, block.places[tap], product.row_count, block.totals);
+  alignas(kCacheLine) float totals[kMaxBlockPixels * kPanelColumns];
+  kernels_.copy({nullptr, 0, totals, 0, block.pixels * kPanelColumns, 1});
+  const size_t columns = filters_.Columns(panel);
+  for (size_t i = 0, channel = 0; i < convolution_.image_count; ++i) {
+    const ImageSlice& image = convolution_.images[i];
+    kernels_.multiply_taps({
+        .taps = block.taps,
+        .tap_count = block.tap_count,
+        .origins = block.origins,
+        .image = image.data,
+        .pixel_stride = image.pixel_stride,
+        .channels = image.channels,
+        .weights = filters_.At(panel, 0, channel),
+        .tap_stride = filters_.channels * kPanelColumns,
+        .columns = columns,
+        .totals = totals,
+    });
+    channel += image.channels;
   }
-  convolution_.Finish(kernels_, {block.totals, kPanelColumns}, {block.first, block.pixels},
-                      panel * kPanelColumns, product.columns);
+  convolution_.Finish(kernels_, {totals, kPanelColumns}, {block.first, block.pixels},
+                      panel * kPanelColumns, columns);
 }
 
 }  // namespace glufuse

@@ -1,5 +1,6 @@
 // Convolution as one matrix product for each tap, whose rows are only the windows that have this
-// tap inside the image. On a tiny image that saves most of the work, since the rest is padding.
+// tap inside the image. On a tiny image that saves most of the work, since the rest is padding. The
+// pixels are read in place, so a run needs no scratch and starts quickly.
 #pragma once
 
 #include "conv/convolvers.h"
@@ -13,23 +14,22 @@ class TapByTap {
            const InstructionSet& set);
 
   // Estimates the run's time, in multiply-adds. It is infinite if the method cannot be used.
-  double Cost() const;
+  double Cost() const { return cost_; }
   void Run(Context& context) const;
 
  private:
   struct Block;
 
-  size_t PixelFloats() const;
-  void Gather(const Block& block, bool copies) const;
-  void CopyRows(size_t batch, size_t line, Taps windows, size_t column, float* to) const;
+  bool Applies(const ConvLimits& limits) const;
+  double Estimate() const;
+  void List(size_t first, Block& block) const;
   void Multiply(const Block& block, size_t panel) const;
 
   const Filters& filters_;
   const Convolution& convolution_;
   const ConvKernels& kernels_;
-  const FloatKernels& floats_;
-  size_t row_floats_;
-  size_t max_pixels_;  // of a block
+  size_t block_pixels_;
+  double cost_;
 };
 
 }  // namespace glufuse

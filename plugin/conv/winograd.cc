@@ -78,7 +78,7 @@ double Winograd::Cost() const {
   const double N = double(panels_ * kPanelColumns), K = double(K_), tiles = double(tiling_.Tiles());
   const double points = double(points_);
   return points * (K * N * (tiles + filter_tiles) + double(panels_ * kProductCost)) +
-         tiles * (points * (K * kInputCost + N * kOutputCost) + kTileCost);
+         tiles * (points * (K * kInputCost + N * kOutputCost) + kTileCost) + kSetupCost;
 }
 
 void Winograd::Run(Context& context, const OutlierGuard& guard, const float* zeros,
@@ -178,15 +178,35 @@ void Winograd::RunPanels(const Block& block, size_t begin, size_t end) const {
     } else {
       MultiplyByPieces(block, panel, product);
     }
-    for (size_t i = 0; i < block.count; ++i) {
-      alignas(kCacheLine) float pixels[kTileSide * kTileSide * kPanelColumns];
-      tiling_.TransformOutput(block.sums + i * kPanelColumns, PointFloats(block.count),
-                              product.columns, pixels);
-      tiling_.convolution.Finish(
-          tiling_.kernels, {pixels, kPanelColumns, kTileSide * kPanelColumns},
-          tiling_.PixelsOf(block.tiles[i]), panel * kPanelColumns, product.columns);
-    }
+    Finish(block, panel);
   }
+}
+
+// Runs the output transform and the epilogue. Tiles that continue one line share a call of the
+// epilogue, since four pixels are too few to overlap the steps of an activation.
+void Winograd::Finish(const Block& block, size_t panel) const {
+  constexpr size_t kMaxPixels = 12 * kTileSide;
+  alignas(kCacheLine) float pixels[kMaxPixels * kPanelColumns];
+  const size_t columns = tiling_.filters.Columns(panel);
+  Rectangle held = {0, 0};
+  const auto finish = [&] {
+    tiling_.convolution.Finish(tiling_.kernels, {pixels, kPanelColumns, kTileSide * kPanelColumns},
+                               held, panel * kPanelColumns, columns);
+  };
+  for (size_t i = 0; i < block.count; ++i) {
+    const Rectangle own = tiling_.PixelsOf(block.tiles[i]);
+    const bool continues = i && !tiling_.IsSquare() && own.step == 1 &&
+                           own.first_pixel == held.first_pixel + held.width &&
+                           held.width + kTileSide <= kMaxPixels;
+    if (!continues) {
+      if (i) finish();
+      held = {own.first_pixel, 0, own.height, own.step};
+    }
+    tiling_.TransformOutput(block.sums + i * kPanelColumns, PointFloats(block.count), columns,
+                            pixels + held.width * kPanelColumns);
+    held.width += own.width;
+  }
+  finish();
 }
 
 void Winograd::MultiplyShared(const Block& block, size_t panel, Product& product) const {

@@ -50,6 +50,7 @@ class Winograd {
   size_t PieceFloats() const;
   void TransformFilters(size_t panel, size_t row, size_t k, float* points, size_t stride) const;
   void RunPanels(const Block& block, size_t begin, size_t end) const;
+  void Finish(const Block& block, size_t panel) const;
   void PrefetchShare(const Block& block, size_t panel, size_t point) const;
   void MultiplyShared(const Block& block, size_t panel, Product& product) const;
   void MultiplyFewTiles(const Block& block, size_t panel) const;

@@ -3,6 +3,7 @@
 #include "kernels/conv/moments.h"
 #include "kernels/conv/pixels.h"
 #include "kernels/conv/sliding.h"
+#include "kernels/conv/tap_products.h"
 #include "kernels/conv/taps.h"
 #include "kernels/conv/windows.h"
 #include "kernels/conv/winograd.h"
@@ -24,7 +25,7 @@ extern const ConvKernels GLUFUSE_TABLE(conv) = {
     .winograd_filters = WinogradFilters,
     .winograd_few_tiles = MultiplyFewTiles,
     .max_few_tiles = kPassTiles,
-    .add_rows = AddRows,
+    .multiply_taps = MultiplyTaps,
     .add_moments = AddMoments,
     .scale = ScalePixels,
     .sum_taps = SumTaps,

@@ -33,16 +33,6 @@ void CopyPixels(const PixelCopy& copy) {
   });
 }
 
-void AddRows(const float* sums, const uint8_t* places, size_t count, float* totals) {
-  for (size_t row = 0; row < count; ++row, sums += kPanelColumns) {
-    float* total = totals + places[row] * kPanelColumns;
-    GLUFUSE_UNROLL
-    for (size_t i = 0; i < kPanelColumns; i += kLanes) {
-      Store(Load<Floats>(total + i) + Load<Floats>(sums + i), total + i);
-    }
-  }
-}
-
 enum class Residual { kNone, kAfterActivation, kBeforeActivation };
 
 // Runs the epilogue on a strip of channels, along a line of pixels. An activation is one long

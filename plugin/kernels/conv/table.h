@@ -94,6 +94,27 @@ struct FewTiles {
   const float* next_taps;  // to prefetch
 };
 
+// A tap that lies inside the image for some pixels of a block of the output.
+struct LiveTap {
+  uint64_t pixels;  // one bit for each
+  size_t index;     // among the filter's taps
+  size_t distance;  // from a window's first tap, in pixels of the input
+};
+
+// totals[pixel][column] += the products of these taps, for one panel and one block of pixels.
+struct TapProducts {
+  const LiveTap* taps;
+  size_t tap_count;
+  // For each pixel, the index in the image of its window's first tap. In the padding, it is where
+  // that tap would be if the lines went on, and may wrap around.
+  const size_t* origins;
+  const float* image;
+  size_t pixel_stride, channels;
+  const float* weights;  // [tap][channel][column]
+  size_t tap_stride, columns;
+  float* totals;
+};
+
 // The one-dimensional method takes a filter's taps in groups of three, and at most this many.
 constexpr size_t kMaxTapGroups = 11;
 
@@ -170,8 +191,7 @@ struct ConvKernels {
   // are those of winograd_filters and the matrix product.
   void (*winograd_few_tiles)(const FewTiles&);
   size_t max_few_tiles;
-  // Adds each of `count` rows of a panel's sums to the row of `totals` that `places` names.
-  void (*add_rows)(const float* sums, const uint8_t* places, size_t count, float* totals);
+  void (*multiply_taps)(const TapProducts&);
   void (*add_moments)(const PixelMoments&);
   void (*scale)(const PixelScaling&);
   void (*sum_taps)(const Activation&, const TapSum&);
