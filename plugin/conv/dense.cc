@@ -31,8 +31,8 @@ class DenseConvolver final : public Convolver {
       direct_limits_.rows = std::min(rows, kMaxDirectPixels);
       const size_t tiles = limits.pixels / (kTileSide * kTileSide);
       const size_t channels = RoundUp(CeilDiv(K, kFilterSide * kFilterSide), kKStep);
-      fits = rows && tiles &&
-             Winograd::BlockBytes(tiles, kPatchPoints, channels) <= limits.worker_bytes;
+      const size_t floats = tiles * kPatchPoints * (channels + kPanelColumns);
+      fits = rows && tiles && floats * sizeof(float) <= limits.worker_bytes;
     }
     if (!fits) {
       Fail("the workspaces do not hold a tile of " + std::to_string(limits.pixels) + " pixels");

@@ -51,7 +51,7 @@ Rectangle LineTiling::PixelsOf(const Tile& tile) const {
 }
 
 bool LineTiling::TransformInput(const Tile& tile, const OutlierGuard& guard, const float* zeros,
-                                float* points) const {
+                                float* points, size_t stride) const {
   const size_t start = is_vertical_ ? tile.top : tile.left;
   const size_t beside = is_vertical_ ? tile.left : tile.top;
   const size_t length = (groups_ + 1) * kFilterSide;
@@ -95,7 +95,7 @@ bool LineTiling::TransformInput(const Tile& tile, const OutlierGuard& guard, con
       }
       line.channels = image.channels;
       guard.SetWeights(channel, line);
-      kernels.winograd_line_input(line, to + channel, PaddedK(), filters.channels, largest);
+      kernels.winograd_line_input(line, to + channel, stride, filters.channels, largest);
       channel += image.channels;
     }
   }

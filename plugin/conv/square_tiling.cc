@@ -42,7 +42,7 @@ Rectangle SquareTiling::PixelsOf(const Tile& tile) const {
 }
 
 bool SquareTiling::TransformInput(const Tile& tile, const OutlierGuard& guard, const float* zeros,
-                                  float* points) const {
+                                  float* points, size_t stride) const {
   const Window& window = convolution.window;
   PatchPixels patch;
   for (size_t i = 0; i < kMiddlePixels; ++i) {
@@ -61,7 +61,7 @@ bool SquareTiling::TransformInput(const Tile& tile, const OutlierGuard& guard, c
     }
     patch.channels = image.channels;
     guard.SetWeights(channel, patch);
-    kernels.winograd_input(patch, points + channel, PaddedK(), largest);
+    kernels.winograd_input(patch, points + channel, stride, largest);
     channel += image.channels;
   }
   return guard.Allows(largest, kMiddlePixels);

@@ -9,10 +9,12 @@ namespace {
 // sets.
 constexpr size_t kSkew = kLineFloats;
 constexpr size_t kWantedTasks = 16, kCachedFilterBytes = 256 << 10;
-// Filters beyond this size come from far outside the L2 cache, so few blocks should read them.
-constexpr size_t kStreamedFilterBytes = 4 << 20;
+// Filters beyond this size come from outside the L2 cache, so few blocks should read them.
+constexpr size_t kStreamedFilterBytes = 1 << 20;
+// From this K on, the rows of one product lie together, so that it prefetches the next one's. Below
+// it the input transform takes more of the time, and is faster if a tile's points lie together.
+constexpr size_t kMinKByPoint = 128;
 
-size_t TileFloats(size_t points, size_t padded_K) { return points * padded_K + kSkew; }
 size_t PointFloats(size_t tiles) { return tiles * kPanelColumns + kSkew; }
 
 }  // namespace
@@ -21,7 +23,7 @@ size_t PointFloats(size_t tiles) { return tiles * kPanelColumns + kSkew; }
 struct Winograd::Block {
   const Tile* tiles;
   size_t count;
-  const float* points;    // [tile][point][k]
+  const float* points;    // [tile][point][k] or [point][tile][k]
   float* sums;            // [point][tile][column]
   const float* matrices;  // [panel][point][k][column], or null if the filters are not shared
   float* pieces;          // Otherwise, room for one chunk of one row of points.
@@ -44,10 +46,17 @@ Winograd::Winograd(const Tiling& tiling, const Direct& direct, const ConvLimits&
   const bool fits = FilterBytes() <= std::min(limits.shared_bytes, kMaxSharedFilterBytes);
   shares_filters_ = KeepsFilters() || (fits && tiling.Tiles() > 2 * block_);
   if (!shares_filters_) block_ = BlockOf(kPatchSide * PieceFloats() * sizeof(float), true);
+  const bool is_by_point = K_ >= kMinKByPoint;
+  tile_stride_ = is_by_point ? K_ : points_ * K_ + kSkew;
+  point_stride_ = is_by_point ? block_ * K_ + kSkew : K_;
 }
 
-size_t Winograd::BlockBytes(size_t tiles, size_t points, size_t padded_K) {
-  return sizeof(float) * (tiles * TileFloats(points, padded_K) + points * PointFloats(tiles));
+size_t Winograd::InputFloats(size_t tiles) const {
+  return tiles * points_ * K_ + (K_ >= kMinKByPoint ? points_ : tiles) * kSkew;
+}
+
+size_t Winograd::BlockBytes(size_t tiles) const {
+  return sizeof(float) * (InputFloats(tiles) + points_ * PointFloats(tiles));
 }
 
 size_t Winograd::PieceFloats() const { return std::min(K_, kChunkK) * kPanelColumns + kSkew; }
@@ -55,7 +64,7 @@ size_t Winograd::PieceFloats() const { return std::min(K_, kChunkK) * kPanelColu
 // Returns how many tiles make a block, or 0 if none fits. Each block reads all the weights, so a
 // small number of tiles is not divided. If it also transforms them, it should be the largest.
 size_t Winograd::BlockOf(size_t extra_bytes, bool is_largest) const {
-  const size_t fixed = BlockBytes(0, points_, K_), each = BlockBytes(1, points_, K_) - fixed;
+  const size_t fixed = BlockBytes(0), each = BlockBytes(1) - fixed;
   const size_t room = limits_.worker_bytes - std::min(limits_.worker_bytes, fixed + extra_bytes);
   const size_t max = std::min({room / each, limits_.pixels / tiling_.tile_pixels, kMaxBlockTiles});
   const size_t tiles = tiling_.Tiles(), step = floats_.tile_rows;
@@ -89,13 +98,12 @@ void Winograd::Run(Context& context, const OutlierGuard& guard, const float* zer
   if (shared.floats()) TransformAllFilters(context, is_parallel, shared.floats());
   const float* matrices = kept ? kept : shared.floats();
 
-  const size_t block_bytes = BlockBytes(block_, points_, K_);
+  const size_t block_bytes = BlockBytes(block_);
   const size_t piece_bytes = shares_filters_ ? 0 : kPatchSide * PieceFloats() * sizeof(float);
   const size_t direct_pixels =
       std::min(tiling_.tile_pixels, limits_.worker_bytes / direct_.PixelBytes());
   WorkerScratch workers(context,
                         std::max(block_bytes + piece_bytes, direct_pixels * direct_.PixelBytes()));
-  const size_t tile_floats = TileFloats(points_, K_);
   const size_t range = is_parallel ? CeilDiv(panels_, CeilDiv(kWantedTasks, blocks)) : panels_;
   const size_t ranges = CeilDiv(panels_, range), items = blocks * ranges;
 
@@ -109,11 +117,11 @@ void Winograd::Run(Context& context, const OutlierGuard& guard, const float* zer
     tiling_.List(index * block_, count, listed);
     size_t allowed = label == index + 1 ? count : 0, outlier_count = 0;
     for (size_t i = allowed; i < count; ++i) {
-      float* points = scratch + allowed * tile_floats;
+      float* points = scratch + allowed * tile_stride_;
       if (tiling_.K < K_) {
-        tiling_.kernels.copy({nullptr, 0, points + K_ - kKStep, K_, kKStep, points_});
+        tiling_.kernels.copy({nullptr, 0, points + K_ - kKStep, point_stride_, kKStep, points_});
       }
-      const bool is_allowed = tiling_.TransformInput(listed[i], guard, zeros, points);
+      const bool is_allowed = tiling_.TransformInput(listed[i], guard, zeros, points, point_stride_);
       (is_allowed ? listed[allowed++] : outliers[outlier_count++]) = listed[i];
     }
     label = outlier_count ? 0 : index + 1;
@@ -122,7 +130,7 @@ void Winograd::Run(Context& context, const OutlierGuard& guard, const float* zer
     const size_t next_count =
         prefetches_ && end == panels_ ? std::min(block_, tiles - following) : 0;
     tiling_.List(following, next_count, next);
-    RunPanels({listed, allowed, scratch, scratch + allowed * tile_floats, matrices,
+    RunPanels({listed, allowed, scratch, scratch + InputFloats(block_), matrices,
                scratch + block_bytes / sizeof(float), next, next_count},
               begin, end);
     for (size_t i = 0; i < outlier_count; ++i) {
@@ -167,7 +175,7 @@ void Winograd::RunPanels(const Block& block, size_t begin, size_t end) const {
   product.panel.type = Type::kFloat32;
   product.row_count = block.count;
   product.single_row = tiling_.Tiles() == 1;
-  product.row_stride = TileFloats(points_, K_) * sizeof(float);
+  product.row_stride = tile_stride_ * sizeof(float);
   product.chunk_stride = sizeof(FloatChunk);
   for (size_t panel = begin; block.count && panel < end; ++panel) {
     product.columns = tiling_.filters.Columns(panel);
@@ -215,7 +223,7 @@ void Winograd::MultiplyShared(const Block& block, size_t panel, Product& product
     const float* weights = block.matrices + (panel * points_ + point) * MatrixFloats();
     product.panel.weights = weights;
     product.next_read = reinterpret_cast<uintptr_t>(weights + MatrixFloats());
-    product.rows = block.points + point * K_;
+    product.rows = block.points + point * point_stride_;
     product.sums = block.sums + point * PointFloats(block.count);
     if (prefetches_) PrefetchShare(block, panel, point);
     floats_.dense.multiply(product);
@@ -245,8 +253,8 @@ void Winograd::MultiplyFewTiles(const Block& block, size_t panel) const {
         .columns = filters.Columns(panel),
         .points = block.points + k,
         .tiles = block.count,
-        .tile_stride = TileFloats(points_, K_),
-        .point_stride = K_,
+        .tile_stride = tile_stride_,
+        .point_stride = point_stride_,
         .sums = block.sums,
         .sum_stride = PointFloats(block.count),
         .accumulate = k > 0,
@@ -273,7 +281,7 @@ void Winograd::MultiplyByPieces(const Block& block, size_t panel, Product& produ
                           : tiling_.TapAt(next_panel, is_last ? 0 : k + kChunkK, point / spacing);
       product.panel.weights = weights;
       product.next_read = reinterpret_cast<uintptr_t>(next ? next : weights);
-      product.rows = block.points + point * K_ + k;
+      product.rows = block.points + point * point_stride_ + k;
       product.sums = block.sums + point * PointFloats(block.count);
       if (prefetches_ && is_last) PrefetchShare(block, panel, point);
       floats_.dense.multiply(product);

@@ -27,10 +27,6 @@ class Winograd {
   Winograd(const Tiling& tiling, const Direct& direct, const ConvLimits& limits,
            const InstructionSet& set);
 
-  // The scratch for a block of tiles: their points, and their sums for one panel.
-  // passes/glufuse/families/convolution/plan.py has the same formula.
-  static size_t BlockBytes(size_t tiles, size_t points, size_t padded_K);
-
   bool FitsWorkspace() const { return block_ > 0 && direct_.PixelBytes() <= limits_.worker_bytes; }
   // Estimates the run's time, in multiply-adds. It depends on the sizes alone, so that the choice
   // of a method, and with it the rounding, is the same on every processor.
@@ -45,6 +41,10 @@ class Winograd {
  private:
   struct Block;
 
+  size_t InputFloats(size_t tiles) const;
+  // The scratch for a block of tiles: their points, and their sums for one panel.
+  // passes/glufuse/families/convolution/plan.py leaves room for it.
+  size_t BlockBytes(size_t tiles) const;
   size_t BlockOf(size_t extra_bytes, bool is_largest) const;
   size_t MatrixFloats() const { return K_ * kPanelColumns; }
   size_t PieceFloats() const;
@@ -62,6 +62,7 @@ class Winograd {
   const FloatKernels& floats_;
   size_t K_, panels_, points_;
   size_t block_;  // how many tiles a task takes at a time
+  size_t tile_stride_, point_stride_;  // within the points of a block
   bool prefetches_, shares_filters_;
 };
 

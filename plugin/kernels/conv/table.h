@@ -86,7 +86,7 @@ struct PatchPixels {
 struct FewTiles {
   const float* taps;  // [tap][k][column]
   size_t tap_stride, k_count, columns;
-  const float* points;  // [tile][point][k]
+  const float* points;
   size_t tiles, tile_stride, point_stride;
   float* sums;  // [point][tile][column]
   size_t sum_stride;

@@ -54,7 +54,7 @@ def winograd_workspace(tiles: int, k: int) -> int:
     """
     channels = round_up(-(-k // _TAPS), K_STEP)
     piece = _ROW_POINTS * (min(round_up(-(-k // 2), K_STEP), CHUNK) * PANEL + _LINE)
-    return 4 * (tiles * (_POINTS * channels + _LINE) + _POINTS * (tiles * PANEL + _LINE) + piece)
+    return 4 * (_POINTS * (tiles * (channels + PANEL) + 2 * _LINE) + piece)
 
 
 def norm_workspace(channels: int, bands: int) -> int:
