@@ -1,11 +1,12 @@
 // A convolution of channels-last images, with its bias, activation and residual.
 #include <array>
-#include <utility>
+#include <cstring>
 
 #include "activation/attributes.h"
 #include "conv/convolvers.h"
 #include "conv/family.h"
 #include "host/operands.h"
+#include "host/workers.h"
 
 namespace glufuse {
 namespace {
@@ -89,18 +90,7 @@ class ConvolutionKernel : public Kernel {
     const Window& window = convolution.window;
     Shape shape = {int64_t(convolution.batches), int64_t(window.y.output), int64_t(window.x.output),
                    int64_t(prepared.out_channels)};
-    if (adds_residual_) {
-      Tensor added = ImageAt(context, kResidual);
-      convolution.residual = residual_range_.Of(added);
-      if (added.shape != shape) {
-        const bool is_per_image = added.shape == Shape{shape[0], 1, 1, shape[3]} ||
-                                  added.shape == Shape{1, 1, 1, shape[3]};
-        if (!is_per_image) {
-          return RunAndBroadcast(context, *prepared.convolver, convolution, shape, added.shape);
-        }
-        convolution.residual.pixel_stride = 0;
-      }
-    }
+    if (adds_residual_) return RunWithResidual(context, *prepared.convolver, convolution, shape);
     const bool is_empty = ElementCount(shape) == 0;
     convolution.out = OutputImage(context, std::move(shape));
     if (!is_empty) prepared.convolver->Run(context, convolution);
@@ -196,16 +186,39 @@ class ConvolutionKernel : public Kernel {
     return static_cast<float*>(context.Output(shape));
   }
 
+  void RunWithResidual(Context& context, const Convolver& convolver, Convolution& convolution,
+                       const Shape& shape) const {
+    Tensor added = ImageAt(context, kResidual);
+    const size_t bytes = ElementCount(added.shape) * sizeof(float);
+    ImageSlice residual = residual_range_.Of(added);
+    const bool is_alike = added.shape == shape;
+    const Shape whole = is_alike ? shape : Operands::Broadcast(shape, added.shape).shape;
+    convolution.out = OutputImage(context, whole);
+    if (ElementCount(whole) == 0) return;
+    // The output may be the residual's memory. That is safe only if each result replaces the value
+    // that is added to it.
+    Scratch copy(context, !is_alike && added.data == convolution.out ? bytes : 0);
+    if (copy.floats()) {
+      std::memcpy(copy.floats(), added.data, bytes);
+      residual.data = copy.floats() + (residual.data - convolution.out);
+    }
+    if (!is_alike) {
+      if (whole != shape || added.shape != Shape{added.shape[0], 1, 1, shape[3]}) {
+        return RunAndBroadcast(context, convolver, convolution, shape, residual, added.shape);
+      }
+      residual.pixel_stride = 0;
+    }
+    convolution.residual = residual;
+    convolver.Run(context, convolution);
+  }
+
   // The slow way, for a residual that broadcasts against the result in an unusual manner.
   void RunAndBroadcast(Context& context, const Convolver& convolver, Convolution convolution,
-                       const Shape& shape, const Shape& added) const {
-    const Operands operands = Operands::Broadcast(shape, added);
-    convolution.out = OutputImage(context, operands.shape);
-    if (ElementCount(operands.shape) == 0) return;
-    const ImageSlice residual = std::exchange(convolution.residual, {});
+                       const Shape& shape, const ImageSlice& residual, const Shape& added) const {
     const float* slopes = convolution.slopes;
     if (activates_sum_) convolution.activation = {}, convolution.slopes = nullptr;
     convolver.Run(context, convolution);
+    const Operands operands = Operands::Broadcast(shape, added);
     const size_t channels = size_t(shape[3]);
     // The results lie at the start of the output and may be broadcast over it, so the last elements
     // are written first.
@@ -290,6 +303,7 @@ OpDefinition ConvolutionOp(PackFilters pack) {
   return {.schema = pack ? Float32Schema()
                          : VariadicSchema({Type::kFloat32, Type::kFloat16}, Type::kFloat32),
           .node_types = types,
+          .in_place = {{kResidual, 0}},
           .create = Creator<ConvolutionKernel>(pack)};
 }
 

@@ -1,4 +1,5 @@
 // The library's entry point, and the C callbacks through which ONNX Runtime reaches each op.
+#include <array>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -71,11 +72,16 @@ int Characteristic(Variadic variadic, const std::vector<Type>& declared, size_t 
   return variadic != Variadic::kNo && index + 1 == declared.size() ? kVariadic : kRequired;
 }
 
-size_t FirstInputIsOutput(int** inputs, int** outputs) {
-  static int first = 0;
-  *inputs = *outputs = &first;
+// The callback is not told which op it is for, so each input has one of its own.
+template <int Input>
+size_t InputIsOutput(int** inputs, int** outputs) {
+  static int input = Input, output = 0;
+  *inputs = &input;
+  *outputs = &output;
   return 1;
 }
+constexpr std::array kInputIsOutput = {InputIsOutput<0>, InputIsOutput<1>, InputIsOutput<2>,
+                                       InputIsOutput<3>, InputIsOutput<4>};
 
 RegisteredOp::RegisteredOp(const Runtime& host, const NamedOp& op, const Signature& types)
     : CustomOp{}, runtime(host), name(op.name), definition(*op.definition), signature(types) {
@@ -116,8 +122,9 @@ RegisteredOp::RegisteredOp(const Runtime& host, const NamedOp& op, const Signatu
   KernelComputeV2 = RunNode;
   KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
   if (definition.output_shape) InferOutputShapeFn = InferNode;
-  if (definition.AllowsInPlace(0, 0)) {
-    GetMayInplace = FirstInputIsOutput;
+  for (size_t input = 0; input < kInputIsOutput.size() && !GetMayInplace; ++input) {
+    if (!definition.AllowsInPlace(input, 0)) continue;
+    GetMayInplace = kInputIsOutput[input];
     ReleaseMayInplace = [](int*, int*) {};
   }
 }

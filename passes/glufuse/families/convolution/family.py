@@ -11,6 +11,7 @@ from glufuse.families.convolution import causal, layouts, plan, reference
 from glufuse.families.convolution.borders import remove_barriers, shield_borders
 from glufuse.families.convolution.casts import Casts
 from glufuse.families.convolution.compound_ops import COMPOUND_OPS
+from glufuse.families.convolution.in_place import name_equal_sizes
 from glufuse.families.convolution.match import Regions
 from glufuse.families.convolution.nodes import OP_INFOS, fused_ranks
 from glufuse.families.convolution.stock_ops import STOCK_OPS
@@ -58,7 +59,9 @@ class ConvolutionFamily(Family):
             Transposes(facts.renewed(), layouts.to_first(rank)).run()
 
     def after_pass(self, facts: Facts, original: Collection[ir.Node]) -> None:
-        shield_borders(facts.renewed(), original)
+        facts = facts.renewed()
+        name_equal_sizes(facts, [node for node in facts.nodes if node not in original])
+        shield_borders(facts, original)
 
     def after_restore(self, facts: Facts) -> None:
         """Removes the barriers, and cancels the Transposes so that channels come first again."""

@@ -16,7 +16,7 @@ from glufuse.graph import ops
 from glufuse.graph.shapes.known import Known
 from glufuse.graph.shapes.other_ops import like_input
 
-_FIRST_IMAGE = 5  # the index of the first image among a fused convolution's inputs
+RESIDUAL, FIRST_IMAGE = 4, 5  # their indices among a fused convolution's inputs
 
 
 def _infer_convolution(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
@@ -30,11 +30,15 @@ def _filter_shape(node: ir.Node) -> list[int]:
     return [] if tensor is None else [int(size) for size in tensor.numpy().ravel()]
 
 
+def is_in_region(node: ir.Node) -> bool:
+    return node.domain == ops.DOMAIN and node.op_type in _IN_REGIONS
+
+
 def fused_ranks(model: ir.Model) -> list[int]:
     """Returns the ranks of the images that the nodes of the model's regions work on."""
     ranks = set()
     for node in model.graph.all_nodes():
-        if node.domain == ops.DOMAIN and node.op_type in _IN_REGIONS:
+        if is_in_region(node):
             ranks.add(len(node.outputs[0].shape or ()))
     return [rank for rank in RANKS if rank in ranks]
 
@@ -45,7 +49,7 @@ def _infer_pool(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
 
 def upsampled_rows(use: Use, upsampling: int) -> float:
     """Returns the number of pixels in a convolution's result, from that of its first image."""
-    rows = use.input_rows[_FIRST_IMAGE] if len(use.input_rows) > _FIRST_IMAGE else 0
+    rows = use.input_rows[FIRST_IMAGE] if len(use.input_rows) > FIRST_IMAGE else 0
     return (rows or max(use.input_rows, default=1.0)) * upsampling**2 / use.stride_area
 
 
