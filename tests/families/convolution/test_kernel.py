@@ -58,6 +58,9 @@ def test_against_float64(kernel, name):
         assert error(layer, layer.run(kernel, feeds), feeds) < (
             1e-5 if "Winograd" in name else 1e-6
         )
+    if not layer.depthwise:
+        # With a tile of 15 pixels, only the direct method is left.
+        assert error(layer, layer.run(kernel, feeds, workspace_budget=4000), feeds) < 1e-6
 
 
 @pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (5, 3), (7, 1)])

@@ -84,23 +84,56 @@ def test_an_image_without_pixels_gives_the_bias_where_the_padding_has_a_window(a
     assert error(layer, layer.run(any_kernel, feeds), feeds) < 1e-6
 
 
-@pytest.mark.parametrize(
-    "layer",
-    [
-        ConvLayer((64,), 70, (3, 3), pads=SAME, residual=True),
-        ConvLayer((24, 40), 33, (5, 4), (2, 1), (1, 1), (3, 2, 2, 3), upsampled=True),
-    ],
-)
-def test_a_tiny_image_is_multiplied_tap_by_tap(kernel, layer):
-    """Only Winograd's method would differ from the direct one by more than a few last places."""
-    for batch in (3, 50):
-        feeds = layer.feeds(2, 2, batch)
-        result = layer.run(kernel, feeds, threads=3)
-        assert error(layer, result, feeds) < 5e-7 and not is_direct(layer, kernel, feeds, result)
+def assert_runs_tap_by_tap(layer, kernel, feeds):
+    """It is the only method for such a window that needs no scratch."""
+    result = layer.run(kernel, feeds, threads=3)
+    assert result.peak_scratch == 0 and error(layer, result, feeds) < 1e-6
+    return result
+
+
+TINY = {
+    "a residual": ConvLayer((64,), 70, (3, 3), pads=SAME, residual=True),
+    "pieces": ConvLayer((24, 41), 33, (5, 4), (2, 1), (1, 1), (3, 2, 2, 3), sliced=True),
+    "dilated": ConvLayer((40,), 24, (3, 2), (1, 2), (2, 3), (2, 3, 3, 4)),
+    "a GLU": ConvLayer((32,), 21, (3, 3), pads=SAME, activation="Sigmoid", gate_half=1),
+    "windows in the padding": ConvLayer((30,), 16, (2, 2), pads=(3, 0, 0, 4)),
+}
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_a_tiny_image_is_multiplied_tap_by_tap(kernel, name):
+    layer = TINY[name]
+    for sides, batch in (((2, 2), 1), ((2, 2), 16), ((2, 1), 33), ((2, 2), 50)):
+        feeds = layer.feeds(*sides, batch)
+        result = assert_runs_tap_by_tap(layer, kernel, feeds)
         assert result.output.tobytes() == layer.run(kernel, feeds).output.tobytes()
 
 
-@pytest.mark.parametrize("sides", [(4, 4), (7, 8), (8, 12)])
+@pytest.mark.parametrize(
+    ("channels", "filters"), [(1, 1), (3, 8), (4, 9), (5, 16), (127, 17), (128, 32), (261, 49)]
+)
+def test_tap_by_tap_around_the_edges_of_its_tiles(kernel, channels, filters):
+    """Each image adds one row to the product of a corner's tap."""
+    layer = ConvLayer((channels,), filters, (3, 3), pads=SAME)
+    for batch in (*range(1, 10), 15, 16, 17):
+        assert_runs_tap_by_tap(layer, kernel, layer.feeds(2, 2, batch))
+
+
+def test_a_block_of_taps_may_start_and_end_within_a_line(kernel):
+    layer = ConvLayer((48,), 16, (3, 3), (2, 2), pads=SAME)
+    for width in (63, 65, 127, 129, 131):
+        assert_runs_tap_by_tap(layer, kernel, layer.feeds(1, width, batch=3))
+
+
+def test_tap_by_tap_keeps_a_nan_in_its_windows(kernel):
+    layer = ConvLayer((8,), 8, (3, 3), pads=SAME, activation="none")
+    feeds = layer.feeds(3, 3, batch=2)
+    assert_runs_tap_by_tap(layer, kernel, feeds)
+    for places in (np.s_[0, 1, 0, 2], np.s_[0, 1, 2, 2], np.s_[1, 1, 0, 0]):
+        assert_outliers_stay_in_their_windows(layer, kernel, feeds, places, np.nan)
+
+
+@pytest.mark.parametrize("sides", [(4, 8), (7, 8), (8, 12)])
 def test_every_way_to_transform_the_filters_gives_the_same_bits(kernel, sides):
     """Alone an image has few tiles. In a batch they take the filters by pieces, or share them."""
     layer = ConvLayer((140,), 50, (3, 3), pads=SAME)

@@ -22,7 +22,7 @@ from glufuse.graph.facts import Facts
 from glufuse.weights.layout import PANEL, round_up
 
 # These are for each value.
-_TRANSPOSE_COST = 45
+_TRANSPOSE_COST = 55
 _PASS_COST = 26  # an elementwise node of its own
 _EPILOGUE_COST = 6  # our stores to a channels-last image, beyond those to a blocked one
 _NORM_COST = 60  # ONNX Runtime's passes for a group norm, beyond ours
@@ -36,7 +36,7 @@ _LANES = 16  # of the widest vectors
 _STOCK_PANEL = 16  # ONNX Runtime pads an image's output channels to a multiple of this
 # The time of a multiply-add in each of our methods, relative to ONNX Runtime's. Winograd's methods
 # are taken at their gain on a small image.
-_DIRECT_TIME, _SQUARE_TIME, _LINE_TIME = 1.03, 0.55, 0.7
+_DIRECT_TIME, _SQUARE_TIME, _LINE_TIME = 1.01, 0.55, 0.7
 _MARGIN = 0.02  # the share of its multiply-adds that a region must save beyond its costs
 _EMPTY_HALF_SAVING = 0.35  # the share of its time that a half-empty panel saves
 # ONNX Runtime keeps its blocked layout through these.

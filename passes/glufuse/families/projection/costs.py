@@ -19,8 +19,9 @@ _ELEMENTWISE_COST = 8  # one of ONNX Runtime's elementwise passes, for each colu
 _PARTIAL_PANEL_COST = 1000  # a partly filled panel, whose stores are masked
 _COPY_COST = 24  # each value of a row that has to be padded, and so cannot be read in place
 _ROUNDING_COST = 30  # each value of a row that is rounded to a 16-bit integer
-# With a single row, the setup for each column costs more.
-_ONE_ROW_COLUMN_COST = 64
+# With a single row, the setup for each column costs more. It counts for less beside large weights,
+# which take longer to read.
+_ONE_ROW_COLUMN_COST, _LARGE_ONE_ROW_COLUMN_COST = 64, 21
 _ONE_ROW_MARGIN = 1.2
 # From this many weights on, ONNX Runtime's product leaves the L2 cache and is as slow as ours.
 _LARGE_WEIGHTS = 1 << 19
@@ -91,6 +92,7 @@ def why_slower(
     # other node does not make up for that.
     if max(weights, model_weights) < _LARGE_WEIGHTS and other_nodes < 2 and first.COST >= 1:
         return "the whole model stays in the cache, where ONNX Runtime's product is as fast"
-    if ours + _ONE_ROW_COLUMN_COST * columns > _ONE_ROW_MARGIN * stock + starts / 2 + NODE_COST / 2:
+    setup = (_LARGE_ONE_ROW_COLUMN_COST if is_large else _ONE_ROW_COLUMN_COST) * columns
+    if ours + setup > _ONE_ROW_MARGIN * stock + starts / 2 + NODE_COST / 2:
         return "its matrices are too shallow to get faster for a few rows"
     return None

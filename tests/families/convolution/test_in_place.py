@@ -1,0 +1,127 @@
+"""Tests convolutions that write their result over their residual."""
+
+import dataclasses
+
+import numpy as np
+import onnx
+import pytest
+from families.convolution import convolutions
+from families.convolution.convolutions import ConvLayer, channels_last
+from families.convolution.test_kernel import LAYERS, SAME
+from support import models
+
+RANDOM = np.random.default_rng(0)
+WEIGHTS = {f"w{n}": RANDOM.standard_normal((8, 8, n, n), "f4") / (3 * n) for n in (1, 2, 3)}
+
+
+def run_over_residual(layer, feeds, shape):
+    """Runs the fused node alone, with its output bound to the memory of its residual."""
+    model = convolutions.fused(layer)
+    model = type(model).FromString(model.SerializeToString())
+    (node,) = models.fused_nodes(model)
+    arrays = dict(
+        zip(node.input[4:], (channels_last(feeds[n]) for n in sorted(feeds)), strict=True)
+    )
+    float32, graph = onnx.TensorProto.FLOAT, model.graph
+    inputs = [onnx.helper.make_tensor_value_info(name, float32, None) for name in arrays]
+    output = onnx.helper.make_tensor_value_info(node.output[0], float32, None)
+    graph.CopyFrom(onnx.helper.make_graph([node], "alone", inputs, [output], graph.initializer))
+    session = models.session(model, plugin=True)
+    binding = session.io_binding()
+    for name, array in arrays.items():
+        binding.bind_input(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+    residual = arrays[node.input[4]]
+    binding.bind_output(output.name, "cpu", 0, np.float32, shape, residual.ctypes.data)
+    session.run_with_iobinding(binding)
+    return residual.reshape(shape)
+
+
+def assert_works_in_place(layer, feeds):
+    exact = channels_last(layer.exact(feeds))
+    assert models.error(run_over_residual(layer, feeds, exact.shape), exact) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "in place",
+        "a ReLU of a sum",
+        "a plain sum",
+        "slopes",
+        "a GLU",
+        "Winograd, deep",
+        "Winograd, dilated",
+        "depthwise, wide",
+        "depthwise",
+    ],
+)
+def test_each_method_works_in_place(name):
+    layer = dataclasses.replace(LAYERS[name], residual=True)
+    for sides in ((2, 2), (13, 41)):
+        assert_works_in_place(layer, layer.feeds(*sides))
+
+
+def test_a_result_that_is_broadcast_over_its_residual():
+    layer = LAYERS["in place"]
+    assert_works_in_place(layer, layer.feeds(1, 5, batch=1) | {"r": layer.feeds(4, 5)["r"]})
+
+
+def test_a_slice_of_one_pixel_that_is_as_large_as_the_result():
+    layer = ConvLayer((8,), 5, (3, 3), pads=SAME, sliced=True, residual=True)
+    assert_works_in_place(layer, layer.feeds(1, 2) | {"r": layer.feeds(1, 1)["r"]})
+
+
+def residual_block(branches):
+    """`branches` turns t into a and b, whose sum another convolution reads."""
+    body = f"c = Conv(x, w1) t = Relu(c) {branches} s = Add(a, b) r = Relu(s) y = Conv(r, w1)"
+    used = {name: weights for name, weights in WEIGHTS.items() if name in body}
+    return models.parse("(T[N,8,H,W] x) => (T[?,8,?,?] y)", body, used)
+
+
+def shares_its_shape(fused):
+    """Whether ONNX Runtime can tell that a residual is as large as its result."""
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in fused.graph.value_info}
+    (node,) = (n for n in models.fused_nodes(fused) if models.attributes(n)["adds_residual"])
+    residual, result = (
+        [dim.dim_param or dim.dim_value for dim in shapes.get(name, ())]
+        for name in (node.input[4], node.output[0])
+    )
+    return all(result) and residual == result
+
+
+PADDED, HALVED = "pads=[1,1,1,1]", "strides=[2,2]"
+BRANCHES = {
+    f"h = Conv<{PADDED}>(t, w3) a = Conv(h, w1) b = Identity(t)": True,
+    f"a = Conv<{PADDED}, {HALVED}>(t, w3) b = Conv<{HALVED}>(t, w1)": True,
+    f'a = Conv<auto_pad="SAME_UPPER", {HALVED}>(t, w2) b = Conv<{HALVED}>(t, w1)': True,
+    f"h = Conv<{HALVED}>(t, w1) a = Conv<{HALVED}>(h, w1) b = Conv<strides=[4,4]>(t, w1)": True,
+    # These sizes are equal for some images, and broadcast for others.
+    f"a = Conv<{HALVED}>(t, w1) b = Conv<{HALVED}>(t, w2)": False,
+    f"a = Conv<{HALVED}>(t, w2) b = Conv<{HALVED}>(t, w1)": False,
+    f"a = Conv<{PADDED}>(t, w3) b = Conv(t, w3)": False,
+}
+
+
+@pytest.mark.parametrize(("branches", "are_equal"), BRANCHES.items())
+def test_only_sizes_that_are_proved_equal_get_one_name(branches, are_equal):
+    original = residual_block(branches)
+    fused = models.fuse(original)[0]
+    assert shares_its_shape(fused) == are_equal
+    for sides in ((3, 3), (8, 11)) if are_equal else ((3, 3),):
+        feeds = {"x": RANDOM.standard_normal((2, 8, *sides), "f4")}
+        models.assert_same_results(original, fused, feeds)
+
+
+def test_a_residual_that_is_read_again_is_spared():
+    body = "t = Conv(x, w1) h = Conv(t, w1) a = Conv(h, w1) s = Add(a, t) g = Conv(s, w1)"
+    body += " u = Add(g, t) y = Conv(u, w1)"
+    original = models.parse("(T[N,8,H,W] x) => (T[?,8,?,?] y)", body, {"w1": WEIGHTS["w1"]})
+    feeds = {"x": RANDOM.standard_normal((2, 8, 5, 6), "f4")}
+    models.assert_same_results(original, models.fuse(original)[0], feeds)
+
+
+def test_the_names_do_not_reach_the_outputs():
+    body = "t = Conv(x, w1) h = Conv(t, w1) a = Conv(h, w1) y = Add(a, t)"
+    original = models.parse("(T[?,8,?,?] x) => (T[?,8,?,?] y)", body, {"w1": WEIGHTS["w1"]})
+    session = models.session(models.fuse(original)[0], plugin=True)
+    assert session.get_outputs()[0].shape == [None, 8, None, None]
