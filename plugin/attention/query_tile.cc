@@ -59,6 +59,8 @@ void PrefetchRows(const HeadsView& heads, const QueryRows& rows) {
   ForEachRow(rows, [&](size_t, size_t head, size_t query) {
     const char* row = heads.At(rows.batch, head, query);
     for (size_t byte = 0; byte < bytes; byte += kCacheLine) __builtin_prefetch(row + byte, ToWrite);
+    // Without this, GCC finds that the function has no effect, and drops every call of it.
+    asm volatile("");
   });
 }
 
@@ -102,7 +104,7 @@ Layout QueryTile::LayoutFor(const AttentionKernels& kernels, const AttentionProb
   // The packed keys take the scratch that other keys and values would be copied to.
   const bool has_room = IsInPlace(problem.key) && IsInPlace(problem.value) &&
                         !problem.result.channel_stride &&
-                        FillsRegisters(kernels, problem.value.head_dim);
+                        problem.value.head_dim >= kernels.min_row_major_head_dim;
   return keys && are_rows && pays && has_room ? Layout::kFewKeys : Layout::kManyQueries;
 }
 
@@ -126,7 +128,7 @@ QueryTile::QueryTile(const InstructionSet& set, const AttentionProblem& problem,
   const size_t count = rows.rows.end - rows.rows.begin, room = RoundUp(count, kAttentionStep);
   const size_t head_dim = PaddedHeadDim(problem.query.head_dim);
   transposes_sums_ =
-      !queries_are_rows && (problem.value.channel_stride || problem.result.channel_stride ||
+      layout == Layout::kManyQueries && (problem.value.channel_stride || problem.result.channel_stride ||
                             PrefersTransposedSums(kernels_, count, problem.value.head_dim));
   // The hardware prefetcher does best on a long run of keys followed by a long run of values.
   const bool is_in_place = IsInPlace(problem.key) && IsInPlace(problem.value);

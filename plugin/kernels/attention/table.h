@@ -138,7 +138,8 @@ struct AttentionKernels {
   void (*apply_windows)(const Scores&, const Windows&);
   // Turns the scores into softmax weights, and updates the running maxima and sums.
   void (*softmax)(const Scores&, RunningSoftmax&);
-  // Computes P V. In prefill the values' head_dim must be whole vectors.
+  // Computes P V. In prefill the values' head_dim must be whole vectors, or
+  // there must be no decays and at least one vector.
   void (*multiply_values)(const Scores&, const FloatRows& values, const Totals&,
                           const ValuePrefetch&);
   // Computes P V in prefill for any head_dim. The totals lie like the weights, as

@@ -287,13 +287,24 @@ void MultiplyFew(const Scores& weights, const FloatRows& values, Totals totals,
   }
 }
 
+// For many queries. Without decays the last vector may be partial: it then overlaps the one before
+// it, whose results it writes again.
+void MultiplyMany(const Scores& weights, const FloatRows& values, Totals totals,
+                  const ValuePrefetch& ahead) {
+  const bool stay_cached = weights.keys * values.stride * sizeof(float) <= kCachedValueBytes;
+  const auto multiply =
+      totals.factors && !totals.decays && stay_cached ? MultiplyInOrder : MultiplyAll<false>;
+  const size_t whole = values.head_dim / kLanes * kLanes, last = values.head_dim - kLanes;
+  multiply(weights, {values.data, values.stride, whole}, totals, ahead);
+  if (whole == values.head_dim) return;
+  totals.data += last;
+  totals.out += last;
+  multiply(weights, {values.data + last, values.stride, kLanes}, totals, {});
+}
+
 void MultiplyValues(const Scores& weights, const FloatRows& values, const Totals& totals,
                     const ValuePrefetch& ahead) {
-  const bool stay_cached = weights.keys * values.stride * sizeof(float) <= kCachedValueBytes;
-  if (totals.factors && !totals.decays && stay_cached) {
-    return MultiplyInOrder(weights, values, totals, ahead);
-  }
-  if (!weights.queries_are_rows) return MultiplyAll<false>(weights, values, totals, ahead);
+  if (!weights.queries_are_rows) return MultiplyMany(weights, values, totals, ahead);
   const size_t whole = values.head_dim > kLanes ? values.head_dim / kLanes * kLanes : 0;
   if (whole) MultiplyFew(weights, {values.data, values.stride, whole}, totals, ahead.values);
   if (whole < values.head_dim) MultiplyLastVector(weights, values, whole, totals);

@@ -57,6 +57,8 @@ __attribute__((noinline)) void DotTile(const CodeChunk<Bits, Group, HasZeroPoint
   // A short tile waits for its weights. It streams 8-bit ones a quarter faster if its prefetches
   // are spread over each group than if they come in a burst.
   constexpr bool kSpreadsPrefetches = Rows < kDotRows;
+  // With 16 lanes it is limited by the L2 cache, where a line must not be looked up twice.
+  constexpr int kCacheLevel = kLanes == 16 ? 1 : 2;
   WeightPrefetcher prefetcher = shared_prefetcher;
   for (size_t first = 0; first < kPanelColumns; first += kVectors * kLanes) {
     for (size_t k = 0; k < k_count; k += Group) {
@@ -71,7 +73,7 @@ __attribute__((noinline)) void DotTile(const CodeChunk<Bits, Group, HasZeroPoint
         prefetcher.Step<kGroupBytes>();
       }
       const auto prefetch = [&](size_t part) GLUFUSE_INLINE_LAMBDA {
-        if (kSpreadsPrefetches) prefetcher.StepPart<kGroupBytes>(part);
+        if (kSpreadsPrefetches) prefetcher.StepPart<kGroupBytes, kCacheLevel>(part);
       };
       const auto corrected = [&](size_t row, size_t) GLUFUSE_INLINE_LAMBDA {
         return (Ints{} + rows[row].corrections[group]) * (kImpliedZero / kCorrectedZero);

@@ -50,7 +50,7 @@ def test_small_head_dims(kernel, head_dims):
 
 
 @pytest.mark.parametrize("masks", [(), ALL_MASKS], ids=["plain", "masked"])
-@pytest.mark.parametrize("head_dims", [(64, 64), (72, 80), (136, 272)])
+@pytest.mark.parametrize("head_dims", [(64, 64), (72, 80), (64, 65), (104, 111), (136, 272)])
 def test_many_queries_on_few_keys(kernel, head_dims, masks):
     description = Spelled(*head_dims, masks=masks, guard=True, by_position=bool(masks))
     for keys in (1, 6, 8, 13, 16, 32, 39, 64):

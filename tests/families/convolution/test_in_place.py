@@ -9,6 +9,7 @@ from families.convolution import convolutions
 from families.convolution.convolutions import ConvLayer, channels_last
 from families.convolution.test_kernel import LAYERS, SAME
 from support import models
+from support.driver import ARM, IS_X86
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {f"w{n}": RANDOM.standard_normal((8, 8, n, n), "f4") / (3 * n) for n in (1, 2, 3)}
@@ -55,7 +56,10 @@ def assert_works_in_place(layer, feeds):
         "depthwise",
     ],
 )
-def test_each_method_works_in_place(name):
+def test_each_method_works_in_place(kernel, name, monkeypatch):
+    if kernel.name == "portable16" or (IS_X86 and kernel.name in ARM):
+        pytest.skip("only the test host has this instruction set")
+    monkeypatch.setenv("GLUFUSE_ISA", kernel.name)
     layer = dataclasses.replace(LAYERS[name], residual=True)
     for sides in ((2, 2), (13, 41)):
         assert_works_in_place(layer, layer.feeds(*sides))

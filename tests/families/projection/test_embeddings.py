@@ -99,8 +99,9 @@ def test_a_head_is_left_alone_if_its_table_would_stay_beside_it():
     [
         ("gemm", 8192, 384, ["TiedEmbedding", "Linear"]),
         ("gemm", 2048, 384, []),
-        ("alone", 70, 256, ["Embedding"]),
-        ("alone", 70, 24, []),
+        ("alone", 8192, 256, ["Embedding"]),
+        ("alone", 70, 256, []),
+        ("alone", 90000, 24, []),
     ],
 )
 def test_by_default_only_where_it_pays(form, count, depth, expected):

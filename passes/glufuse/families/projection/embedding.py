@@ -30,6 +30,8 @@ TABLE_FORMAT = "table"
 _SAMPLED_INDICES = 67
 # Entries shorter than this are copied by Gather faster than we widen them to float32.
 _MIN_K = 256
+# A smaller table stays in the cache, so reading half the bytes gains nothing.
+_MIN_VALUES = 1 << 21
 # Looking up one column of packed weights costs as much as multiplying by a hundred columns, so the
 # head must have many for tying to pay.
 _MIN_TIED_ENTRIES = 8192
@@ -98,6 +100,8 @@ class Embedding(Site):
             return "its table is too small for the head's gain to pay for a slower lookup"
         if not self.is_tied and self.matrix.K < _MIN_K:
             return "its entries are too short to be widened as fast as they are copied"
+        if not self.is_tied and self.matrix.K * self.matrix.N < _MIN_VALUES:
+            return "its table stays in the cache, where copying it is as fast as widening it"
         return None
 
     def strips(self, spec: NodeSpec, probe: Probe) -> list[Sample]:
