@@ -127,9 +127,9 @@ QueryTile::QueryTile(const InstructionSet& set, const AttentionProblem& problem,
   const bool queries_are_rows = layout == Layout::kFewQueries;
   const size_t count = rows.rows.end - rows.rows.begin, room = RoundUp(count, kAttentionStep);
   const size_t head_dim = PaddedHeadDim(problem.query.head_dim);
-  transposes_sums_ =
-      layout == Layout::kManyQueries && (problem.value.channel_stride || problem.result.channel_stride ||
-                            PrefersTransposedSums(kernels_, count, problem.value.head_dim));
+  transposes_sums_ = layout == Layout::kManyQueries &&
+                     (problem.value.channel_stride || problem.result.channel_stride ||
+                      PrefersTransposedSums(kernels_, count, problem.value.head_dim));
   // The hardware prefetcher does best on a long run of keys followed by a long run of values.
   const bool is_in_place = IsInPlace(problem.key) && IsInPlace(problem.value);
   step_ = queries_are_rows && is_in_place ? room / count * kKeyTile : kKeyTile;

@@ -196,8 +196,9 @@ class ConvolutionKernel : public Kernel {
     convolution.out = OutputImage(context, whole);
     if (ElementCount(whole) == 0) return;
     // The output may be the residual's memory. That is safe only if each result replaces the value
-    // that is added to it.
-    Scratch copy(context, !is_alike && added.data == convolution.out ? bytes : 0);
+    // that is added to it. A depthwise convolution first stores its sums there.
+    const bool is_safe = added.data != convolution.out || (is_alike && groups_ == 1);
+    Scratch copy(context, is_safe ? 0 : bytes);
     if (copy.floats()) {
       std::memcpy(copy.floats(), added.data, bytes);
       residual.data = copy.floats() + (residual.data - convolution.out);
@@ -303,7 +304,7 @@ OpDefinition ConvolutionOp(PackFilters pack) {
   return {.schema = pack ? Float32Schema()
                          : VariadicSchema({Type::kFloat32, Type::kFloat16}, Type::kFloat32),
           .node_types = types,
-          .in_place = {{kResidual, 0}},
+          .in_place = pack ? std::vector<InPlace>{} : std::vector<InPlace>{{kResidual, 0}},
           .create = Creator<ConvolutionKernel>(pack)};
 }
 

@@ -21,8 +21,7 @@ class Depthwise final : public Convolver {
   void Run(Context& context, const Convolution& convolution) const override {
     const Axis& x = convolution.window.x;
     const Slide slide = x.dilation == 1 ? kernels_.slide_for(x.kernel, x.stride) : nullptr;
-    if (slide && !convolution.IsInPlace() && SuitsLines(convolution))
-      return ByLines(context, convolution, slide);
+    if (slide && SuitsLines(convolution)) return ByLines(context, convolution, slide);
     ByRuns(context, convolution);
   }
 
@@ -86,34 +85,12 @@ class Depthwise final : public Convolver {
     const auto convolve = [&](const PixelRun& run, WindowRun windows, size_t channel) {
       const size_t tap = windows.rows ? run.rows.begin * side + run.columns.begin : 0;
       windows.weights = WeightsAt(side, tap, channel);
-      if (convolution.IsInPlace()) return OverResidual(convolution, windows, run.pixel, channel);
       kernels_.depthwise(windows);
       convolution.Finish(kernels_, {windows.out, windows.out_stride}, {run.pixel, windows.pixels},
                          channel, windows.channels);
     };
     ForEachWindows(context, convolution.images[0], convolution.batches, convolution.window,
                    convolution.out, convolve);
-  }
-
-  // The output still holds the residual, so the sums go through a buffer.
-  void OverResidual(const Convolution& convolution, const WindowRun& windows, size_t pixel,
-                    size_t channel) const {
-    constexpr size_t kPixels = 16, kChannels = 128;
-    alignas(kCacheLine) float sums[kPixels * kChannels];
-    for (size_t done = 0; done < windows.pixels; done += kPixels) {
-      for (size_t first = 0; first < windows.channels; first += kChannels) {
-        WindowRun part = windows;
-        if (part.taps.data) part.taps.data += done * windows.step + first;
-        part.weights.data += first;
-        part.pixels = std::min(kPixels, windows.pixels - done);
-        part.channels = std::min(kChannels, windows.channels - first);
-        part.out = sums;
-        part.out_stride = kChannels;
-        kernels_.depthwise(part);
-        convolution.Finish(kernels_, {sums, kChannels}, {pixel + done, part.pixels},
-                           channel + first, part.channels);
-      }
-    }
   }
 
   const ConvKernels& kernels_;

@@ -50,7 +50,6 @@ struct Rectangle {
 // out = activation(convolution(concatenated images * gate) + bias) + residual
 struct Convolution {
   size_t Pixels() const { return batches * window.OutputArea(); }
-  bool IsInPlace() const { return residual.data == out; }
 
   // A small result and its input are still in the caches.
   bool PaysToPrefetch() const { return Pixels() * out_channels >= 1 << 19; }

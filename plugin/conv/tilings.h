@@ -24,8 +24,8 @@ class Tiling {
   // Writes the tiles from index `first` on.
   virtual void List(size_t first, size_t count, Tile* tiles) const = 0;
   virtual Rectangle PixelsOf(const Tile& tile) const = 0;
-  // Writes a tile's points, which are `stride` apart. Returns whether the guard allows Winograd's method for
-  // its patch. `zeros` is one pixel of the padding.
+  // Writes a tile's points, which are `stride` apart. Returns whether the guard allows Winograd's
+  // method for its patch. `zeros` is one pixel of the padding.
   virtual bool TransformInput(const Tile& tile, const OutlierGuard& guard, const float* zeros,
                               float* points, size_t stride) const = 0;
   // Prefetches the pixels of a tile's patch that the tiles before it do not read.
@@ -75,7 +75,8 @@ class SquareTiling final : public Tiling {
 
   void List(size_t first, size_t count, Tile* tiles) const override;
   Rectangle PixelsOf(const Tile&) const override;
-  bool TransformInput(const Tile&, const OutlierGuard&, const float*, float*, size_t) const override;
+  bool TransformInput(const Tile&, const OutlierGuard&, const float*, float*,
+                      size_t) const override;
   void TransformFilters(size_t, size_t, size_t, size_t, float*, size_t) const override;
   void TransformOutput(const float*, size_t, size_t, float*) const override;
   const float* TapAt(size_t panel, size_t k, size_t tap) const override;
@@ -91,7 +92,8 @@ class LineTiling final : public Tiling {
 
   void List(size_t first, size_t count, Tile* tiles) const override;
   Rectangle PixelsOf(const Tile&) const override;
-  bool TransformInput(const Tile&, const OutlierGuard&, const float*, float*, size_t) const override;
+  bool TransformInput(const Tile&, const OutlierGuard&, const float*, float*,
+                      size_t) const override;
   void PrefetchInput(const Tile&) const override;
   void TransformFilters(size_t, size_t, size_t, size_t, float*, size_t) const override;
   void TransformOutput(const float*, size_t, size_t, float*) const override;

@@ -121,7 +121,8 @@ void Winograd::Run(Context& context, const OutlierGuard& guard, const float* zer
       if (tiling_.K < K_) {
         tiling_.kernels.copy({nullptr, 0, points + K_ - kKStep, point_stride_, kKStep, points_});
       }
-      const bool is_allowed = tiling_.TransformInput(listed[i], guard, zeros, points, point_stride_);
+      const bool is_allowed =
+          tiling_.TransformInput(listed[i], guard, zeros, points, point_stride_);
       (is_allowed ? listed[allowed++] : outliers[outlier_count++]) = listed[i];
     }
     label = outlier_count ? 0 : index + 1;

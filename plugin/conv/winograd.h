@@ -61,7 +61,7 @@ class Winograd {
   const ConvLimits& limits_;
   const FloatKernels& floats_;
   size_t K_, panels_, points_;
-  size_t block_;  // how many tiles a task takes at a time
+  size_t block_;                       // how many tiles a task takes at a time
   size_t tile_stride_, point_stride_;  // within the points of a block
   bool prefetches_, shares_filters_;
 };

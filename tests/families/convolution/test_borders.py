@@ -193,3 +193,19 @@ def test_an_op_between_the_callers_transpose_and_a_region(batch):
     feeds = {"x": RANDOM.standard_normal((batch, 3, 5, CHANNELS), "f4")}
     fused, expected = models.fuse(original)[0], models.run(original, feeds, optimized=False)
     models.assert_close(models.run(fused, feeds, plugin=True), expected, 1e-5)
+
+
+def test_a_loop_that_reads_an_image_of_a_region():
+    """Without the library, the Loop would otherwise read it under a name from a function's body."""
+    image = "T[?,8,?,?]"
+    step = "on = Identity(go) h = Conv(s, w) g = Add(h, t) r = Conv(g, w)"
+    loop = f"step (int64 i, bool go, {image} s) => (bool on, {image} r) {{ {step} }}"
+    body = (
+        f"t = Conv(x, w) a = Conv(t, w) c = Add(a, t) u = Conv(c, w) y = Loop<body={loop}>(n, , u)"
+    )
+    random = np.random.default_rng(0)
+    constants = {"w": random.standard_normal((8, 8, 1, 1), "f4") / 3, "n": np.array(2)}
+    original = models.parse(f"({image} x) => ({image} y)", body, constants)
+    fused, report = models.fuse(original)
+    assert report.counts == {"Conv": 5}
+    models.assert_same_results(original, fused, {"x": random.standard_normal((2, 8, 3, 4), "f4")})

@@ -12,7 +12,10 @@ from support import models
 from support.driver import ARM, IS_X86
 
 RANDOM = np.random.default_rng(0)
-WEIGHTS = {f"w{n}": RANDOM.standard_normal((8, 8, n, n), "f4") / (3 * n) for n in (1, 2, 3)}
+SHAPES = {f"w{n}": (8, 8, n, n) for n in (1, 2, 3)} | {"each": (8,), "single": (8, 1, 1, 1)}
+SHAPES |= {"wide": (16, 8, 1, 1), "narrow": (8, 16, 1, 1)}
+CONSTANTS = {name: RANDOM.standard_normal(shape, "f4") / 4 for name, shape in SHAPES.items()}
+CONSTANTS |= {"twice": np.float32([1, 1, 2, 2]), "start": [0], "end": [8], "axis": [1]}
 
 
 def run_over_residual(layer, feeds, shape):
@@ -75,17 +78,19 @@ def test_a_slice_of_one_pixel_that_is_as_large_as_the_result():
     assert_works_in_place(layer, layer.feeds(1, 2) | {"r": layer.feeds(1, 1)["r"]})
 
 
-def residual_block(branches):
+def residual_block(branches, batch="N"):
     """`branches` turns t into a and b, whose sum another convolution reads."""
     body = f"c = Conv(x, w1) t = Relu(c) {branches} s = Add(a, b) r = Relu(s) y = Conv(r, w1)"
-    used = {name: weights for name, weights in WEIGHTS.items() if name in body}
-    return models.parse("(T[N,8,H,W] x) => (T[?,8,?,?] y)", body, used)
+    used = {name: constant for name, constant in CONSTANTS.items() if f" {name}" in body}
+    sides = "H,W" if batch == "N" else "3,3"
+    inputs = f"T[{batch},8,{sides}] x" + ", T[?,8,1,1] other" * ("other" in body)
+    return models.parse(f"({inputs}) => (T[?,8,?,?] y)", body, used, opset=21)
 
 
 def shares_its_shape(fused):
-    """Whether ONNX Runtime can tell that a residual is as large as its result."""
+    """Whether ONNX Runtime can tell that the last residual is as large as its result."""
     shapes = {value.name: value.type.tensor_type.shape.dim for value in fused.graph.value_info}
-    (node,) = (n for n in models.fused_nodes(fused) if models.attributes(n)["adds_residual"])
+    *_, node = (n for n in models.fused_nodes(fused) if models.attributes(n).get("adds_residual"))
     residual, result = (
         [dim.dim_param or dim.dim_value for dim in shapes.get(name, ())]
         for name in (node.input[4], node.output[0])
@@ -94,15 +99,22 @@ def shares_its_shape(fused):
 
 
 PADDED, HALVED = "pads=[1,1,1,1]", "strides=[2,2]"
+SKIP = "a = Conv(h, w1) b = Identity(t)"
 BRANCHES = {
-    f"h = Conv<{PADDED}>(t, w3) a = Conv(h, w1) b = Identity(t)": True,
+    f"h = Conv<{PADDED}>(t, w3) {SKIP}": True,
+    f"h = GroupNormalization<num_groups=2>(t, each, each) {SKIP}": True,
     f"a = Conv<{PADDED}, {HALVED}>(t, w3) b = Conv<{HALVED}>(t, w1)": True,
     f'a = Conv<auto_pad="SAME_UPPER", {HALVED}>(t, w2) b = Conv<{HALVED}>(t, w1)': True,
     f"h = Conv<{HALVED}>(t, w1) a = Conv<{HALVED}>(h, w1) b = Conv<strides=[4,4]>(t, w1)": True,
-    # These sizes are equal for some images, and broadcast for others.
+    # These sizes are equal for some inputs, and broadcast for others.
     f"a = Conv<{HALVED}>(t, w1) b = Conv<{HALVED}>(t, w2)": False,
     f"a = Conv<{HALVED}>(t, w2) b = Conv<{HALVED}>(t, w1)": False,
     f"a = Conv<{PADDED}>(t, w3) b = Conv(t, w3)": False,
+    f"g = Conv(t, w1) h = Add(g, other) {SKIP}": False,
+    f"g = Conv(t, w1) f = Sigmoid(other) h = Mul(g, f) {SKIP}": False,
+    # These differ, unless the image has one pixel or the slice takes all channels.
+    "g = Conv(t, w3) f = Conv(g, w1) h = Resize(f, , twice) a = Conv(h, w1) b = Identity(g)": False,
+    "g = Conv(t, wide) a = Conv(g, narrow) b = Slice(g, start, end, axis)": False,
 }
 
 
@@ -112,20 +124,39 @@ def test_only_sizes_that_are_proved_equal_get_one_name(branches, are_equal):
     fused = models.fuse(original)[0]
     assert shares_its_shape(fused) == are_equal
     for sides in ((3, 3), (8, 11)) if are_equal else ((3, 3),):
-        feeds = {"x": RANDOM.standard_normal((2, 8, *sides), "f4")}
+        feeds = {"x": RANDOM.standard_normal((1, 8, *sides), "f4")}
+        if "other" in branches:
+            feeds["other"] = RANDOM.standard_normal((3, 8, 1, 1), "f4")
         models.assert_same_results(original, fused, feeds)
+
+
+@pytest.mark.parametrize("batch", ["N", 2])
+def test_only_a_dense_convolution_is_planned_in_place(batch):
+    for last, is_dense in (("Conv(h, w1)", True), ("Conv<group=8>(h, single)", False)):
+        original = residual_block(f"h = Conv(t, w1) a = {last} b = Identity(t)", batch)
+        assert shares_its_shape(models.fuse(original)[0]) == is_dense
+
+
+def test_two_merged_models_share_no_names():
+    first = residual_block(f"h = Conv(t, w1) {SKIP}")
+    second = residual_block(f"h = Conv(t, w1, each) {SKIP}")
+    names = []
+    for original in (first, second):
+        shapes = (x.type.tensor_type.shape for x in models.fuse(original)[0].graph.value_info)
+        names.append({dim.dim_param for shape in shapes for dim in shape.dim} - {""})
+    assert all(names) and names[0].isdisjoint(names[1])
 
 
 def test_a_residual_that_is_read_again_is_spared():
     body = "t = Conv(x, w1) h = Conv(t, w1) a = Conv(h, w1) s = Add(a, t) g = Conv(s, w1)"
     body += " u = Add(g, t) y = Conv(u, w1)"
-    original = models.parse("(T[N,8,H,W] x) => (T[?,8,?,?] y)", body, {"w1": WEIGHTS["w1"]})
+    original = models.parse("(T[N,8,H,W] x) => (T[?,8,?,?] y)", body, {"w1": CONSTANTS["w1"]})
     feeds = {"x": RANDOM.standard_normal((2, 8, 5, 6), "f4")}
     models.assert_same_results(original, models.fuse(original)[0], feeds)
 
 
 def test_the_names_do_not_reach_the_outputs():
     body = "t = Conv(x, w1) h = Conv(t, w1) a = Conv(h, w1) y = Add(a, t)"
-    original = models.parse("(T[?,8,?,?] x) => (T[?,8,?,?] y)", body, {"w1": WEIGHTS["w1"]})
+    original = models.parse("(T[?,8,?,?] x) => (T[?,8,?,?] y)", body, {"w1": CONSTANTS["w1"]})
     session = models.session(models.fuse(original)[0], plugin=True)
     assert session.get_outputs()[0].shape == [None, 8, None, None]

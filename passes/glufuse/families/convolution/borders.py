@@ -78,6 +78,9 @@ def _reaching_hazards(
             neighbours = value.consumers() if is_downward else filter(None, [value.producer()])
             # ONNX Runtime inlines an If whose condition is constant.
             is_exit = is_downward and value.is_graph_output() and value.graph is not model.graph
+            # Without the library, it may also merge a Transpose with one in an inlined function.
+            # A subgraph then reads the value under a name that it may define itself.
+            is_exit |= is_downward and any(r.graph is not node.graph for r in value.consumers())
             if is_exit or any(_is_hazard(other, reaching) for other in neighbours):
                 reaching.add(node)
     return reaching

@@ -11,7 +11,7 @@ from glufuse.families.convolution import causal, layouts, plan, reference
 from glufuse.families.convolution.borders import remove_barriers, shield_borders
 from glufuse.families.convolution.casts import Casts
 from glufuse.families.convolution.compound_ops import COMPOUND_OPS
-from glufuse.families.convolution.in_place import name_equal_sizes
+from glufuse.families.convolution.in_place import declare_residuals
 from glufuse.families.convolution.match import Regions
 from glufuse.families.convolution.nodes import OP_INFOS, fused_ranks
 from glufuse.families.convolution.stock_ops import STOCK_OPS
@@ -60,7 +60,7 @@ class ConvolutionFamily(Family):
 
     def after_pass(self, facts: Facts, original: Collection[ir.Node]) -> None:
         facts = facts.renewed()
-        name_equal_sizes(facts, [node for node in facts.nodes if node not in original])
+        declare_residuals(facts, original)
         shield_borders(facts, original)
 
     def after_restore(self, facts: Facts) -> None:

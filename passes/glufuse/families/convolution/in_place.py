@@ -1,4 +1,4 @@
-"""Lets a convolution write its result over its residual, which saves a third of its memory traffic.
+"""Lets a convolution write its result over its residual, which saves memory traffic.
 
 ONNX Runtime allows that only if the model declares the same shape for both. So their dynamic sizes
 get names here, where the windows between the two prove that they are equal.
@@ -6,16 +6,15 @@ get names here, where the windows between the two prove that they are equal.
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from glufuse.families.convolution import conv, group_norm
-from glufuse.families.convolution.nodes import FIRST_IMAGE, RESIDUAL, is_in_region
+from glufuse.families.convolution.nodes import BIAS, FIRST_IMAGE, RESIDUAL, is_in_region
 from glufuse.families.convolution.site import Padding, Window
-from glufuse.graph.editing import values_of
 from glufuse.graph.facts import Facts
 from glufuse.graph.shapes.known import declared_dims
 
@@ -62,32 +61,48 @@ class _Sizes:
             self._found[node.outputs[0]] = sizes
 
 
-def name_equal_sizes(facts: Facts, added: Sequence[ir.Node]) -> None:
-    """`added` holds the nodes that this pass has made, in the order of the graph."""
-    sizes, names = _Sizes(), dict[tuple[int, _Size], str]()
-    taken = {dim for value in values_of(facts.model.graph) for dim in declared_dims(value) or ()}
-    fresh = (name for n in itertools.count() if (name := f"glufuse_size_{n}") not in taken)
-    for node in filter(is_in_region, added):
+def declare_residuals(facts: Facts, original: Collection[ir.Node]) -> None:
+    """Declares shapes around the convolutions that are not among the `original` nodes."""
+    sizes, numbers, prefix = _Sizes(), dict[tuple[int, _Size], int](), _prefix(facts)
+    for node in facts.nodes:
+        if node in original or not is_in_region(node):
+            continue
         if node.op_type in group_norm.POOL.names:
             sizes.follow_norm(node)
         if node.op_type not in conv.POOL.names:
             continue
         result, residual = node.outputs[0], node.inputs[RESIDUAL]
-        rank = len(node.attributes.get_ints("kernel_shape", ())) + 2
-        sizes.follow_convolution(node, rank)
-        if not residual or not node.attributes.get_int("adds_residual"):
+        dims = list(declared_dims(result) or ())
+        if not dims or not residual:
             continue
-        own, proved = sizes.of(result, rank), declared_dims(result)
-        if own != sizes.of(residual, rank) or not proved or not _is_private(residual, result):
+        sizes.follow_convolution(node, len(dims))
+        if not node.attributes.get_int("adds_residual"):
             continue
-        if (facts.shape(residual) or (None,))[-1] != proved[-1]:
+        if node.attributes.get_int("group") != 1:
+            # A depthwise kernel would have to copy its residual first, so its batch stays unknown.
+            if not result.is_graph_output():
+                result.shape = ir.Shape([None, *dims[1:]])
             continue
-        dims = list(proved)
+        own, channels = sizes.of(result, len(dims)), (facts.shape(residual) or (None,))[-1]
+        is_alike = own == sizes.of(residual, len(dims)) and channels == dims[-1]
+        if not is_alike or not _is_private(residual, result):
+            continue
         for axis, size in enumerate(own):
             if not isinstance(dims[axis], int):
-                dims[axis] = names.setdefault((axis, size), next(fresh))
+                dims[axis] = f"{prefix}_{numbers.setdefault((axis, size), len(numbers))}"
         for value in (residual, result):
             value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape(dims)
+
+
+def _prefix(facts: Facts) -> str:
+    """It sets the names apart from those of an earlier pass, or of a model merged with this."""
+    digest = hashlib.sha256()
+    for node in facts.nodes:
+        digest.update(repr((node.op_type, [value.name for value in node.outputs])).encode())
+        bias = node.inputs[BIAS] if is_in_region(node) and node.op_type in conv.POOL.names else None
+        if bias and bias.const_value is not None:
+            digest.update(bias.const_value.tobytes())
+    return f"glufuse_{digest.hexdigest()[:12]}"
 
 
 def _is_private(*values: ir.Value) -> bool:

@@ -16,7 +16,7 @@ from glufuse.graph import ops
 from glufuse.graph.shapes.known import Known
 from glufuse.graph.shapes.other_ops import like_input
 
-RESIDUAL, FIRST_IMAGE = 4, 5  # their indices among a fused convolution's inputs
+BIAS, RESIDUAL, FIRST_IMAGE = 2, 4, 5  # their indices among a fused convolution's inputs
 
 
 def _infer_convolution(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
