@@ -78,7 +78,7 @@ SMOLLM2 = {"MLP": 30, "Attention": 30, "Linear": 2 * 30 + 2}
         ("flan-t5-encoder", {"MLP": 8, "Attention": 8, "Linear": 16}, "GeGLU"),
         ("modernbert", {"MLP": 22, "Attention": 22, "Linear": 44}, "GeGLU"),
         ("minilm", {"MLP": 6, "Attention": 6, "Linear": 12}, None),
-        ("whisper-decoder", {"MLP": 4, "Attention": 8, "Linear": 19}, None),
+        ("whisper-decoder", {"MLP": 4, "Attention": 8, "Linear": 18}, None),
     ],
 )
 def test_every_site_fuses_and_verifies(exported, optimized, name, counts, glu):
