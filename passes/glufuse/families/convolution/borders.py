@@ -76,14 +76,22 @@ def _reaching_hazards(
         values = node.outputs if is_downward else list(filter(None, node.inputs))
         for value in values:
             neighbours = value.consumers() if is_downward else filter(None, [value.producer()])
-            # ONNX Runtime inlines an If whose condition is constant.
-            is_exit = is_downward and value.is_graph_output() and value.graph is not model.graph
-            # Without the library, it may also merge a Transpose with one in an inlined function.
-            # A subgraph then reads the value under a name that it may define itself.
-            is_exit |= is_downward and any(r.graph is not node.graph for r in value.consumers())
+            is_exit = is_downward and _leaves_its_graph(value, node, model)
             if is_exit or any(_is_hazard(other, reaching) for other in neighbours):
                 reaching.add(node)
     return reaching
+
+
+def _leaves_its_graph(value: ir.Value, producer: ir.Node, model: ir.Model) -> bool:
+    """Whether a subgraph returns this value, or reads it from outside. Both need a barrier.
+
+    ONNX Runtime inlines an If whose condition is constant, and can then push a Transpose past its
+    end. Without the library, it may also replace a Transpose by an equal one from a function's
+    body. A subgraph would then read that under a name which its own call of the function defines.
+    """
+    if value.is_graph_output() and value.graph is not model.graph:
+        return True
+    return any(reader.graph is not producer.graph for reader in value.consumers())
 
 
 def _is_hazard(node: ir.Node, reaching: Collection[ir.Node]) -> bool:
