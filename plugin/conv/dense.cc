@@ -1,4 +1,6 @@
 // Chooses the method of a dense convolution from the sizes of each run.
+#include <cmath>
+#include <map>
 #include <mutex>
 
 #include "conv/tap_by_tap.h"
@@ -12,6 +14,19 @@ namespace {
 constexpr size_t kMaxDirectPixels = 264;
 // A run that costs less than this is not worth the time to estimate the other methods.
 constexpr size_t kTinyCost = 3 * kSetupCost;
+// A node keeps the filters of at most this many tilings, whatever sizes its runs have.
+constexpr size_t kMaxKeptTilings = 6;
+
+// The ways to cut a convolution into Winograd's tiles.
+enum class Cut { kSquares, kRows, kColumns, kEachRowApart };
+
+bool Suits(Cut cut, const Window& window) {
+  if (cut == Cut::kSquares) return SquareTiling::Suits(window);
+  if (cut == Cut::kColumns) return LineTiling::Suits(window.y);
+  // In an image that is lower than the window, each row has other taps in the padding.
+  const bool is_low = window.y.output > 1 && window.y.output < window.y.kernel;
+  return LineTiling::Suits(window.x) && (cut == Cut::kRows || is_low);
+}
 
 class DenseConvolver final : public Convolver {
  public:
@@ -45,42 +60,58 @@ class DenseConvolver final : public Convolver {
     const Direct direct(filters_, convolution, set_);
     if (filters_.area == 1) return direct.Run(context, direct_limits_);
     const double direct_cost = direct.Cost(), cost = std::min(direct_cost, by_taps.Cost());
-    if (allows_winograd_ && RunWinograd(context, convolution, direct, cost)) return;
+    if (const auto cut = allows_winograd_ ? FindCut(convolution, direct, cost) : std::nullopt) {
+      return ForEachPart(*cut, convolution, direct,
+                         [&](const Winograd& part) { RunPart(context, part); });
+    }
     cost < direct_cost ? by_taps.Run(context) : direct.Run(context, direct_limits_);
   }
 
  private:
-  // Runs the fastest of Winograd's methods if it costs less than `cost`, and says whether it did.
-  bool RunWinograd(Context& context, const Convolution& convolution, const Direct& direct,
-                   double cost) const {
+  // Calls body on the runs of Winograd's method that together compute the convolution.
+  template <class Body>
+  void ForEachPart(Cut cut, const Convolution& convolution, const Direct& direct, Body body) const {
+    const auto with = [&](const Tiling& tiling) { body(Winograd(tiling, direct, limits_, set_)); };
     const ConvKernels& kernels = ConvKernelsFor(set_);
-    const Window& window = convolution.window;
-    const SquareTiling squares(convolution, filters_, kernels);
-    const LineTiling rows(convolution, filters_, kernels, false);
-    const LineTiling columns(convolution, filters_, kernels, true);
-    const Tiling* const tilings[] = {SquareTiling::Suits(window) ? &squares : nullptr,
-                                     LineTiling::Suits(window.x) ? &rows : nullptr,
-                                     LineTiling::Suits(window.y) ? &columns : nullptr};
-    const Tiling* best = nullptr;
-    for (const Tiling* tiling : tilings) {
-      if (!tiling) continue;
-      const Winograd method(*tiling, direct, limits_, set_);
-      const double own = method.FitsWorkspace() ? method.Cost() : cost;
-      if (own < cost) best = tiling, cost = own;
+    if (cut == Cut::kSquares)
+      return with(SquareTiling(convolution, filters_, kernels, zeros_.data()));
+    const LineTiling lines(convolution, filters_, kernels, cut == Cut::kColumns);
+    if (cut != Cut::kEachRowApart) return with(lines);
+    for (size_t row = 0; row < convolution.window.y.output; ++row) with(lines.OnlyRow(row));
+  }
+
+  // Returns the fastest cut, if it costs less than `cost`.
+  std::optional<Cut> FindCut(const Convolution& convolution, const Direct& direct,
+                             double cost) const {
+    std::optional<Cut> best;
+    for (const Cut cut : {Cut::kSquares, Cut::kRows, Cut::kColumns, Cut::kEachRowApart}) {
+      if (!Suits(cut, convolution.window)) continue;
+      double own = 0;
+      ForEachPart(cut, convolution, direct, [&](const Winograd& part) {
+        own += part.FitsWorkspace() ? part.Cost() : INFINITY;
+      });
+      if (own < cost) best = cut, cost = own;
     }
-    if (!best) return false;
-    const Winograd method(*best, direct, limits_, set_);
+    return best;
+  }
+
+  void RunPart(Context& context, const Winograd& part) const {
+    std::shared_ptr<const AlignedFloats> kept;
     {
       // These read all the weights, so they are made only once a run needs them.
       const std::lock_guard lock(mutex_);
       if (!guard_) guard_.emplace(filters_);
-      if (method.KeepsFilters() && !kept_) {
-        kept_.emplace(method.FilterBytes() / sizeof(float));
-        method.TransformAllFilters(context, /*is_parallel=*/false, kept_->data());
-      }
+      if (part.KeepsFilters()) kept = KeptFilters(context, part);
     }
-    method.Run(context, *guard_, zeros_.data(), method.KeepsFilters() ? kept_->data() : nullptr);
-    return true;
+    part.Run(context, *guard_, kept ? kept->data() : nullptr);
+  }
+
+  std::shared_ptr<const AlignedFloats> KeptFilters(Context& context, const Winograd& part) const {
+    if (const auto found = kept_.find(part.Key()); found != kept_.end()) return found->second;
+    const auto made = std::make_shared<AlignedFloats>(part.FilterBytes() / sizeof(float));
+    part.TransformAllFilters(context, /*is_parallel=*/false, made->data());
+    if (kept_.size() == kMaxKeptTilings) kept_.clear();
+    return kept_[part.Key()] = made;
   }
 
   const InstructionSet& set_;
@@ -91,7 +122,7 @@ class DenseConvolver final : public Convolver {
   AlignedFloats zeros_;  // One pixel of the padding.
   mutable std::mutex mutex_;
   mutable std::optional<OutlierGuard> guard_;
-  mutable std::optional<AlignedFloats> kept_;
+  mutable std::map<FilterKey, std::shared_ptr<const AlignedFloats>> kept_;
 };
 
 }  // namespace

@@ -30,8 +30,17 @@ LineTiling::LineTiling(const Convolution& problem, const Filters& weights, const
   if (is_vertical) std::swap(down, across);
 }
 
+LineTiling LineTiling::OnlyRow(size_t row) const {
+  LineTiling part = *this;
+  part.first_row_ = row;
+  part.down = 1;
+  if (const Taps live = other_.TapsOf(row); live.count()) part.lines_ = live;
+  part.K = part.lines_.count() * groups_ * filters.channels;
+  return part;
+}
+
 void LineTiling::List(size_t first, size_t count, Tile* tiles) const {
-  const auto same = [](size_t index) { return index; };
+  const auto same = [first_row = first_row_](size_t index) { return first_row + index; };
   const auto start = [dilation = along_.dilation](size_t index) {
     return index * kTileSide - (dilation > 1 ? index % dilation * (kTileSide - 1) : 0);
   };
@@ -50,8 +59,49 @@ Rectangle LineTiling::PixelsOf(const Tile& tile) const {
   return {FirstPixel(tile), CountAt(is_vertical_ ? tile.top : tile.left), 1, step};
 }
 
-bool LineTiling::TransformInput(const Tile& tile, const OutlierGuard& guard, const float* zeros,
-                                float* points, size_t stride) const {
+TileRun LineTiling::RunOf(const Tile* tiles, size_t count) const {
+  TileRun run = {PixelsOf(tiles[0]), 1};
+  Rectangle& pixels = run.pixels;
+  for (; pixels.step == 1 && pixels.width == run.tiles * kTileSide && run.tiles < count;
+       ++run.tiles) {
+    const Tile& tile = tiles[run.tiles];
+    if (FirstPixel(tile) != pixels.first_pixel + pixels.width) break;
+    pixels.width += CountAt(is_vertical_ ? tile.top : tile.left);
+  }
+  return run;
+}
+
+// A narrow tile takes less time to transform than to describe, so alike tiles share a description.
+void LineTiling::TransformInput(const Tile* tiles, size_t count, const OutlierGuard& guard,
+                                TilePoints points, Magnitudes* largest) const {
+  for (size_t done = 0, alike; done < count; done += alike) {
+    alike = CountAlike(tiles + done, count - done);
+    TransformAlike(tiles + done, alike, guard, points, largest + done);
+    points.data += alike * points.tile_stride;
+  }
+}
+
+// Returns how many of these tiles, from the first on, differ from it only in their place.
+size_t LineTiling::CountAlike(const Tile* tiles, size_t count) const {
+  for (size_t i = 0; i < convolution.image_count; ++i) {
+    if (convolution.images[i].upsampling > 1) return 1;
+  }
+  const Axis& x = convolution.window.x;
+  const size_t reach = is_vertical_ ? 0 : (kTileSide - 1) * x.dilation;
+  const Tile& first = tiles[0];
+  if (first.left < x.whole.begin || first.left + reach >= x.whole.end) return 1;
+  size_t alike = 1;
+  for (; alike < count; ++alike) {
+    const Tile& tile = tiles[alike];
+    if (tile.batch != first.batch || tile.top != first.top || tile.left + reach >= x.whole.end)
+      break;
+  }
+  return alike;
+}
+
+void LineTiling::TransformAlike(const Tile* tiles, size_t count, const OutlierGuard& guard,
+                                TilePoints points, Magnitudes* largest) const {
+  const Tile& tile = tiles[0];
   const size_t start = is_vertical_ ? tile.top : tile.left;
   const size_t beside = is_vertical_ ? tile.left : tile.top;
   const size_t length = (groups_ + 1) * kFilterSide;
@@ -61,7 +111,12 @@ bool LineTiling::TransformInput(const Tile& tile, const OutlierGuard& guard, con
   while (inside.count() && is_padding(inside.begin)) ++inside.begin;
   while (inside.count() && is_padding(inside.end - 1)) --inside.end;
 
+  size_t distances[kMaxBlockTiles];
+  for (size_t i = 0; i < count; ++i)
+    distances[i] = (tiles[i].left - tile.left) * convolution.window.x.stride;
   LinePixels line;
+  line.tiles = count;
+  line.distances = distances;
   line.groups = groups_;
   // Every window holds one of the two middle pixels. If that is padding, the window also holds the
   // image's nearest pixel, unless the padding is wide enough for a whole window.
@@ -71,35 +126,26 @@ bool LineTiling::TransformInput(const Tile& tile, const OutlierGuard& guard, con
     const size_t middle = (along_.kernel + 1) / 2 + i;
     line.middle[i] = takes_nearest ? std::clamp(middle, inside.begin, inside.end - 1) : middle;
   }
-  Magnitudes largest = {};
   for (size_t tap = lines_.begin; tap < lines_.end; ++tap) {
     const size_t other = other_.Position(beside, tap);
-    float* to = points + (tap - lines_.begin) * groups_ * filters.channels;
+    const size_t end = other < other_.input ? inside.end : 0;
     for (size_t i = 0, channel = 0; i < convolution.image_count; ++i) {
       const ImageSlice& image = convolution.images[i];
-      const auto at = [&](size_t pixel) {
-        const size_t position = along_.Position(start, pixel);
-        return is_vertical_ ? image.At(tile.batch, position, other)
-                            : image.At(tile.batch, other, position);
-      };
-      if (inside.count() == length && other < other_.input && image.upsampling == 1) {
-        const size_t step =
-            along_.dilation * (is_vertical_ ? image.line_stride : image.pixel_stride);
-        const float* first = at(0);
-        for (size_t pixel = 0; pixel < length; ++pixel) line.pixels[pixel] = first + pixel * step;
-      } else {
-        const size_t end = other < other_.input ? inside.end : 0;
-        for (size_t pixel = 0; pixel < length; ++pixel) {
-          line.pixels[pixel] = pixel >= inside.begin && pixel < end ? at(pixel) : zeros;
-        }
+      std::fill_n(line.pixels, length, nullptr);
+      for (size_t pixel = inside.begin; pixel < end; ++pixel) {
+        const size_t own = along_.Position(start, pixel);
+        line.pixels[pixel] =
+            is_vertical_ ? image.At(tile.batch, own, other) : image.At(tile.batch, other, own);
       }
+      line.pixel_stride = image.pixel_stride;
       line.channels = image.channels;
       guard.SetWeights(channel, line);
-      kernels.winograd_line_input(line, to + channel, stride, filters.channels, largest);
+      const TilePoints own = {points.data + channel, points.tile_stride, points.point_stride};
+      kernels.winograd_line_input(line, own, filters.channels, largest);
       channel += image.channels;
     }
+    points.data += groups_ * filters.channels;
   }
-  return guard.Allows(largest, std::size(line.middle));
 }
 
 void LineTiling::PrefetchInput(const Tile& tile) const {
@@ -130,9 +176,9 @@ void LineTiling::TransformFilters(size_t panel, size_t, size_t k, size_t count, 
   }
 }
 
-void LineTiling::TransformOutput(const float* sums, size_t stride, size_t columns,
+void LineTiling::TransformOutput(const float* sums, size_t stride, size_t columns, size_t tiles,
                                  float* pixels) const {
-  kernels.winograd_line_output(sums, stride, columns, pixels);
+  kernels.winograd_line_output(sums, stride, columns, tiles, pixels);
 }
 
 const float* LineTiling::TapAt(size_t panel, size_t k, size_t tap) const {

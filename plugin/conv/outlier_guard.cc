@@ -6,10 +6,6 @@
 namespace glufuse {
 namespace {
 
-// A result's error is up to about 1e-6 of what the patch's largest value adds to a sum. If that
-// value is at most this many times the largest in the result's own window, the error stays under
-// 1e-4.
-constexpr float kMaxContrast = 32;
 // These bound a channel's weight from below, and a value times that weight from above. Within them
 // neither the transformed input nor its products overflow.
 constexpr float kMinWeight = 0x1p-20f, kMaxMagnitude = 0x1p80f;
@@ -64,11 +60,6 @@ OutlierGuard::OutlierGuard(const Filters& filters)
   for (size_t channel = 0; channel < filters.channels; ++channel) {
     usual_weights_[channel] = std::min(peak_weights_[channel], usual_weights_[channel] / max_usual);
   }
-}
-
-bool OutlierGuard::Allows(const Magnitudes& largest, size_t middle_pixels) const {
-  const float min = *std::min_element(largest.middle, largest.middle + middle_pixels);
-  return largest.patch <= max_magnitude_ && largest.patch <= kMaxContrast * min;
 }
 
 }  // namespace glufuse

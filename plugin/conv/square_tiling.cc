@@ -21,8 +21,8 @@ bool SquareTiling::Suits(const Window& window) {
 }
 
 SquareTiling::SquareTiling(const Convolution& problem, const Filters& weights,
-                           const ConvKernels& table)
-    : Tiling(problem, weights, table) {
+                           const ConvKernels& table, const float* zeros)
+    : Tiling(problem, weights, table), zeros_(zeros) {
   point_rows = kPatchSide;
   tile_pixels = kTileSide * kTileSide;
   K = filters.channels;
@@ -41,22 +41,27 @@ Rectangle SquareTiling::PixelsOf(const Tile& tile) const {
           std::min(kTileSide, window.y.output - tile.top)};
 }
 
-bool SquareTiling::TransformInput(const Tile& tile, const OutlierGuard& guard, const float* zeros,
-                                  float* points, size_t stride) const {
+void SquareTiling::TransformInput(const Tile* tiles, size_t count, const OutlierGuard& guard,
+                                  TilePoints points, Magnitudes* largest) const {
+  for (size_t i = 0; i < count; ++i, points.data += points.tile_stride)
+    TransformPatch(tiles[i], guard, points.data, points.point_stride, largest[i]);
+}
+
+void SquareTiling::TransformPatch(const Tile& tile, const OutlierGuard& guard, float* points,
+                                  size_t stride, Magnitudes& largest) const {
   const Window& window = convolution.window;
   PatchPixels patch;
   for (size_t i = 0; i < kMiddlePixels; ++i) {
     patch.middle[i] =
         MiddleLine(window.y, tile.top, i / 2) * kPatchSide + MiddleLine(window.x, tile.left, i % 2);
   }
-  Magnitudes largest = {};
   for (size_t i = 0, channel = 0; i < convolution.image_count; ++i) {
     const ImageSlice image = convolution.images[i];
     for (size_t row = 0; row < kPatchSide; ++row) {
       for (size_t column = 0; column < kPatchSide; ++column) {
         const size_t y = tile.top + row - window.y.before, x = tile.left + column - window.x.before;
         const bool is_inside = y < window.y.input && x < window.x.input;
-        patch.pixels[row * kPatchSide + column] = is_inside ? image.At(tile.batch, y, x) : zeros;
+        patch.pixels[row * kPatchSide + column] = is_inside ? image.At(tile.batch, y, x) : zeros_;
       }
     }
     patch.channels = image.channels;
@@ -64,7 +69,6 @@ bool SquareTiling::TransformInput(const Tile& tile, const OutlierGuard& guard, c
     kernels.winograd_input(patch, points + channel, stride, largest);
     channel += image.channels;
   }
-  return guard.Allows(largest, kMiddlePixels);
 }
 
 void SquareTiling::TransformFilters(size_t panel, size_t row, size_t k, size_t count, float* points,
@@ -74,9 +78,12 @@ void SquareTiling::TransformFilters(size_t panel, size_t row, size_t k, size_t c
   kernels.winograd_filters(taps, row, count * kPanelColumns, points, stride);
 }
 
-void SquareTiling::TransformOutput(const float* sums, size_t stride, size_t columns,
+void SquareTiling::TransformOutput(const float* sums, size_t stride, size_t columns, size_t tiles,
                                    float* pixels) const {
-  kernels.winograd_output(sums, stride, columns, pixels);
+  for (size_t i = 0; i < tiles; ++i) {
+    kernels.winograd_output(sums + i * kPanelColumns, stride, columns,
+                            pixels + i * tile_pixels * kPanelColumns);
+  }
 }
 
 const float* SquareTiling::TapAt(size_t panel, size_t k, size_t tap) const {

@@ -9,12 +9,14 @@ namespace {
 
 constexpr size_t kMaxTaps = 49;
 constexpr size_t kMaxBlockPixels = 64;  // the bits of LiveTap::pixels
+// So few weights stay in the cache from run to run, and prefetching them only takes time.
+constexpr size_t kCachedWeights = 1 << 14;
 
 // Returns the windows along an axis that have this tap inside the image.
 Taps WindowsWith(const Axis& axis, size_t tap) {
   const auto windows_before = [&](size_t padded_position) {
     const size_t distance = padded_position - std::min(padded_position, tap * axis.dilation);
-    return std::min(axis.output, DivideUp(distance, axis.stride));
+    return std::min(axis.output, QuickCeilDiv(distance, axis.stride));
   };
   return {windows_before(axis.before), windows_before(axis.before + axis.input)};
 }
@@ -35,7 +37,7 @@ uint64_t Bits(size_t first, size_t count) {
 struct TapByTap::Block {
   size_t first, pixels;
   size_t origins[kMaxBlockPixels];  // as in TapProducts
-  LiveTap taps[kMaxTaps];
+  LiveTap taps[2 * kMaxTaps];
   size_t tap_count;
 };
 
@@ -45,7 +47,8 @@ TapByTap::TapByTap(const Filters& filters, const Convolution& convolution, const
     : filters_(filters),
       convolution_(convolution),
       kernels_(ConvKernelsFor(set)),
-      block_pixels_(DivideUp(convolution.Pixels(), CeilDiv(convolution.Pixels(), kMaxBlockPixels))),
+      block_pixels_(
+          QuickCeilDiv(convolution.Pixels(), CeilDiv(convolution.Pixels(), kMaxBlockPixels))),
       cost_(Applies(limits) ? Estimate() : INFINITY) {}
 
 bool TapByTap::Applies(const ConvLimits& limits) const {
@@ -69,7 +72,7 @@ double TapByTap::Estimate() const {
 
 void TapByTap::Run(Context& context) const {
   const size_t panels = filters_.Panels();
-  const size_t items = DivideUp(convolution_.Pixels(), block_pixels_) * panels;
+  const size_t items = QuickCeilDiv(convolution_.Pixels(), block_pixels_) * panels;
   const size_t grain = cost_ >= kMinParallelWork ? CeilDiv(items, kMaxTasks) : items;
   ForEachRange(context, items, grain, [&](size_t begin, size_t end) {
     Block block;
@@ -112,12 +115,20 @@ void TapByTap::List(size_t first, Block& block) const {
     }
     if (++top == y.output) top = 0, ++batch;
   }
+  // The pixels between the edges have the same taps, so listing them apart lets those share a sum.
+  uint64_t inner = Bits(0, block.pixels);
+  for (size_t column = 0; column < x.kernel; ++column) inner &= with_column[column];
+  const bool can_share = 2 * filters_.channels <= kMaxSharedTapChannels;
+  if (!can_share || 4 * size_t(__builtin_popcountll(inner)) < 3 * block.pixels) inner = 0;
   block.tap_count = 0;
-  for (size_t row = 0; row < y.kernel; ++row) {
-    for (size_t column = 0; column < x.kernel; ++column) {
-      const uint64_t pixels = with_row[row] & with_column[column];
-      const size_t distance = row * y.dilation * x.input + column * x.dilation;
-      if (pixels) block.taps[block.tap_count++] = {pixels, row * x.kernel + column, distance};
+  const auto add = [&](size_t row, size_t column, uint64_t among) {
+    const uint64_t pixels = with_row[row] & with_column[column] & among;
+    const size_t distance = row * y.dilation * x.input + column * x.dilation;
+    if (pixels) block.taps[block.tap_count++] = {pixels, row * x.kernel + column, distance};
+  };
+  for (const uint64_t among : {inner, ~inner}) {
+    for (size_t row = 0; among && row < y.kernel; ++row) {
+      for (size_t column = 0; column < x.kernel; ++column) add(row, column, among);
     }
   }
 }
@@ -139,6 +150,7 @@ void TapByTap::Multiply(const Block& block, size_t panel) const {
         .tap_stride = filters_.channels * kPanelColumns,
         .columns = columns,
         .totals = totals,
+        .prefetches = filters_.Panels() * filters_.PanelFloats() > kCachedWeights,
     });
     channel += image.channels;
   }

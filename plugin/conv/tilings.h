@@ -3,20 +3,35 @@
 // has a matrix product of its own.
 #pragma once
 
+#include <array>
+
 #include "conv/outlier_guard.h"
 
 namespace glufuse {
+
+// A task takes at most this many tiles at a time, whatever the plan allows.
+constexpr size_t kMaxBlockTiles = 60;
 
 // A tile, given by its first pixel in the output.
 struct Tile {
   size_t batch, top, left;
 };
 
+// Some tiles and their pixels.
+struct TileRun {
+  Rectangle pixels;
+  size_t tiles;
+};
+
+// Tilings of one node have the same transformed filters if they have the same key.
+using FilterKey = std::array<size_t, 3>;
+
 class Tiling {
  public:
   virtual ~Tiling() = default;
 
   bool IsSquare() const { return point_rows > 1; }
+  size_t MiddlePixels() const { return IsSquare() ? kMiddlePixels : 2; }
   size_t Points() const { return point_rows * kPatchSide; }
   size_t PaddedK() const { return RoundUp(K, kKStep); }
   size_t Tiles() const { return convolution.batches * down * across; }
@@ -24,18 +39,20 @@ class Tiling {
   // Writes the tiles from index `first` on.
   virtual void List(size_t first, size_t count, Tile* tiles) const = 0;
   virtual Rectangle PixelsOf(const Tile& tile) const = 0;
-  // Writes a tile's points, which are `stride` apart. Returns whether the guard allows Winograd's
-  // method for its patch. `zeros` is one pixel of the padding.
-  virtual bool TransformInput(const Tile& tile, const OutlierGuard& guard, const float* zeros,
-                              float* points, size_t stride) const = 0;
+  // Returns the first of these tiles, with as many of the others as continue its line.
+  virtual TileRun RunOf(const Tile* tiles, size_t) const { return {PixelsOf(tiles[0]), 1}; }
+  // Writes the points of some tiles, and the magnitudes that the guard needs of each.
+  virtual void TransformInput(const Tile* tiles, size_t count, const OutlierGuard& guard,
+                              TilePoints points, Magnitudes* largest) const = 0;
   // Prefetches the pixels of a tile's patch that the tiles before it do not read.
   virtual void PrefetchInput(const Tile&) const {}
   // Writes the six points of one row as [point][k][column], for at most a chunk of K from `k` on.
   virtual void TransformFilters(size_t panel, size_t row, size_t k, size_t count, float* points,
                                 size_t stride) const = 0;
-  // Turns a panel's sums at each point into the tile's pixels, row by row.
-  virtual void TransformOutput(const float* sums, size_t stride, size_t columns,
+  // Turns a panel's sums at each point into pixels, tile by tile and row by row.
+  virtual void TransformOutput(const float* sums, size_t stride, size_t columns, size_t tiles,
                                float* pixels) const = 0;
+  virtual FilterKey Key() const = 0;
   // Returns the weights of one of the taps that index `k` is made from, or null past the last tap.
   virtual const float* TapAt(size_t panel, size_t k, size_t tap) const = 0;
 
@@ -71,15 +88,23 @@ class Tiling {
 class SquareTiling final : public Tiling {
  public:
   static bool Suits(const Window& window);
-  SquareTiling(const Convolution&, const Filters&, const ConvKernels&);
+  // `zeros` is one pixel of the padding.
+  SquareTiling(const Convolution&, const Filters&, const ConvKernels&, const float* zeros);
 
   void List(size_t first, size_t count, Tile* tiles) const override;
   Rectangle PixelsOf(const Tile&) const override;
-  bool TransformInput(const Tile&, const OutlierGuard&, const float*, float*,
-                      size_t) const override;
+  void TransformInput(const Tile*, size_t, const OutlierGuard&, TilePoints,
+                      Magnitudes*) const override;
   void TransformFilters(size_t, size_t, size_t, size_t, float*, size_t) const override;
-  void TransformOutput(const float*, size_t, size_t, float*) const override;
+  void TransformOutput(const float*, size_t, size_t, size_t, float*) const override;
   const float* TapAt(size_t panel, size_t k, size_t tap) const override;
+  FilterKey Key() const override { return {}; }
+
+ private:
+  void TransformPatch(const Tile&, const OutlierGuard&, float* points, size_t stride,
+                      Magnitudes& largest) const;
+
+  const float* zeros_;
 };
 
 // F(4, 3) along one axis: a tile is four pixels that lie one dilation apart, and has six points. A
@@ -89,23 +114,30 @@ class LineTiling final : public Tiling {
  public:
   static bool Suits(const Axis& along);
   LineTiling(const Convolution&, const Filters&, const ConvKernels&, bool is_vertical);
+  // Returns the tiling of one row of each image. It leaves out that row's taps in the padding.
+  LineTiling OnlyRow(size_t row) const;
 
   void List(size_t first, size_t count, Tile* tiles) const override;
   Rectangle PixelsOf(const Tile&) const override;
-  bool TransformInput(const Tile&, const OutlierGuard&, const float*, float*,
-                      size_t) const override;
+  void TransformInput(const Tile*, size_t, const OutlierGuard&, TilePoints,
+                      Magnitudes*) const override;
+  TileRun RunOf(const Tile*, size_t) const override;
   void PrefetchInput(const Tile&) const override;
   void TransformFilters(size_t, size_t, size_t, size_t, float*, size_t) const override;
-  void TransformOutput(const float*, size_t, size_t, float*) const override;
+  void TransformOutput(const float*, size_t, size_t, size_t, float*) const override;
   const float* TapAt(size_t panel, size_t k, size_t tap) const override;
+  FilterKey Key() const override { return {is_vertical_, lines_.begin, lines_.end}; }
 
  private:
   size_t CountAt(size_t start) const;
+  size_t CountAlike(const Tile* tiles, size_t count) const;
+  void TransformAlike(const Tile*, size_t, const OutlierGuard&, TilePoints, Magnitudes*) const;
 
   bool is_vertical_;
   const Axis &along_, &other_;
   Taps lines_;  // the live taps along the other axis
   size_t groups_;
+  size_t first_row_ = 0;
 };
 
 }  // namespace glufuse

@@ -41,7 +41,7 @@ Taps Axis::TapsOf(size_t window) const {
   if (window >= whole.begin && window < whole.end) return {0, kernel};
   const auto taps_before = [&](size_t padded_position) {
     const size_t distance = padded_position - std::min(padded_position, window * stride);
-    return std::min(kernel, DivideUp(distance, dilation));
+    return std::min(kernel, QuickCeilDiv(distance, dilation));
   };
   return {taps_before(before), taps_before(before + input)};
 }

@@ -22,9 +22,9 @@ enum class Overhang {
   kGivesPartialWindow,
 };
 
-// Like CeilDiv, but quicker for a divisor that is mostly 1, such as a stride. A tiny image takes
-// little longer than a few dozen divisions.
-inline size_t DivideUp(size_t a, size_t b) { return b == 1 ? a : CeilDiv(a, b); }
+// Skips the division if the divisor is 1, as a stride mostly is. A tiny image takes little longer
+// than a few dozen divisions.
+inline size_t QuickCeilDiv(size_t a, size_t b) { return b == 1 ? a : CeilDiv(a, b); }
 
 struct Taps {
   size_t begin, end;

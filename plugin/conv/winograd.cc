@@ -80,18 +80,18 @@ size_t Winograd::BlockOf(size_t extra_bytes, bool is_largest) const {
 
 double Winograd::Cost() const {
   // These are the costs of a value in the input and output transforms, and of starting a tile.
-  constexpr size_t kInputCost = 8, kOutputCost = 6, kTileCost = 3000;
+  constexpr size_t kInputCost = 8, kOutputCost = 6;
+  const double tile_cost = tiling_.IsSquare() ? 3000 : 1800;
   // Transforming the filters takes as long as multiplying this many tiles by them.
   double filter_tiles = tiling_.IsSquare() && tiling_.Tiles() <= 4 ? 3.5 : 9;
   if (KeepsFilters()) filter_tiles = kRowsOfOneWeight - 1;
   const double N = double(panels_ * kPanelColumns), K = double(K_), tiles = double(tiling_.Tiles());
   const double points = double(points_);
   return points * (K * N * (tiles + filter_tiles) + double(panels_ * kProductCost)) +
-         tiles * (points * (K * kInputCost + N * kOutputCost) + kTileCost) + kSetupCost;
+         tiles * (points * (K * kInputCost + N * kOutputCost) + tile_cost) + kSetupCost;
 }
 
-void Winograd::Run(Context& context, const OutlierGuard& guard, const float* zeros,
-                   const float* kept) const {
+void Winograd::Run(Context& context, const OutlierGuard& guard, const float* kept) const {
   const size_t tiles = tiling_.Tiles(), blocks = CeilDiv(tiles, block_);
   const bool is_parallel = tiles * (FilterBytes() / sizeof(float)) >= kMinParallelWork;
   Scratch shared(context, shares_filters_ && !kept ? FilterBytes() : 0);
@@ -115,16 +115,9 @@ void Winograd::Run(Context& context, const OutlierGuard& guard, const float* zer
     const size_t count = std::min(block_, tiles - index * block_);
     Tile listed[kMaxBlockTiles], outliers[kMaxBlockTiles];
     tiling_.List(index * block_, count, listed);
-    size_t allowed = label == index + 1 ? count : 0, outlier_count = 0;
-    for (size_t i = allowed; i < count; ++i) {
-      float* points = scratch + allowed * tile_stride_;
-      if (tiling_.K < K_) {
-        tiling_.kernels.copy({nullptr, 0, points + K_ - kKStep, point_stride_, kKStep, points_});
-      }
-      const bool is_allowed =
-          tiling_.TransformInput(listed[i], guard, zeros, points, point_stride_);
-      (is_allowed ? listed[allowed++] : outliers[outlier_count++]) = listed[i];
-    }
+    const size_t allowed =
+        label == index + 1 ? count : TransformInput(listed, count, guard, scratch, outliers);
+    const size_t outlier_count = count - allowed;
     label = outlier_count ? 0 : index + 1;
     Tile next[kMaxBlockTiles];
     const size_t following = index * block_ + count;
@@ -144,6 +137,30 @@ void Winograd::Run(Context& context, const OutlierGuard& guard, const float* zer
       for (size_t item = begin; item < end; ++item) run(item, scratch, label);
     });
   });
+}
+
+// Keeps only the tiles that the guard allows, with their points, and returns how many they are.
+size_t Winograd::TransformInput(Tile* tiles, size_t count, const OutlierGuard& guard, float* points,
+                                Tile* outliers) const {
+  const auto copy = tiling_.kernels.copy;
+  for (size_t i = 0; tiling_.K < K_ && i < count; ++i)
+    copy({nullptr, 0, points + i * tile_stride_ + K_ - kKStep, point_stride_, kKStep, points_});
+  Magnitudes largest[kMaxBlockTiles];
+  std::fill_n(largest, count, Magnitudes{});
+  tiling_.TransformInput(tiles, count, guard, {points, tile_stride_, point_stride_}, largest);
+  size_t allowed = 0;
+  for (size_t i = 0; i < count; ++i) {
+    if (!guard.Allows(largest[i], tiling_.MiddlePixels())) {
+      *outliers++ = tiles[i];
+      continue;
+    }
+    if (allowed < i) {
+      copy({points + i * tile_stride_, point_stride_, points + allowed * tile_stride_,
+            point_stride_, K_, points_});
+    }
+    tiles[allowed++] = tiles[i];
+  }
+  return allowed;
 }
 
 // Transforms one chunk of K from `k` on, with the zeros that pad K.
@@ -194,28 +211,18 @@ void Winograd::RunPanels(const Block& block, size_t begin, size_t end) const {
 // Runs the output transform and the epilogue. Tiles that continue one line share a call of the
 // epilogue, since four pixels are too few to overlap the steps of an activation.
 void Winograd::Finish(const Block& block, size_t panel) const {
-  constexpr size_t kMaxPixels = 12 * kTileSide;
-  alignas(kCacheLine) float pixels[kMaxPixels * kPanelColumns];
+  constexpr size_t kMaxTiles = 12;
+  alignas(kCacheLine) float pixels[kMaxTiles * kTileSide * kPanelColumns];
   const size_t columns = tiling_.filters.Columns(panel);
-  Rectangle held = {0, 0};
-  const auto finish = [&] {
+  for (size_t first = 0; first < block.count;) {
+    const TileRun run =
+        tiling_.RunOf(block.tiles + first, std::min(kMaxTiles, block.count - first));
+    tiling_.TransformOutput(block.sums + first * kPanelColumns, PointFloats(block.count), columns,
+                            run.tiles, pixels);
     tiling_.convolution.Finish(tiling_.kernels, {pixels, kPanelColumns, kTileSide * kPanelColumns},
-                               held, panel * kPanelColumns, columns);
-  };
-  for (size_t i = 0; i < block.count; ++i) {
-    const Rectangle own = tiling_.PixelsOf(block.tiles[i]);
-    const bool continues = i && !tiling_.IsSquare() && own.step == 1 &&
-                           own.first_pixel == held.first_pixel + held.width &&
-                           held.width + kTileSide <= kMaxPixels;
-    if (!continues) {
-      if (i) finish();
-      held = {own.first_pixel, 0, own.height, own.step};
-    }
-    tiling_.TransformOutput(block.sums + i * kPanelColumns, PointFloats(block.count), columns,
-                            pixels + held.width * kPanelColumns);
-    held.width += own.width;
+                               run.pixels, panel * kPanelColumns, columns);
+    first += run.tiles;
   }
-  finish();
 }
 
 void Winograd::MultiplyShared(const Block& block, size_t panel, Product& product) const {

@@ -13,13 +13,11 @@
 
 namespace glufuse {
 
-// A task takes at most this many tiles at a time, whatever the plan allows.
-constexpr size_t kMaxBlockTiles = 60;
 // Transformed filters of up to this size are shared by all of a run's tasks.
 constexpr size_t kMaxSharedFilterBytes = 16 << 20;
 
-// A node keeps the transformed filters of square tiles if they take no more than this.
-constexpr size_t kMaxKeptFilterBytes = 640 << 10;
+// A node keeps transformed filters if they take no more than this, for square tiles and for lines.
+constexpr size_t kMaxKeptSquareBytes = 640 << 10, kMaxKeptLineBytes = 256 << 10;
 
 // One run of the method.
 class Winograd {
@@ -32,11 +30,13 @@ class Winograd {
   // of a method, and with it the rounding, is the same on every processor.
   double Cost() const;
   size_t FilterBytes() const { return panels_ * points_ * MatrixFloats() * sizeof(float); }
-  bool KeepsFilters() const { return tiling_.IsSquare() && FilterBytes() <= kMaxKeptFilterBytes; }
+  bool KeepsFilters() const {
+    return FilterBytes() <= (tiling_.IsSquare() ? kMaxKeptSquareBytes : kMaxKeptLineBytes);
+  }
+  FilterKey Key() const { return tiling_.Key(); }
   void TransformAllFilters(Context& context, bool is_parallel, float* matrices) const;
   // `kept` holds the result of TransformAllFilters if KeepsFilters(), and is null otherwise.
-  void Run(Context& context, const OutlierGuard& guard, const float* zeros,
-           const float* kept) const;
+  void Run(Context& context, const OutlierGuard& guard, const float* kept) const;
 
  private:
   struct Block;
@@ -49,6 +49,8 @@ class Winograd {
   size_t MatrixFloats() const { return K_ * kPanelColumns; }
   size_t PieceFloats() const;
   void TransformFilters(size_t panel, size_t row, size_t k, float* points, size_t stride) const;
+  size_t TransformInput(Tile* tiles, size_t count, const OutlierGuard& guard, float* points,
+                        Tile* outliers) const;
   void RunPanels(const Block& block, size_t begin, size_t end) const;
   void Finish(const Block& block, size_t panel) const;
   void PrefetchShare(const Block& block, size_t panel, size_t point) const;

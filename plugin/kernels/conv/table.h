@@ -113,18 +113,32 @@ struct TapProducts {
   const float* weights;  // [tap][channel][column]
   size_t tap_stride, columns;
   float* totals;
+  bool prefetches;  // Whether the weights may be outside the L2 cache.
 };
+// Consecutive taps with the same pixels are summed together, up to this many channels in all.
+constexpr size_t kMaxSharedTapChannels = 192;
 
 // The one-dimensional method takes a filter's taps in groups of three, and at most this many.
 constexpr size_t kMaxTapGroups = 11;
 
-// Some channels of the pixels along one axis that the four windows of a tile read.
+// Some channels of the pixels along one axis that the four windows of a tile read, for several
+// tiles that have the same padding.
 struct LinePixels {
+  // Those of the first tile. They are null in the padding.
   const float* pixels[kMaxTapGroups * kFilterSide + kTileSide - 1];
+  size_t tiles;
+  const size_t* distances;  // from the first tile to each, in pixels
+  size_t pixel_stride;
   size_t groups;
   size_t middle[2];  // This and the rest are as in PatchPixels.
   size_t channels;
   const float *peak_weights, *usual_weights;
+};
+
+// Where the input transform writes the points of some tiles.
+struct TilePoints {
+  float* data;
+  size_t tile_stride, point_stride;
 };
 
 // The largest magnitudes times those factors. A NaN counts as the largest.
@@ -179,10 +193,12 @@ struct ConvKernels {
   // The output transform, from a panel's sums at each point to a tile's pixels, each of which has
   // kPanelColumns channels.
   void (*winograd_output)(const float* points, size_t stride, size_t channels, float* pixels);
-  // The same two transforms along one axis. Each group of taps has six points of its own.
-  void (*winograd_line_input)(const LinePixels&, float* points, size_t stride, size_t group_stride,
-                              Magnitudes&);
-  void (*winograd_line_output)(const float* points, size_t stride, size_t channels, float* pixels);
+  // The same two transforms along one axis, for several tiles. Each group of taps has six points of
+  // its own, and each tile its own magnitudes.
+  void (*winograd_line_input)(const LinePixels&, const TilePoints&, size_t group_stride,
+                              Magnitudes*);
+  void (*winograd_line_output)(const float* points, size_t stride, size_t channels, size_t tiles,
+                               float* pixels);
   // The filter transform, from `count` weights of each of 3x3 taps to one row of six points. Row 0
   // reads only the first three taps, and is also the transform along one axis.
   void (*winograd_filters)(const float* const* taps, size_t row, size_t count, float* points,

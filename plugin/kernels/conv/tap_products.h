@@ -12,19 +12,18 @@ namespace {
 constexpr size_t kTapTileRows = kTileRows < 8 ? kTileRows : 8;
 // This many independent sums keep the FMA units busy.
 constexpr size_t kBusySums = 8;
-constexpr size_t kUnrolledChannels = 4;
+constexpr ptrdiff_t kUnrolledChannels = 4;
 
-// One chunk of one tap's channels, which its tiles take from the first pixel on.
+// Some channels of taps that the same pixels have. Its tiles take those from the first on.
 struct TapChunk {
-  const float* weights;
+  const LiveTap *taps, *taps_end;
   size_t first_channel, channels;
-  size_t distance;
   uint64_t pixels;  // those that are left
   uintptr_t next_read;
   size_t prefetch_stride;
 };
 
-template <size_t Rows, size_t Vectors>
+template <size_t Rows, size_t Vectors, bool Prefetches>
 __attribute__((noinline)) void MultiplyTapTile(const TapProducts& products, TapChunk& chunk) {
   constexpr size_t kChains = Rows * Vectors >= kBusySums ? 1 : Rows * Vectors > 2 ? 2 : 4;
   const size_t channels = chunk.channels, prefetch_stride = chunk.prefetch_stride;
@@ -33,7 +32,7 @@ __attribute__((noinline)) void MultiplyTapTile(const TapProducts& products, TapC
   uint64_t left = pixels;
   GLUFUSE_UNROLL
   for (size_t row = 0; row < Rows; ++row, left &= left - 1) {
-    const size_t pixel = products.origins[__builtin_ctzll(left)] + chunk.distance;
+    const size_t pixel = products.origins[__builtin_ctzll(left)] + chunk.taps->distance;
     rows[row] = products.image + pixel * products.pixel_stride + chunk.first_channel;
   }
   chunk.pixels = left;
@@ -41,29 +40,33 @@ __attribute__((noinline)) void MultiplyTapTile(const TapProducts& products, TapC
   const size_t columns = Vectors * kLanes < kPanelColumns ? products.columns : 1;
   for (size_t first = 0; first < columns; first += Vectors * kLanes) {
     Floats sums[kChains][Rows][Vectors] = {};
-    const float* weights = chunk.weights + first;
-    const auto add = [&](size_t k, size_t chain) GLUFUSE_INLINE_LAMBDA {
-      AddOuterProduct<Rows, Vectors>(
-          [&](size_t row, size_t v)
-              GLUFUSE_INLINE_LAMBDA -> Floats& { return sums[chain][row][v]; },
-          [&](size_t row) GLUFUSE_INLINE_LAMBDA { return rows[row][k]; },
-          [&](size_t v) GLUFUSE_INLINE_LAMBDA { return Load<Floats>(weights + v * kLanes); });
-      weights += kPanelColumns;
-    };
-    size_t k = 0;
-    for (; k + kUnrolledChannels <= channels; k += kUnrolledChannels) {
-      GLUFUSE_UNROLL
-      for (size_t j = 0; j < kUnrolledChannels; ++j) {
-        if constexpr (Rows > 2 && Vectors > 1) {
-          Prefetch<2>(next_read);
-          Prefetch<2>(next_read + kCacheLine);
-          next_read += prefetch_stride;
+    for (const LiveTap* tap = chunk.taps; tap < chunk.taps_end; ++tap) {
+      const float* weights = products.weights + tap->index * products.tap_stride +
+                             chunk.first_channel * kPanelColumns + first;
+      const auto add = [&](ptrdiff_t k, size_t chain) GLUFUSE_INLINE_LAMBDA {
+        AddOuterProduct<Rows, Vectors>(
+            [&](size_t row, size_t v)
+                GLUFUSE_INLINE_LAMBDA -> Floats& { return sums[chain][row][v]; },
+            [&](size_t row) GLUFUSE_INLINE_LAMBDA { return rows[row][k]; },
+            [&](size_t v) GLUFUSE_INLINE_LAMBDA { return Load<Floats>(weights + v * kLanes); });
+        weights += kPanelColumns;
+      };
+      ptrdiff_t k = ptrdiff_t((tap->distance - chunk.taps->distance) * products.pixel_stride);
+      const ptrdiff_t end = k + ptrdiff_t(channels);
+      for (; k + kUnrolledChannels <= end; k += kUnrolledChannels) {
+        GLUFUSE_UNROLL
+        for (ptrdiff_t j = 0; j < kUnrolledChannels; ++j) {
+          if constexpr (Prefetches) {
+            Prefetch<2>(next_read);
+            Prefetch<2>(next_read + kCacheLine);
+            next_read += prefetch_stride;
+          }
+          add(k + j, j % kChains);
         }
-        add(k + j, j % kChains);
       }
-    }
 #pragma GCC unroll 1
-    for (; k < channels; ++k) add(k, 0);
+      for (; k < end; ++k) add(k, 0);
+    }
     left = pixels;
     GLUFUSE_UNROLL
     for (size_t row = 0; row < Rows; ++row, left &= left - 1) {
@@ -91,26 +94,39 @@ GLUFUSE_INLINE void MultiplyTapChunk(const TapProducts& products, TapChunk chunk
       constexpr size_t kWide =
           kRows * kPanelVectors <= kTileRows * kTileVectors ? kPanelVectors : kTileVectors;
       constexpr size_t kNarrow = kWide < kPanelVectors ? kWide : kPanelVectors / 2;
-      products.columns > kPanelColumns / 2 ? MultiplyTapTile<kRows, kWide>(products, chunk)
-                                           : MultiplyTapTile<kRows, kNarrow>(products, chunk);
+      const auto multiply = [&](auto vectors) GLUFUSE_INLINE_LAMBDA {
+        constexpr size_t kVectors = decltype(vectors)::value;
+        constexpr bool kMayPrefetch = kRows > 2 && kVectors > 1;
+        chunk.prefetch_stride ? MultiplyTapTile<kRows, kVectors, kMayPrefetch>(products, chunk)
+                              : MultiplyTapTile<kRows, kVectors, false>(products, chunk);
+      };
+      products.columns > kPanelColumns / 2 ? multiply(std::integral_constant<size_t, kWide>{})
+                                           : multiply(std::integral_constant<size_t, kNarrow>{});
     });
   }
 }
 
 void MultiplyTaps(const TapProducts& products) {
-  for (size_t i = 0; i < products.tap_count; ++i) {
-    const LiveTap& tap = products.taps[i];
-    const size_t rows = size_t(__builtin_popcountll(tap.pixels));
+  const LiveTap* const last = products.taps + products.tap_count;
+  for (const LiveTap *tap = products.taps, *end; tap < last; tap = end) {
+    // Narrow taps share one sum, so that a tile does not start and end for each of them.
+    end = tap + 1;
+    while (end < last && end->pixels == tap->pixels &&
+           size_t(end - tap + 1) * products.channels <= kMaxSharedTapChannels) {
+      ++end;
+    }
+    const size_t rows = size_t(__builtin_popcountll(tap->pixels));
     // The tiles share the prefetching of the next chunk.
     const size_t stride =
         kPanelColumns * sizeof(float) >> (rows > kTapTileRows) >> (rows > 3 * kTapTileRows);
     for (size_t k = 0; k < products.channels; k += kChunkK) {
       const size_t count = Min(kChunkK, products.channels - k);
-      const float* weights = products.weights + tap.index * products.tap_stride + k * kPanelColumns;
+      const float* weights = products.weights + end[-1].index * products.tap_stride;
       const uintptr_t next_read =
-          reinterpret_cast<uintptr_t>(weights) + count * kPanelColumns * sizeof(float);
-      MultiplyTapChunk(products, {weights, k, count, tap.distance, tap.pixels, next_read, stride},
-                       rows);
+          reinterpret_cast<uintptr_t>(weights + (k + count) * kPanelColumns);
+      MultiplyTapChunk(
+          products, {tap, end, k, count, tap->pixels, next_read, products.prefetches ? stride : 0},
+          rows);
     }
   }
 }

@@ -126,51 +126,71 @@ void WinogradOutput(const float* points, size_t stride, size_t channels, float* 
   }
 }
 
-void WinogradLineInput(const LinePixels& line, float* points, size_t stride, size_t group_stride,
-                       Magnitudes& largest) {
-  const size_t groups = line.groups;
-  Ints of_line = {}, of_middle[2] = {};
-  ForEachVector(line.channels, [&](size_t channel, size_t lanes) GLUFUSE_INLINE_LAMBDA {
-    Ints of_channels = {};
-    const auto read = [&](size_t pixel) GLUFUSE_INLINE_LAMBDA {
-      const Floats value = Read<Float32>(line.pixels[pixel] + channel, lanes);
-      of_channels = kMaxBits(of_channels, (Ints)Abs(value));
-      return value;
-    };
-    // Adjacent groups share three pixels.
-    Floats values[kPatchSide] = {{}, {}, {}, read(0), read(1), read(2)};
-    for (size_t group = 0; group < groups; ++group) {
+// `Groups` is the number of groups of taps, or 0 if that is not a constant.
+template <size_t Groups>
+GLUFUSE_INLINE void TransformLineTiles(const LinePixels& line, const TilePoints& points,
+                                       size_t group_stride, Magnitudes* largest) {
+  const size_t groups = Groups ? Groups : line.groups, stride = points.point_stride;
+  for (size_t tile = 0; tile < line.tiles; ++tile) {
+    const size_t offset = line.distances[tile] * line.pixel_stride;
+    float* const own = points.data + tile * points.tile_stride;
+    Ints of_line = {}, of_middle[2] = {};
+    ForEachVector(line.channels, [&](size_t channel, size_t lanes) GLUFUSE_INLINE_LAMBDA {
+      const auto at = [&](size_t pixel) GLUFUSE_INLINE_LAMBDA {
+        const float* first = line.pixels[pixel];
+        return __builtin_expect(!first, 0) ? Floats{}
+                                           : Read<Float32>(first + (offset + channel), lanes);
+      };
+      Ints of_channels = {};
+      const auto read = [&](size_t pixel) GLUFUSE_INLINE_LAMBDA {
+        const Floats value = at(pixel);
+        of_channels = kMaxBits(of_channels, (Ints)Abs(value));
+        return value;
+      };
+      const Floats usual = Load<Floats>(line.usual_weights + channel);
       GLUFUSE_UNROLL
-      for (size_t i = 0; i < kFilterSide; ++i) {
-        values[i] = values[kFilterSide + i];
-        values[kFilterSide + i] = read((group + 1) * kFilterSide + i);
+      for (size_t i = 0; i < 2; ++i)
+        of_middle[i] = kMaxBits(of_middle[i], (Ints)Abs(at(line.middle[i]) * usual));
+      // Adjacent groups share three pixels.
+      Floats values[kPatchSide] = {{}, {}, {}, read(0), read(1), read(2)};
+      for (size_t group = 0; group < groups; ++group) {
+        GLUFUSE_UNROLL
+        for (size_t i = 0; i < kFilterSide; ++i) {
+          values[i] = values[kFilterSide + i];
+          values[kFilterSide + i] = read((group + 1) * kFilterSide + i);
+        }
+        float* first = own + group * group_stride + channel;
+        TransformInputLine([&](size_t i) GLUFUSE_INLINE_LAMBDA { return values[i]; },
+                           [&](size_t i, Floats value) GLUFUSE_INLINE_LAMBDA {
+                             Write<Float32>(value, first + i * stride, lanes);
+                           });
       }
-      float* first = points + group * group_stride + channel;
-      TransformInputLine([&](size_t i) GLUFUSE_INLINE_LAMBDA { return values[i]; },
-                         [&](size_t i, Floats value) GLUFUSE_INLINE_LAMBDA {
-                           Write<Float32>(value, first + i * stride, lanes);
-                         });
-    }
-    const Floats peak = Load<Floats>(line.peak_weights + channel);
-    const Floats usual = Load<Floats>(line.usual_weights + channel);
-    of_line = kMaxBits(of_line, (Ints)Abs((Floats)of_channels * peak));
+      const Floats peak = Load<Floats>(line.peak_weights + channel);
+      of_line = kMaxBits(of_line, (Ints)Abs((Floats)of_channels * peak));
+    });
+    Raise(largest[tile].patch, of_line);
     GLUFUSE_UNROLL
-    for (size_t i = 0; i < 2; ++i) {
-      const Floats value = Read<Float32>(line.pixels[line.middle[i]] + channel, lanes);
-      of_middle[i] = kMaxBits(of_middle[i], (Ints)Abs(value * usual));
-    }
-  });
-  Raise(largest.patch, of_line);
-  GLUFUSE_UNROLL
-  for (size_t i = 0; i < 2; ++i) Raise(largest.middle[i], of_middle[i]);
+    for (size_t i = 0; i < 2; ++i) Raise(largest[tile].middle[i], of_middle[i]);
+  }
 }
 
-void WinogradLineOutput(const float* points, size_t stride, size_t channels, float* pixels) {
+void WinogradLineInput(const LinePixels& line, const TilePoints& points, size_t group_stride,
+                       Magnitudes* largest) {
+  line.groups == 1 ? TransformLineTiles<1>(line, points, group_stride, largest)
+                   : TransformLineTiles<0>(line, points, group_stride, largest);
+}
+
+void WinogradLineOutput(const float* points, size_t stride, size_t channels, size_t tiles,
+                        float* pixels) {
   for (size_t channel = 0; channel < channels; channel += kLanes) {
-    TransformOutputLine(
-        [&](size_t i) GLUFUSE_INLINE_LAMBDA { return Load<Floats>(points + i * stride + channel); },
-        [&](size_t i, Floats value)
-            GLUFUSE_INLINE_LAMBDA { Store(value, pixels + i * kPanelColumns + channel); });
+    for (size_t tile = 0; tile < tiles; ++tile) {
+      const float* from = points + tile * kPanelColumns + channel;
+      float* to = pixels + tile * kTileSide * kPanelColumns + channel;
+      TransformOutputLine([&](size_t i)
+                              GLUFUSE_INLINE_LAMBDA { return Load<Floats>(from + i * stride); },
+                          [&](size_t i, Floats value)
+                              GLUFUSE_INLINE_LAMBDA { Store(value, to + i * kPanelColumns); });
+    }
   }
 }
 
