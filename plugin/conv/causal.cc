@@ -11,6 +11,8 @@ enum CausalInput : size_t { kSequence, kPastState, kTapWeights, kTapBias, kCausa
 
 // A task holds the state of this many channels, or this many tokens of one channel.
 constexpr size_t kCausalRun = 256;
+// Up to this many tokens of one channel fill too little of a vector.
+constexpr size_t kFewTokens = 16;
 
 // A tensor of [batch, token, channel] or [batch, channel, token].
 template <class Float>
@@ -22,6 +24,17 @@ struct Sequence {
         channel_stride(is_channels_last ? 1 : tokens) {}
   Float& At(size_t batch, size_t token, size_t channel) const {
     return data[batch * batch_stride + token * token_stride + channel * channel_stride];
+  }
+  // These copy `count` channels of one token to and from a row.
+  void Gather(size_t batch, size_t token, size_t first, size_t count, float* row) const {
+    const float* from = &At(batch, token, first);
+#pragma GCC unroll 4
+    for (size_t i = 0; i < count; ++i) row[i] = from[i * channel_stride];
+  }
+  void Scatter(const float* row, size_t batch, size_t token, size_t first, size_t count) const {
+    float* to = &At(batch, token, first);
+#pragma GCC unroll 4
+    for (size_t i = 0; i < count; ++i) to[i * channel_stride] = row[i];
   }
 
   Float* data;
@@ -84,7 +97,7 @@ class CausalConv : public Kernel {
       for (size_t item = begin; item < end; ++item) {
         const size_t batch = item / runs, first = item % runs * run,
                      count = std::min(run, channels_ - first);
-        if (problem.x.channel_stride == 1) {
+        if (is_channels_last_ || tokens <= kFewTokens) {
           RunAcrossChannels(problem, batch, first, count);
           continue;
         }
@@ -107,28 +120,34 @@ class CausalConv : public Kernel {
   // Each SIMD lane holds a channel.
   void RunAcrossChannels(const CausalProblem& problem, size_t batch, size_t first,
                          size_t count) const {
-    float state[kMaxCausalState][kCausalRun];
-    for (size_t place = 0; place < state_length_; ++place) {
-      for (size_t i = 0; i < count; ++i)
-        state[place][i] = problem.past.data ? problem.past.At(batch, place, first + i) : 0;
+    // Channels that are not adjacent are gathered into rows behind the state, and scattered again.
+    const bool are_adjacent = problem.x.channel_stride == 1;
+    const size_t gathered = state_length_ + (are_adjacent ? 0 : problem.tokens);
+    alignas(kCacheLine) float rows[kMaxCausalState + kFewTokens][kCausalRun], results[kCausalRun];
+    for (size_t place = 0; place < gathered; ++place) {
+      if (place >= state_length_) {
+        problem.x.Gather(batch, place - state_length_, first, count, rows[place]);
+      } else if (problem.past.data) {
+        problem.past.Gather(batch, place, first, count, rows[place]);
+      } else {
+        std::fill_n(rows[place], count, 0.0f);
+      }
     }
     // The places count through the state and on into the input.
     const auto row_at = [&](size_t place) {
-      return place < state_length_ ? state[place]
-                                   : &problem.x.At(batch, place - state_length_, first);
+      return place < gathered ? rows[place] : &problem.x.At(batch, place - state_length_, first);
     };
     TapSum sum = TapsAt(problem, first);
     sum.is_one_channel = false;
     sum.count = count;
     for (size_t token = 0; token < problem.tokens; ++token) {
       for (size_t tap = 0; tap < taps_; ++tap) sum.inputs[tap] = row_at(token + tap * dilation_);
-      sum.out = &problem.y.At(batch, token, first);
+      sum.out = are_adjacent ? &problem.y.At(batch, token, first) : results;
       kernels_.sum_taps(activation_, sum);
+      if (!are_adjacent) problem.y.Scatter(results, batch, token, first, count);
     }
-    for (size_t place = 0; place < state_length_; ++place) {
-      const float* row = row_at(problem.tokens + place);
-      for (size_t i = 0; i < count; ++i) problem.present.At(batch, place, first + i) = row[i];
-    }
+    for (size_t place = 0; place < state_length_; ++place)
+      problem.present.Scatter(row_at(problem.tokens + place), batch, place, first, count);
   }
 
   // Each SIMD lane holds a token.

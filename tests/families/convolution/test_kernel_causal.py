@@ -9,6 +9,7 @@ from support.driver import KernelError
 pytestmark = contrib.needs_todays_ops
 VARIANTS = [
     Causal(3),
+    Causal(261),
     Causal(33, is_transposed=True),
     Causal(65, 3, activation="none", biased=False, is_transposed=True),
     Causal(17, 2, 3, "swish", channels_last=1),
@@ -20,7 +21,7 @@ VARIANTS = [
 @pytest.mark.parametrize("variant", VARIANTS, ids=repr)
 def test_against_float64(kernel, variant):
     fused = models.fuse(variant.model())[0]
-    for tokens in (0, 1, 2, 3, 4, 17, 256, 257):
+    for tokens in (0, 1, 2, 3, 4, 16, 17, 256, 257):
         feeds = variant.feeds(tokens)
         for actual, expected in zip(
             contrib.run_kernel(kernel, fused, feeds).outputs, variant.exact(feeds), strict=True
