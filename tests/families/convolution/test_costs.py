@@ -8,7 +8,7 @@ from support import models
 RANDOM = np.random.default_rng(0)
 
 
-def stack(layer, count=3, channels=64, tail="y = Identity(x3)", **constants):
+def stack(layer, count=3, channels=64, tail="y = Identity(x3)", height="H", **constants):
     """Repeats a text that turns `in` into `out`, with the weights `w3`, `w1` or `quarter`."""
     body = " ".join(
         layer.replace("in", f"x{n}").replace("out", f"x{n + 1}").replace("#", str(n))
@@ -18,7 +18,9 @@ def stack(layer, count=3, channels=64, tail="y = Identity(x3)", **constants):
     shapes["quarter"] = (channels, channels // 4, 3, 3)
     constants |= {name: RANDOM.standard_normal(shape, "f4") for name, shape in shapes.items()}
     used = {name: x for name, x in constants.items() if f" {name}" in f"{body} {tail}"}
-    return models.parse(f"(T[N,{channels},H,W] x0) => (T[?,?,?,?] y)", f"{body} {tail}", used)
+    return models.parse(
+        f"(T[N,{channels},{height},W] x0) => (T[?,?,?,?] y)", f"{body} {tail}", used
+    )
 
 
 RELU_3X3 = "c# = Conv(in, w3) out = Relu(c#)"
@@ -44,6 +46,15 @@ def test_cost_alone_decides(model, pays):
     report = models.fuse(model(), everywhere=False)[1]
     assert ("Conv" in report.counts) == pays
     assert pays or "at its borders" in models.reasons(report)
+
+
+@pytest.mark.parametrize(
+    ("channels", "height", "pays"), [(32, 1, False), (32, 2, False), (32, 3, True), (128, 1, True)]
+)
+def test_narrow_layers_do_not_pay_on_an_image_that_is_declared_low(channels, height, pays):
+    layer = "c# = Conv<pads=[1,1,1,1]>(in, w3) out = Relu(c#)"
+    model = stack(layer, channels=channels, height=height)
+    assert ("Conv" in models.fuse(model, everywhere=False)[1].counts) == pays
 
 
 def test_a_region_that_pays_is_fused_by_default():

@@ -37,13 +37,15 @@ _STOCK_PANEL = 16  # ONNX Runtime pads an image's output channels to a multiple 
 # The time of a multiply-add in each of our methods, relative to ONNX Runtime's. Winograd's methods
 # are taken at their gain on a small image.
 _DIRECT_TIME, _SQUARE_TIME, _LINE_TIME = 1.01, 0.55, 0.7
+# On a low image few products share each transform, which then takes as long as this many filters.
+_LOW_TRANSFORM_COST = 14
 _MARGIN = 0.02  # the share of its multiply-adds that a region must save beyond its costs
 _EMPTY_HALF_SAVING = 0.35  # the share of its time that a half-empty panel saves
 # ONNX Runtime keeps its blocked layout through these.
 _BLOCKED_OPS = ("AveragePool", "Conv", "GlobalMaxPool", "MaxPool")
 
 
-def saving(site: ChannelsLastSite) -> float:
+def saving(facts: Facts, site: ChannelsLastSite) -> float:
     """Returns what a site saves for one pixel of its result."""
     if isinstance(site, GroupNorm):
         return site.channels * (_NORM_COST + _PASS_COST * _passes(site.activation))
@@ -52,7 +54,8 @@ def saving(site: ChannelsLastSite) -> float:
     passes = _passes(site.activation) + (site.slopes is not None) + 3 * (site.filters.parts - 1)
     if site.rank == layouts.SEQUENCE_RANK or site.is_residual_per_image:
         passes += site.residual is not None
-    saved = site.out_channels * (_PASS_COST * passes - _EPILOGUE_COST) + _saving_in_product(site)
+    saved = site.out_channels * (_PASS_COST * passes - _EPILOGUE_COST)
+    saved += _saving_in_product(site, _low_height(facts, site))
     return saved + site.in_channels * _PASS_COST * (site.gate is not None)
 
 
@@ -78,7 +81,16 @@ def _passes(activation: ActivationSite | None) -> float:
     return 0 if activation.function.is_cheap else 1
 
 
-def _saving_in_product(site: Convolution) -> float:
+def _low_height(facts: Facts, site: Convolution) -> int | None:
+    """Returns the height of an image that the model declares to be lower than the window."""
+    hint = facts.hint(site.pieces[0].value)
+    if site.rank != layouts.IMAGE_RANK or not hint or len(hint.sizes) != site.rank:
+        return None
+    height = (hint.sizes[2] or 0) * site.pieces[0].upsampling
+    return height if 0 < height < site.window.kernel_shape[0] else None
+
+
+def _saving_in_product(site: Convolution, low_height: int | None) -> float:
     n, k, window = site.filters.count, site.filters.k, site.window
     is_sequence = site.rank == layouts.SEQUENCE_RANK
     if site.is_depthwise:
@@ -97,10 +109,13 @@ def _saving_in_product(site: Convolution) -> float:
         )
         is_square = window.spans == [3, 3] and math.prod(window.strides) == 1
         time = _SQUARE_TIME if is_square else _LINE_TIME * waste
+        if low_height:
+            time = min(_DIRECT_TIME, (_SQUARE_TIME + _LOW_TRANSFORM_COST / n) * waste)
     ours: float = round_up(n, PANEL)
     if not site.is_winograd and ours - n >= PANEL / 2:
         ours -= _EMPTY_HALF_SAVING * PANEL
-    return k * (stock - ours * time)
+    live_share = low_height / window.kernel_shape[0] if low_height else 1
+    return k * live_share * (stock - ours * time)
 
 
 def border_cost(facts: Facts, neighbour: ir.Node | None, rank: int, *, is_reader: bool) -> float:

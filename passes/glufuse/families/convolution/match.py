@@ -153,7 +153,9 @@ class Regions:
         if any(map(self._eligibility.has_failed, sites)):
             refused = Refused(Code.CHECK, "another site of its region is left alone")
         elif not self._options.everywhere:
-            saved = sum(costs.saving(site) * self._areas[site.result] for site in sites)
+            saved = sum(
+                costs.saving(self._facts, site) * self._areas[site.result] for site in sites
+            )
             saved -= sum(costs.margin(site) * self._areas[site.result] for site in sites)
             saved += sum(map(self._saving_in_excitation, sites))
             if saved <= self._entering(sites) + self._leaving(images, work):
