@@ -8,9 +8,6 @@
 namespace glufuse {
 namespace {
 
-// Eight sums, a row of up to seven weights and one pixel fit in 16 registers.
-constexpr size_t kSlidingPixels = 8;
-
 // A group of adjacent windows. Column c of their taps is pixel `left` + c, which is inside the
 // image if bit c of `inside` is set.
 struct Slider {
@@ -19,7 +16,8 @@ struct Slider {
   uint32_t inside;
 };
 
-template <size_t Side, size_t Stride>
+// With IsWhole, the group has all its windows and no padding.
+template <size_t Side, size_t Stride, bool IsWhole>
 GLUFUSE_INLINE void SlideVector(const WindowLine& line, Slider slider, size_t channel,
                                 size_t lanes) {
   constexpr size_t kColumns = (kSlidingPixels - 1) * Stride + Side;
@@ -27,7 +25,10 @@ GLUFUSE_INLINE void SlideVector(const WindowLine& line, Slider slider, size_t ch
   // This is an address and not a pointer, because it may lie in the padding.
   uintptr_t start = reinterpret_cast<uintptr_t>(line.image.data + channel) + slider.left * step;
   const float* taps = line.weights.data + channel;
-  Floats sums[kSlidingPixels] = {};
+  Floats sums[kSlidingPixels];
+  const Floats bias = line.bias ? Load<Floats>(line.bias + channel) : Floats{};
+  GLUFUSE_UNROLL
+  for (Floats& sum : sums) sum = bias;
   for (size_t row = 0; row < line.rows; ++row) {
     Floats weights[Side];
     GLUFUSE_UNROLL
@@ -36,11 +37,11 @@ GLUFUSE_INLINE void SlideVector(const WindowLine& line, Slider slider, size_t ch
           Load<Floats>(taps + row * line.weights.line_stride + tap * line.weights.pixel_stride);
     }
     uintptr_t address = start;
-    Pin(slider.inside);
+    if constexpr (!IsWhole) Pin(slider.inside);
     GLUFUSE_UNROLL
     for (size_t column = 0; column < kColumns; ++column, address += step) {
       Pin(address);
-      if (__builtin_expect(!(slider.inside >> column & 1), 0)) continue;
+      if (!IsWhole && __builtin_expect(!(slider.inside >> column & 1), 0)) continue;
       const Floats x = Read<Float32>(reinterpret_cast<const float*>(address), lanes);
       GLUFUSE_UNROLL
       for (size_t tap = column % Stride; tap < Side; tap += Stride) {
@@ -53,7 +54,7 @@ GLUFUSE_INLINE void SlideVector(const WindowLine& line, Slider slider, size_t ch
   float* out = line.out + slider.pixel * line.channels + channel;
   GLUFUSE_UNROLL
   for (size_t i = 0; i < kSlidingPixels; ++i) {
-    if (i < slider.pixels) Write<Float32>(sums[i], out + i * line.channels, lanes);
+    if (IsWhole || i < slider.pixels) Write<Float32>(sums[i], out + i * line.channels, lanes);
   }
 }
 
@@ -63,7 +64,7 @@ template <size_t MaxVectors>
 GLUFUSE_INLINE void PrefetchAhead(uintptr_t& address, size_t vectors) {
   GLUFUSE_UNROLL
   for (size_t byte = 0; byte < MaxVectors * sizeof(Floats); byte += kCacheLine)
-    Prefetch<2>(address + byte);
+    Prefetch<1>(address + byte);
   address += vectors * sizeof(Floats);
 }
 
@@ -72,21 +73,30 @@ void SlideWindows(const WindowLine& given) {
   const WindowLine line = given;
   // The loads jump from pixel to pixel, which the hardware prefetcher does not follow.
   uintptr_t next_read = line.next_read;
-  uintptr_t next_write = reinterpret_cast<uintptr_t>(line.out + line.pixels * line.channels);
+  uintptr_t next_write = line.next_write;
   // The groups have equal sizes, because a group of few windows leaves the FMA units idle.
   size_t shares = (line.pixels + kSlidingPixels - 1) / kSlidingPixels;
   for (size_t pixel = 0; shares > 0; --shares) {
     const size_t pixels = (line.pixels - pixel + shares - 1) / shares;
-    Slider slider{pixel, pixels, ptrdiff_t(pixel * Stride - line.before), 0};
-    for (size_t column = 0; column < (pixels - 1) * Stride + Side; ++column) {
-      slider.inside |= uint32_t(slider.left + column < line.width) << column;
-    }
+    Slider slider{pixel, pixels, line.left + ptrdiff_t(pixel * Stride), 0};
+    const ptrdiff_t columns = ptrdiff_t((pixels - 1) * Stride + Side);
+    const auto bits_before = [&](ptrdiff_t position) GLUFUSE_INLINE_LAMBDA {
+      const ptrdiff_t count = position - slider.left;
+      return (uint32_t{1} << (count < 0 ? 0 : count > columns ? columns : count)) - 1;
+    };
+    slider.inside = bits_before(ptrdiff_t(line.width)) & ~bits_before(0);
+    const bool is_whole = pixels == kSlidingPixels && slider.inside + 1 == uint32_t{1} << columns;
     ForEachVector(line.channels, [&](size_t channel, size_t lanes) GLUFUSE_INLINE_LAMBDA {
       if (line.next_read) {
-        PrefetchAhead<kSlidingPixels * Stride * Stride>(next_read, pixels * Stride * Stride);
+        if constexpr (Stride > 1) {
+          uintptr_t above = next_read - line.image.line_stride * sizeof(float);
+          PrefetchAhead<kSlidingPixels * Stride>(above, 0);
+        }
+        PrefetchAhead<kSlidingPixels * Stride>(next_read, pixels * Stride);
         PrefetchAhead<kSlidingPixels>(next_write, pixels);
       }
-      SlideVector<Side, Stride>(line, slider, channel, lanes);
+      is_whole&& lanes == kLanes ? SlideVector<Side, Stride, true>(line, slider, channel, kLanes)
+                                 : SlideVector<Side, Stride, false>(line, slider, channel, lanes);
     });
     pixel += pixels;
   }

@@ -49,17 +49,22 @@ struct WindowRun {
   float divisor = 1;  // What an average divides by.
 };
 
-// A whole line of a depthwise convolution's output, whose windows have adjacent taps.
+// Eight sums, a row of up to seven weights and one pixel fit in 16 registers.
+constexpr size_t kSlidingPixels = 8;
+
+// A part of a line of a depthwise convolution's output, whose windows have adjacent taps.
 struct WindowLine {
   // It starts at the first pixel of the first row that the windows read.
   Grid<const float> image;
   Grid<const float> weights;  // It starts at the taps of that row.
   size_t rows;                // The taps that lie inside the image.
-  size_t before, width;       // The padding on the left, and the width of the image.
+  ptrdiff_t left;             // Where the first window starts. It is negative in the padding.
+  size_t width;               // of the image
+  const float* bias;          // padded to kPanelColumns, or null
   size_t channels, pixels;
   float* out;
-  // The first pixel that only the next line reads, or 0 to prefetch nothing.
-  uintptr_t next_read;
+  // The first pixels that only the next call reads and writes, or 0 to prefetch nothing.
+  uintptr_t next_read, next_write;
 };
 using Slide = void (*)(const WindowLine&);
 
