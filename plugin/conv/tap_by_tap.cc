@@ -27,6 +27,13 @@ size_t TapsInside(const Axis& axis) {
   return count;
 }
 
+// The pixels between the edges have the same taps. Listing them apart lets those share a sum, which
+// pays if the taps are narrow and the edges are few.
+bool SharesSums(const Filters& filters, const Axis& x) {
+  const size_t inner = x.whole.end - std::min(x.whole.end, x.whole.begin);
+  return 2 * filters.channels <= kMaxSharedTapChannels && 4 * inner >= 3 * x.output;
+}
+
 uint64_t Bits(size_t first, size_t count) {
   return count ? ~uint64_t{0} >> (kMaxBlockPixels - count) << first : 0;
 }
@@ -49,6 +56,7 @@ TapByTap::TapByTap(const Filters& filters, const Convolution& convolution, const
       kernels_(ConvKernelsFor(set)),
       block_pixels_(
           QuickCeilDiv(convolution.Pixels(), CeilDiv(convolution.Pixels(), kMaxBlockPixels))),
+      shares_sums_(SharesSums(filters, convolution.window.x)),
       cost_(Applies(limits) ? Estimate() : INFINITY) {}
 
 bool TapByTap::Applies(const ConvLimits& limits) const {
@@ -60,12 +68,14 @@ bool TapByTap::Applies(const ConvLimits& limits) const {
 
 double TapByTap::Estimate() const {
   // Pointing at a row and adding its sums to the totals takes as long as this many channels.
-  constexpr size_t kRowChannels = 3;
+  // Taps that share a sum save most of that. With several panels the direct method's taller tiles
+  // make up for it.
   const Window& window = convolution_.window;
+  const size_t row_channels = shares_sums_ && filters_.Panels() == 1 ? 1 : 3;
   const double rows =
       double(convolution_.batches) * double(TapsInside(window.y)) * double(TapsInside(window.x));
   const size_t taps = window.y.LiveTaps().count() * window.x.LiveTaps().count();
-  const size_t channels = filters_.channels + convolution_.image_count * kRowChannels;
+  const size_t channels = filters_.channels + convolution_.image_count * row_channels;
   return std::max(rows, double(taps * kRowsOfOneWeight)) *
          double(channels * filters_.Panels() * kPanelColumns);
 }
@@ -115,22 +125,29 @@ void TapByTap::List(size_t first, Block& block) const {
     }
     if (++top == y.output) top = 0, ++batch;
   }
-  // The pixels between the edges have the same taps, so listing them apart lets those share a sum.
-  uint64_t inner = Bits(0, block.pixels);
+  uint64_t inner = shares_sums_ ? Bits(0, block.pixels) : 0;
   for (size_t column = 0; column < x.kernel; ++column) inner &= with_column[column];
-  const bool can_share = 2 * filters_.channels <= kMaxSharedTapChannels;
-  if (!can_share || 4 * size_t(__builtin_popcountll(inner)) < 3 * block.pixels) inner = 0;
   block.tap_count = 0;
-  const auto add = [&](size_t row, size_t column, uint64_t among) {
-    const uint64_t pixels = with_row[row] & with_column[column] & among;
-    const size_t distance = row * y.dilation * x.input + column * x.dilation;
-    if (pixels) block.taps[block.tap_count++] = {pixels, row * x.kernel + column, distance};
-  };
-  for (const uint64_t among : {inner, ~inner}) {
+  const auto add = [&](uint64_t among, size_t count) {
     for (size_t row = 0; among && row < y.kernel; ++row) {
-      for (size_t column = 0; column < x.kernel; ++column) add(row, column, among);
+      for (size_t column = 0; column < x.kernel; column += count) {
+        const uint64_t pixels = with_row[row] & with_column[column] & among;
+        const size_t distance = row * y.dilation * x.input + column * x.dilation;
+        if (pixels)
+          block.taps[block.tap_count++] = {pixels, row * x.kernel + column, distance, count};
+      }
     }
-  }
+  };
+  add(inner, AdjacentTaps());
+  add(~inner, 1);
+}
+
+// Returns how many taps of a window's row can be read as one.
+size_t TapByTap::AdjacentTaps() const {
+  const Axis& x = convolution_.window.x;
+  const bool is_dense = convolution_.image_count == 1 && x.dilation == 1 &&
+                        convolution_.images[0].pixel_stride == filters_.channels;
+  return is_dense && x.kernel * filters_.channels <= kMaxSharedTapChannels ? x.kernel : 1;
 }
 
 void TapByTap::Multiply(const Block& block, size_t panel) const {

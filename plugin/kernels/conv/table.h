@@ -104,6 +104,7 @@ struct LiveTap {
   uint64_t pixels;  // one bit for each
   size_t index;     // among the filter's taps
   size_t distance;  // from a window's first tap, in pixels of the input
+  size_t count;     // More than one tap can be listed as one if their channels lie together.
 };
 
 // totals[pixel][column] += the products of these taps, for one panel and one block of pixels.

@@ -52,7 +52,7 @@ __attribute__((noinline)) void MultiplyTapTile(const TapProducts& products, TapC
         weights += kPanelColumns;
       };
       ptrdiff_t k = ptrdiff_t((tap->distance - chunk.taps->distance) * products.pixel_stride);
-      const ptrdiff_t end = k + ptrdiff_t(channels);
+      const ptrdiff_t end = k + ptrdiff_t(channels * tap->count);
       for (; k + kUnrolledChannels <= end; k += kUnrolledChannels) {
         GLUFUSE_UNROLL
         for (ptrdiff_t j = 0; j < kUnrolledChannels; ++j) {
@@ -110,10 +110,10 @@ void MultiplyTaps(const TapProducts& products) {
   const LiveTap* const last = products.taps + products.tap_count;
   for (const LiveTap *tap = products.taps, *end; tap < last; tap = end) {
     // Narrow taps share one sum, so that a tile does not start and end for each of them.
-    end = tap + 1;
-    while (end < last && end->pixels == tap->pixels &&
-           size_t(end - tap + 1) * products.channels <= kMaxSharedTapChannels) {
-      ++end;
+    size_t taps = tap->count;
+    for (end = tap + 1; end < last && end->pixels == tap->pixels; ++end) {
+      taps += end->count;
+      if (taps * products.channels > kMaxSharedTapChannels) break;
     }
     const size_t rows = size_t(__builtin_popcountll(tap->pixels));
     // The tiles share the prefetching of the next chunk.
