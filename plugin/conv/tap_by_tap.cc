@@ -9,6 +9,9 @@ namespace {
 
 constexpr size_t kMaxTaps = 49;
 constexpr size_t kMaxBlockPixels = 64;  // the bits of LiveTap::pixels
+// Adjacent taps are read as one only if each is at most one chunk.
+constexpr size_t kMaxNarrowChannels = kMaxSharedTapChannels / 3;
+static_assert(kMaxNarrowChannels <= kChunkK);
 // So few weights stay in the cache from run to run, and prefetching them only takes time.
 constexpr size_t kCachedWeights = 1 << 14;
 
@@ -31,7 +34,7 @@ size_t TapsInside(const Axis& axis) {
 // pays if the taps are narrow and the edges are few.
 bool SharesSums(const Filters& filters, const Axis& x) {
   const size_t inner = x.whole.end - std::min(x.whole.end, x.whole.begin);
-  return 2 * filters.channels <= kMaxSharedTapChannels && 4 * inner >= 3 * x.output;
+  return filters.channels <= kMaxNarrowChannels && 4 * inner >= 3 * x.output;
 }
 
 uint64_t Bits(size_t first, size_t count) {

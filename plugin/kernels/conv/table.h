@@ -122,7 +122,7 @@ struct TapProducts {
   bool prefetches;  // Whether the weights may be outside the L2 cache.
 };
 // Consecutive taps with the same pixels are summed together, up to this many channels in all.
-constexpr size_t kMaxSharedTapChannels = 192;
+constexpr size_t kMaxSharedTapChannels = 288;
 
 // The one-dimensional method takes a filter's taps in groups of three, and at most this many.
 constexpr size_t kMaxTapGroups = 11;

@@ -53,7 +53,14 @@ __attribute__((noinline)) void MultiplyTapTile(const TapProducts& products, TapC
       };
       ptrdiff_t k = ptrdiff_t((tap->distance - chunk.taps->distance) * products.pixel_stride);
       const ptrdiff_t end = k + ptrdiff_t(channels * tap->count);
+      // The next tile's pixels mostly follow this one's, and are as many.
+      uintptr_t next_pixels = reinterpret_cast<uintptr_t>(rows[Rows - 1] + end);
       for (; k + kUnrolledChannels <= end; k += kUnrolledChannels) {
+        if constexpr (Rows + 1 >= kTapTileRows) {
+          Prefetch<1>(next_pixels);
+          if constexpr (Rows > 4) Prefetch<1>(next_pixels + kCacheLine);
+          next_pixels += kTapTileRows * kUnrolledChannels * sizeof(float);
+        }
         GLUFUSE_UNROLL
         for (ptrdiff_t j = 0; j < kUnrolledChannels; ++j) {
           if constexpr (Prefetches) {
