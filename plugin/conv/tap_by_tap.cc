@@ -9,11 +9,8 @@ namespace {
 
 constexpr size_t kMaxTaps = 49;
 constexpr size_t kMaxBlockPixels = 64;  // the bits of LiveTap::pixels
-// Adjacent taps are read as one only if each is at most one chunk.
+// Taps of up to this many channels share their sums.
 constexpr size_t kMaxNarrowChannels = kMaxSharedTapChannels / 3;
-static_assert(kMaxNarrowChannels <= kChunkK);
-// So few weights stay in the cache from run to run, and prefetching them only takes time.
-constexpr size_t kCachedWeights = 1 << 14;
 
 // Returns the windows along an axis that have this tap inside the image.
 Taps WindowsWith(const Axis& axis, size_t tap) {
@@ -170,7 +167,6 @@ void TapByTap::Multiply(const Block& block, size_t panel) const {
         .tap_stride = filters_.channels * kPanelColumns,
         .columns = columns,
         .totals = totals,
-        .prefetches = filters_.Panels() * filters_.PanelFloats() > kCachedWeights,
     });
     channel += image.channels;
   }

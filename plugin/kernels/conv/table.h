@@ -119,7 +119,6 @@ struct TapProducts {
   const float* weights;  // [tap][channel][column]
   size_t tap_stride, columns;
   float* totals;
-  bool prefetches;  // Whether the weights may be outside the L2 cache.
 };
 // Consecutive taps with the same pixels are summed together, up to this many channels in all.
 constexpr size_t kMaxSharedTapChannels = 288;

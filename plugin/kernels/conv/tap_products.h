@@ -16,14 +16,17 @@ constexpr ptrdiff_t kUnrolledChannels = 4;
 
 // Some channels of taps that the same pixels have. Its tiles take those from the first on.
 struct TapChunk {
-  const LiveTap *taps, *taps_end;
+  const LiveTap* taps;
+  size_t tap_count;
   size_t first_channel, channels;
   uint64_t pixels;  // those that are left
   uintptr_t next_read;
   size_t prefetch_stride;
 };
 
-template <size_t Rows, size_t Vectors, bool Prefetches>
+// With IsShared the chunk has several taps. Those come with many pixels, which are then worth
+// prefetching. A single tap mostly has few, and waits for its weights instead.
+template <size_t Rows, size_t Vectors, bool IsShared>
 __attribute__((noinline)) void MultiplyTapTile(const TapProducts& products, TapChunk& chunk) {
   constexpr size_t kChains = Rows * Vectors >= kBusySums ? 1 : Rows * Vectors > 2 ? 2 : 4;
   const size_t channels = chunk.channels, prefetch_stride = chunk.prefetch_stride;
@@ -40,7 +43,8 @@ __attribute__((noinline)) void MultiplyTapTile(const TapProducts& products, TapC
   const size_t columns = Vectors * kLanes < kPanelColumns ? products.columns : 1;
   for (size_t first = 0; first < columns; first += Vectors * kLanes) {
     Floats sums[kChains][Rows][Vectors] = {};
-    for (const LiveTap* tap = chunk.taps; tap < chunk.taps_end; ++tap) {
+    for (size_t i = 0; i < (IsShared ? chunk.tap_count : 1); ++i) {
+      const LiveTap* tap = chunk.taps + i;
       const float* weights = products.weights + tap->index * products.tap_stride +
                              chunk.first_channel * kPanelColumns + first;
       const auto add = [&](ptrdiff_t k, size_t chain) GLUFUSE_INLINE_LAMBDA {
@@ -52,18 +56,18 @@ __attribute__((noinline)) void MultiplyTapTile(const TapProducts& products, TapC
         weights += kPanelColumns;
       };
       ptrdiff_t k = ptrdiff_t((tap->distance - chunk.taps->distance) * products.pixel_stride);
-      const ptrdiff_t end = k + ptrdiff_t(channels * tap->count);
+      const ptrdiff_t end = k + ptrdiff_t(IsShared ? channels * tap->count : channels);
       // The next tile's pixels mostly follow this one's, and are as many.
       uintptr_t next_pixels = reinterpret_cast<uintptr_t>(rows[Rows - 1] + end);
       for (; k + kUnrolledChannels <= end; k += kUnrolledChannels) {
-        if constexpr (Rows + 1 >= kTapTileRows) {
+        if constexpr (IsShared && Rows + 1 >= kTapTileRows) {
           Prefetch<1>(next_pixels);
           if constexpr (Rows > 4) Prefetch<1>(next_pixels + kCacheLine);
           next_pixels += kTapTileRows * kUnrolledChannels * sizeof(float);
         }
         GLUFUSE_UNROLL
         for (ptrdiff_t j = 0; j < kUnrolledChannels; ++j) {
-          if constexpr (Prefetches) {
+          if constexpr (!IsShared && Rows > 2 && Vectors > 1) {
             Prefetch<2>(next_read);
             Prefetch<2>(next_read + kCacheLine);
             next_read += prefetch_stride;
@@ -91,6 +95,7 @@ __attribute__((noinline)) void MultiplyTapTile(const TapProducts& products, TapC
 }
 
 // Multiplies a chunk in as few tiles as possible, of nearly equal heights.
+template <bool IsShared>
 GLUFUSE_INLINE void MultiplyTapChunk(const TapProducts& products, TapChunk chunk, size_t rows) {
   while (rows) {
     const size_t height = rows <= kTapTileRows      ? rows
@@ -101,40 +106,43 @@ GLUFUSE_INLINE void MultiplyTapChunk(const TapProducts& products, TapChunk chunk
       constexpr size_t kWide =
           kRows * kPanelVectors <= kTileRows * kTileVectors ? kPanelVectors : kTileVectors;
       constexpr size_t kNarrow = kWide < kPanelVectors ? kWide : kPanelVectors / 2;
-      const auto multiply = [&](auto vectors) GLUFUSE_INLINE_LAMBDA {
-        constexpr size_t kVectors = decltype(vectors)::value;
-        constexpr bool kMayPrefetch = kRows > 2 && kVectors > 1;
-        chunk.prefetch_stride ? MultiplyTapTile<kRows, kVectors, kMayPrefetch>(products, chunk)
-                              : MultiplyTapTile<kRows, kVectors, false>(products, chunk);
-      };
-      products.columns > kPanelColumns / 2 ? multiply(std::integral_constant<size_t, kWide>{})
-                                           : multiply(std::integral_constant<size_t, kNarrow>{});
+      products.columns > kPanelColumns / 2
+          ? MultiplyTapTile<kRows, kWide, IsShared>(products, chunk)
+          : MultiplyTapTile<kRows, kNarrow, IsShared>(products, chunk);
     });
   }
 }
 
+void MultiplyOneTap(const TapProducts& products, const LiveTap& tap) {
+  const size_t rows = size_t(__builtin_popcountll(tap.pixels));
+  // The tiles share the prefetching of the next chunk.
+  const size_t stride =
+      kPanelColumns * sizeof(float) >> (rows > kTapTileRows) >> (rows > 3 * kTapTileRows);
+  for (size_t k = 0; k < products.channels; k += kChunkK) {
+    const size_t count = Min(kChunkK, products.channels - k);
+    const float* weights = products.weights + tap.index * products.tap_stride;
+    const uintptr_t next_read = reinterpret_cast<uintptr_t>(weights + (k + count) * kPanelColumns);
+    MultiplyTapChunk<false>(products, {&tap, 1, k, count, tap.pixels, next_read, stride}, rows);
+  }
+}
+
 void MultiplyTaps(const TapProducts& products) {
-  const LiveTap* const last = products.taps + products.tap_count;
-  for (const LiveTap *tap = products.taps, *end; tap < last; tap = end) {
+  for (size_t first = 0, end; first < products.tap_count; first = end) {
+    const LiveTap& tap = products.taps[first];
     // Narrow taps share one sum, so that a tile does not start and end for each of them.
-    size_t taps = tap->count;
-    for (end = tap + 1; end < last && end->pixels == tap->pixels; ++end) {
-      taps += end->count;
-      if (taps * products.channels > kMaxSharedTapChannels) break;
+    size_t taps = tap.count;
+    for (end = first + 1; end < products.tap_count; ++end) {
+      const LiveTap& next = products.taps[end];
+      const bool fits = (taps + next.count) * products.channels <= kMaxSharedTapChannels;
+      if (next.pixels != tap.pixels || !fits) break;
+      taps += next.count;
     }
-    const size_t rows = size_t(__builtin_popcountll(tap->pixels));
-    // The tiles share the prefetching of the next chunk.
-    const size_t stride =
-        kPanelColumns * sizeof(float) >> (rows > kTapTileRows) >> (rows > 3 * kTapTileRows);
-    for (size_t k = 0; k < products.channels; k += kChunkK) {
-      const size_t count = Min(kChunkK, products.channels - k);
-      const float* weights = products.weights + end[-1].index * products.tap_stride;
-      const uintptr_t next_read =
-          reinterpret_cast<uintptr_t>(weights + (k + count) * kPanelColumns);
-      MultiplyTapChunk(
-          products, {tap, end, k, count, tap->pixels, next_read, products.prefetches ? stride : 0},
-          rows);
+    if (taps == 1) {
+      MultiplyOneTap(products, tap);
+      continue;
     }
+    const TapChunk chunk = {&tap, end - first, 0, products.channels, tap.pixels, 0, 0};
+    MultiplyTapChunk<true>(products, chunk, size_t(__builtin_popcountll(tap.pixels)));
   }
 }
 
