@@ -74,6 +74,18 @@ def test_depthwise_lines_around_a_tile_of_pixels(kernel, side, stride):
             assert error(layer, layer.run(kernel, feeds), feeds) < 1e-6
 
 
+@pytest.mark.parametrize(
+    ("channels", "side", "stride", "activation"),
+    [(170, 3, 1, "none"), (70, 5, 2, "none"), (520, 3, 2, "Swish"), (33, 7, 1, "ReLU")],
+)
+def test_depthwise_images_of_several_strips_and_bands(kernel, channels, side, stride, activation):
+    window = {"kernel": (side, side), "strides": (stride, stride), "pads": (side // 2,) * 4}
+    layer = ConvLayer((channels,), channels, depthwise=True, activation=activation, **window)
+    for height, width, batch in ((17, 49, 2), (9, 131, 1), (1, 700, 1), (1, 17, 40)):
+        feeds = layer.feeds(height, width, batch)
+        assert error(layer, layer.run(kernel, feeds, threads=3), feeds) < 1e-6
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_activation_propagates_nan(kernel, activation):
     layer = ConvLayer((8,), 61, activation=activation, residual=True)

@@ -133,6 +133,69 @@ def test_tap_by_tap_keeps_a_nan_in_its_windows(kernel):
         assert_outliers_stay_in_their_windows(layer, kernel, feeds, places, np.nan)
 
 
+NARROW = {
+    "a stem": ConvLayer((3,), 32, (3, 3), (2, 2), pads=SAME),
+    "several sums": ConvLayer((41,), 13, (3, 3), (2, 2), pads=SAME, residual=True),
+    "the widest": ConvLayer((96,), 20, (3, 3), (2, 2), pads=SAME),
+    "too long a row": ConvLayer((60,), 32, (2, 5), (1, 2), pads=(1, 2, 0, 2)),
+    "pieces": ConvLayer((20, 21), 17, (2, 2), pads=(0, 0, 1, 1), sliced=True),
+    "a slice": ConvLayer((16,), 24, (3, 3), (2, 2), pads=SAME, sliced=True),
+    "dilated": ConvLayer((17,), 32, (2, 2), (1, 1), (2, 3), (2, 3, 0, 1)),
+}
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_the_taps_of_a_layer_with_few_filters_share_their_sums(kernel, name):
+    layer = NARROW[name]
+    for sides in ((2, 24), (3, 31), (5, 129), (4, 300)):
+        assert_runs_tap_by_tap(layer, kernel, layer.feeds(*sides))
+
+
+def test_shared_sums_keep_a_nan_in_its_windows(kernel):
+    layer = ConvLayer((3,), 32, (3, 3), (2, 2), pads=SAME, activation="none")
+    feeds = layer.feeds(5, 41)
+    assert_runs_tap_by_tap(layer, kernel, feeds)
+    for places in (np.s_[0, 0, 1, 0], np.s_[0, 2, 2, 40], np.s_[0, 1, 4, 40], np.s_[1, 0, 0, 20]):
+        assert_outliers_stay_in_their_windows(layer, kernel, feeds, places, np.nan)
+
+
+LOW = {
+    "3x3": (ConvLayer((37, 20), 70, (3, 3), pads=SAME, residual=True, sliced=True), 2),
+    "5x5": (ConvLayer((40,), 64, (5, 5), pads=(2,) * 4), 3),
+    "strided": (ConvLayer((64,), 64, (5, 3), (2, 1), (1, 2), (3, 2, 3, 2)), 3),
+    "a row in the padding": (ConvLayer((64,), 64, (4, 3), pads=(4, 1, 0, 1)), 2),
+    "upsampled": (ConvLayer((48,), 64, (3, 3), pads=SAME, upsampled=True), 2),
+}
+
+
+@pytest.mark.parametrize("name", LOW)
+def test_winograd_takes_each_row_of_a_low_image_apart(kernel, name):
+    layer, height = LOW[name]
+    for width in (97, 250):
+        feeds = layer.feeds(height, width, batch=3)
+        result = layer.run(kernel, feeds, threads=2)
+        assert error(layer, result, feeds) < 1e-5
+    assert result.peak_scratch and not is_direct(layer, kernel, feeds, result)
+
+
+@pytest.mark.parametrize("value", [np.nan, 300])
+def test_winograd_keeps_an_outlier_of_a_low_image_in_its_windows(kernel, value):
+    layer = ConvLayer((40,), 64, (3, 3), pads=SAME, activation="none")
+    feeds = layer.feeds(2, 203)
+    for places in (np.s_[0, 8, 0, 0], np.s_[1, 8, 1, 51], np.s_[:, :, 1, 40:90:9]):
+        assert_outliers_stay_in_their_windows(layer, kernel, feeds, places, value)
+
+
+def test_one_session_keeps_the_filters_of_each_tiling_apart():
+    """These sizes have more tilings than a node keeps."""
+    layer = ConvLayer((24,), 32, (5, 5), pads=(2,) * 4)
+    session = models.session(convolutions.fused(layer), plugin=True)
+    sizes = [(height, 200) for height in (1, 2, 3, 4)] + [(200, width) for width in (1, 2)]
+    for sides in sizes * 2:
+        feeds = layer.feeds(*sides)
+        assert models.error(session.run(None, feeds)[0], layer.exact(feeds)) < 1e-5
+
+
 @pytest.mark.parametrize("sides", [(4, 8), (7, 8), (8, 12)])
 def test_every_way_to_transform_the_filters_gives_the_same_bits(kernel, sides):
     """Alone an image has few tiles. In a batch they take the filters by pieces, or share them."""
