@@ -69,7 +69,7 @@ class TaskSplit {
     group_ = std::gcd(result.heads / problem.key.heads, result.heads / problem.value.heads);
     units_ = result.batches * result.heads / group_;
     rows_ = group_ * result.positions;
-    layout_ = QueryTile::LayoutFor(kernels_, problem, group_);
+    layout_ = LayoutFor(kernels_, problem, group_);
     tiles_ = CeilDiv(rows_, tile_rows);
     const Visibility& visibility = problem.visibility;
     seen_ = std::min(visibility.keys,

@@ -3,39 +3,17 @@
 #include <cfloat>
 #include <cmath>
 
+#include "host/prefetch.h"
+
 namespace glufuse {
 namespace {
 
-// A tile of keys whose masks stay below this is probably hidden, so it is worth testing whether it
-// can be skipped.
-constexpr float kHidden = -1000;
-// A score that is this far below the maximum gets a softmax weight of exactly zero.
-constexpr float kNoWeight = -90;
 constexpr size_t kKeysAhead = 16;
-
-bool IsInPlace(const HeadsView& heads) {
-  return heads.type == Type::kFloat32 && !heads.channel_stride;
-}
-
-// Whether values of this head_dim fill the register tile that holds queries as rows.
-bool FillsRegisters(const AttentionKernels& kernels, size_t head_dim) {
-  return head_dim >= kernels.min_row_major_head_dim && head_dim % kernels.lanes == 0;
-}
-
-// Transposed sums waste the SIMD lanes that no query fills. Row-major sums waste the lanes that no
-// value fills, and in a narrow tile each of their FMAs waits for a load. Both give the same bits.
-bool PrefersTransposedSums(const AttentionKernels& kernels, size_t rows, size_t head_dim) {
-  if (head_dim % kernels.lanes) return true;
-  const size_t empty_lanes = RoundUp(rows, kernels.lanes) - rows;
-  return !FillsRegisters(kernels, head_dim) && 4 * empty_lanes < rows;
-}
 
 // A softcap divides the scores before it takes their tanh.
 float ScoreFactor(const AttentionProblem& problem) {
   return problem.softcap > 0 ? problem.scale / problem.softcap : problem.scale;
 }
-
-Span TileAt(size_t first, size_t end) { return {first, std::min(first + kKeyTile, end)}; }
 
 void Locate(const HeadsView& mask, const QueryRows& rows, MaskRows& located) {
   if (!mask.data) return;
@@ -57,10 +35,7 @@ template <bool ToWrite>
 void PrefetchRows(const HeadsView& heads, const QueryRows& rows) {
   const size_t bytes = heads.head_dim * SizeOf(heads.type);
   ForEachRow(rows, [&](size_t, size_t head, size_t query) {
-    const char* row = heads.At(rows.batch, head, query);
-    for (size_t byte = 0; byte < bytes; byte += kCacheLine) __builtin_prefetch(row + byte, ToWrite);
-    // Without this, GCC finds that the function has no effect, and drops every call of it.
-    asm volatile("");
+    PrefetchBytes<1, ToWrite>(heads.At(rows.batch, head, query), bytes);
   });
 }
 
@@ -87,25 +62,6 @@ size_t QueryTile::ScratchBytes(size_t rows, size_t head_dim, size_t value_head_d
   const size_t a = PaddedHeadDim(head_dim), b = PaddedHeadDim(value_head_dim);
   return sizeof(float) *
          (RoundUp(rows, kAttentionStep) * (kKeyTile + a + b) + kKeyTile * std::max(a, b));
-}
-
-Layout QueryTile::LayoutFor(const AttentionKernels& kernels, const AttentionProblem& problem,
-                            size_t group) {
-  const size_t rows = group * problem.result.positions, keys = problem.visibility.keys;
-  if (rows <= kernels.max_few_rows) return Layout::kFewQueries;
-  const HeadsView& query = problem.query;
-  const bool are_rows = group == 1 && IsInPlace(query) && problem.query_transform.is_identity() &&
-                        query.head_dim % kKStep == 0 && query.head_dim >= 2 * kPanelColumns &&
-                        !problem.visibility.is_causal;
-  // Transposing a query costs about as much as its products with this many keys.
-  const size_t transposing = kernels.lanes * 3 / 8;
-  const bool pays =
-      keys <= kKeyTile && RoundUp(keys, kernels.lanes) <= keys + transposing && rows >= 2 * keys;
-  // The packed keys take the scratch that other keys and values would be copied to.
-  const bool has_room = IsInPlace(problem.key) && IsInPlace(problem.value) &&
-                        !problem.result.channel_stride &&
-                        problem.value.head_dim >= kernels.min_row_major_head_dim;
-  return keys && are_rows && pays && has_room ? Layout::kFewKeys : Layout::kManyQueries;
 }
 
 QueryTile::QueryTile(const InstructionSet& set, const AttentionProblem& problem,
@@ -290,40 +246,10 @@ void QueryTile::Attend(Span part) {
   }
 }
 
-// Starts at the first tile that is not hidden, because only the scores of visible keys can prove
-// that the hidden ones before them get no weight.
-void QueryTile::AttendFrom(Span keys) {
-  size_t start = keys.begin;
-  while (may_skip_ && start < keys.end &&
-         HighestScore(RangesOf(TileAt(start, keys.end)), 0) < kHidden) {
-    start += kKeyTile;
-  }
-  Restart();
-  Sweep({start, keys.end});
-  for (size_t first = keys.begin; first < start; first += kKeyTile) {
-    const Span tile = TileAt(first, keys.end);
-    if (IsNegligible(tile, RangesOf(tile))) continue;
-    // A hidden tile counts after all. Start again and take the keys in order, so that a row's bits
-    // do not depend on the other rows of its tile.
-    Restart();
-    return Sweep(keys);
-  }
-}
-
 void QueryTile::Restart() {
   std::fill_n(running_.maxima, kMaxQueryRows, -FLT_MAX);
   std::fill_n(running_.sums, kMaxQueryRows, 0.0f);
   has_sums_ = is_finished_ = false;
-}
-
-void QueryTile::Sweep(Span keys) {
-  last_key_end_ = keys.end;
-  for (size_t first = keys.begin; first < keys.end; first += step_) {
-    const Span tile{first, std::min(first + step_, keys.end)};
-    const Ranges ranges = RangesOf(tile);
-    if (may_skip_ && HighestScore(ranges, 0) < kHidden && IsNegligible(tile, ranges)) continue;
-    Step(tile, ranges);
-  }
 }
 
 void QueryTile::Step(Span tile, const Ranges& ranges) {
@@ -431,50 +357,6 @@ FloatRows QueryTile::ReadTransposed(const HeadsView& heads, const char* first, s
     kernels_.transpose(part, staged_ + channel, stride);
   }
   return {staged_, stride, heads.head_dim};
-}
-
-// Returns the range of each mask on this tile, and moves the masks to it.
-QueryTile::Ranges QueryTile::RangesOf(Span tile) {
-  const auto range = [&](const HeadsView& mask, MaskRows& rows, float neutral) -> Range {
-    if (!mask.data) return {neutral, neutral};
-    rows.first_key = tile.begin;
-    if (!may_skip_) return {-INFINITY, INFINITY};
-    return kernels_.range(rows, scores_.rows, tile.end - tile.begin);
-  };
-  return {range(problem_.bias, bias_, 0), range(problem_.keep, keep_, 1),
-          range(problem_.mask, mask_, 0)};
-}
-
-// An upper bound on the masked scores. It makes the same additions as a score does, and rounding
-// preserves order, so the bound is safe.
-float QueryTile::HighestScore(const Ranges& ranges, float unmasked) const {
-  float highest = ranges.keep.high > 0 ? unmasked + ranges.bias.high : -INFINITY;
-  if (ranges.keep.low == 0 && highest < problem_.fill) highest = problem_.fill;
-  return highest + ranges.mask.high;
-}
-
-// Whether no key of the tile would get any weight. A mask such as -10,000 does not prove that by
-// itself, and even a weight of zero would pass on a NaN.
-bool QueryTile::IsNegligible(Span tile, const Ranges& ranges) {
-  const auto largest = [&](const HeadsView& heads, const char* first) {
-    return kernels_.largest(heads.type, first + tile.begin * heads.position_stride,
-                            heads.position_stride, tile.end - tile.begin, heads.head_dim);
-  };
-  if (!largest_query_) {
-    largest_query_ =
-        kernels_.largest(Type::kFloat32, queries_.data, queries_.stride * sizeof(float),
-                         queries_.head_dim, scores_.rows);
-  }
-  // Twice the exact bound leaves room for rounding.
-  float bound = 2 * float(queries_.head_dim) * *largest_query_ * largest(problem_.key, keys_);
-  if (!std::isfinite(bound)) return false;
-  if (problem_.softcap > 0) bound = problem_.softcap;
-  return HighestScore(ranges, bound) - LowestMaximum() < kNoWeight &&
-         std::isfinite(largest(problem_.value, values_));
-}
-
-float QueryTile::LowestMaximum() const {
-  return *std::min_element(running_.maxima, running_.maxima + scores_.rows);
 }
 
 }  // namespace glufuse

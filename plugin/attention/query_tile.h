@@ -3,7 +3,7 @@
 
 #include <cfloat>
 
-#include "attention/problem.h"
+#include "attention/layout.h"
 #include "kernels/dispatch.h"
 
 namespace glufuse {
@@ -37,23 +37,10 @@ struct Partial {
 
 inline size_t PaddedHeadDim(size_t head_dim) { return RoundUp(head_dim, kAttentionStep); }
 
-// How the queries are laid out for their product with the keys.
-enum class Layout {
-  kFewQueries,   // Each query is a row, as in decode.
-  kManyQueries,  // Each SIMD lane holds one query, as in prefill.
-  // Many queries on so few keys that transposing the queries would cost too much. The keys are
-  // packed like the weights of a projection instead, and only the scores are transposed.
-  kFewKeys,
-};
-
 class QueryTile {
  public:
   // passes/glufuse/families/attention/plan.py has the same formula.
   static size_t ScratchBytes(size_t rows, size_t head_dim, size_t value_head_dim);
-
-  // The layouts round differently, so the choice must not depend on the plan.
-  static Layout LayoutFor(const AttentionKernels& kernels, const AttentionProblem& problem,
-                          size_t group);
 
   // `keeps_keys` says that the previous tile in this scratch had the same keys. `has_all_keys` says
   // that these queries' keys are not divided among several tiles.

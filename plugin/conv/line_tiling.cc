@@ -1,4 +1,5 @@
 #include "conv/tilings.h"
+#include "host/prefetch.h"
 
 namespace glufuse {
 namespace {
@@ -155,9 +156,9 @@ void LineTiling::PrefetchInput(const Tile& tile) const {
         along_.Position(is_vertical_ ? tile.top : tile.left, along_.kernel - 1 + pixel);
     for (size_t i = 0; i < convolution.image_count && own < along_.input; ++i) {
       const ImageSlice& image = convolution.images[i];
-      PrefetchFloats(
+      PrefetchBytes<2>(
           is_vertical_ ? image.At(tile.batch, own, other) : image.At(tile.batch, other, own),
-          image.channels);
+          image.channels * sizeof(float));
     }
   }
 }

@@ -1,5 +1,7 @@
 #include "conv/problem.h"
 
+#include "host/prefetch.h"
+
 namespace glufuse {
 
 ImageSlice ImageSlice::Of(const Tensor& tensor) {
@@ -13,12 +15,13 @@ ImageSlice ImageSlice::Of(const Tensor& tensor) {
 
 void Convolution::Prefetch(const Rectangle& pixels, size_t column, size_t count) const {
   if (is_glu) column /= 2, count = std::min(kGluColumns, out_channels - column);
+  const size_t bytes = count * sizeof(float);
   for (size_t line = 0; line < pixels.height; ++line) {
     size_t pixel = pixels.first_pixel + line * window.x.output;
     for (size_t i = 0; i < pixels.width; ++i, pixel += pixels.step) {
-      PrefetchFloats<true>(out + pixel * out_channels + column, count);
+      PrefetchBytes<2, true>(out + pixel * out_channels + column, bytes);
       if (residual.data)
-        PrefetchFloats(residual.data + pixel * residual.pixel_stride + column, count);
+        PrefetchBytes<2>(residual.data + pixel * residual.pixel_stride + column, bytes);
     }
   }
 }

@@ -32,14 +32,6 @@ struct ImageSlice {
   size_t upsampling = 1;
 };
 
-// Prefetches some floats into the L2 cache, or for writing.
-template <bool ToWrite = false>
-void PrefetchFloats(const float* first, size_t count) {
-  for (size_t i = 0; i < count; i += kLineFloats) __builtin_prefetch(first + i, ToWrite, 2);
-  // Without this, GCC finds that the function has no effect, and drops every call of it.
-  asm volatile("");
-}
-
 // Lines of pixels of the output. The pixels of a line are `step` apart. A single line with a step
 // of 1 may run on through the rows of the image, and into the next image.
 struct Rectangle {
