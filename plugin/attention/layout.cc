@@ -4,8 +4,7 @@
 
 namespace glufuse {
 
-Layout LayoutFor(const AttentionKernels& kernels, const AttentionProblem& problem,
-                            size_t group) {
+Layout LayoutFor(const AttentionKernels& kernels, const AttentionProblem& problem, size_t group) {
   const size_t rows = group * problem.result.positions, keys = problem.visibility.keys;
   if (rows <= kernels.max_few_rows) return Layout::kFewQueries;
   const HeadsView& query = problem.query;

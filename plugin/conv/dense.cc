@@ -23,8 +23,9 @@ enum class Cut { kSquares, kRows, kColumns, kEachRowApart };
 bool Suits(Cut cut, const Window& window) {
   if (cut == Cut::kSquares) return SquareTiling::Suits(window);
   if (cut == Cut::kColumns) return LineTiling::Suits(window.y);
+  const size_t rows = window.y.output;
   // In an image that is lower than the window, each row has other taps in the padding.
-  const bool is_low = window.y.output > 1 && window.y.output < window.y.kernel;
+  const bool is_low = rows > 1 && rows < window.y.kernel && rows <= kMaxKeptTilings;
   return LineTiling::Suits(window.x) && (cut == Cut::kRows || is_low);
 }
 

@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t kMaxTaps = 49;
 constexpr size_t kMaxBlockPixels = 64;  // the bits of LiveTap::pixels
-// Taps of up to this many channels share their sums.
+// Three taps of this many channels fit in one shared sum.
 constexpr size_t kMaxNarrowChannels = kMaxSharedTapChannels / 3;
 
 // Returns the windows along an axis that have this tap inside the image.

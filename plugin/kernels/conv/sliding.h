@@ -95,8 +95,11 @@ void SlideWindows(const WindowLine& given) {
         PrefetchAhead<kSlidingPixels * Stride>(next_read, pixels * Stride);
         PrefetchAhead<kSlidingPixels>(next_write, pixels);
       }
-      is_whole&& lanes == kLanes ? SlideVector<Side, Stride, true>(line, slider, channel, kLanes)
-                                 : SlideVector<Side, Stride, false>(line, slider, channel, lanes);
+      if (is_whole && lanes == kLanes) {
+        SlideVector<Side, Stride, true>(line, slider, channel, kLanes);
+      } else {
+        SlideVector<Side, Stride, false>(line, slider, channel, lanes);
+      }
     });
     pixel += pixels;
   }

@@ -145,10 +145,18 @@ NARROW = {
 
 
 @pytest.mark.parametrize("name", NARROW)
-def test_the_taps_of_a_layer_with_few_filters_share_their_sums(kernel, name):
+def test_a_layer_with_few_filters_is_multiplied_tap_by_tap(kernel, name):
     layer = NARROW[name]
     for sides in ((2, 24), (3, 31), (5, 129), (4, 300)):
         assert_runs_tap_by_tap(layer, kernel, layer.feeds(*sides))
+
+
+def test_narrow_taps_share_one_sum(kernel):
+    """Such a sum has the direct method's bits, except at the edges and in short tiles."""
+    layer = NARROW["a stem"]
+    feeds = layer.feeds(12, 128)
+    result = assert_runs_tap_by_tap(layer, kernel, feeds).output
+    assert (result == layer.run(kernel, feeds, **DIRECT).output).all(-1).mean() > 0.5
 
 
 def test_shared_sums_keep_a_nan_in_its_windows(kernel):
@@ -169,12 +177,23 @@ LOW = {
 
 
 @pytest.mark.parametrize("name", LOW)
-def test_winograd_takes_each_row_of_a_low_image_apart(kernel, name):
+def test_winograd_on_a_low_image(kernel, name):
     layer, height = LOW[name]
     for width in (97, 250):
         feeds = layer.feeds(height, width, batch=3)
         result = layer.run(kernel, feeds, threads=2)
         assert error(layer, result, feeds) < 1e-5
+    assert result.peak_scratch and not is_direct(layer, kernel, feeds, result)
+
+
+def test_a_row_of_a_low_image_leaves_out_its_taps_in_the_padding(kernel):
+    """It then has the bits of a convolution that lacks those taps."""
+    layer = ConvLayer((57,), 64, (3, 3), pads=SAME)
+    shorter = ConvLayer((57,), 64, (2, 3), pads=(0, 1, 0, 1))
+    shorter.constants.update(w=layer.constants["w"][:, :, 1:], b=layer.constants["b"])
+    feeds = layer.feeds(2, 240)
+    result = layer.run(kernel, feeds)
+    assert result.output[:, :1].tobytes() == shorter.run(kernel, feeds).output.tobytes()
     assert result.peak_scratch and not is_direct(layer, kernel, feeds, result)
 
 

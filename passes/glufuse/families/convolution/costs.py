@@ -37,8 +37,9 @@ _STOCK_PANEL = 16  # ONNX Runtime pads an image's output channels to a multiple 
 # The time of a multiply-add in each of our methods, relative to ONNX Runtime's. Winograd's methods
 # are taken at their gain on a small image.
 _DIRECT_TIME, _SQUARE_TIME, _LINE_TIME = 1.01, 0.55, 0.7
-# On a low image few products share each transform, which then takes as long as this many filters.
-_LOW_TRANSFORM_COST = 14
+# A low image takes tiles along its rows. Their products take this share of the time, and their
+# transforms as long as this many more filters.
+_LOW_TIME, _LOW_TRANSFORM_COST = 0.55, 14
 _MARGIN = 0.02  # the share of its multiply-adds that a region must save beyond its costs
 _EMPTY_HALF_SAVING = 0.35  # the share of its time that a half-empty panel saves
 # ONNX Runtime keeps its blocked layout through these.
@@ -110,7 +111,7 @@ def _saving_in_product(site: Convolution, low_height: int | None) -> float:
         is_square = window.spans == [3, 3] and math.prod(window.strides) == 1
         time = _SQUARE_TIME if is_square else _LINE_TIME * waste
         if low_height:
-            time = min(_DIRECT_TIME, (_SQUARE_TIME + _LOW_TRANSFORM_COST / n) * waste)
+            time = min(_DIRECT_TIME, (_LOW_TIME + _LOW_TRANSFORM_COST / n) * waste)
     ours: float = round_up(n, PANEL)
     if not site.is_winograd and ours - n >= PANEL / 2:
         ours -= _EMPTY_HALF_SAVING * PANEL
