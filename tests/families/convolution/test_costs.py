@@ -8,7 +8,7 @@ from support import models
 RANDOM = np.random.default_rng(0)
 
 
-def stack(layer, count=3, channels=64, tail="y = Identity(x3)", height="H", **constants):
+def stack(layer, count=3, channels=64, tail="y = Identity(x3)", sides="H,W", **constants):
     """Repeats a text that turns `in` into `out`, with the weights `w3`, `w1` or `quarter`."""
     body = " ".join(
         layer.replace("in", f"x{n}").replace("out", f"x{n + 1}").replace("#", str(n))
@@ -18,9 +18,7 @@ def stack(layer, count=3, channels=64, tail="y = Identity(x3)", height="H", **co
     shapes["quarter"] = (channels, channels // 4, 3, 3)
     constants |= {name: RANDOM.standard_normal(shape, "f4") for name, shape in shapes.items()}
     used = {name: x for name, x in constants.items() if f" {name}" in f"{body} {tail}"}
-    return models.parse(
-        f"(T[N,{channels},{height},W] x0) => (T[?,?,?,?] y)", f"{body} {tail}", used
-    )
+    return models.parse(f"(T[N,{channels},{sides}] x0) => (T[?,?,?,?] y)", f"{body} {tail}", used)
 
 
 RELU_3X3 = "c# = Conv(in, w3) out = Relu(c#)"
@@ -49,11 +47,18 @@ def test_cost_alone_decides(model, pays):
 
 
 @pytest.mark.parametrize(
-    ("channels", "height", "pays"), [(32, 1, False), (32, 2, False), (32, 3, True), (128, 1, True)]
+    ("channels", "sides", "pays"),
+    [
+        (32, "1,W", False),
+        (32, "2,80", False),
+        (32, "3,W", True),
+        (32, "1,1", True),
+        (128, "1,W", True),
+    ],
 )
-def test_narrow_layers_do_not_pay_on_an_image_that_is_declared_low(channels, height, pays):
+def test_narrow_layers_do_not_pay_on_an_image_that_is_declared_low(channels, sides, pays):
     layer = "c# = Conv<pads=[1,1,1,1]>(in, w3) out = Relu(c#)"
-    model = stack(layer, channels=channels, height=height)
+    model = stack(layer, channels=channels, sides=sides)
     assert ("Conv" in models.fuse(model, everywhere=False)[1].counts) == pays
 
 

@@ -83,12 +83,16 @@ def _passes(activation: ActivationSite | None) -> float:
 
 
 def _low_height(facts: Facts, site: Convolution) -> int | None:
-    """Returns the height of an image that the model declares to be lower than the window."""
+    """Returns the height of an image that the model declares to be lower than the window.
+
+    One that is narrower too does not count, since ONNX Runtime is slow at a row's ends.
+    """
     hint = facts.hint(site.pieces[0].value)
     if site.rank != layouts.IMAGE_RANK or not hint or len(hint.sizes) != site.rank:
         return None
-    height = (hint.sizes[2] or 0) * site.pieces[0].upsampling
-    return height if 0 < height < site.window.kernel_shape[0] else None
+    height, width = ((size or 0) * site.pieces[0].upsampling for size in hint.sizes[2:])
+    rows, columns = site.window.kernel_shape
+    return height if 0 < height < rows and not 0 < width < columns else None
 
 
 def _saving_in_product(site: Convolution, low_height: int | None) -> float:
