@@ -11,7 +11,7 @@ enum CausalInput : size_t { kSequence, kPastState, kTapWeights, kTapBias, kCausa
 
 // A task holds the state of this many channels, or this many tokens of one channel.
 constexpr size_t kCausalRun = 256;
-// Up to this many tokens of one channel fill too little of a vector.
+// With up to this many tokens, a call for each channel costs more than gathering the channels.
 constexpr size_t kFewTokens = 16;
 
 // A tensor of [batch, token, channel] or [batch, channel, token].

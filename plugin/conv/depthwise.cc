@@ -83,18 +83,8 @@ class Depthwise final : public Convolver {
     windows.channels = convolution.out_channels;
     windows.pixels = segment.pixels;
     windows.out = convolution.out + first_pixel * windows.channels;
-    if (convolution.batches * y.input * image.line_stride >= kCachedFloats) {
-      // What comes next is the line below, or in a single line the next strip.
-      const bool goes_down = convolution.batches * y.output > 1;
-      const size_t right =
-          x.Position(segment.left + (goes_down ? 0 : segment.pixels), x.kernel - x.stride);
-      const size_t next = right + (goes_down ? y.Position(row + 1, y.kernel - 1) * x.input : 0);
-      windows.next_read = reinterpret_cast<uintptr_t>(image.At(batch, 0, 0)) +
-                          next * image.pixel_stride * sizeof(float);
-      windows.next_write =
-          reinterpret_cast<uintptr_t>(windows.out) +
-          (goes_down ? x.output : segment.pixels) * windows.channels * sizeof(float);
-    }
+    if (convolution.batches * y.input * image.line_stride >= kCachedFloats)
+      AimPrefetches(convolution, segment, batch, row, windows);
     const bool is_plain =
         convolution.activation.kind == ActivationKind::kNone && !convolution.residual.data;
     if (is_plain) windows.bias = convolution.bias;
@@ -102,6 +92,21 @@ class Depthwise final : public Convolver {
     if (is_plain) return;
     convolution.Finish(kernels_, {windows.out, windows.channels}, {first_pixel, segment.pixels}, 0,
                        windows.channels);
+  }
+
+  // What comes after a segment is the line below it, or in a single line the next strip.
+  static void AimPrefetches(const Convolution& convolution, const Segment& segment, size_t batch,
+                            size_t row, WindowLine& windows) {
+    const Axis &y = convolution.window.y, &x = convolution.window.x;
+    const ImageSlice& image = convolution.images[0];
+    const bool goes_down = convolution.batches * y.output > 1;
+    const size_t right =
+        x.Position(segment.left + (goes_down ? 0 : segment.pixels), x.kernel - x.stride);
+    const size_t next = right + (goes_down ? y.Position(row + 1, y.kernel - 1) * x.input : 0);
+    windows.next_read = reinterpret_cast<uintptr_t>(image.At(batch, 0, 0)) +
+                        next * image.pixel_stride * sizeof(float);
+    windows.next_write = reinterpret_cast<uintptr_t>(windows.out) +
+                         (goes_down ? x.output : segment.pixels) * windows.channels * sizeof(float);
   }
 
   Grid<const float> WeightsAt(size_t side, size_t tap, size_t channel) const {

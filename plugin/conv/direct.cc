@@ -161,11 +161,7 @@ void Direct::Im2ColRun(const PixelRun& run, float* rows) const {
       convolution.gate + (convolution.gate ? run.batch * convolution.gate_stride : 0);
   for (size_t i = 0, channel = 0; i < convolution.image_count; ++i) {
     const ImageSlice& image = convolution.images[i];
-    // In a dense image the taps of a window's row are adjacent, so one copy takes them all.
-    const bool is_dense = image.pixel_stride == convolution.channels &&
-                          image.channels == convolution.channels && image.upsampling == 1 &&
-                          x.dilation == 1 && !gate;
-    const size_t taps = is_dense ? run.columns.count() : 1;
+    const size_t taps = convolution.HasAdjacentTaps(image) ? run.columns.count() : 1;
     const size_t pixels = image.upsampling == 1 ? run.count : 1;
     for (size_t row = run.rows.begin; row < run.rows.end; ++row) {
       for (size_t column = run.columns.begin; column < run.columns.end; column += taps) {

@@ -41,12 +41,12 @@ LineTiling LineTiling::OnlyRow(size_t row) const {
 }
 
 void LineTiling::List(size_t first, size_t count, Tile* tiles) const {
-  const auto same = [first_row = first_row_](size_t index) { return first_row + index; };
+  const auto line = [first_row = first_row_](size_t index) { return first_row + index; };
   const auto start = [dilation = along_.dilation](size_t index) {
     return index * kTileSide - (dilation > 1 ? index % dilation * (kTileSide - 1) : 0);
   };
-  is_vertical_ ? ListWith(first, count, tiles, start, same)
-               : ListWith(first, count, tiles, same, start);
+  is_vertical_ ? ListWith(first, count, tiles, start, line)
+               : ListWith(first, count, tiles, line, start);
 }
 
 // Returns how many pixels a tile has.

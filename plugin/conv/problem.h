@@ -43,6 +43,12 @@ struct Rectangle {
 struct Convolution {
   size_t Pixels() const { return batches * window.OutputArea(); }
 
+  // Whether the taps of a window's row lie together in this image, as they do in the filters.
+  bool HasAdjacentTaps(const ImageSlice& image) const {
+    return image.pixel_stride == channels && image.channels == channels && image.upsampling == 1 &&
+           window.x.dilation == 1 && !gate;
+  }
+
   // A small result and its input are still in the caches.
   bool PaysToPrefetch() const { return Pixels() * out_channels >= 1 << 19; }
   // Prefetches the memory that Finish will touch.

@@ -67,11 +67,10 @@ bool TapByTap::Applies(const ConvLimits& limits) const {
 }
 
 double TapByTap::Estimate() const {
-  // Pointing at a row and adding its sums to the totals takes as long as this many channels.
-  // Taps that share a sum save most of that. With several panels the direct method's taller tiles
-  // make up for it.
-  const Window& window = convolution_.window;
+  // Pointing at a row and adding its sums to the totals takes as long as this many channels. Shared
+  // sums save most of that, but beat the direct method's taller tiles only on a single panel.
   const size_t row_channels = shares_sums_ && filters_.Panels() == 1 ? 1 : 3;
+  const Window& window = convolution_.window;
   const double rows =
       double(convolution_.batches) * double(TapsInside(window.y)) * double(TapsInside(window.x));
   const size_t taps = window.y.LiveTaps().count() * window.x.LiveTaps().count();
@@ -145,9 +144,9 @@ void TapByTap::List(size_t first, Block& block) const {
 // Returns how many taps of a window's row can be read as one.
 size_t TapByTap::AdjacentTaps() const {
   const Axis& x = convolution_.window.x;
-  const bool is_dense = convolution_.image_count == 1 && x.dilation == 1 &&
-                        convolution_.images[0].pixel_stride == filters_.channels;
-  return is_dense && x.kernel * filters_.channels <= kMaxSharedTapChannels ? x.kernel : 1;
+  const bool are_adjacent =
+      convolution_.image_count == 1 && convolution_.HasAdjacentTaps(convolution_.images[0]);
+  return are_adjacent && x.kernel * filters_.channels <= kMaxSharedTapChannels ? x.kernel : 1;
 }
 
 void TapByTap::Multiply(const Block& block, size_t panel) const {
