@@ -10,6 +10,8 @@ namespace glufuse {
 constexpr size_t kProductCost = 1200;
 // Allocating scratch and dividing a run into tasks takes as long as this many.
 constexpr size_t kSetupCost = 40000;
+// Starting a row of a product and storing its sums takes as long as this many channels.
+constexpr size_t kRowChannels = 3;
 // Reading a weight takes as long as multiplying this many rows by it.
 constexpr size_t kRowsOfOneWeight = 3;
 

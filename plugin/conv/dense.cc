@@ -3,8 +3,10 @@
 #include <map>
 #include <mutex>
 
+#include "conv/line_by_line.h"
 #include "conv/tap_by_tap.h"
 #include "conv/winograd.h"
+#include "host/workers.h"
 
 namespace glufuse {
 namespace {
@@ -16,9 +18,31 @@ constexpr size_t kMaxDirectPixels = 264;
 constexpr size_t kTinyCost = 3 * kSetupCost;
 // A node keeps the filters of at most this many tilings, whatever sizes its runs have.
 constexpr size_t kMaxKeptTilings = 6;
+// A row with more multiply-adds than this is worth dividing among threads.
+constexpr size_t kMaxShortRowWork = 4 * kMinParallelWork;
 
 // The ways to cut a convolution into Winograd's tiles.
 enum class Cut { kSquares, kRows, kColumns, kEachRowApart };
+
+size_t PartsOf(Cut cut, const Window& window) {
+  return cut == Cut::kEachRowApart ? window.y.output : 1;
+}
+
+enum class Method { kDirect, kLines, kTaps, kWinograd };
+struct Choice {
+  Method method;
+  Cut cut = {};  // for Winograd's method
+};
+
+// All that a node's choice depends on: the batch, the height, the width and each image's stride.
+using Sizes = std::array<size_t, 3 + kMaxImages>;
+
+Sizes SizesOf(const Convolution& convolution) {
+  Sizes sizes = {convolution.batches, convolution.window.y.input, convolution.window.x.input};
+  for (size_t i = 0; i < convolution.image_count; ++i)
+    sizes[3 + i] = convolution.images[i].pixel_stride;
+  return sizes;
+}
 
 bool Suits(Cut cut, const Window& window) {
   if (cut == Cut::kSquares) return SquareTiling::Suits(window);
@@ -38,7 +62,7 @@ class DenseConvolver final : public Convolver {
         limits_(limits),
         direct_limits_{limits.pixels, limits.worker_bytes},
         allows_winograd_(allows_winograd),
-        zeros_(allows_winograd ? filters.channels : 0) {
+        zeros_(filters.channels) {
     const size_t K = filters.area * filters.channels;
     const size_t rows = std::min(limits.worker_bytes / MinWorkerBytes(1),
                                  limits.shared_bytes / (Direct::RowFloats(K) * sizeof(float)));
@@ -56,29 +80,51 @@ class DenseConvolver final : public Convolver {
   }
 
   void Run(Context& context, const Convolution& convolution) const override {
-    const TapByTap by_taps(filters_, convolution, limits_, set_);
-    if (by_taps.Cost() < kTinyCost) return by_taps.Run(context);
+    const Choice choice = ChoiceFor(convolution);
+    if (choice.method == Method::kLines)
+      return LineByLine(filters_, convolution, zeros_.data(), set_).Run(context);
+    if (choice.method == Method::kTaps)
+      return TapByTap(filters_, convolution, limits_, set_).Run(context);
     const Direct direct(filters_, convolution, set_);
-    if (filters_.area == 1) return direct.Run(context, direct_limits_);
-    const double direct_cost = direct.Cost(), cost = std::min(direct_cost, by_taps.Cost());
-    if (const auto cut = allows_winograd_ ? FindCut(convolution, direct, cost) : std::nullopt) {
-      return ForEachPart(*cut, convolution, direct,
-                         [&](const Winograd& part) { RunPart(context, part); });
-    }
-    cost < direct_cost ? by_taps.Run(context) : direct.Run(context, direct_limits_);
+    if (choice.method == Method::kDirect) return direct.Run(context, direct_limits_);
+    RunWinograd(context, choice.cut, convolution, direct);
   }
 
  private:
-  // Calls body on the runs of Winograd's method that together compute the convolution.
+  // Estimating the methods takes a tenth of a small layer's time, so the last choice is kept.
+  Choice ChoiceFor(const Convolution& convolution) const {
+    const Sizes sizes = SizesOf(convolution);
+    const std::lock_guard lock(mutex_);
+    if (sizes != last_sizes_) last_choice_ = Choose(convolution), last_sizes_ = sizes;
+    return last_choice_;
+  }
+
+  Choice Choose(const Convolution& convolution) const {
+    const double by_lines = LineByLine(filters_, convolution, zeros_.data(), set_).Cost(limits_);
+    const double by_taps = TapByTap(filters_, convolution, limits_, set_).Cost();
+    const Method in_place = by_lines < by_taps ? Method::kLines : Method::kTaps;
+    const double in_place_cost = std::min(by_lines, by_taps);
+    if (in_place_cost < kTinyCost) return {in_place};
+    const Direct direct(filters_, convolution, set_);
+    if (filters_.area == 1) return {by_lines < direct.Cost() ? Method::kLines : Method::kDirect};
+    const double direct_cost = direct.Cost(), cost = std::min(direct_cost, in_place_cost);
+    if (const auto cut = allows_winograd_ ? FindCut(convolution, direct, cost) : std::nullopt)
+      return {Method::kWinograd, *cut};
+    return {cost < direct_cost ? in_place : Method::kDirect};
+  }
+
+  // Calls body on the runs of Winograd's method from `begin` to `end`, of those that together
+  // compute the convolution.
   template <class Body>
-  void ForEachPart(Cut cut, const Convolution& convolution, const Direct& direct, Body body) const {
+  void ForEachPart(Cut cut, const Convolution& convolution, const Direct& direct, size_t begin,
+                   size_t end, Body body) const {
     const auto with = [&](const Tiling& tiling) { body(Winograd(tiling, direct, limits_, set_)); };
     const ConvKernels& kernels = ConvKernelsFor(set_);
     if (cut == Cut::kSquares)
       return with(SquareTiling(convolution, filters_, kernels, zeros_.data()));
     const LineTiling lines(convolution, filters_, kernels, cut == Cut::kColumns);
     if (cut != Cut::kEachRowApart) return with(lines);
-    for (size_t row = 0; row < convolution.window.y.output; ++row) with(lines.OnlyRow(row));
+    for (size_t row = begin; row < end; ++row) with(lines.OnlyRow(row));
   }
 
   // Returns the fastest cut, if it costs less than `cost`.
@@ -88,15 +134,34 @@ class DenseConvolver final : public Convolver {
     for (const Cut cut : {Cut::kSquares, Cut::kRows, Cut::kColumns, Cut::kEachRowApart}) {
       if (!Suits(cut, convolution.window)) continue;
       double own = 0;
-      ForEachPart(cut, convolution, direct, [&](const Winograd& part) {
-        own += part.FitsWorkspace() ? part.Cost() : INFINITY;
-      });
+      ForEachPart(
+          cut, convolution, direct, 0, PartsOf(cut, convolution.window),
+          [&](const Winograd& part) { own += part.FitsWorkspace() ? part.Cost() : INFINITY; });
       if (own < cost) best = cut, cost = own;
     }
     return best;
   }
 
-  void RunPart(Context& context, const Winograd& part) const {
+  void RunWinograd(Context& context, Cut cut, const Convolution& convolution,
+                   const Direct& direct) const {
+    const size_t parts = PartsOf(cut, convolution.window);
+    // Threads share short rows better if each takes a whole one.
+    size_t work = 0;
+    bool are_short = parts > 1;
+    if (are_short) {
+      ForEachPart(cut, convolution, direct, 0, parts, [&](const Winograd& part) {
+        work += part.Work();
+        are_short &= part.Work() <= kMaxShortRowWork && !part.NeedsSharedWorkspace();
+      });
+    }
+    const size_t grain = are_short && work >= kMinParallelWork / 2 ? 1 : parts;
+    ForEachRange(context, parts, grain, [&](size_t begin, size_t end) {
+      ForEachPart(cut, convolution, direct, begin, end,
+                  [&](const Winograd& part) { RunPart(context, part, !are_short); });
+    });
+  }
+
+  void RunPart(Context& context, const Winograd& part, bool may_use_threads) const {
     std::shared_ptr<const AlignedFloats> kept;
     {
       // These read all the weights, so they are made only once a run needs them.
@@ -104,7 +169,7 @@ class DenseConvolver final : public Convolver {
       if (!guard_) guard_.emplace(filters_);
       if (part.KeepsFilters()) kept = KeptFilters(context, part);
     }
-    part.Run(context, *guard_, kept ? kept->data() : nullptr);
+    part.Run(context, *guard_, kept ? kept->data() : nullptr, may_use_threads);
   }
 
   std::shared_ptr<const AlignedFloats> KeptFilters(Context& context, const Winograd& part) const {
@@ -122,6 +187,8 @@ class DenseConvolver final : public Convolver {
   bool allows_winograd_;
   AlignedFloats zeros_;  // One pixel of the padding.
   mutable std::mutex mutex_;
+  mutable Sizes last_sizes_ = {};
+  mutable Choice last_choice_ = {};
   mutable std::optional<OutlierGuard> guard_;
   mutable std::map<FilterKey, std::shared_ptr<const AlignedFloats>> kept_;
 };

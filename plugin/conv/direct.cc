@@ -16,16 +16,8 @@ class ToPixels final : public Epilogue {
   }
 
   void DescribeDestination(const OutputTile& tile, Destination& to) const override {
-    const Convolution& c = convolution_;
-    const bool rectifies =
-        c.activation.kind == ActivationKind::kRelu && (c.activates_sum || !c.residual.data);
-    const bool is_plain = !c.is_glu && (rectifies || c.activation.kind == ActivationKind::kNone);
-    const bool lies_alike = !c.residual.data || c.residual.pixel_stride == c.out_channels;
-    if (!is_plain || !lies_alike || matrix_.Columns(tile.panel) < kPanelColumns) return;
-    const size_t column = tile.panel * kPanelColumns;
-    const size_t first = (first_pixel_ + tile.row) * c.out_channels + column;
-    to = {c.out + first, c.residual.data ? c.residual.data + first : nullptr, c.out_channels,
-          Affine{1, c.bias + column}, rectifies};
+    if (matrix_.Columns(tile.panel) < kPanelColumns) return;
+    to = convolution_.DestinationOf(first_pixel_ + tile.row, tile.panel * kPanelColumns);
   }
 
   void Finish(const OutputTile& tile, float* sums, const float*) const override {
@@ -65,7 +57,7 @@ Direct::Direct(const Filters& filters, const Convolution& convolution, const Ins
 double Direct::Cost() const {
   constexpr size_t kCopyCost = 4;  // for each value of a row
   const size_t N = matrix_.Panels() * kPanelColumns + (IsInPlace() ? 0 : kCopyCost);
-  return double(convolution_.Pixels()) * double(padded_K_) * double(N) + kSetupCost;
+  return double(convolution_.Pixels()) * double(padded_K_ + kRowChannels) * double(N) + kSetupCost;
 }
 
 void Direct::Run(Context& context, const GemmLimits& limits) const {

@@ -26,6 +26,17 @@ void Convolution::Prefetch(const Rectangle& pixels, size_t column, size_t count)
   }
 }
 
+Destination Convolution::DestinationOf(size_t pixel, size_t column) const {
+  const bool rectifies =
+      activation.kind == ActivationKind::kRelu && (activates_sum || !residual.data);
+  const bool is_plain = !is_glu && (rectifies || activation.kind == ActivationKind::kNone);
+  const bool lies_alike = !residual.data || residual.pixel_stride == out_channels;
+  if (!is_plain || !lies_alike) return {};
+  const size_t first = pixel * out_channels + column;
+  return {out + first, residual.data ? residual.data + first : nullptr, out_channels,
+          Affine{1, bias + column}, rectifies};
+}
+
 void Convolution::Finish(const ConvKernels& kernels, Grid<float> sums, const Rectangle& pixels,
                          size_t column, size_t count) const {
   const size_t first = pixels.first_pixel, side = window.x.output;

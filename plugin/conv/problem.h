@@ -53,6 +53,8 @@ struct Convolution {
   bool PaysToPrefetch() const { return Pixels() * out_channels >= 1 << 19; }
   // Prefetches the memory that Finish will touch.
   void Prefetch(const Rectangle& pixels, size_t column, size_t count) const;
+  // Returns the epilogue from this pixel and column on, if a microkernel can run it.
+  Destination DestinationOf(size_t pixel, size_t column) const;
   // Runs the epilogue on the sums of `count` columns from `column` on, and may overwrite them.
   void Finish(const ConvKernels& kernels, Grid<float> sums, const Rectangle& pixels, size_t column,
               size_t count) const;

@@ -9,30 +9,6 @@ namespace {
 
 constexpr size_t kMaxTaps = 49;
 constexpr size_t kMaxBlockPixels = 64;  // the bits of LiveTap::pixels
-// Three taps of this many channels fit in one shared sum.
-constexpr size_t kMaxNarrowChannels = kMaxSharedTapChannels / 3;
-
-// Returns the windows along an axis that have this tap inside the image.
-Taps WindowsWith(const Axis& axis, size_t tap) {
-  const auto windows_before = [&](size_t padded_position) {
-    const size_t distance = padded_position - std::min(padded_position, tap * axis.dilation);
-    return std::min(axis.output, QuickCeilDiv(distance, axis.stride));
-  };
-  return {windows_before(axis.before), windows_before(axis.before + axis.input)};
-}
-
-size_t TapsInside(const Axis& axis) {
-  size_t count = 0;
-  for (size_t tap = 0; tap < axis.kernel; ++tap) count += WindowsWith(axis, tap).count();
-  return count;
-}
-
-// The pixels between the edges have the same taps. Listing them apart lets those share a sum, which
-// pays if the taps are narrow and the edges are few.
-bool SharesSums(const Filters& filters, const Axis& x) {
-  const size_t inner = x.whole.end - std::min(x.whole.end, x.whole.begin);
-  return filters.channels <= kMaxNarrowChannels && 4 * inner >= 3 * x.output;
-}
 
 uint64_t Bits(size_t first, size_t count) {
   return count ? ~uint64_t{0} >> (kMaxBlockPixels - count) << first : 0;
@@ -44,7 +20,7 @@ uint64_t Bits(size_t first, size_t count) {
 struct TapByTap::Block {
   size_t first, pixels;
   size_t origins[kMaxBlockPixels];  // as in TapProducts
-  LiveTap taps[2 * kMaxTaps];
+  LiveTap taps[kMaxTaps];
   size_t tap_count;
 };
 
@@ -56,7 +32,6 @@ TapByTap::TapByTap(const Filters& filters, const Convolution& convolution, const
       kernels_(ConvKernelsFor(set)),
       block_pixels_(
           QuickCeilDiv(convolution.Pixels(), CeilDiv(convolution.Pixels(), kMaxBlockPixels))),
-      shares_sums_(SharesSums(filters, convolution.window.x)),
       cost_(Applies(limits) ? Estimate() : INFINITY) {}
 
 bool TapByTap::Applies(const ConvLimits& limits) const {
@@ -67,16 +42,16 @@ bool TapByTap::Applies(const ConvLimits& limits) const {
 }
 
 double TapByTap::Estimate() const {
-  // Pointing at a row and adding its sums to the totals takes as long as this many channels. Shared
-  // sums save most of that, but beat the direct method's taller tiles only on a single panel.
-  const size_t row_channels = shares_sums_ && filters_.Panels() == 1 ? 1 : 3;
+  // Listing a block's taps takes as long as this many multiply-adds.
+  constexpr size_t kListCost = 8000;
   const Window& window = convolution_.window;
   const double rows =
-      double(convolution_.batches) * double(TapsInside(window.y)) * double(TapsInside(window.x));
+      double(convolution_.batches) * double(window.y.TapsInside()) * double(window.x.TapsInside());
   const size_t taps = window.y.LiveTaps().count() * window.x.LiveTaps().count();
-  const size_t channels = filters_.channels + convolution_.image_count * row_channels;
+  const size_t channels = filters_.channels + convolution_.image_count * kRowChannels;
   return std::max(rows, double(taps * kRowsOfOneWeight)) *
-         double(channels * filters_.Panels() * kPanelColumns);
+             double(channels * filters_.Panels() * kPanelColumns) +
+         double(CeilDiv(convolution_.Pixels(), kMaxBlockPixels)) * kListCost;
 }
 
 void TapByTap::Run(Context& context) const {
@@ -105,7 +80,7 @@ void TapByTap::List(size_t first, Block& block) const {
   for (size_t row = 0; row < y.kernel; ++row) with_row[row] = 0;
   for (size_t column = 0; column < x.kernel; ++column) {
     with_column[column] = 0;
-    windows[column] = WindowsWith(x, column);
+    windows[column] = x.WindowsWith(column);
   }
   size_t left = 0, top = 0, batch = 0;
   if (first)
@@ -124,29 +99,14 @@ void TapByTap::List(size_t first, Block& block) const {
     }
     if (++top == y.output) top = 0, ++batch;
   }
-  uint64_t inner = shares_sums_ ? Bits(0, block.pixels) : 0;
-  for (size_t column = 0; column < x.kernel; ++column) inner &= with_column[column];
   block.tap_count = 0;
-  const auto add = [&](uint64_t among, size_t count) {
-    for (size_t row = 0; among && row < y.kernel; ++row) {
-      for (size_t column = 0; column < x.kernel; column += count) {
-        const uint64_t pixels = with_row[row] & with_column[column] & among;
-        const size_t distance = row * y.dilation * x.input + column * x.dilation;
-        if (pixels)
-          block.taps[block.tap_count++] = {pixels, row * x.kernel + column, distance, count};
-      }
+  for (size_t row = 0; row < y.kernel; ++row) {
+    for (size_t column = 0; column < x.kernel; ++column) {
+      const uint64_t pixels = with_row[row] & with_column[column];
+      const size_t distance = row * y.dilation * x.input + column * x.dilation;
+      if (pixels) block.taps[block.tap_count++] = {pixels, row * x.kernel + column, distance};
     }
-  };
-  add(inner, AdjacentTaps());
-  add(~inner, 1);
-}
-
-// Returns how many taps of a window's row can be read as one.
-size_t TapByTap::AdjacentTaps() const {
-  const Axis& x = convolution_.window.x;
-  const bool are_adjacent =
-      convolution_.image_count == 1 && convolution_.HasAdjacentTaps(convolution_.images[0]);
-  return are_adjacent && x.kernel * filters_.channels <= kMaxSharedTapChannels ? x.kernel : 1;
+  }
 }
 
 void TapByTap::Multiply(const Block& block, size_t panel) const {

@@ -1,7 +1,6 @@
 // Convolution as one matrix product for each tap, whose rows are only the windows that have this
 // tap inside the image. On a tiny image that saves most of the work, since the rest is padding. The
-// pixels are read in place, so a run needs no scratch and starts quickly. That also suits a layer
-// with few filters, for which copying the windows would take much of the time.
+// pixels are read in place, so a run needs no scratch and starts quickly.
 #pragma once
 
 #include "conv/convolvers.h"
@@ -24,14 +23,12 @@ class TapByTap {
   bool Applies(const ConvLimits& limits) const;
   double Estimate() const;
   void List(size_t first, Block& block) const;
-  size_t AdjacentTaps() const;
   void Multiply(const Block& block, size_t panel) const;
 
   const Filters& filters_;
   const Convolution& convolution_;
   const ConvKernels& kernels_;
   size_t block_pixels_;
-  bool shares_sums_;
   double cost_;
 };
 

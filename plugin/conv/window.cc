@@ -51,6 +51,20 @@ Taps Axis::LiveTaps() const {
   return live.begin < live.end ? live : Taps{0, kernel};
 }
 
+Taps Axis::WindowsWith(size_t tap) const {
+  const auto windows_before = [&](size_t padded_position) {
+    const size_t distance = padded_position - std::min(padded_position, tap * dilation);
+    return std::min(output, QuickCeilDiv(distance, stride));
+  };
+  return {windows_before(before), windows_before(before + input)};
+}
+
+size_t Axis::TapsInside() const {
+  size_t count = 0;
+  for (size_t tap = 0; tap < kernel; ++tap) count += WindowsWith(tap).count();
+  return count;
+}
+
 size_t Axis::EndOfRun(size_t window) const {
   return window >= whole.begin && window < whole.end ? whole.end : window + 1;
 }

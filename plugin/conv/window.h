@@ -43,6 +43,10 @@ struct Axis {
   Taps TapsOf(size_t window) const;
   // Returns a range of taps outside which every window has only padding. It is never empty.
   Taps LiveTaps() const;
+  // Returns the windows that have this tap inside the image.
+  Taps WindowsWith(size_t tap) const;
+  // Returns how many taps lie inside the image, summed over the windows.
+  size_t TapsInside() const;
   size_t Span() const { return (kernel - 1) * dilation + 1; }
   // Returns the first window after `window` that may have other taps inside the image.
   size_t EndOfRun(size_t window) const;

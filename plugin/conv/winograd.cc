@@ -84,17 +84,18 @@ double Winograd::Cost() const {
   const double tile_cost = tiling_.IsSquare() ? 3000 : 1800;
   // Transforming the filters takes as long as multiplying this many tiles by them.
   double filter_tiles = tiling_.IsSquare() && tiling_.Tiles() <= 4 ? 3.5 : 9;
-  if (KeepsFilters()) filter_tiles = kRowsOfOneWeight - 1;
+  if (KeepsFilters()) filter_tiles = tiling_.IsSquare() ? 2 : 3;  // only reading them
   const double N = double(panels_ * kPanelColumns), K = double(K_), tiles = double(tiling_.Tiles());
   const double points = double(points_);
   return points * (K * N * (tiles + filter_tiles) + double(panels_ * kProductCost)) +
-         tiles * (points * (K * kInputCost + N * kOutputCost) + tile_cost) + kSetupCost;
+         tiles * (points * (K * kInputCost + N * kOutputCost) + tile_cost) + kSetupCost / 2;
 }
 
-void Winograd::Run(Context& context, const OutlierGuard& guard, const float* kept) const {
+void Winograd::Run(Context& context, const OutlierGuard& guard, const float* kept,
+                   bool may_use_threads) const {
   const size_t tiles = tiling_.Tiles(), blocks = CeilDiv(tiles, block_);
-  const bool is_parallel = tiles * (FilterBytes() / sizeof(float)) >= kMinParallelWork;
-  Scratch shared(context, shares_filters_ && !kept ? FilterBytes() : 0);
+  const bool is_parallel = may_use_threads && Work() >= kMinParallelWork;
+  Scratch shared(context, NeedsSharedWorkspace() ? FilterBytes() : 0);
   if (shared.floats()) TransformAllFilters(context, is_parallel, shared.floats());
   const float* matrices = kept ? kept : shared.floats();
 

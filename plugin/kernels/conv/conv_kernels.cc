@@ -1,5 +1,6 @@
 // Compiled once for each instruction set.
 #include "kernels/conv/few_tiles.h"
+#include "kernels/conv/line_products.h"
 #include "kernels/conv/moments.h"
 #include "kernels/conv/pixels.h"
 #include "kernels/conv/sliding.h"
@@ -26,6 +27,7 @@ extern const ConvKernels GLUFUSE_TABLE(conv) = {
     .winograd_few_tiles = MultiplyFewTiles,
     .max_few_tiles = kPassTiles,
     .multiply_taps = MultiplyTaps,
+    .multiply_line = MultiplyLine,
     .add_moments = AddMoments,
     .scale = ScalePixels,
     .sum_taps = SumTaps,

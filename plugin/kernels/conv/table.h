@@ -2,7 +2,7 @@
 // All strides count floats.
 #pragma once
 
-#include "kernels/kernels.h"
+#include "kernels/gemm/table.h"
 
 namespace glufuse {
 
@@ -99,12 +99,14 @@ struct FewTiles {
   const float* next_taps;  // to prefetch
 };
 
+// A tile that reads pixels in place has a pointer to each, and x86 has no registers for more.
+constexpr size_t kMaxTilePixels = 8;
+
 // A tap that lies inside the image for some pixels of a block of the output.
 struct LiveTap {
   uint64_t pixels;  // one bit for each
   size_t index;     // among the filter's taps
   size_t distance;  // from a window's first tap, in pixels of the input
-  size_t count;     // More than one tap can be listed as one if their channels lie together.
 };
 
 // totals[pixel][column] += the products of these taps, for one panel and one block of pixels.
@@ -120,8 +122,34 @@ struct TapProducts {
   size_t tap_stride, columns;
   float* totals;
 };
-// Consecutive taps with the same pixels are summed together, up to this many channels in all.
-constexpr size_t kMaxSharedTapChannels = 288;
+
+// A line's products take a panel of filters, and with it a last panel that is at most half full.
+constexpr size_t kHalfPanel = kPanelColumns / 2, kMaxLineFilters = kPanelColumns + kHalfPanel;
+
+// Some channels of the input. The grid starts at the first row that the windows read, and has a
+// line for each row of taps.
+struct LineSource {
+  Grid<const float> image;
+  size_t channels;
+};
+
+// The products of adjacent windows in one line of the output.
+struct LineProducts {
+  const LineSource* sources;
+  size_t source_count;
+  bool has_adjacent_taps;   // Whether a window's row lies together, in the only source.
+  size_t rows, columns;     // The taps that count. The others lie in the padding.
+  size_t stride, dilation;  // in pixels
+  size_t left;              // Where the first of them lies. Before the image, it wraps around.
+  size_t width;             // of the image
+  const float* zeros;       // one pixel of the padding
+  const float* weights;     // [tap][channel][column], from the first of those taps on
+  size_t row_stride, panel_stride;  // of the weights
+  size_t filters, pixels;
+  float* sums;  // [pixel][kMaxLineFilters]
+  // If it is set, the results go there and not to `sums`. The filters must then fill half panels.
+  Destination destination;
+};
 
 // The one-dimensional method takes a filter's taps in groups of three, and at most this many.
 constexpr size_t kMaxTapGroups = 11;
@@ -213,6 +241,7 @@ struct ConvKernels {
   void (*winograd_few_tiles)(const FewTiles&);
   size_t max_few_tiles;
   void (*multiply_taps)(const TapProducts&);
+  void (*multiply_line)(const LineProducts&);
   void (*add_moments)(const PixelMoments&);
   void (*scale)(const PixelScaling&);
   void (*sum_taps)(const Activation&, const TapSum&);

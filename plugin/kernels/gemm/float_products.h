@@ -1,6 +1,7 @@
 // Rows times a weight panel in float32.
 #pragma once
 
+#include "kernels/gemm/destination.h"
 #include "kernels/gemm/panels.h"
 
 namespace glufuse {
@@ -81,16 +82,6 @@ GLUFUSE_INLINE void SumChains(Floats (*chains)[Vectors]) {
   }
 }
 
-// Calls step(sum, row, column) on each vector of a tile.
-template <size_t Rows, size_t Chains, size_t Vectors, class Step>
-GLUFUSE_INLINE void ForEachSum(Floats (&sums)[Rows * Chains][Vectors], Step step) {
-  GLUFUSE_UNROLL
-  for (size_t row = 0; row < Rows; ++row) {
-    GLUFUSE_UNROLL
-    for (size_t v = 0; v < Vectors; ++v) step(sums[row * Chains][v], row, v * kLanes);
-  }
-}
-
 // Ends a chunk. add(sum, earlier, row) combines each sum with that of the earlier chunks, and the
 // result is stored. The tile starts at row `top` and column `left`.
 template <size_t Rows, size_t Chains, size_t Vectors, class Add>
@@ -113,24 +104,7 @@ GLUFUSE_INLINE void EndChunk(Floats (&sums)[Rows * Chains][Vectors], const Produ
         sums, [=](Floats& sum, size_t row, size_t column)
                   GLUFUSE_INLINE_LAMBDA { Store(sum, totals + row * kPanelColumns + column); });
   }
-  const Destination to = product.destination;
-  const size_t start = top * to.stride + left;
-  ForEachSum<Rows, Chains>(sums, [&](Floats& sum, size_t, size_t column) GLUFUSE_INLINE_LAMBDA {
-    sum = Fma(sum, Splat(to.affine.scale), Load<Floats>(to.affine.bias + left + column));
-  });
-  if (to.residual) {
-    ForEachSum<Rows, Chains>(sums,
-                             [&](Floats& sum, size_t row, size_t column) GLUFUSE_INLINE_LAMBDA {
-                               sum += Load<Floats>(to.residual + start + row * to.stride + column);
-                             });
-  }
-  if (to.rectifies) {
-    ForEachSum<Rows, Chains>(sums, [](Floats& sum, size_t, size_t)
-                                       GLUFUSE_INLINE_LAMBDA { sum = AtLeast(sum, Floats{}); });
-  }
-  ForEachSum<Rows, Chains>(sums, [&](Floats& sum, size_t row, size_t column) GLUFUSE_INLINE_LAMBDA {
-    Store(sum, to.out + start + row * to.stride + column);
-  });
+  StoreResults<Rows, Chains>(sums, product.destination, top, left);
 }
 
 // Prefetches the output and the residual, so that their cache lines arrive while the tile
@@ -246,9 +220,9 @@ void MultiplyRows(const Product& product, size_t first_row, WeightPrefetcher& pr
   ForEachTile<kIsCommon>(product, first_row, [&](auto height, size_t row) {
     constexpr size_t kRows = decltype(height)::value;
     constexpr size_t kPrefetch = PrefetchBytesFor<Chunk>(kRows, PrefetchBytes);
-    // With 16 SIMD lanes, a half-empty panel needs a tile of its own. Narrower vectors skip the
-    // empty half by taking one pass less.
-    if constexpr (std::is_same_v<Chunk, Decoded> && kPanelVectors == 2 && kRows == kTileRows) {
+    // With 16 SIMD lanes, a half-empty panel needs a tile of its own, which pays if it is tall.
+    // Narrower vectors skip the empty half by taking one pass less.
+    if constexpr (std::is_same_v<Chunk, Decoded> && kPanelVectors == 2 && kRows >= 6) {
       if (product.columns <= kLanes)
         return MultiplyTile<Chunk, kRows, 1, false, kPrefetch, 1>(product, row, prefetcher);
     }

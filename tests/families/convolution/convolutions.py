@@ -24,6 +24,12 @@ def channels_last(array):
     return np.ascontiguousarray(np.moveaxis(array, 1, -1))
 
 
+def inputs_of(feeds):
+    """Returns a layer's feeds as its fused node takes them."""
+    names = sorted(feeds, key=lambda name: (name != "gate", name != "r", name))
+    return [channels_last(feeds[name]) for name in names]
+
+
 def alone(model, index=0):
     """Returns a copy of the model with only one of its fused nodes, for the test host to run."""
     model = type(model).FromString(model.SerializeToString())
@@ -140,13 +146,13 @@ class ConvLayer:
         if self.gated:
             feeds["gate"] = random.random((batch, sum(self.channels), 1, 1), "f4")
         if self.residual:
-            sides = self._windows(np.zeros((1, 1, height, width))).shape[2:4]
+            sides = self.windows_of(np.zeros((1, 1, height, width))).shape[2:4]
             feeds["r"] = random.standard_normal(
                 (batch, self.out_channels + 5 * self.sliced, *sides), "f4"
             )
         return {name: x[:, :, 0] if self.sequence else x for name, x in feeds.items()}
 
-    def _windows(self, x):
+    def windows_of(self, x):
         pads = self.pads
         if isinstance(pads, str):
             sizes = zip(x.shape[2:], self.kernel, self.strides, strict=True)
@@ -171,9 +177,9 @@ class ConvLayer:
         weights = weights.reshape(*weights.shape[:2], *self.kernel)
         with np.errstate(all="ignore"):
             if self.depthwise:
-                sums = np.einsum("ncyxij,cij->ncyx", self._windows(image), weights[:, 0])
+                sums = np.einsum("ncyxij,cij->ncyx", self.windows_of(image), weights[:, 0])
             else:
-                sums = np.tensordot(self._windows(image), weights, ((1, 4, 5), (1, 2, 3)))
+                sums = np.tensordot(self.windows_of(image), weights, ((1, 4, 5), (1, 2, 3)))
                 sums = sums.transpose(0, 3, 1, 2)
             result = self._finish(sums + bias[:, None, None], x.get("r", 0))
         return result[:, :, 0] if self.sequence else result
@@ -189,6 +195,4 @@ class ConvLayer:
 
     def run(self, kernel, feeds, threads=1, **options):
         """Runs the fused node alone. Its result is channels-last."""
-        names = sorted(feeds, key=lambda name: (name != "gate", name != "r", name))
-        arrays = [channels_last(feeds[name]) for name in names]
-        return kernel.run(alone(fused(self, **options)), *arrays, threads=threads)
+        return kernel.run(alone(fused(self, **options)), *inputs_of(feeds), threads=threads)

@@ -32,7 +32,7 @@ LAYERS = {
     "Winograd, deep": ConvLayer((130,), 70, (3, 3), pads="SAME_UPPER"),
     "Winograd, a GLU": ConvLayer((8,), 17, (3, 3), pads=SAME, activation="GELU", gate_half=0),
     "Winograd, 5x5": ConvLayer((20, 9), 40, (5, 5), pads=(2,) * 4, upsampled=True, residual=True),
-    "Winograd, upright": ConvLayer((48,), 64, (7, 1), (1, 2), pads=(3, 0, 3, 0)),
+    "Winograd, upright": ConvLayer((48,), 64, (9, 1), (1, 2), pads=(4, 0, 4, 0)),
     "Winograd, dilated": ConvLayer((32,), 64, (3, 3), (1, 1), (2, 3), (2, 3, 2, 3), residual=True),
     "depthwise, with slopes": ConvLayer((70,), 70, (3, 3), depthwise=True, activation="PRelu"),
     "depthwise": ConvLayer((125,), 125, (3, 3), pads=SAME, depthwise=True, residual=True),
@@ -58,6 +58,8 @@ def test_against_float64(kernel, name):
         assert error(layer, layer.run(kernel, feeds), feeds) < (
             1e-5 if "Winograd" in name else 1e-6
         )
+    if "Winograd" in name:
+        assert_runs_winograd(layer, kernel, feeds)
     if not layer.depthwise:
         # With a tile of 15 pixels, only the direct method is left.
         assert error(layer, layer.run(kernel, feeds, workspace_budget=4000), feeds) < 1e-6
@@ -96,6 +98,13 @@ def test_each_activation_propagates_nan(kernel, activation):
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
 
 
+def assert_runs_winograd(layer, kernel, feeds):
+    """It needs scratch, as only the direct method does too, which the small budget forces."""
+    result = layer.run(kernel, feeds)
+    direct = layer.run(kernel, feeds, workspace_budget=300)
+    assert result.peak_scratch and result.output.tobytes() != direct.output.tobytes()
+
+
 def assert_outliers_stay_in_their_windows(layer, kernel, feeds, places, value, **options):
     usual = np.abs(layer.exact(feeds)).mean()
     feeds = {name: array.copy() for name, array in feeds.items()}
@@ -114,8 +123,9 @@ def assert_outliers_stay_in_their_windows(layer, kernel, feeds, places, value, *
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 20, 45, 70, 300, -1e4, 1e20, 1e37])
 @pytest.mark.parametrize("pads", [SAME, (0, 2, 1, 0), (4, 3, 0, 5)])
 def test_winograd_keeps_an_outlier_in_its_windows(kernel, pads, value):
-    layer = ConvLayer((9, 4), 40, (3, 3), pads=pads, activation="none")
+    layer = ConvLayer((9, 4), 64, (3, 3), pads=pads, activation="none")
     feeds = layer.feeds(11, 13, batch=1)
+    assert_runs_winograd(layer, kernel, feeds)
     pixels = [np.s_[:, 8, y, x] for y, x in ((0, 0), (3, 4), (5, 7), (6, 6), (10, 12))]
     for places in (*pixels, np.s_[:, :, 4, 5], np.s_[:, :, 2:, 3:], np.s_[:, :, :, 4]):
         assert_outliers_stay_in_their_windows(layer, kernel, feeds, places, value)
@@ -135,10 +145,11 @@ def test_only_the_squares_around_an_outlier_are_computed_directly(kernel):
 
 
 def test_a_channel_on_another_scale_hides_no_outlier(kernel):
-    layer = ConvLayer((8,), 9, (3, 3), pads=SAME, activation="none")
+    layer = ConvLayer((8,), 25, (3, 3), pads=SAME, activation="none")
     layer.constants["w"][:, 0] *= 1e-5
     feeds = layer.feeds(12, 12, batch=1)
     feeds["x0"][:, 0] *= 1e5
+    assert_runs_winograd(layer, kernel, feeds)
     assert_outliers_stay_in_their_windows(layer, kernel, feeds, np.s_[:, 1, 5, 5], 1e5)
 
 
@@ -152,6 +163,7 @@ def test_one_large_filter_hides_no_outlier_from_the_others(kernel, cause, width)
     else:
         layer.constants["w"][1:, 0] = 0
         feeds["x0"][:, 0] *= 1e4
+    assert layer.run(kernel, feeds).peak_scratch  # so it is Winograd's method, with its guard
     feeds["x0"][:, 1, 5, 5] = 1e5
     moved = layer.run(kernel, feeds).output - channels_last(layer.exact(feeds))
     moved[:, 4:7, 4:7] = 0

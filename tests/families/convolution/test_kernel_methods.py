@@ -1,27 +1,26 @@
 """Tests the methods that a convolution chooses from the sizes of each run.
 
-They round differently, so the bits of a result show which one has run. A small budget forces the
-direct method, since it leaves no room for any other.
+They round differently and need different scratch, which shows which one has run.
+test_kernel_lines.py tests the method that goes line by line.
 """
 
 import numpy as np
 import pytest
 from families.convolution import convolutions
 from families.convolution.convolutions import ConvLayer, channels_last
-from families.convolution.test_kernel import SAME, assert_outliers_stay_in_their_windows, error
+from families.convolution.test_kernel import (
+    SAME,
+    assert_outliers_stay_in_their_windows,
+    assert_runs_winograd,
+    error,
+)
 from support import models
-
-DIRECT = {"workspace_budget": 300}
 
 
 def line(channels, filters, taps, dilation=1, pads=None, **others):
     pads = [(taps - 1) * dilation // 2] * 2 if pads is None else pads
     window = {"kernel": (1, taps), "dilations": (1, dilation), "pads": (0, pads[0], 0, pads[1])}
     return ConvLayer(channels, filters, sequence=True, **window, **others)
-
-
-def is_direct(layer, kernel, feeds, result):
-    return result.output.tobytes() == layer.run(kernel, feeds, **DIRECT).output.tobytes()
 
 
 @pytest.mark.parametrize("dilation", [1, 2, 5])
@@ -33,7 +32,7 @@ def test_winograd_along_a_sequence(kernel, taps, dilation):
         feeds = layer.feeds(1, length + (dilation - 1) * (1 - taps % 2))
         result = layer.run(kernel, feeds, threads=2)
         assert error(layer, result, feeds) < 1e-5
-    assert not is_direct(layer, kernel, feeds, result)
+    assert_runs_winograd(layer, kernel, feeds)
 
 
 SEQUENCES = {
@@ -63,7 +62,7 @@ def test_winograd_keeps_an_outlier_of_a_sequence_in_its_windows(
 ):
     layer = line((40,), 64, taps, dilation, pads, activation="none")
     feeds = layer.feeds(1, 203, batch=1)
-    assert not is_direct(layer, kernel, feeds, layer.run(kernel, feeds))
+    assert_runs_winograd(layer, kernel, feeds)
     singles = [np.s_[:, 8, place] for place in (0, 1, 50, 51, 52, 53, 201, 202)]
     for places in (*singles, np.s_[:, :, 40], np.s_[:, :, 41:], np.s_[:, :, :90]):
         assert_outliers_stay_in_their_windows(layer, kernel, feeds, places, value)
@@ -85,14 +84,21 @@ def test_an_image_without_pixels_gives_the_bias_where_the_padding_has_a_window(a
 
 
 def assert_runs_tap_by_tap(layer, kernel, feeds):
-    """It is the only method for such a window that needs no scratch."""
+    """Only this method multiplies no padding, which infinite weights would turn into NaN."""
+    model = convolutions.alone(convolutions.fused(layer))
+    name = models.fused_nodes(model)[0].input[0]
+    (weights,) = (tensor for tensor in model.graph.initializer if tensor.name == name)
+    weights.raw_data = np.full(weights.dims, np.inf, "f4").tobytes()
+    ones = [np.ones_like(x) for x in convolutions.inputs_of(feeds)]
+    probed = kernel.run(model, *ones).output
+    assert np.isinf(probed).any() and not np.isnan(probed).any()
     result = layer.run(kernel, feeds, threads=3)
     assert result.peak_scratch == 0 and error(layer, result, feeds) < 1e-6
     return result
 
 
 TINY = {
-    "a residual": ConvLayer((64,), 70, (3, 3), pads=SAME, residual=True),
+    "a residual": ConvLayer((120,), 70, (3, 3), pads=SAME, residual=True),
     "pieces": ConvLayer((24, 41), 33, (5, 4), (2, 1), (1, 1), (3, 2, 2, 3), sliced=True),
     "dilated": ConvLayer((40,), 24, (3, 2), (1, 2), (2, 3), (2, 3, 3, 4)),
     "a GLU": ConvLayer((32,), 21, (3, 3), pads=SAME, activation="Sigmoid", gate_half=1),
@@ -113,57 +119,26 @@ def test_a_tiny_image_is_multiplied_tap_by_tap(kernel, name):
     ("channels", "filters"), [(1, 1), (3, 8), (4, 9), (5, 16), (127, 17), (128, 32), (261, 49)]
 )
 def test_tap_by_tap_around_the_edges_of_its_tiles(kernel, channels, filters):
-    """Each image adds one row to the product of a corner's tap."""
-    layer = ConvLayer((channels,), filters, (3, 3), pads=SAME)
+    """Each image adds one row to the product of a corner's tap.
+
+    Each piece of the input has its own products. The second keeps the method of lines away.
+    """
+    layer = ConvLayer((channels, 120), filters, (3, 3), pads=SAME)
     for batch in (*range(1, 10), 15, 16, 17):
         assert_runs_tap_by_tap(layer, kernel, layer.feeds(2, 2, batch))
 
 
 def test_a_block_of_taps_may_start_and_end_within_a_line(kernel):
-    layer = ConvLayer((48,), 16, (3, 3), (2, 2), pads=SAME)
+    layer = ConvLayer((350,), 16, (3, 3), (2, 2), pads=SAME)
     for width in (63, 65, 127, 129, 131):
         assert_runs_tap_by_tap(layer, kernel, layer.feeds(1, width, batch=3))
 
 
 def test_tap_by_tap_keeps_a_nan_in_its_windows(kernel):
-    layer = ConvLayer((8,), 8, (3, 3), pads=SAME, activation="none")
+    layer = ConvLayer((120,), 8, (3, 3), pads=SAME, activation="none")
     feeds = layer.feeds(3, 3, batch=2)
     assert_runs_tap_by_tap(layer, kernel, feeds)
     for places in (np.s_[0, 1, 0, 2], np.s_[0, 1, 2, 2], np.s_[1, 1, 0, 0]):
-        assert_outliers_stay_in_their_windows(layer, kernel, feeds, places, np.nan)
-
-
-NARROW = {
-    "a stem": ConvLayer((3,), 32, (3, 3), (2, 2), pads=SAME),
-    "several sums": ConvLayer((41,), 13, (3, 3), (2, 2), pads=SAME, residual=True),
-    "the widest": ConvLayer((96,), 20, (3, 3), (2, 2), pads=SAME),
-    "too long a row": ConvLayer((60,), 32, (2, 5), (1, 2), pads=(1, 2, 0, 2)),
-    "pieces": ConvLayer((20, 21), 17, (2, 2), pads=(0, 0, 1, 1), sliced=True),
-    "a slice": ConvLayer((16,), 24, (3, 3), (2, 2), pads=SAME, sliced=True),
-    "dilated": ConvLayer((17,), 32, (2, 2), (1, 1), (2, 3), (2, 3, 0, 1)),
-}
-
-
-@pytest.mark.parametrize("name", NARROW)
-def test_a_layer_with_few_filters_is_multiplied_tap_by_tap(kernel, name):
-    layer = NARROW[name]
-    for sides in ((2, 24), (3, 31), (5, 129), (4, 300)):
-        assert_runs_tap_by_tap(layer, kernel, layer.feeds(*sides))
-
-
-def test_narrow_taps_share_one_sum(kernel):
-    """Such a sum has the direct method's bits, except at the edges and in short tiles."""
-    layer = NARROW["a stem"]
-    feeds = layer.feeds(12, 128)
-    result = assert_runs_tap_by_tap(layer, kernel, feeds).output
-    assert (result == layer.run(kernel, feeds, **DIRECT).output).all(-1).mean() > 0.5
-
-
-def test_shared_sums_keep_a_nan_in_its_windows(kernel):
-    layer = ConvLayer((3,), 32, (3, 3), (2, 2), pads=SAME, activation="none")
-    feeds = layer.feeds(5, 41)
-    assert_runs_tap_by_tap(layer, kernel, feeds)
-    for places in (np.s_[0, 0, 1, 0], np.s_[0, 2, 2, 40], np.s_[0, 1, 4, 40], np.s_[1, 0, 0, 20]):
         assert_outliers_stay_in_their_windows(layer, kernel, feeds, places, np.nan)
 
 
@@ -171,7 +146,7 @@ LOW = {
     "3x3": (ConvLayer((37, 20), 70, (3, 3), pads=SAME, residual=True, sliced=True), 2),
     "5x5": (ConvLayer((40,), 64, (5, 5), pads=(2,) * 4), 3),
     "strided": (ConvLayer((64,), 64, (5, 3), (2, 1), (1, 2), (3, 2, 3, 2)), 3),
-    "a row in the padding": (ConvLayer((64,), 64, (4, 3), pads=(4, 1, 0, 1)), 2),
+    "a row in the padding": (ConvLayer((96,), 96, (4, 3), pads=(4, 1, 0, 1)), 2),
     "upsampled": (ConvLayer((48,), 64, (3, 3), pads=SAME, upsampled=True), 2),
 }
 
@@ -183,7 +158,7 @@ def test_winograd_on_a_low_image(kernel, name):
         feeds = layer.feeds(height, width, batch=3)
         result = layer.run(kernel, feeds, threads=2)
         assert error(layer, result, feeds) < 1e-5
-    assert result.peak_scratch and not is_direct(layer, kernel, feeds, result)
+    assert_runs_winograd(layer, kernel, feeds)
 
 
 def test_a_row_of_a_low_image_leaves_out_its_taps_in_the_padding(kernel):
@@ -194,15 +169,34 @@ def test_a_row_of_a_low_image_leaves_out_its_taps_in_the_padding(kernel):
     feeds = layer.feeds(2, 240)
     result = layer.run(kernel, feeds)
     assert result.output[:, :1].tobytes() == shorter.run(kernel, feeds).output.tobytes()
-    assert result.peak_scratch and not is_direct(layer, kernel, feeds, result)
+    assert_runs_winograd(layer, kernel, feeds)
 
 
 @pytest.mark.parametrize("value", [np.nan, 300])
 def test_winograd_keeps_an_outlier_of_a_low_image_in_its_windows(kernel, value):
     layer = ConvLayer((40,), 64, (3, 3), pads=SAME, activation="none")
     feeds = layer.feeds(2, 203)
+    assert_runs_winograd(layer, kernel, feeds)
     for places in (np.s_[0, 8, 0, 0], np.s_[1, 8, 1, 51], np.s_[:, :, 1, 40:90:9]):
         assert_outliers_stay_in_their_windows(layer, kernel, feeds, places, value)
+
+
+def test_threads_take_one_short_row_each(any_kernel):
+    layer = ConvLayer((32,), 64, (5, 3), pads=(2, 1, 2, 1))
+    feeds = layer.feeds(3, 100, batch=1)
+    result = layer.run(any_kernel, feeds, threads=3)
+    assert result.tasks == [3] and result.peak_scratch and error(layer, result, feeds) < 1e-5
+    assert result.output.tobytes() == layer.run(any_kernel, feeds).output.tobytes()
+
+
+def test_a_result_does_not_depend_on_the_sizes_of_earlier_runs():
+    layer = ConvLayer((32,), 32, (3, 3), pads=SAME)
+    model = convolutions.fused(layer)
+    session = models.session(model, plugin=True)
+    for sizes in ((1, 40, 1), (1, 40, 30), (40, 40, 1), (40, 2, 1), (2, 2, 1), (2, 200, 1)) * 2:
+        feeds = layer.feeds(*sizes)
+        fresh = models.session(model, plugin=True).run(None, feeds)[0]
+        assert session.run(None, feeds)[0].tobytes() == fresh.tobytes()
 
 
 def test_one_session_keeps_the_filters_of_each_tiling_apart():
@@ -225,7 +219,7 @@ def test_every_way_to_transform_the_filters_gives_the_same_bits(kernel, sides):
         some = {"x0": feeds["x0"][:count]}
         results.append(layer.run(kernel, some, threads=2))
         assert error(layer, results[-1], some) < 1e-5
-    assert not is_direct(layer, kernel, feeds, results[-1])
+    assert_runs_winograd(layer, kernel, feeds)
     assert len({result.output[:2].tobytes() for result in results}) == 1
 
 

@@ -28,8 +28,8 @@ _EPILOGUE_COST = 6  # our stores to a channels-last image, beyond those to a blo
 _NORM_COST = 60  # ONNX Runtime's passes for a group norm, beyond ours
 _REORDER_COST = 30  # ONNX Runtime's own conversion to or from its blocked layout
 _RESIZE_COST = 600  # a Resize outside that layout, beyond one inside it
-# These are for each value of a window. We copy the windows of any convolution, and ONNX Runtime
-# those of a sequence.
+# These are for each value of a window. We copy the windows of a wide convolution, and count that
+# for every one. ONNX Runtime copies those of a sequence.
 _COPY_COST, _STOCK_COPY_COST, _STOCK_DEPTHWISE_COST = 4, 14, 10
 
 _LANES = 16  # of the widest vectors

@@ -1,0 +1,165 @@
+#include "conv/line_by_line.h"
+
+#include <cmath>
+
+#include "gemm/driver.h"
+#include "host/workers.h"
+
+namespace glufuse {
+namespace {
+
+constexpr size_t kMaxLinePixels = 64, kMaxGatedValues = 4096;
+// A window is one sum, which would lose too much to rounding if it were longer.
+constexpr size_t kMaxWindowValues = 1024;
+// Each block reads all the weights, so they must stay in the L2 cache.
+constexpr size_t kMaxLineWeightBytes = 256 << 10;
+constexpr size_t kEnoughBlocks = 16;  // to keep many threads busy
+
+bool IsPointwise(const Axis& axis) {
+  return axis.kernel == 1 && axis.stride == 1 && axis.output == axis.input;
+}
+
+Axis PointwiseAxis(size_t size) { return {1, 1, 1, 0, 0, size, size, {0, size}}; }
+
+}  // namespace
+
+// Adjacent pixels in one line of the output.
+struct LineByLine::Block {
+  size_t batch, top, left, pixels;
+  Taps rows;
+  LineSource sources[kMaxImages];
+  alignas(kCacheLine) float gated[kMaxGatedValues];  // its input times the gate, if there is one
+};
+
+LineByLine::LineByLine(const Filters& filters, const Convolution& convolution, const float* zeros,
+                       const InstructionSet& set)
+    : filters_(filters),
+      convolution_(convolution),
+      zeros_(zeros),
+      kernels_(ConvKernelsFor(set)),
+      batches_(convolution.batches),
+      y_(convolution.window.y),
+      x_(convolution.window.x),
+      columns_(x_.LiveTaps()),
+      passes_(std::max<size_t>(1, CeilDiv(filters.columns, kHalfPanel) / 2)) {
+  if (!IsPointwise(y_) || !IsPointwise(x_)) return;
+  // Each image has a gate of its own.
+  if (!convolution.gate) batches_ = 1;
+  y_ = PointwiseAxis(1);
+  x_ = PointwiseAxis(convolution.gate ? convolution.window.OutputArea() : convolution.Pixels());
+}
+
+size_t LineByLine::WindowValues() const {
+  return y_.LiveTaps().count() * columns_.count() * filters_.channels;
+}
+
+// A gated block is copied, and must fit on the stack.
+size_t LineByLine::MaxBlockPixels() const {
+  if (!convolution_.gate) return kMaxLinePixels;
+  const size_t tiles = kMaxGatedValues / (kMaxTilePixels * filters_.channels);
+  return std::min(kMaxLinePixels, tiles * kMaxTilePixels);
+}
+
+bool LineByLine::Applies(const ConvLimits& limits) const {
+  for (size_t i = 0; i < convolution_.image_count; ++i) {
+    const ImageSlice& image = convolution_.images[i];
+    if (image.upsampling > 1 || Rows::Collide(x_.stride * image.pixel_stride)) return false;
+  }
+  if (convolution_.gate && !(IsPointwise(y_) && IsPointwise(x_) && MaxBlockPixels())) return false;
+  const size_t K = WindowValues();
+  return std::min(convolution_.Pixels(), kMaxLinePixels) <= limits.pixels &&
+         K <= kMaxWindowValues && K * filters_.columns * sizeof(float) <= kMaxLineWeightBytes;
+}
+
+double LineByLine::Cost(const ConvLimits& limits) const {
+  if (!Applies(limits)) return INFINITY;
+  // Half a panel alone waits for its pixels, as if it had this many filters.
+  constexpr size_t kMinFilters = 22;
+  // With fewer sums than this, each multiply-add waits for the one before it.
+  constexpr size_t kMinSums = 3 * kPanelColumns;
+  const size_t filters = std::max(kMinFilters, RoundUp(filters_.columns, kHalfPanel));
+  const double sums = std::max(double(x_.output) * double(filters), double(passes_ * kMinSums));
+  // Pointing a tile at a row of taps takes as long as one more channel.
+  const size_t row_values = columns_.count() * filters_.channels + convolution_.image_count;
+  const size_t starts = CeilDiv(x_.output, MaxBlockPixels()) * passes_;
+  return double(batches_) * (double(y_.TapsInside()) * double(row_values) * sums +
+                             double(y_.output) * double(starts) * kProductCost);
+}
+
+void LineByLine::Run(Context& context) const {
+  const size_t across = CeilDiv(x_.output, MaxBlockPixels());
+  const size_t pixels = RoundUp(QuickCeilDiv(x_.output, across), kMaxTilePixels);
+  const size_t blocks = batches_ * y_.output * across, items = blocks * passes_;
+  const size_t work =
+      convolution_.Pixels() * WindowValues() * RoundUp(filters_.columns, kHalfPanel);
+  // If the blocks are many, a task takes all their filters, so that each core reads other pixels.
+  const size_t share = RoundUp(CeilDiv(items, kMaxTasks), blocks >= kEnoughBlocks ? passes_ : 1);
+  ForEachRange(context, items, work >= kMinParallelWork ? share : items,
+               [&](size_t begin, size_t end) {
+                 const size_t index = begin / passes_, line = index / across;
+                 Block block;
+                 block.batch = line / y_.output;
+                 block.top = line % y_.output;
+                 block.left = index % across * pixels;
+                 for (size_t item = begin, panel = begin % passes_; item < end; ++item) {
+                   block.pixels = std::min(pixels, x_.output - block.left);
+                   if (item == begin || panel == 0) FindSources(block);
+                   Multiply(block, panel);
+                   if (++panel == passes_) panel = 0, block.left += pixels;
+                   if (block.left >= x_.output) block.left = 0, ++block.top;
+                   if (block.top == y_.output) block.top = 0, ++block.batch;
+                 }
+               });
+}
+
+void LineByLine::FindSources(Block& block) const {
+  block.rows = y_.TapsOf(block.top);
+  for (size_t i = 0; block.rows.count() && i < convolution_.image_count; ++i) {
+    const ImageSlice& image = convolution_.images[i];
+    const float* first = image.At(block.batch, y_.Position(block.top, block.rows.begin), 0);
+    block.sources[i] = {{first, image.pixel_stride, y_.dilation * image.line_stride},
+                        image.channels};
+  }
+  if (!convolution_.gate) return;
+  const float* gate = convolution_.gate + block.batch * convolution_.gate_stride;
+  for (size_t i = 0, channel = 0; i < convolution_.image_count; ++i) {
+    auto& [image, channels] = block.sources[i];
+    kernels_.copy({image.data + block.left * image.pixel_stride, image.pixel_stride,
+                   block.gated + channel, filters_.channels, channels, block.pixels,
+                   gate + channel});
+    image = {block.gated + channel, filters_.channels};
+    channel += channels;
+  }
+}
+
+void LineByLine::Multiply(const Block& block, size_t panel) const {
+  const size_t pixel = (block.batch * y_.output + block.top) * x_.output + block.left;
+  const size_t column = panel * kPanelColumns;
+  const size_t filters = panel + 1 < passes_ ? kPanelColumns : filters_.columns - column;
+  alignas(kCacheLine) float sums[kMaxLinePixels * kMaxLineFilters];
+  const LineProducts products = {
+      .sources = block.sources,
+      .source_count = convolution_.image_count,
+      .has_adjacent_taps = convolution_.HasAdjacentTaps(convolution_.images[0]),
+      .rows = block.rows.count(),
+      .columns = columns_.count(),
+      .stride = x_.stride,
+      .dilation = x_.dilation,
+      .left = convolution_.gate ? 0 : x_.Position(block.left, columns_.begin),
+      .width = x_.input,
+      .zeros = zeros_,
+      .weights = filters_.At(panel, block.rows.begin * x_.kernel + columns_.begin, 0),
+      .row_stride = x_.kernel * filters_.channels * kPanelColumns,
+      .panel_stride = filters_.PanelFloats(),
+      .filters = filters,
+      .pixels = block.pixels,
+      .sums = sums,
+      .destination =
+          filters % kHalfPanel ? Destination{} : convolution_.DestinationOf(pixel, column),
+  };
+  kernels_.multiply_line(products);
+  if (products.destination.out) return;
+  convolution_.Finish(kernels_, {sums, kMaxLineFilters}, {pixel, block.pixels}, column, filters);
+}
+
+}  // namespace glufuse
