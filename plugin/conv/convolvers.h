@@ -19,7 +19,7 @@ struct ConvLimits {
   size_t pixels, worker_bytes, shared_bytes;
 };
 
-// A convolution in which each filter reads all channels. If it may use Winograd's method, each run
+// A convolution in which each filter reads all channels. Each run
 // chooses the method that is fastest for its sizes. The filters' data must outlive the result.
 std::unique_ptr<Convolver> MakeDense(const Filters&, const ConvLimits&, bool allows_winograd,
                                      const InstructionSet&);

@@ -154,7 +154,8 @@ class DenseConvolver final : public Convolver {
         are_short &= part.Work() <= kMaxShortRowWork && !part.NeedsSharedWorkspace();
       });
     }
-    const size_t grain = are_short && work >= kMinParallelWork / 2 ? 1 : parts;
+    // With its transforms, the method takes about twice as long as its products.
+    const size_t grain = are_short && 2 * work >= kMinParallelWork ? 1 : parts;
     ForEachRange(context, parts, grain, [&](size_t begin, size_t end) {
       ForEachPart(cut, convolution, direct, begin, end,
                   [&](const Winograd& part) { RunPart(context, part, !are_short); });

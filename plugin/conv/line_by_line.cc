@@ -9,8 +9,6 @@ namespace glufuse {
 namespace {
 
 constexpr size_t kMaxLinePixels = 64, kMaxGatedValues = 4096;
-// A window is one sum, which would lose too much to rounding if it were longer.
-constexpr size_t kMaxWindowValues = 1024;
 // Each block reads all the weights, so they must stay in the L2 cache.
 constexpr size_t kMaxLineWeightBytes = 256 << 10;
 constexpr size_t kEnoughBlocks = 16;  // to keep many threads busy
@@ -25,7 +23,7 @@ Axis PointwiseAxis(size_t size) { return {1, 1, 1, 0, 0, size, size, {0, size}};
 
 // Adjacent pixels in one line of the output.
 struct LineByLine::Block {
-  size_t batch, top, left, pixels;
+  size_t batch = 0, top = 0, left = 0, pixels = 0;
   Taps rows;
   LineSource sources[kMaxImages];
   alignas(kCacheLine) float gated[kMaxGatedValues];  // its input times the gate, if there is one
@@ -66,9 +64,8 @@ bool LineByLine::Applies(const ConvLimits& limits) const {
     if (image.upsampling > 1 || Rows::Collide(x_.stride * image.pixel_stride)) return false;
   }
   if (convolution_.gate && !(IsPointwise(y_) && IsPointwise(x_) && MaxBlockPixels())) return false;
-  const size_t K = WindowValues();
   return std::min(convolution_.Pixels(), kMaxLinePixels) <= limits.pixels &&
-         K <= kMaxWindowValues && K * filters_.columns * sizeof(float) <= kMaxLineWeightBytes;
+         WindowValues() * filters_.columns * sizeof(float) <= kMaxLineWeightBytes;
 }
 
 double LineByLine::Cost(const ConvLimits& limits) const {
@@ -81,35 +78,47 @@ double LineByLine::Cost(const ConvLimits& limits) const {
   const double sums = std::max(double(x_.output) * double(filters), double(passes_ * kMinSums));
   // Pointing a tile at a row of taps takes as long as one more channel.
   const size_t row_values = columns_.count() * filters_.channels + convolution_.image_count;
-  const size_t starts = CeilDiv(x_.output, MaxBlockPixels()) * passes_;
+  const size_t starts = BlocksInLine() * passes_;
   return double(batches_) * (double(y_.TapsInside()) * double(row_values) * sums +
                              double(y_.output) * double(starts) * kProductCost);
 }
 
 void LineByLine::Run(Context& context) const {
-  const size_t across = CeilDiv(x_.output, MaxBlockPixels());
-  const size_t pixels = RoundUp(QuickCeilDiv(x_.output, across), kMaxTilePixels);
-  const size_t blocks = batches_ * y_.output * across, items = blocks * passes_;
+  const size_t items = batches_ * y_.output * BlocksInLine() * passes_;
   const size_t work =
       convolution_.Pixels() * WindowValues() * RoundUp(filters_.columns, kHalfPanel);
+  if (work < kMinParallelWork) return RunItems(0, items);
   // If the blocks are many, a task takes all their filters, so that each core reads other pixels.
-  const size_t share = RoundUp(CeilDiv(items, kMaxTasks), blocks >= kEnoughBlocks ? passes_ : 1);
-  ForEachRange(context, items, work >= kMinParallelWork ? share : items,
-               [&](size_t begin, size_t end) {
-                 const size_t index = begin / passes_, line = index / across;
-                 Block block;
-                 block.batch = line / y_.output;
-                 block.top = line % y_.output;
-                 block.left = index % across * pixels;
-                 for (size_t item = begin, panel = begin % passes_; item < end; ++item) {
-                   block.pixels = std::min(pixels, x_.output - block.left);
-                   if (item == begin || panel == 0) FindSources(block);
-                   Multiply(block, panel);
-                   if (++panel == passes_) panel = 0, block.left += pixels;
-                   if (block.left >= x_.output) block.left = 0, ++block.top;
-                   if (block.top == y_.output) block.top = 0, ++block.batch;
-                 }
-               });
+  const size_t step = items >= kEnoughBlocks * passes_ ? passes_ : 1;
+  ForEachRange(context, items, RoundUp(CeilDiv(items, kMaxTasks), step),
+               [&](size_t begin, size_t end) { RunItems(begin, end); });
+}
+
+size_t LineByLine::BlocksInLine() const {
+  return x_.output <= MaxBlockPixels() ? 1 : CeilDiv(x_.output, MaxBlockPixels());
+}
+
+// An item is one pass over one block.
+void LineByLine::RunItems(size_t begin, size_t end) const {
+  const size_t across = BlocksInLine();
+  const size_t pixels = RoundUp(QuickCeilDiv(x_.output, across), kMaxTilePixels);
+  Block block;
+  size_t pass = 0;
+  if (begin) {
+    const size_t index = begin / passes_, line = index / across;
+    block.batch = line / y_.output;
+    block.top = line % y_.output;
+    block.left = index % across * pixels;
+    pass = begin % passes_;
+  }
+  for (size_t item = begin; item < end; ++item) {
+    block.pixels = std::min(pixels, x_.output - block.left);
+    if (item == begin || pass == 0) FindSources(block);
+    Multiply(block, pass);
+    if (++pass == passes_) pass = 0, block.left += pixels;
+    if (block.left >= x_.output) block.left = 0, ++block.top;
+    if (block.top == y_.output) block.top = 0, ++block.batch;
+  }
 }
 
 void LineByLine::FindSources(Block& block) const {
@@ -132,10 +141,10 @@ void LineByLine::FindSources(Block& block) const {
   }
 }
 
-void LineByLine::Multiply(const Block& block, size_t panel) const {
+void LineByLine::Multiply(const Block& block, size_t pass) const {
   const size_t pixel = (block.batch * y_.output + block.top) * x_.output + block.left;
-  const size_t column = panel * kPanelColumns;
-  const size_t filters = panel + 1 < passes_ ? kPanelColumns : filters_.columns - column;
+  const size_t column = pass * kPanelColumns;
+  const size_t filters = pass + 1 < passes_ ? kPanelColumns : filters_.columns - column;
   alignas(kCacheLine) float sums[kMaxLinePixels * kMaxLineFilters];
   const LineProducts products = {
       .sources = block.sources,
@@ -148,11 +157,12 @@ void LineByLine::Multiply(const Block& block, size_t panel) const {
       .left = convolution_.gate ? 0 : x_.Position(block.left, columns_.begin),
       .width = x_.input,
       .zeros = zeros_,
-      .weights = filters_.At(panel, block.rows.begin * x_.kernel + columns_.begin, 0),
+      .weights = filters_.At(pass, block.rows.begin * x_.kernel + columns_.begin, 0),
       .row_stride = x_.kernel * filters_.channels * kPanelColumns,
       .panel_stride = filters_.PanelFloats(),
       .filters = filters,
       .pixels = block.pixels,
+      .is_short = x_.output <= kMaxShortLine,
       .sums = sums,
       .destination =
           filters % kHalfPanel ? Destination{} : convolution_.DestinationOf(pixel, column),

@@ -23,9 +23,11 @@ class LineByLine {
 
   size_t WindowValues() const;
   size_t MaxBlockPixels() const;
+  size_t BlocksInLine() const;
   bool Applies(const ConvLimits& limits) const;
+  void RunItems(size_t begin, size_t end) const;
   void FindSources(Block& block) const;
-  void Multiply(const Block& block, size_t panel) const;
+  void Multiply(const Block& block, size_t pass) const;
 
   const Filters& filters_;
   const Convolution& convolution_;

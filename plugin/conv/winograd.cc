@@ -81,6 +81,8 @@ size_t Winograd::BlockOf(size_t extra_bytes, bool is_largest) const {
 double Winograd::Cost() const {
   // These are the costs of a value in the input and output transforms, and of starting a tile.
   constexpr size_t kInputCost = 8, kOutputCost = 6;
+  // It starts sooner than the direct method, whose driver also plans the blocks and their copies.
+  constexpr size_t kStartCost = kSetupCost / 2;
   const double tile_cost = tiling_.IsSquare() ? 3000 : 1800;
   // Transforming the filters takes as long as multiplying this many tiles by them.
   double filter_tiles = tiling_.IsSquare() && tiling_.Tiles() <= 4 ? 3.5 : 9;
@@ -88,7 +90,7 @@ double Winograd::Cost() const {
   const double N = double(panels_ * kPanelColumns), K = double(K_), tiles = double(tiling_.Tiles());
   const double points = double(points_);
   return points * (K * N * (tiles + filter_tiles) + double(panels_ * kProductCost)) +
-         tiles * (points * (K * kInputCost + N * kOutputCost) + tile_cost) + kSetupCost / 2;
+         tiles * (points * (K * kInputCost + N * kOutputCost) + tile_cost) + kStartCost;
 }
 
 void Winograd::Run(Context& context, const OutlierGuard& guard, const float* kept,

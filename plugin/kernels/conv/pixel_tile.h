@@ -10,11 +10,14 @@ namespace {
 constexpr size_t kPixelTileRows = Min(kTileRows, kMaxTilePixels);
 constexpr size_t kUnrolledChannels = 4;
 
-template <size_t Rows, size_t Vectors>
+// With MayChain, a small tile sums in several chains. That changes its rounding.
+template <size_t Rows, size_t Vectors, bool MayChain>
 class PixelTile {
-  // This many independent sums keep the FMA units busy, so a small tile sums in several chains.
+  // This many independent sums keep the FMA units busy.
   static constexpr size_t kBusySums = 8;
-  static constexpr size_t kChains = Rows * Vectors >= kBusySums ? 1 : Rows * Vectors > 2 ? 2 : 4;
+  static constexpr size_t kChains = !MayChain || Rows * Vectors >= kBusySums ? 1
+                                    : Rows * Vectors > 2                     ? 2
+                                                                             : 4;
 
  public:
   using Sums = Floats[Rows][Vectors];
@@ -47,7 +50,7 @@ class PixelTile {
     for (; k < channels; ++k) add(k, 0);
   }
 
-  // Adds up the chains. It is called once, at the end.
+  // Adds up the chains. Nothing more may be added before Clear.
   GLUFUSE_INLINE Sums& Total() {
     GLUFUSE_UNROLL
     for (size_t i = Rows * Vectors; i < kChains * Rows * Vectors; ++i) {
@@ -55,6 +58,12 @@ class PixelTile {
       chains_[0][row][v] += chains_[i / Vectors / Rows][row][v];
     }
     return chains_[0];
+  }
+
+  GLUFUSE_INLINE void Clear() {
+    GLUFUSE_UNROLL
+    for (size_t i = 0; i < kChains * Rows * Vectors; ++i)
+      chains_[i / Vectors / Rows][i / Vectors % Rows][i % Vectors] = Floats{};
   }
 
  private:

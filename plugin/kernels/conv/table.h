@@ -126,6 +126,8 @@ struct TapProducts {
 // A line's products take a panel of filters, and with it a last panel that is at most half full.
 constexpr size_t kHalfPanel = kPanelColumns / 2, kMaxLineFilters = kPanelColumns + kHalfPanel;
 
+constexpr size_t kMaxShortLine = 3;
+
 // Some channels of the input. The grid starts at the first row that the windows read, and has a
 // line for each row of taps.
 struct LineSource {
@@ -146,6 +148,9 @@ struct LineProducts {
   const float* weights;     // [tap][channel][column], from the first of those taps on
   size_t row_stride, panel_stride;  // of the weights
   size_t filters, pixels;
+  // Whether the whole line has at most kMaxShortLine pixels. Only then does a tile sum in several
+  // chains, so that a result does not depend on its place in the line.
+  bool is_short;
   float* sums;  // [pixel][kMaxLineFilters]
   // If it is set, the results go there and not to `sums`. The filters must then fill half panels.
   Destination destination;

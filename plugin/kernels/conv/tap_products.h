@@ -31,7 +31,7 @@ __attribute__((noinline)) void MultiplyTapTile(const TapProducts& products, TapC
   uintptr_t next_read = chunk.next_read;
   const size_t columns = Vectors * kLanes < kPanelColumns ? products.columns : 1;
   for (size_t first = 0; first < columns; first += Vectors * kLanes) {
-    PixelTile<Rows, Vectors> tile;
+    PixelTile<Rows, Vectors, true> tile;
     const float* weights = chunk.weights + first;
     tile.Add(rows, channels, weights, 0, [&](size_t) GLUFUSE_INLINE_LAMBDA {
       if constexpr (Rows > 2 && Vectors > 1) {
@@ -59,8 +59,8 @@ GLUFUSE_INLINE void MultiplyTapChunk(const TapProducts& products, TapChunk chunk
     constexpr size_t kWide =
         kRows * kPanelVectors <= kTileRows * kTileVectors ? kPanelVectors : kTileVectors;
     constexpr size_t kNarrow = kWide < kPanelVectors ? kWide : kPanelVectors / 2;
-    products.columns > kPanelColumns / 2 ? MultiplyTapTile<kRows, kWide>(products, chunk)
-                                         : MultiplyTapTile<kRows, kNarrow>(products, chunk);
+    products.columns > kHalfPanel ? MultiplyTapTile<kRows, kWide>(products, chunk)
+                                  : MultiplyTapTile<kRows, kNarrow>(products, chunk);
   });
 }
 

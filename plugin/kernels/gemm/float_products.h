@@ -222,7 +222,7 @@ void MultiplyRows(const Product& product, size_t first_row, WeightPrefetcher& pr
     constexpr size_t kPrefetch = PrefetchBytesFor<Chunk>(kRows, PrefetchBytes);
     // With 16 SIMD lanes, a half-empty panel needs a tile of its own, which pays if it is tall.
     // Narrower vectors skip the empty half by taking one pass less.
-    if constexpr (std::is_same_v<Chunk, Decoded> && kPanelVectors == 2 && kRows >= 6) {
+    if constexpr (std::is_same_v<Chunk, Decoded> && kPanelVectors == 2 && 2 * kRows >= kTileRows) {
       if (product.columns <= kLanes)
         return MultiplyTile<Chunk, kRows, 1, false, kPrefetch, 1>(product, row, prefetcher);
     }

@@ -68,6 +68,14 @@ def test_each_method_works_in_place(kernel, name, monkeypatch):
         assert_works_in_place(layer, layer.feeds(*sides))
 
 
+@pytest.mark.parametrize("name", ["a ReLU of a sum", "a plain sum", "slopes", "a GLU"])
+def test_the_direct_method_works_in_place(any_kernel, name):
+    layer = dataclasses.replace(LAYERS[name], channels=(1100,))
+    feeds = layer.feeds(13, 41)
+    assert layer.run(any_kernel, feeds).peak_scratch  # No other method needs any for a 1x1 window.
+    assert_works_in_place(layer, feeds)
+
+
 def test_a_result_that_is_broadcast_over_its_residual():
     layer = LAYERS["in place"]
     assert_works_in_place(layer, layer.feeds(1, 5, batch=1) | {"r": layer.feeds(4, 5)["r"]})

@@ -163,7 +163,7 @@ def test_one_large_filter_hides_no_outlier_from_the_others(kernel, cause, width)
     else:
         layer.constants["w"][1:, 0] = 0
         feeds["x0"][:, 0] *= 1e4
-    assert layer.run(kernel, feeds).peak_scratch  # so it is Winograd's method, with its guard
+    assert_runs_winograd(layer, kernel, layer.feeds(12, 12, batch=1))
     feeds["x0"][:, 1, 5, 5] = 1e5
     moved = layer.run(kernel, feeds).output - channels_last(layer.exact(feeds))
     moved[:, 4:7, 4:7] = 0
@@ -225,8 +225,12 @@ def test_a_gate_broadcasts_along_the_batch_either_way(any_kernel):
 def test_a_residual_of_one_pixel_for_each_image(kernel, name):
     layer = LAYERS[name]
     for images in (1, 3):
-        feeds = layer.feeds(7, 9, batch=3) | {"r": layer.feeds(1, 1, batch=images)["r"]}
-        assert error(layer, layer.run(kernel, feeds, threads=2), feeds) < 1e-5
+        feeds = layer.feeds(15, 19, batch=3) | {"r": layer.feeds(1, 1, batch=images)["r"]}
+        for budget in (None, 4000):  # The small one leaves only the direct method.
+            result = layer.run(kernel, feeds, threads=2, workspace_budget=budget)
+            assert error(layer, result, feeds) < 1e-5
+    if name == "Winograd":
+        assert_runs_winograd(layer, kernel, feeds)
 
 
 @pytest.mark.parametrize("name", ["in place", "Winograd", "depthwise"])

@@ -9,22 +9,25 @@ from families.convolution.test_kernel import SAME, assert_outliers_stay_in_their
 
 
 def assert_runs_line_by_line(layer, kernel, sides, batch=2):
-    """Only this method sums a whole window in order, as its first tile shows in its bits.
+    """Only this method sums a window in chunks of 256 values, as the bits of some results show.
 
     The input is made of powers of two, so that the products are exact with or without an FMA.
     """
     plain = dataclasses.replace(layer, activation="none", residual=False, activates_sum=False)
     feeds = {name: np.copysign(2 ** x.round(), x) for name, x in plain.feeds(*sides, batch).items()}
+    result = plain.run(kernel, feeds)
+    assert result.peak_scratch == 0
     pieces = [feeds[f"x{n}"] for n in range(len(layer.channels))]
     if layer.sliced:
         pieces[0] = pieces[0][:, 3:-2]
-    windows = plain.windows_of(np.concatenate(pieces, 1))[:1, :, :, :4].transpose(0, 2, 3, 4, 5, 1)
-    products = windows[..., None] * plain.constants["w"].transpose(2, 3, 1, 0)
-    products = products.reshape(*products.shape[:3], -1, plain.filters)
-    expected = products.cumsum(3, dtype="f4")[:, :, :, -1] + plain.constants["b"]
-    result = plain.run(kernel, feeds)
-    assert result.peak_scratch == 0
-    np.testing.assert_array_equal(result.output[:1, :, :4], expected)
+    line = plain.windows_of(np.concatenate(pieces, 1))[0, :, -1].transpose(1, 2, 3, 0)
+    is_live = line.any((0, 2, 3))
+    products = line[:, is_live, ..., None] * plain.constants["w"].transpose(2, 3, 1, 0)[is_live]
+    products = products.reshape(len(line), -1, plain.filters)
+    expected = np.zeros_like(products[:, 0])
+    for start in range(0, products.shape[1], 256):
+        expected += products[:, start : start + 256].cumsum(1)[:, -1]
+    np.testing.assert_array_equal(result.output[0, -1], expected + plain.constants["b"])
 
 
 STRIDED = {"kernel": (3, 3), "strides": (2, 2), "pads": SAME}
@@ -35,8 +38,8 @@ LAYERS = {
     "a ReLU of a sum": ConvLayer(
         (9,), 80, **STRIDED, activation="ReLU", residual=True, activates_sum=True
     ),
-    "the longest window": ConvLayer((256,), 20, (2, 2), (1, 3)),
-    "wide padding": ConvLayer((10,), 40, (2, 5), (1, 2), pads=(3, 21, 2, 19)),
+    "a long window": ConvLayer((450,), 20, (2, 2), (1, 3)),
+    "wide padding": ConvLayer((10,), 40, (2, 5), (1, 2), pads=(3, 21, 1, 19)),
     "pieces": ConvLayer((20, 21), 65, (2, 2), pads=(0, 0, 1, 1), sliced=True, residual=True),
     "a slice": ConvLayer((16,), 24, **STRIDED, sliced=True),
     "dilated": ConvLayer((17,), 32, (2, 2), (1, 1), (2, 3), (2, 3, 0, 1)),
@@ -51,7 +54,7 @@ def test_windows_against_float64(kernel, name):
         assert_runs_line_by_line(layer, kernel, sides)
         feeds = layer.feeds(*sides)
         result = layer.run(kernel, feeds, threads=3)
-        assert result.peak_scratch == 0 and error(layer, result, feeds) < 2e-6
+        assert result.peak_scratch == 0 and error(layer, result, feeds) < 1e-6
         assert result.output.tobytes() == layer.run(kernel, feeds).output.tobytes()
 
 
@@ -68,7 +71,7 @@ def test_a_short_strip(kernel, channels):
 def assert_runs_gated_lines(layer, kernel, feeds):
     """With a gate, every other method needs scratch."""
     result = layer.run(kernel, feeds, threads=3)
-    assert result.peak_scratch == 0 and error(layer, result, feeds) < 2e-6
+    assert result.peak_scratch == 0 and error(layer, result, feeds) < 1e-6
 
 
 @pytest.mark.parametrize("activation", ["ReLU", "Swish"])
@@ -102,6 +105,14 @@ def test_a_joined_line_keeps_the_residual_of_each_image(kernel):
     feeds = layer.feeds(3, 7, batch=5) | {"r": layer.feeds(1, 1, batch=5)["r"]}
     assert_runs_line_by_line(layer, kernel, (3, 7), batch=5)
     assert error(layer, layer.run(kernel, feeds), feeds) < 1e-6
+
+
+def test_equal_images_of_a_batch_give_equal_bits(kernel):
+    layer = ConvLayer((96,), 16)
+    for sides, batch in (((7, 7), 3), ((1, 1), 3), ((1, 5), 13)):
+        image = layer.feeds(*sides, batch=1)["x0"]
+        output = layer.run(kernel, {"x0": image.repeat(batch, 0)}).output
+        assert (output == output[0]).all()
 
 
 def test_a_nan_stays_in_its_windows(kernel):

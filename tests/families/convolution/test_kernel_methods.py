@@ -84,7 +84,7 @@ def test_an_image_without_pixels_gives_the_bias_where_the_padding_has_a_window(a
 
 
 def assert_runs_tap_by_tap(layer, kernel, feeds):
-    """Only this method multiplies no padding, which infinite weights would turn into NaN."""
+    """Only this method skips the padding beside each window, which infinite weights make NaN."""
     model = convolutions.alone(convolutions.fused(layer))
     name = models.fused_nodes(model)[0].input[0]
     (weights,) = (tensor for tensor in model.graph.initializer if tensor.name == name)
@@ -99,7 +99,7 @@ def assert_runs_tap_by_tap(layer, kernel, feeds):
 
 TINY = {
     "a residual": ConvLayer((120,), 70, (3, 3), pads=SAME, residual=True),
-    "pieces": ConvLayer((24, 41), 33, (5, 4), (2, 1), (1, 1), (3, 2, 2, 3), sliced=True),
+    "pieces": ConvLayer((24, 141), 33, (5, 4), (2, 1), (1, 1), (3, 2, 2, 3), sliced=True),
     "dilated": ConvLayer((40,), 24, (3, 2), (1, 2), (2, 3), (2, 3, 3, 4)),
     "a GLU": ConvLayer((32,), 21, (3, 3), pads=SAME, activation="Sigmoid", gate_half=1),
     "windows in the padding": ConvLayer((30,), 16, (2, 2), pads=(3, 0, 0, 4)),
@@ -129,7 +129,8 @@ def test_tap_by_tap_around_the_edges_of_its_tiles(kernel, channels, filters):
 
 
 def test_a_block_of_taps_may_start_and_end_within_a_line(kernel):
-    layer = ConvLayer((350,), 16, (3, 3), (2, 2), pads=SAME)
+    """The windows lie 2 KiB apart, which keeps the method of lines away."""
+    layer = ConvLayer((256,), 16, (3, 3), (2, 2), pads=SAME)
     for width in (63, 65, 127, 129, 131):
         assert_runs_tap_by_tap(layer, kernel, layer.feeds(1, width, batch=3))
 
@@ -187,6 +188,15 @@ def test_threads_take_one_short_row_each(any_kernel):
     result = layer.run(any_kernel, feeds, threads=3)
     assert result.tasks == [3] and result.peak_scratch and error(layer, result, feeds) < 1e-5
     assert result.output.tobytes() == layer.run(any_kernel, feeds).output.tobytes()
+
+
+def test_short_rows_take_turns_if_each_needs_the_shared_workspace(any_kernel):
+    layer = ConvLayer((88,), 64, (3, 3), pads=SAME)
+    feeds = layer.feeds(2, 116, batch=1)
+    assert layer.run(any_kernel, feeds, threads=2).tasks == [2]
+    result = layer.run(any_kernel, feeds, threads=2, workspace_budget=210_000)
+    assert len(result.tasks) == 2  # Each row is divided among the threads instead.
+    assert error(layer, result, feeds) < 1e-5
 
 
 def test_a_result_does_not_depend_on_the_sizes_of_earlier_runs():
