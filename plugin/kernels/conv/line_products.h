@@ -43,22 +43,62 @@ GLUFUSE_INLINE void StoreTotals(Floats (&sums)[Rows][Vectors], float* totals) {
   });
 }
 
-// The microkernel, for the windows from `pixel` on and the filters from `filter` on.
-template <size_t Rows, size_t Vectors, bool IsShort>
-__attribute__((noinline)) void MultiplyLineTile(const LineProducts& line, size_t pixel,
-                                                size_t filter) {
+// Adds the products of `count` channels. `next` is where the next tile's pixels are expected.
+template <size_t Rows, class Tile>
+GLUFUSE_INLINE void AddChannels(Tile& tile, const float* const (&rows)[Rows], size_t count,
+                                const float*& weights, size_t panel_stride, uintptr_t next) {
+  tile.Add(rows, count, weights, panel_stride, [&](size_t j) GLUFUSE_INLINE_LAMBDA {
+    if (j > 0 || Rows + 1 < kPixelTileRows) return;
+    Prefetch<1>(next);
+    if (Rows > 4) Prefetch<1>(next + kCacheLine);
+    next += kPixelTileRows * kUnrolledChannels * sizeof(float);
+  });
+}
+
+// Whether none of the taps of some windows, from `pixel` on, lies beside the image.
+GLUFUSE_INLINE bool AreInside(const LineProducts& line, size_t pixel, size_t count) {
   const size_t left = line.left + pixel * line.stride;
-  const size_t right = left + (Rows - 1) * line.stride + (line.columns - 1) * line.dilation;
-  const bool is_inside = left < line.width && right < line.width;
+  const size_t right = left + (count - 1) * line.stride + (line.columns - 1) * line.dilation;
+  return left < line.width && right < line.width;
+}
+
+GLUFUSE_INLINE const float* WeightsOf(const LineProducts& line, size_t filter) {
+  return line.weights + filter / kPanelColumns * line.panel_stride + filter % kPanelColumns;
+}
+
+// The microkernel for the usual tile, which has little to set up. Its windows lie inside the image,
+// have adjacent taps, and make one chunk.
+template <size_t Rows, size_t Vectors>
+__attribute__((noinline)) void MultiplyPlainTile(const LineProducts& line, size_t pixel,
+                                                 size_t filter) {
+  const LineSource& source = line.sources[0];
+  const size_t count = line.columns * source.channels;
+  PixelTile<Rows, Vectors, false> tile;
+  for (size_t y = 0; y < line.rows; ++y) {
+    const float* weights = WeightsOf(line, filter) + y * line.row_stride;
+    const float* rows[Rows];
+    PointAtTaps(line, source.image, y, line.left + pixel * line.stride, 0, true, rows);
+    AddChannels(tile, rows, count, weights, line.panel_stride,
+                reinterpret_cast<uintptr_t>(rows[Rows - 1] + count));
+  }
+  if (line.destination.out)
+    return StoreResults<Rows, 1>(tile.Total(), line.destination, pixel, filter);
+  StoreTotals(tile.Total(), line.sums + pixel * kMaxLineFilters + filter);
+}
+
+// The microkernel for any tile: the windows from `pixel` on, and the filters from `filter` on.
+template <size_t Rows, size_t Vectors, bool IsShort>
+__attribute__((noinline)) void MultiplyAnyTile(const LineProducts& line, size_t pixel,
+                                               size_t filter) {
+  const size_t left = line.left + pixel * line.stride;
+  const bool is_inside = AreInside(line, pixel, Rows);
   const size_t joined = is_inside && line.has_adjacent_taps ? line.columns : 1;
-  const float* first =
-      line.weights + filter / kPanelColumns * line.panel_stride + filter % kPanelColumns;
   float* const totals = line.sums + pixel * kMaxLineFilters + filter;
   PixelTile<Rows, Vectors, IsShort> tile;
   size_t room = kLineChunk;
   bool has_totals = false;
   for (size_t y = 0; y < line.rows; ++y) {
-    const float* weights = first + y * line.row_stride;
+    const float* weights = WeightsOf(line, filter) + y * line.row_stride;
     for (size_t x = 0; x < line.columns; x += joined) {
       for (size_t i = 0; i < line.source_count; ++i) {
         const size_t channels = joined * line.sources[i].channels;
@@ -74,15 +114,9 @@ __attribute__((noinline)) void MultiplyLineTile(const LineProducts& line, size_t
           const float* rows[Rows];
           PointAtTaps(line, line.sources[i].image, y, left + x * line.dilation, done, is_inside,
                       rows);
-          // The next tile's pixels mostly follow this one's, and are as many.
-          uintptr_t next = reinterpret_cast<uintptr_t>(rows[Rows - 1]) +
-                           (channels + done * (kPixelTileRows - 1)) * sizeof(float);
-          tile.Add(rows, count, weights, line.panel_stride, [&](size_t j) GLUFUSE_INLINE_LAMBDA {
-            if (j > 0 || Rows + 1 < kPixelTileRows) return;
-            Prefetch<1>(next);
-            if (Rows > 4) Prefetch<1>(next + kCacheLine);
-            next += kPixelTileRows * kUnrolledChannels * sizeof(float);
-          });
+          const size_t ahead = (channels + done * (kPixelTileRows - 1)) * sizeof(float);
+          AddChannels(tile, rows, count, weights, line.panel_stride,
+                      reinterpret_cast<uintptr_t>(rows[Rows - 1]) + ahead);
         }
       }
     }
@@ -91,6 +125,18 @@ __attribute__((noinline)) void MultiplyLineTile(const LineProducts& line, size_t
   if (has_totals) AddTotals(sums, totals);
   if (!line.destination.out) return StoreTotals(sums, totals);
   StoreResults<Rows, 1>(sums, line.destination, pixel, filter);
+}
+
+template <size_t Rows, size_t Vectors, bool IsShort>
+GLUFUSE_INLINE void MultiplyLineTile(const LineProducts& line, size_t pixel, size_t filter) {
+  if constexpr (Rows == kPixelTileRows) {
+    const bool is_plain = line.source_count == 1 && (line.has_adjacent_taps || line.columns == 1) &&
+                          line.rows &&
+                          line.rows * line.columns * line.sources[0].channels <= kLineChunk;
+    if (is_plain && AreInside(line, pixel, Rows))
+      return MultiplyPlainTile<Rows, Vectors>(line, pixel, filter);
+  }
+  MultiplyAnyTile<Rows, Vectors, IsShort>(line, pixel, filter);
 }
 
 template <size_t Rows, bool IsShort = false>
