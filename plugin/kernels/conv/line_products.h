@@ -158,8 +158,9 @@ GLUFUSE_INLINE void MultiplyLineWindows(const LineProducts& line, size_t pixel) 
 void MultiplyLine(const LineProducts& line) {
   size_t pixel = 0;
   ForEachPixelTile(line.pixels, [&](auto height) GLUFUSE_INLINE_LAMBDA {
-    MultiplyLineWindows<decltype(height)::value>(line, pixel);
-    pixel += height;
+    constexpr size_t kRows = decltype(height)::value;
+    MultiplyLineWindows<kRows>(line, pixel);
+    pixel += kRows;
   });
 }
 
