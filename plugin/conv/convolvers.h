@@ -12,15 +12,13 @@ constexpr size_t kProductCost = 1200;
 constexpr size_t kSetupCost = 40000;
 // Starting a row of a product and storing its sums takes as long as this many channels.
 constexpr size_t kRowChannels = 3;
-// Reading a weight takes as long as multiplying this many rows by it.
-constexpr size_t kRowsOfOneWeight = 3;
 
 struct ConvLimits {
   size_t pixels, worker_bytes, shared_bytes;
 };
 
-// A convolution in which each filter reads all channels. Each run
-// chooses the method that is fastest for its sizes. The filters' data must outlive the result.
+// A convolution in which each filter reads all channels. Each run chooses the method that is
+// fastest for its sizes. The filters' data must outlive the result.
 std::unique_ptr<Convolver> MakeDense(const Filters&, const ConvLimits&, bool allows_winograd,
                                      const InstructionSet&);
 // A depthwise convolution of one image, in which each channel has a filter of its own.

@@ -8,6 +8,7 @@
 namespace glufuse {
 namespace {
 
+// These bound a block's sums and its gated input, which both lie on the stack.
 constexpr size_t kMaxLinePixels = 64, kMaxGatedValues = 4096;
 // Each block reads all the weights, so they must stay in the L2 cache.
 constexpr size_t kMaxLineWeightBytes = 256 << 10;
@@ -41,7 +42,7 @@ LineByLine::LineByLine(const Filters& filters, const Convolution& convolution, c
       columns_(x_.LiveTaps()),
       passes_(std::max<size_t>(1, CeilDiv(filters.columns, kHalfPanel) / 2)) {
   if (!IsPointwise(y_) || !IsPointwise(x_)) return;
-  // Each image has a gate of its own.
+  // With a gate the images stay apart, because each has its own.
   if (!convolution.gate) batches_ = 1;
   y_ = PointwiseAxis(1);
   x_ = PointwiseAxis(convolution.gate ? convolution.window.OutputArea() : convolution.Pixels());

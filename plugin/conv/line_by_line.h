@@ -36,8 +36,10 @@ class LineByLine {
   // If each window is one pixel of the input, the lines are joined into one.
   size_t batches_;
   Axis y_, x_;
-  Taps columns_;   // the live taps of a row
-  size_t passes_;  // over the filters: one for each panel, but none for a last half of one
+  Taps columns_;  // the live taps of a row
+  // Each pass over a block takes one panel of filters. A last panel that is at most half full joins
+  // the pass before it.
+  size_t passes_;
 };
 
 }  // namespace glufuse

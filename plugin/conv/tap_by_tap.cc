@@ -44,6 +44,8 @@ bool TapByTap::Applies(const ConvLimits& limits) const {
 double TapByTap::Estimate() const {
   // Listing a block's taps takes as long as this many multiply-adds.
   constexpr size_t kListCost = 8000;
+  // Reading a weight takes as long as multiplying this many rows by it.
+  constexpr size_t kRowsOfOneWeight = 3;
   const Window& window = convolution_.window;
   const double rows =
       double(convolution_.batches) * double(window.y.TapsInside()) * double(window.x.TapsInside());

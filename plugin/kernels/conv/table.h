@@ -126,6 +126,7 @@ struct TapProducts {
 // A line's products take a panel of filters, and with it a last panel that is at most half full.
 constexpr size_t kHalfPanel = kPanelColumns / 2, kMaxLineFilters = kPanelColumns + kHalfPanel;
 
+// A line of up to this many pixels has too few sums to keep the FMA units busy.
 constexpr size_t kMaxShortLine = 3;
 
 // Some channels of the input. The grid starts at the first row that the windows read, and has a
@@ -142,7 +143,7 @@ struct LineProducts {
   bool has_adjacent_taps;   // Whether a window's row lies together, in the only source.
   size_t rows, columns;     // The taps that count. The others lie in the padding.
   size_t stride, dilation;  // in pixels
-  size_t left;              // Where the first of them lies. Before the image, it wraps around.
+  size_t left;              // The first window's first tap. Before the image, it wraps around.
   size_t width;             // of the image
   const float* zeros;       // one pixel of the padding
   const float* weights;     // [tap][channel][column], from the first of those taps on

@@ -84,7 +84,7 @@ def test_an_image_without_pixels_gives_the_bias_where_the_padding_has_a_window(a
 
 
 def assert_runs_tap_by_tap(layer, kernel, feeds):
-    """Only this method skips the padding beside each window, which infinite weights make NaN."""
+    """The other methods multiply padding at the sides, which gives NaN with infinite weights."""
     model = convolutions.alone(convolutions.fused(layer))
     name = models.fused_nodes(model)[0].input[0]
     (weights,) = (tensor for tensor in model.graph.initializer if tensor.name == name)
