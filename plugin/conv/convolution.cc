@@ -177,7 +177,7 @@ class ConvolutionKernel : public Kernel {
     if (tensor.shape.size() != 3) {
       Fail("an input has the shape " + Describe(tensor.shape) + ", but needs rank 3");
     }
-    tensor.shape.insert(tensor.shape.begin() + 1, 1);
+    tensor.shape.insert(tensor.shape.begin() + 1, {1});
     return tensor;
   }
 
@@ -245,9 +245,9 @@ class ConvolutionKernel : public Kernel {
     Convolution convolution;
     std::array<int64_t, 3> pixels = {};  // the batch, the height and the width
     for (const Source& source : sources_) {
-      Tensor tensor = ImageAt(context, kFirstImage + convolution.image_count);
-      ImageSlice& image = convolution.images[convolution.image_count++];
-      image = source.range.Of(tensor);
+      Tensor tensor = ImageAt(context, kFirstImage + convolution.images.size());
+      convolution.images.push_back(source.range.Of(tensor));
+      ImageSlice& image = convolution.images.back();
       image.upsampling = source.upsampling;
       convolution.channels += std::min(image.channels, channels + 1);
       const auto side = [&](size_t axis) {
@@ -255,7 +255,7 @@ class ConvolutionKernel : public Kernel {
         return int64_t(ElementCount({tensor.shape[axis], int64_t(source.upsampling)}));
       };
       const std::array own = {tensor.shape[0], side(1), side(2)};
-      if (convolution.image_count > 1 && own != pixels) {
+      if (convolution.images.size() > 1 && own != pixels) {
         Fail("images of " + Describe(Shape(pixels.begin(), pixels.end())) + " and " +
              Describe(Shape(own.begin(), own.end())) + " cannot be joined");
       }

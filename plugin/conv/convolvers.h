@@ -13,6 +13,13 @@ constexpr size_t kSetupCost = 40000;
 // Starting a row of a product and storing its sums takes as long as this many channels.
 constexpr size_t kRowChannels = 3;
 
+// Returns how many columns a product is charged for. A half-empty panel takes a narrower tile.
+inline size_t ChargedColumns(const Filters& filters) {
+  constexpr size_t kEmptyHalfSaving = 10;
+  const size_t padded = filters.Panels() * kPanelColumns;
+  return padded - filters.columns >= kHalfPanel ? padded - kEmptyHalfSaving : padded;
+}
+
 struct ConvLimits {
   size_t pixels, worker_bytes, shared_bytes;
 };

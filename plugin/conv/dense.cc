@@ -16,6 +16,9 @@ namespace {
 constexpr size_t kMaxDirectPixels = 264;
 // A run that costs less than this is not worth the time to estimate the other methods.
 constexpr size_t kTinyCost = 3 * kSetupCost;
+// Winograd's method must win by this factor. Its transforms take many instructions, so it slows
+// down more than the others do when it shares its core with another thread.
+constexpr double kWinogradMargin = 1.07;
 // A node keeps the filters of at most this many tilings, whatever sizes its runs have.
 constexpr size_t kMaxKeptTilings = 6;
 // A row with more multiply-adds than this is worth dividing among threads.
@@ -30,8 +33,13 @@ size_t PartsOf(Cut cut, const Window& window) {
 
 enum class Method { kDirect, kLines, kTaps, kWinograd };
 struct Choice {
+  void Consider(const Choice& other) {
+    if (other.cost < cost) *this = other;
+  }
+
   Method method;
-  Cut cut = {};  // for Winograd's method
+  double cost = 0;  // its estimate
+  Cut cut = {};     // for Winograd's method
 };
 
 // All that a node's choice depends on: the batch, the height, the width and each image's stride.
@@ -39,7 +47,7 @@ using Sizes = std::array<size_t, 3 + kMaxImages>;
 
 Sizes SizesOf(const Convolution& convolution) {
   Sizes sizes = {convolution.batches, convolution.window.y.input, convolution.window.x.input};
-  for (size_t i = 0; i < convolution.image_count; ++i)
+  for (size_t i = 0; i < convolution.images.size(); ++i)
     sizes[3 + i] = convolution.images[i].pixel_stride;
   return sizes;
 }
@@ -84,7 +92,7 @@ class DenseConvolver final : public Convolver {
     if (choice.method == Method::kLines)
       return LineByLine(filters_, convolution, zeros_.data(), set_).Run(context);
     if (choice.method == Method::kTaps)
-      return TapByTap(filters_, convolution, limits_, set_).Run(context);
+      return TapByTap(filters_, convolution, set_).Run(context, choice.cost);
     const Direct direct(filters_, convolution, set_);
     if (choice.method == Method::kDirect) return direct.Run(context, direct_limits_);
     RunWinograd(context, choice.cut, convolution, direct);
@@ -100,17 +108,19 @@ class DenseConvolver final : public Convolver {
   }
 
   Choice Choose(const Convolution& convolution) const {
-    const double by_lines = LineByLine(filters_, convolution, zeros_.data(), set_).Cost(limits_);
-    const double by_taps = TapByTap(filters_, convolution, limits_, set_).Cost();
-    const Method in_place = by_lines < by_taps ? Method::kLines : Method::kTaps;
-    const double in_place_cost = std::min(by_lines, by_taps);
-    if (in_place_cost < kTinyCost) return {in_place};
+    Choice best = {Method::kTaps, TapByTap(filters_, convolution, set_).Cost(limits_)};
+    const Choice by_lines = {Method::kLines,
+                             LineByLine(filters_, convolution, zeros_.data(), set_).Cost(limits_)};
+    best.Consider(by_lines);
+    if (best.cost < kTinyCost) return best;
+    if (filters_.area == 1) best = by_lines;
     const Direct direct(filters_, convolution, set_);
-    if (filters_.area == 1) return {by_lines < direct.Cost() ? Method::kLines : Method::kDirect};
-    const double direct_cost = direct.Cost(), cost = std::min(direct_cost, in_place_cost);
-    if (const auto cut = allows_winograd_ ? FindCut(convolution, direct, cost) : std::nullopt)
-      return {Method::kWinograd, *cut};
-    return {cost < direct_cost ? in_place : Method::kDirect};
+    best.Consider({Method::kDirect, direct.Cost()});
+    for (const Cut cut : {Cut::kSquares, Cut::kRows, Cut::kColumns, Cut::kEachRowApart}) {
+      if (allows_winograd_ && Suits(cut, convolution.window))
+        best.Consider({Method::kWinograd, kWinogradMargin * CostOf(cut, convolution, direct), cut});
+    }
+    return best;
   }
 
   // Calls body on the runs of Winograd's method from `begin` to `end`, of those that together
@@ -127,19 +137,12 @@ class DenseConvolver final : public Convolver {
     for (size_t row = begin; row < end; ++row) with(lines.OnlyRow(row));
   }
 
-  // Returns the fastest cut, if it costs less than `cost`.
-  std::optional<Cut> FindCut(const Convolution& convolution, const Direct& direct,
-                             double cost) const {
-    std::optional<Cut> best;
-    for (const Cut cut : {Cut::kSquares, Cut::kRows, Cut::kColumns, Cut::kEachRowApart}) {
-      if (!Suits(cut, convolution.window)) continue;
-      double own = 0;
-      ForEachPart(
-          cut, convolution, direct, 0, PartsOf(cut, convolution.window),
-          [&](const Winograd& part) { own += part.FitsWorkspace() ? part.Cost() : INFINITY; });
-      if (own < cost) best = cut, cost = own;
-    }
-    return best;
+  double CostOf(Cut cut, const Convolution& convolution, const Direct& direct) const {
+    double cost = 0;
+    ForEachPart(
+        cut, convolution, direct, 0, PartsOf(cut, convolution.window),
+        [&](const Winograd& part) { cost += part.FitsWorkspace() ? part.Cost() : INFINITY; });
+    return cost;
   }
 
   void RunWinograd(Context& context, Cut cut, const Convolution& convolution,

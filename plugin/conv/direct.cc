@@ -129,7 +129,7 @@ bool Direct::IsInPlace() const {
       return false;
     }
   }
-  return taps_.count() == 1 && convolution_.image_count == 1 && image.upsampling == 1 &&
+  return taps_.count() == 1 && convolution_.images.size() == 1 && image.upsampling == 1 &&
          !convolution_.gate && K_ == padded_K_ && !Rows::Collide(image.pixel_stride);
 }
 
@@ -151,8 +151,8 @@ void Direct::Im2ColRun(const PixelRun& run, float* rows) const {
   }
   const float* gate =
       convolution.gate + (convolution.gate ? run.batch * convolution.gate_stride : 0);
-  for (size_t i = 0, channel = 0; i < convolution.image_count; ++i) {
-    const ImageSlice& image = convolution.images[i];
+  size_t channel = 0;
+  for (const ImageSlice& image : convolution.images) {
     const size_t taps = convolution.HasAdjacentTaps(image) ? run.columns.count() : 1;
     const size_t pixels = image.upsampling == 1 ? run.count : 1;
     for (size_t row = run.rows.begin; row < run.rows.end; ++row) {

@@ -10,8 +10,10 @@ namespace {
 
 // These bound a block's sums and its gated input, which both lie on the stack.
 constexpr size_t kMaxLinePixels = 64, kMaxGatedValues = 4096;
-// Each block reads all the weights, so they must stay in the L2 cache.
-constexpr size_t kMaxLineWeightBytes = 256 << 10;
+// Each block reads all the weights, so they must stay in the L2 cache. The first block waits for
+// them, so they must be smaller still unless many pixels follow.
+constexpr size_t kMaxCachedWeightBytes = 512 << 10, kMaxColdWeightBytes = 256 << 10;
+constexpr size_t kManyPixels = 1536;
 constexpr size_t kEnoughBlocks = 16;  // to keep many threads busy
 
 bool IsPointwise(const Axis& axis) {
@@ -60,13 +62,14 @@ size_t LineByLine::MaxBlockPixels() const {
 }
 
 bool LineByLine::Applies(const ConvLimits& limits) const {
-  for (size_t i = 0; i < convolution_.image_count; ++i) {
-    const ImageSlice& image = convolution_.images[i];
+  for (const ImageSlice& image : convolution_.images) {
     if (image.upsampling > 1 || Rows::Collide(x_.stride * image.pixel_stride)) return false;
   }
   if (convolution_.gate && !(IsPointwise(y_) && IsPointwise(x_) && MaxBlockPixels())) return false;
-  return std::min(convolution_.Pixels(), kMaxLinePixels) <= limits.pixels &&
-         WindowValues() * filters_.columns * sizeof(float) <= kMaxLineWeightBytes;
+  const size_t pixels = convolution_.Pixels();
+  const size_t max_bytes = pixels >= kManyPixels ? kMaxCachedWeightBytes : kMaxColdWeightBytes;
+  return std::min(pixels, kMaxLinePixels) <= limits.pixels &&
+         WindowValues() * filters_.columns * sizeof(float) <= max_bytes;
 }
 
 double LineByLine::Cost(const ConvLimits& limits) const {
@@ -74,11 +77,11 @@ double LineByLine::Cost(const ConvLimits& limits) const {
   // Half a panel alone waits for its pixels, as if it had this many filters.
   constexpr size_t kMinFilters = 22;
   // With fewer sums than this, each multiply-add waits for the one before it.
-  constexpr size_t kMinSums = 3 * kPanelColumns;
+  constexpr size_t kMinSums = 4 * kPanelColumns;
   const size_t filters = std::max(kMinFilters, RoundUp(filters_.columns, kHalfPanel));
   const double sums = std::max(double(x_.output) * double(filters), double(passes_ * kMinSums));
   // Pointing a tile at a row of taps takes as long as one more channel.
-  const size_t row_values = columns_.count() * filters_.channels + convolution_.image_count;
+  const size_t row_values = columns_.count() * filters_.channels + convolution_.images.size();
   const size_t starts = BlocksInLine() * passes_;
   return double(batches_) * (double(y_.TapsInside()) * double(row_values) * sums +
                              double(y_.output) * double(starts) * kProductCost);
@@ -124,7 +127,7 @@ void LineByLine::RunItems(size_t begin, size_t end) const {
 
 void LineByLine::FindSources(Block& block) const {
   block.rows = y_.TapsOf(block.top);
-  for (size_t i = 0; block.rows.count() && i < convolution_.image_count; ++i) {
+  for (size_t i = 0; block.rows.count() && i < convolution_.images.size(); ++i) {
     const ImageSlice& image = convolution_.images[i];
     const float* first = image.At(block.batch, y_.Position(block.top, block.rows.begin), 0);
     block.sources[i] = {{first, image.pixel_stride, y_.dilation * image.line_stride},
@@ -132,7 +135,7 @@ void LineByLine::FindSources(Block& block) const {
   }
   if (!convolution_.gate) return;
   const float* gate = convolution_.gate + block.batch * convolution_.gate_stride;
-  for (size_t i = 0, channel = 0; i < convolution_.image_count; ++i) {
+  for (size_t i = 0, channel = 0; i < convolution_.images.size(); ++i) {
     auto& [image, channels] = block.sources[i];
     kernels_.copy({image.data + block.left * image.pixel_stride, image.pixel_stride,
                    block.gated + channel, filters_.channels, channels, block.pixels,
@@ -142,6 +145,12 @@ void LineByLine::FindSources(Block& block) const {
   }
 }
 
+Grid<const float> LineByLine::ResidualToPrefetch(size_t pixel, size_t column) const {
+  const ImageSlice& residual = convolution_.residual;
+  if (!residual.data || convolution_.is_glu || !convolution_.PaysToPrefetch()) return {};
+  return {residual.data + pixel * residual.pixel_stride + column, residual.pixel_stride};
+}
+
 void LineByLine::Multiply(const Block& block, size_t pass) const {
   const size_t pixel = (block.batch * y_.output + block.top) * x_.output + block.left;
   const size_t column = pass * kPanelColumns;
@@ -149,7 +158,7 @@ void LineByLine::Multiply(const Block& block, size_t pass) const {
   alignas(kCacheLine) float sums[kMaxLinePixels * kMaxLineFilters];
   const LineProducts products = {
       .sources = block.sources,
-      .source_count = convolution_.image_count,
+      .source_count = convolution_.images.size(),
       .has_adjacent_taps = convolution_.HasAdjacentTaps(convolution_.images[0]),
       .rows = block.rows.count(),
       .columns = columns_.count(),
@@ -167,6 +176,7 @@ void LineByLine::Multiply(const Block& block, size_t pass) const {
       .sums = sums,
       .destination =
           filters % kHalfPanel ? Destination{} : convolution_.DestinationOf(pixel, column),
+      .residual = ResidualToPrefetch(pixel, column),
   };
   kernels_.multiply_line(products);
   if (products.destination.out) return;

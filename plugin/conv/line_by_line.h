@@ -27,6 +27,7 @@ class LineByLine {
   bool Applies(const ConvLimits& limits) const;
   void RunItems(size_t begin, size_t end) const;
   void FindSources(Block& block) const;
+  Grid<const float> ResidualToPrefetch(size_t pixel, size_t column) const;
   void Multiply(const Block& block, size_t pass) const;
 
   const Filters& filters_;

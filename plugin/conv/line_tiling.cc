@@ -84,8 +84,8 @@ void LineTiling::TransformInput(const Tile* tiles, size_t count, const OutlierGu
 
 // Returns how many of these tiles, from the first on, differ from it only in their place.
 size_t LineTiling::CountAlike(const Tile* tiles, size_t count) const {
-  for (size_t i = 0; i < convolution.image_count; ++i) {
-    if (convolution.images[i].upsampling > 1) return 1;
+  for (const ImageSlice& image : convolution.images) {
+    if (image.upsampling > 1) return 1;
   }
   const Axis& x = convolution.window.x;
   const size_t reach = is_vertical_ ? 0 : (kTileSide - 1) * x.dilation;
@@ -130,8 +130,8 @@ void LineTiling::TransformAlike(const Tile* tiles, size_t count, const OutlierGu
   for (size_t tap = lines_.begin; tap < lines_.end; ++tap) {
     const size_t other = other_.Position(beside, tap);
     const size_t end = other < other_.input ? inside.end : 0;
-    for (size_t i = 0, channel = 0; i < convolution.image_count; ++i) {
-      const ImageSlice& image = convolution.images[i];
+    size_t channel = 0;
+    for (const ImageSlice& image : convolution.images) {
       std::fill_n(line.pixels, length, nullptr);
       for (size_t pixel = inside.begin; pixel < end; ++pixel) {
         const size_t own = along_.Position(start, pixel);
@@ -154,8 +154,8 @@ void LineTiling::PrefetchInput(const Tile& tile) const {
   for (size_t pixel = 0; pixel < kTileSide && other < other_.input; ++pixel) {
     const size_t own =
         along_.Position(is_vertical_ ? tile.top : tile.left, along_.kernel - 1 + pixel);
-    for (size_t i = 0; i < convolution.image_count && own < along_.input; ++i) {
-      const ImageSlice& image = convolution.images[i];
+    if (own >= along_.input) continue;
+    for (const ImageSlice& image : convolution.images) {
       PrefetchBytes<2>(
           is_vertical_ ? image.At(tile.batch, own, other) : image.At(tile.batch, other, own),
           image.channels * sizeof(float));

@@ -59,9 +59,8 @@ struct Convolution {
   void Finish(const ConvKernels& kernels, Grid<float> sums, const Rectangle& pixels, size_t column,
               size_t count) const;
 
-  ImageSlice images[kMaxImages];
-  size_t image_count = 0;
-  const float* gate = nullptr;  // A factor for each channel of each batch entry, or null.
+  SmallVector<ImageSlice, 2> images;  // at most kMaxImages
+  const float* gate = nullptr;        // A factor for each channel of each batch entry, or null.
   size_t gate_stride = 0;
   size_t batches = 0, channels = 0;
   Window window;

@@ -55,8 +55,9 @@ void SquareTiling::TransformPatch(const Tile& tile, const OutlierGuard& guard, f
     patch.middle[i] =
         MiddleLine(window.y, tile.top, i / 2) * kPatchSide + MiddleLine(window.x, tile.left, i % 2);
   }
-  for (size_t i = 0, channel = 0; i < convolution.image_count; ++i) {
-    const ImageSlice image = convolution.images[i];
+  size_t channel = 0;
+  // A copy of the slice stays in registers across the stores.
+  for (ImageSlice image : convolution.images) {
     for (size_t row = 0; row < kPatchSide; ++row) {
       for (size_t column = 0; column < kPatchSide; ++column) {
         const size_t y = tile.top + row - window.y.before, x = tile.left + column - window.x.before;

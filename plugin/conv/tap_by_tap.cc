@@ -25,41 +25,42 @@ struct TapByTap::Block {
 };
 
 // The height of a register tile changes its rounding, so the blocks depend on the sizes alone.
-TapByTap::TapByTap(const Filters& filters, const Convolution& convolution, const ConvLimits& limits,
+TapByTap::TapByTap(const Filters& filters, const Convolution& convolution,
                    const InstructionSet& set)
     : filters_(filters),
       convolution_(convolution),
       kernels_(ConvKernelsFor(set)),
       block_pixels_(
-          QuickCeilDiv(convolution.Pixels(), CeilDiv(convolution.Pixels(), kMaxBlockPixels))),
-      cost_(Applies(limits) ? Estimate() : INFINITY) {}
+          QuickCeilDiv(convolution.Pixels(), CeilDiv(convolution.Pixels(), kMaxBlockPixels))) {}
 
 bool TapByTap::Applies(const ConvLimits& limits) const {
-  for (size_t i = 0; i < convolution_.image_count; ++i) {
-    if (convolution_.images[i].upsampling > 1) return false;
+  for (const ImageSlice& image : convolution_.images) {
+    if (image.upsampling > 1) return false;
   }
   return filters_.area <= kMaxTaps && !convolution_.gate && block_pixels_ <= limits.pixels;
 }
 
-double TapByTap::Estimate() const {
-  // Listing a block's taps takes as long as this many multiply-adds.
-  constexpr size_t kListCost = 8000;
+double TapByTap::Cost(const ConvLimits& limits) const {
+  if (!Applies(limits)) return INFINITY;
+  // These are the costs of listing a block's taps, and of starting one of them on one panel.
+  constexpr size_t kListCost = 8000, kTapCost = 2 * kProductCost;
   // Reading a weight takes as long as multiplying this many rows by it.
   constexpr size_t kRowsOfOneWeight = 3;
   const Window& window = convolution_.window;
   const double rows =
       double(convolution_.batches) * double(window.y.TapsInside()) * double(window.x.TapsInside());
   const size_t taps = window.y.LiveTaps().count() * window.x.LiveTaps().count();
-  const size_t channels = filters_.channels + convolution_.image_count * kRowChannels;
+  const size_t channels = filters_.channels + convolution_.images.size() * kRowChannels;
+  const size_t block_cost = kListCost + taps * filters_.Panels() * kTapCost;
   return std::max(rows, double(taps * kRowsOfOneWeight)) *
-             double(channels * filters_.Panels() * kPanelColumns) +
-         double(CeilDiv(convolution_.Pixels(), kMaxBlockPixels)) * kListCost;
+             double(channels * ChargedColumns(filters_)) +
+         double(CeilDiv(convolution_.Pixels(), kMaxBlockPixels)) * double(block_cost);
 }
 
-void TapByTap::Run(Context& context) const {
+void TapByTap::Run(Context& context, double cost) const {
   const size_t panels = filters_.Panels();
   const size_t items = QuickCeilDiv(convolution_.Pixels(), block_pixels_) * panels;
-  const size_t grain = cost_ >= kMinParallelWork ? CeilDiv(items, kMaxTasks) : items;
+  const size_t grain = cost >= kMinParallelWork ? CeilDiv(items, kMaxTasks) : items;
   ForEachRange(context, items, grain, [&](size_t begin, size_t end) {
     Block block;
     size_t index = begin / panels, panel = begin % panels;
@@ -115,8 +116,8 @@ void TapByTap::Multiply(const Block& block, size_t panel) const {
   alignas(kCacheLine) float totals[kMaxBlockPixels * kPanelColumns];
   kernels_.copy({nullptr, 0, totals, 0, block.pixels * kPanelColumns, 1});
   const size_t columns = filters_.Columns(panel);
-  for (size_t i = 0, channel = 0; i < convolution_.image_count; ++i) {
-    const ImageSlice& image = convolution_.images[i];
+  size_t channel = 0;
+  for (const ImageSlice& image : convolution_.images) {
     kernels_.multiply_taps({
         .taps = block.taps,
         .tap_count = block.tap_count,

@@ -10,18 +10,17 @@ namespace glufuse {
 // One run of the method.
 class TapByTap {
  public:
-  TapByTap(const Filters& filters, const Convolution& convolution, const ConvLimits& limits,
-           const InstructionSet& set);
+  TapByTap(const Filters& filters, const Convolution& convolution, const InstructionSet& set);
 
   // Estimates the run's time, in multiply-adds. It is infinite if the method cannot be used.
-  double Cost() const { return cost_; }
-  void Run(Context& context) const;
+  double Cost(const ConvLimits& limits) const;
+  // `cost` is that estimate, which decides whether threads pay.
+  void Run(Context& context, double cost) const;
 
  private:
   struct Block;
 
   bool Applies(const ConvLimits& limits) const;
-  double Estimate() const;
   void List(size_t first, Block& block) const;
   void Multiply(const Block& block, size_t panel) const;
 
@@ -29,7 +28,6 @@ class TapByTap {
   const Convolution& convolution_;
   const ConvKernels& kernels_;
   size_t block_pixels_;
-  double cost_;
 };
 
 }  // namespace glufuse

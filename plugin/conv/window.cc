@@ -27,14 +27,14 @@ void Axis::Fit(size_t size, Padding padding, Overhang overhang) {
   }
   const int64_t slack = int64_t(size + before + after) - int64_t(reach);
   // The division rounds toward zero, as in ONNX Runtime's pools.
-  const int64_t steps = slack / int64_t(stride);
+  const int64_t steps = stride == 1 ? slack : slack / int64_t(stride);
   if (steps < -1 || (slack < 0 && overhang == Overhang::kFails)) {
     Fail("a side of " + std::to_string(size) + " is shorter than the window");
   }
   input = size;
   output = slack < 0 && overhang == Overhang::kGivesNothing ? 0 : size_t(steps + 1);
-  whole = {CeilDiv(before, stride),
-           size + before < reach ? 0 : (size + before - reach) / stride + 1};
+  whole = {QuickCeilDiv(before, stride),
+           size + before < reach ? 0 : QuickCeilDiv(size + before - reach + 1, stride)};
 }
 
 Taps Axis::TapsOf(size_t window) const {

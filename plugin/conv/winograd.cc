@@ -87,7 +87,8 @@ double Winograd::Cost() const {
   // Transforming the filters takes as long as multiplying this many tiles by them.
   double filter_tiles = tiling_.IsSquare() && tiling_.Tiles() <= 4 ? 3.5 : 9;
   if (KeepsFilters()) filter_tiles = tiling_.IsSquare() ? 2 : 3;  // only reading them
-  const double N = double(panels_ * kPanelColumns), K = double(K_), tiles = double(tiling_.Tiles());
+  const double N = double(ChargedColumns(tiling_.filters)), K = double(K_),
+               tiles = double(tiling_.Tiles());
   const double points = double(points_);
   return points * (K * N * (tiles + filter_tiles) + double(panels_ * kProductCost)) +
          tiles * (points * (K * kInputCost + N * kOutputCost) + tile_cost) + kStartCost;
@@ -126,7 +127,7 @@ void Winograd::Run(Context& context, const OutlierGuard& guard, const float* kep
     const size_t following = index * block_ + count;
     const size_t next_count =
         prefetches_ && end == panels_ ? std::min(block_, tiles - following) : 0;
-    tiling_.List(following, next_count, next);
+    if (next_count) tiling_.List(following, next_count, next);
     RunPanels({listed, allowed, scratch, scratch + InputFloats(block_), matrices,
                scratch + block_bytes / sizeof(float), next, next_count},
               begin, end);

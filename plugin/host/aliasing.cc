@@ -25,9 +25,7 @@ struct Buffer {
 class UnaliasedContext final : public Context {
  public:
   UnaliasedContext(const OpDefinition& op, const Signature& types, Context& host)
-      : op_(op), types_(types), host_(host) {
-    buffers_.reserve(types.inputs.size() + types.outputs.size());
-  }
+      : op_(op), types_(types), host_(host) {}
 
   Tensor Input(size_t index) override {
     Tensor tensor = host_.Input(index);
@@ -87,7 +85,7 @@ class UnaliasedContext final : public Context {
   const OpDefinition& op_;
   const Signature& types_;
   Context& host_;
-  std::vector<Buffer> buffers_;
+  SmallVector<Buffer, 6> buffers_;
   std::vector<Copy> pending_;
   std::list<Scratch> temporaries_;
 };

@@ -7,11 +7,12 @@
 #include <string>
 #include <vector>
 
+#include "host/small_vector.h"
 #include "kernels/kernels.h"
 
 namespace glufuse {
 
-using Shape = std::vector<int64_t>;
+using Shape = SmallVector<int64_t, 6>;
 
 struct Tensor {
   Type type;

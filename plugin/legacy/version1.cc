@@ -41,7 +41,7 @@ struct Formats {
     for (Part& part : gate_and_value.parts) {
       part.panel_shape = [single = part.panel_shape](const MatrixSizes& sizes) {
         Shape shape = single(sizes);
-        shape.insert(shape.begin(), 2);
+        shape.insert(shape.begin(), {2});
         return shape;
       };
     }

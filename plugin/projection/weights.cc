@@ -23,7 +23,7 @@ size_t ReadBlockSize(const Attributes& attributes, const Format& format, size_t 
   const std::string name = "block_size_" + std::to_string(number);
   const int64_t size = attributes.Int(name, sizes.front(), sizes.back());
   if (!std::count(sizes.begin(), sizes.end(), size)) {
-    Fail(name + " must be one of " + Describe(sizes));
+    Fail(name + " must be one of " + Describe(Shape(sizes.begin(), sizes.end())));
   }
   return size_t(size);
 }
@@ -96,7 +96,7 @@ StoredMatrix::StoredMatrix(const Attributes& attributes, const MatrixSpec& spec,
   for (const Part& part : format.parts) {
     Shape shape = part.panel_shape({spec.K, coding.bits, block_size});
     matrix_.part_strides[parts_.size()] = ElementCount(shape) * SizeOf(TypeOf(part, matrix_.type));
-    shape.insert(shape.begin(), panel_axes.begin(), panel_axes.end());
+    shape.insert(shape.begin(), panel_axes);
     parts_.emplace_back(attributes, index++, spec.name + " " + part.name, shape);
   }
   if (!spec.bias_shape.empty()) {

@@ -58,6 +58,22 @@ def test_unknown_shapes_stay_unknown(declared):
     assert shape.tolist() == [5, 8]
 
 
+@pytest.mark.parametrize("rank", [5, 6, 7, 12])
+def test_a_shape_may_have_any_number_of_axes(rank):
+    """The library holds up to six sizes without an allocation."""
+    declared, sizes = "?," * (rank - 1), (2, *[1] * (rank - 3), 3)
+    random = np.random.default_rng(0)
+    body = "h = MatMul(a, w) s = Sigmoid(b) t = Mul(b, s) g = Mul(t, c) y = Add(h, g)"
+    inputs = f"T[{declared}40] a, T[{declared}40] b, T[40] c"
+    weights = {"w": random.standard_normal((40, 40), "f4")}
+    original = models.parse(f"({inputs}) => (T[{declared}40] y)", body, weights)
+    shapes = {"a": (*sizes, 40), "b": (1, *sizes[1:], 40), "c": (40,)}
+    fused, report = models.fuse(original)
+    assert report.counts == {"Linear": 1, "Swish": 1}
+    feeds = {name: random.standard_normal(shape, "f4") for name, shape in shapes.items()}
+    models.assert_same_results(original, fused, feeds)
+
+
 def test_one_name_for_two_sizes_broadcasts_as_the_original_does():
     original = gates.glu_model("SwiGLU", shape="N,37")
     feeds = models.draw(original)

@@ -155,10 +155,20 @@ GLUFUSE_INLINE void MultiplyLineWindows(const LineProducts& line, size_t pixel) 
     MultiplyLineTile<Rows, kTileVectors, IsShort>(line, pixel, filter);
 }
 
+// Lets a tile's residual arrive while the tile multiplies. Prefetching the output gains nothing.
+GLUFUSE_INLINE void PrefetchResidual(const LineProducts& line, size_t first, size_t count) {
+  for (size_t pixel = first; pixel < first + count; ++pixel) {
+    const float* values = line.residual.data + pixel * line.residual.pixel_stride;
+    for (size_t filter = 0; filter < line.filters; filter += kCacheLine / sizeof(float))
+      Prefetch<2>(reinterpret_cast<uintptr_t>(values + filter));
+  }
+}
+
 void MultiplyLine(const LineProducts& line) {
   size_t pixel = 0;
   ForEachPixelTile(line.pixels, [&](auto height) GLUFUSE_INLINE_LAMBDA {
     constexpr size_t kRows = decltype(height)::value;
+    if (line.residual.data) PrefetchResidual(line, pixel, kRows);
     MultiplyLineWindows<kRows>(line, pixel);
     pixel += kRows;
   });

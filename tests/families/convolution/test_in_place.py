@@ -70,10 +70,16 @@ def test_each_method_works_in_place(kernel, name, monkeypatch):
 
 @pytest.mark.parametrize("name", ["a ReLU of a sum", "a plain sum", "slopes", "a GLU"])
 def test_the_direct_method_works_in_place(any_kernel, name):
-    layer = dataclasses.replace(LAYERS[name], channels=(1100,))
+    layer = dataclasses.replace(LAYERS[name], channels=(2200,))
     feeds = layer.feeds(13, 41)
     assert layer.run(any_kernel, feeds).peak_scratch  # No other method needs any for a 1x1 window.
     assert_works_in_place(layer, feeds)
+
+
+def test_eight_images_and_a_residual():
+    """They are more than the library keeps track of without an allocation."""
+    layer = ConvLayer((3, 4, 5, 6, 7, 8, 9, 10), 40, residual=True)
+    assert_works_in_place(layer, layer.feeds(5, 9))
 
 
 def test_a_result_that_is_broadcast_over_its_residual():

@@ -68,6 +68,18 @@ def test_a_short_strip(kernel, channels):
         assert error(layer, layer.run(kernel, feeds), feeds) < 1e-6
 
 
+def test_larger_weights_need_more_pixels(kernel):
+    layer = ConvLayer((400,), 208, activation="none", residual=True)
+    assert layer.run(kernel, layer.feeds(5, 307, batch=1)).peak_scratch
+    assert_runs_line_by_line(layer, kernel, (1, 1536), batch=1)
+
+
+@pytest.mark.parametrize("activation", ["none", "Swish"])
+def test_a_result_that_is_large_enough_to_prefetch_its_residual(kernel, activation):
+    layer = ConvLayer((8,), 80, gated=True, activation=activation, residual=True, sliced=True)
+    assert_runs_gated_lines(layer, kernel, layer.feeds(61, 55))
+
+
 def assert_runs_gated_lines(layer, kernel, feeds):
     """With a gate, every other method needs scratch."""
     result = layer.run(kernel, feeds, threads=3)

@@ -101,7 +101,7 @@ TINY = {
     "a residual": ConvLayer((120,), 70, (3, 3), pads=SAME, residual=True),
     "pieces": ConvLayer((24, 141), 33, (5, 4), (2, 1), (1, 1), (3, 2, 2, 3), sliced=True),
     "dilated": ConvLayer((40,), 24, (3, 2), (1, 2), (2, 3), (2, 3, 3, 4)),
-    "a GLU": ConvLayer((32,), 21, (3, 3), pads=SAME, activation="Sigmoid", gate_half=1),
+    "a GLU": ConvLayer((90,), 21, (3, 3), pads=SAME, activation="Sigmoid", gate_half=1),
     "windows in the padding": ConvLayer((30,), 16, (2, 2), pads=(3, 0, 0, 4)),
 }
 
@@ -147,7 +147,7 @@ LOW = {
     "3x3": (ConvLayer((37, 20), 70, (3, 3), pads=SAME, residual=True, sliced=True), 2),
     "5x5": (ConvLayer((40,), 64, (5, 5), pads=(2,) * 4), 3),
     "strided": (ConvLayer((64,), 64, (5, 3), (2, 1), (1, 2), (3, 2, 3, 2)), 3),
-    "a row in the padding": (ConvLayer((96,), 96, (4, 3), pads=(4, 1, 0, 1)), 2),
+    "a row in the padding": (ConvLayer((96,), 96, (5, 3), pads=(5, 1, 0, 1)), 3),
     "upsampled": (ConvLayer((48,), 64, (3, 3), pads=SAME, upsampled=True), 2),
 }
 
