@@ -13,7 +13,8 @@ constexpr size_t kSetupCost = 40000;
 // Starting a row of a product and storing its sums takes as long as this many channels.
 constexpr size_t kRowChannels = 3;
 
-// Returns how many columns a product is charged for. A half-empty panel takes a narrower tile.
+// Returns how many columns the products of taps or of Winograd's points are charged for. A
+// half-empty panel takes a narrower tile.
 inline size_t ChargedColumns(const Filters& filters) {
   constexpr size_t kEmptyHalfSaving = 10;
   const size_t padded = filters.Panels() * kPanelColumns;

@@ -38,7 +38,7 @@ struct Choice {
   }
 
   Method method;
-  double cost = 0;  // its estimate
+  double cost = 0;  // its estimate, with any margin
   Cut cut = {};     // for Winograd's method
 };
 
@@ -113,6 +113,7 @@ class DenseConvolver final : public Convolver {
                              LineByLine(filters_, convolution, zeros_.data(), set_).Cost(limits_)};
     best.Consider(by_lines);
     if (best.cost < kTinyCost) return best;
+    // A 1x1 window has no taps to leave out, so going tap by tap saves it only the setup.
     if (filters_.area == 1) best = by_lines;
     const Direct direct(filters_, convolution, set_);
     best.Consider({Method::kDirect, direct.Cost()});

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cassert>
 #include <iterator>
 #include <vector>
 
@@ -29,21 +30,25 @@ class SmallVector {
   const T* begin() const { return data(); }
   T* end() { return data() + size(); }
   const T* end() const { return data() + size(); }
-  T& operator[](size_t index) { return data()[index]; }
-  const T& operator[](size_t index) const { return data()[index]; }
-  T& back() { return end()[-1]; }
-  const T& back() const { return end()[-1]; }
+  T& operator[](size_t index) { return data()[Checked(index)]; }
+  const T& operator[](size_t index) const { return data()[Checked(index)]; }
+  T& back() { return (*this)[size() - 1]; }
+  const T& back() const { return (*this)[size() - 1]; }
 
   void push_back(T value) {
-    if (spilled_.empty() && size_ < Capacity) return void(values_[size_++] = value);
-    Spill(value);
+    if (!spilled_.empty() || size_ == Capacity) return Spill(value);
+    values_[size_++] = value;
   }
-  void pop_back() { spilled_.empty() ? void(--size_) : spilled_.pop_back(); }
+  void pop_back() {
+    assert(!empty());
+    if (!spilled_.empty()) return spilled_.pop_back();
+    --size_;
+  }
   void resize(size_t count, T value = {}) {
     while (size() > count) pop_back();
     while (size() < count) push_back(value);
   }
-  void insert(const T* place, const SmallVector& values) {
+  void insert(const T* place, const SmallVector values) {
     const ptrdiff_t index = place - begin();
     for (const T& value : values) push_back(value);
     std::rotate(begin() + index, end() - values.size(), end());
@@ -62,6 +67,12 @@ class SmallVector {
   }
 
  private:
+  // AddressSanitizer cannot see an index past the end that is still within the capacity.
+  size_t Checked(size_t index) const {
+    assert(index < size());
+    return index;
+  }
+
   __attribute__((noinline)) void Spill(T value) {
     spilled_.insert(spilled_.end(), values_, values_ + size_);
     size_ = 0;

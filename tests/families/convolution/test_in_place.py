@@ -18,8 +18,8 @@ CONSTANTS = {name: RANDOM.standard_normal(shape, "f4") / 4 for name, shape in SH
 CONSTANTS |= {"twice": np.float32([1, 1, 2, 2]), "start": [0], "end": [8], "axis": [1]}
 
 
-def run_over_residual(layer, feeds, shape):
-    """Runs the fused node alone, with its output bound to the memory of its residual."""
+def run_over_residual(layer, feeds, shape, index=4):
+    """Runs the fused node alone, with its output bound to its residual or to another input."""
     model = convolutions.fused(layer)
     model = type(model).FromString(model.SerializeToString())
     (node,) = models.fused_nodes(model)
@@ -34,10 +34,10 @@ def run_over_residual(layer, feeds, shape):
     binding = session.io_binding()
     for name, array in arrays.items():
         binding.bind_input(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
-    residual = arrays[node.input[4]]
-    binding.bind_output(output.name, "cpu", 0, np.float32, shape, residual.ctypes.data)
+    memory = arrays[node.input[index]]
+    binding.bind_output(output.name, "cpu", 0, np.float32, shape, memory.ctypes.data)
     session.run_with_iobinding(binding)
-    return residual.reshape(shape)
+    return memory.reshape(shape)
 
 
 def assert_works_in_place(layer, feeds):
@@ -76,10 +76,13 @@ def test_the_direct_method_works_in_place(any_kernel, name):
     assert_works_in_place(layer, feeds)
 
 
-def test_eight_images_and_a_residual():
+@pytest.mark.parametrize("index", [4, 5, 12])
+def test_the_output_may_lie_over_any_of_many_inputs(index):
     """They are more than the library keeps track of without an allocation."""
-    layer = ConvLayer((3, 4, 5, 6, 7, 8, 9, 10), 40, residual=True)
-    assert_works_in_place(layer, layer.feeds(5, 9))
+    layer = ConvLayer((16,) * 8, 16, (3, 3), pads=SAME, residual=True)
+    feeds = layer.feeds(5, 9)
+    exact = channels_last(layer.exact(feeds))
+    assert models.error(run_over_residual(layer, feeds, exact.shape, index), exact) < 1e-5
 
 
 def test_a_result_that_is_broadcast_over_its_residual():

@@ -128,6 +128,12 @@ def test_tap_by_tap_around_the_edges_of_its_tiles(kernel, channels, filters):
         assert_runs_tap_by_tap(layer, kernel, layer.feeds(2, 2, batch))
 
 
+def test_a_tiny_pointwise_layer_goes_tap_by_tap(kernel):
+    """Its pixels lie 2 KiB apart, so lines are not used, and the direct method would copy them."""
+    layer = ConvLayer((512,), 16, activation="none")
+    assert_runs_tap_by_tap(layer, kernel, layer.feeds(1, 2, batch=1))
+
+
 def test_a_block_of_taps_may_start_and_end_within_a_line(kernel):
     """The windows lie 2 KiB apart, which keeps the method of lines away."""
     layer = ConvLayer((256,), 16, (3, 3), (2, 2), pads=SAME)
