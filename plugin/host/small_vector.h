@@ -1,5 +1,5 @@
-// A vector of plain values that allocates nothing while it is short. Allocating a few shapes would
-// take a tenth of the time of a small node.
+// A vector of plain values that allocates nothing while it is short. A small node runs in about
+// a microsecond, so even allocating its shapes would slow it down.
 #pragma once
 
 #include <algorithm>
@@ -48,6 +48,7 @@ class SmallVector {
     while (size() > count) pop_back();
     while (size() < count) push_back(value);
   }
+  // It copies `values`, which may be this vector itself.
   void insert(const T* place, const SmallVector values) {
     const ptrdiff_t index = place - begin();
     for (const T& value : values) push_back(value);

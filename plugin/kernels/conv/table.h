@@ -155,7 +155,7 @@ struct LineProducts {
   float* sums;  // [pixel][kMaxLineFilters]
   // If it is set, the results go there and not to `sums`. The filters must then fill half panels.
   Destination destination;
-  Grid<const float> residual;  // It is only prefetched, and its data may be null.
+  Grid<const float> residual;  // What to prefetch for the epilogue. Its data may be null.
 };
 
 // The one-dimensional method takes a filter's taps in groups of three, and at most this many.

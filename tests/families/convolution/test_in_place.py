@@ -78,7 +78,7 @@ def test_the_direct_method_works_in_place(any_kernel, name):
 
 @pytest.mark.parametrize("index", [4, 5, 12])
 def test_the_output_may_lie_over_any_of_many_inputs(index):
-    """They are more than the library keeps track of without an allocation."""
+    """The guard against aliasing allocates for more than six buffers, and must not lose any."""
     layer = ConvLayer((16,) * 8, 16, (3, 3), pads=SAME, residual=True)
     feeds = layer.feeds(5, 9)
     exact = channels_last(layer.exact(feeds))
