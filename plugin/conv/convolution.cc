@@ -88,12 +88,11 @@ class ConvolutionKernel : public Kernel {
     convolution.activates_sum = activates_sum_;
     convolution.is_glu = is_glu_;
     const Window& window = convolution.window;
-    Shape shape = {int64_t(convolution.batches), int64_t(window.y.output), int64_t(window.x.output),
-                   int64_t(prepared.out_channels)};
+    const Shape shape = {int64_t(convolution.batches), int64_t(window.y.output),
+                         int64_t(window.x.output), int64_t(prepared.out_channels)};
     if (adds_residual_) return RunWithResidual(context, *prepared.convolver, convolution, shape);
-    const bool is_empty = ElementCount(shape) == 0;
-    convolution.out = OutputImage(context, std::move(shape));
-    if (!is_empty) prepared.convolver->Run(context, convolution);
+    convolution.out = OutputImage(context, shape);
+    if (ElementCount(shape)) prepared.convolver->Run(context, convolution);
   }
 
  private:
@@ -181,8 +180,9 @@ class ConvolutionKernel : public Kernel {
     return tensor;
   }
 
-  float* OutputImage(Context& context, Shape shape) const {
-    if (window_.dimensions == 1) shape.erase(shape.begin() + 1);
+  float* OutputImage(Context& context, const Shape& shape) const {
+    if (window_.dimensions == 1)
+      return static_cast<float*>(context.Output({shape[0], shape[2], shape[3]}));
     return static_cast<float*>(context.Output(shape));
   }
 

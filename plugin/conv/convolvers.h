@@ -12,9 +12,11 @@ constexpr size_t kProductCost = 1200;
 constexpr size_t kSetupCost = 40000;
 // Starting a row of a product and storing its sums takes as long as this many channels.
 constexpr size_t kRowChannels = 3;
+// Reading a weight takes as long as multiplying this many rows by it.
+constexpr size_t kRowsOfOneWeight = 3;
 
-// Returns how many columns the products of taps or of Winograd's points are charged for. A
-// half-empty panel takes a narrower tile.
+// Returns how many columns the products of taps or of Winograd's points are charged for. The
+// tiles skip the empty half of a last panel.
 inline size_t ChargedColumns(const Filters& filters) {
   constexpr size_t kEmptyHalfSaving = 10;
   const size_t padded = filters.Panels() * kPanelColumns;

@@ -57,7 +57,8 @@ Direct::Direct(const Filters& filters, const Convolution& convolution, const Ins
 double Direct::Cost() const {
   constexpr size_t kCopyCost = 4;  // for each value of a row
   const size_t N = matrix_.Panels() * kPanelColumns + (IsInPlace() ? 0 : kCopyCost);
-  return double(convolution_.Pixels()) * double(padded_K_ + kRowChannels) * double(N) + kSetupCost;
+  const size_t rows = std::max(convolution_.Pixels(), kRowsOfOneWeight);
+  return double(rows) * double(padded_K_ + kRowChannels) * double(N) + kSetupCost;
 }
 
 void Direct::Run(Context& context, const GemmLimits& limits) const {

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "host/host.h"
+#include "kernels/conv/table.h"
 #include "kernels/gemm/table.h"
 
 namespace glufuse {
@@ -31,6 +32,11 @@ struct Filters {
   size_t Panels() const { return CeilDiv(columns, kPanelColumns); }
   size_t Columns(size_t panel) const {
     return std::min(kPanelColumns, columns - panel * kPanelColumns);
+  }
+  // Returns the fewest passes of at most kMaxPassFilters columns.
+  size_t Passes() const { return std::max<size_t>(1, CeilDiv(columns, kHalfPanel) / 2); }
+  size_t ColumnsOfPass(size_t pass, size_t passes) const {
+    return pass + 1 < passes ? kPanelColumns : columns - pass * kPanelColumns;
   }
   size_t PaddedK() const { return RoundUp(area * channels, kKStep); }
   size_t PanelFloats() const { return PaddedK() * kPanelColumns; }

@@ -14,6 +14,8 @@ constexpr size_t kMaxLinePixels = 64, kMaxGatedValues = 4096;
 // them, so they must be smaller still unless many pixels follow.
 constexpr size_t kMaxCachedWeightBytes = 512 << 10, kMaxColdWeightBytes = 256 << 10;
 constexpr size_t kManyPixels = 1536;
+// Prefetching an input of up to this size only costs time.
+constexpr size_t kMaxCachedInputBytes = 64 << 10;
 constexpr size_t kEnoughBlocks = 16;  // to keep many threads busy
 
 bool IsPointwise(const Axis& axis) {
@@ -42,7 +44,7 @@ LineByLine::LineByLine(const Filters& filters, const Convolution& convolution, c
       y_(convolution.window.y),
       x_(convolution.window.x),
       columns_(x_.LiveTaps()),
-      passes_(std::max<size_t>(1, CeilDiv(filters.columns, kHalfPanel) / 2)) {
+      passes_(filters.Passes()) {
   if (!IsPointwise(y_) || !IsPointwise(x_)) return;
   // With a gate the images stay apart, because each has its own.
   if (!convolution.gate) batches_ = 1;
@@ -145,17 +147,24 @@ void LineByLine::FindSources(Block& block) const {
   }
 }
 
+LineKind LineByLine::Kind() const {
+  if (x_.output <= kMaxShortLine) return LineKind::kShort;
+  const size_t values = batches_ * y_.input * x_.input * filters_.channels;
+  return values * sizeof(float) <= kMaxCachedInputBytes ? LineKind::kCached : LineKind::kStreamed;
+}
+
 Grid<const float> LineByLine::ResidualToPrefetch(size_t pixel, size_t column) const {
   const ImageSlice& residual = convolution_.residual;
-  if (!residual.data || convolution_.is_glu || !convolution_.PaysToPrefetch()) return {};
+  // A residual of one pixel for each image stays in the cache.
+  if (!residual.pixel_stride || convolution_.is_glu || !convolution_.PaysToPrefetch()) return {};
   return {residual.data + pixel * residual.pixel_stride + column, residual.pixel_stride};
 }
 
 void LineByLine::Multiply(const Block& block, size_t pass) const {
   const size_t pixel = (block.batch * y_.output + block.top) * x_.output + block.left;
   const size_t column = pass * kPanelColumns;
-  const size_t filters = pass + 1 < passes_ ? kPanelColumns : filters_.columns - column;
-  alignas(kCacheLine) float sums[kMaxLinePixels * kMaxLineFilters];
+  const size_t filters = filters_.ColumnsOfPass(pass, passes_);
+  alignas(kCacheLine) float sums[kMaxLinePixels * kMaxPassFilters];
   const LineProducts products = {
       .sources = block.sources,
       .source_count = convolution_.images.size(),
@@ -172,7 +181,7 @@ void LineByLine::Multiply(const Block& block, size_t pass) const {
       .panel_stride = filters_.PanelFloats(),
       .filters = filters,
       .pixels = block.pixels,
-      .is_short = x_.output <= kMaxShortLine,
+      .kind = Kind(),
       .sums = sums,
       .destination =
           filters % kHalfPanel ? Destination{} : convolution_.DestinationOf(pixel, column),
@@ -180,7 +189,7 @@ void LineByLine::Multiply(const Block& block, size_t pass) const {
   };
   kernels_.multiply_line(products);
   if (products.destination.out) return;
-  convolution_.Finish(kernels_, {sums, kMaxLineFilters}, {pixel, block.pixels}, column, filters);
+  convolution_.Finish(kernels_, {sums, kMaxPassFilters}, {pixel, block.pixels}, column, filters);
 }
 
 }  // namespace glufuse

@@ -27,6 +27,7 @@ class LineByLine {
   bool Applies(const ConvLimits& limits) const;
   void RunItems(size_t begin, size_t end) const;
   void FindSources(Block& block) const;
+  LineKind Kind() const;
   Grid<const float> ResidualToPrefetch(size_t pixel, size_t column) const;
   void Multiply(const Block& block, size_t pass) const;
 
@@ -38,8 +39,6 @@ class LineByLine {
   size_t batches_;
   Axis y_, x_;
   Taps columns_;  // the live taps of a row
-  // Each pass over a block takes one panel of filters. A last panel that is at most half full joins
-  // the pass before it.
   size_t passes_;
 };
 

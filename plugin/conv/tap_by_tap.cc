@@ -42,32 +42,32 @@ bool TapByTap::Applies(const ConvLimits& limits) const {
 
 double TapByTap::Cost(const ConvLimits& limits) const {
   if (!Applies(limits)) return INFINITY;
-  // These are the costs of listing a block's taps, and of starting one of them on one panel.
+  // These are the costs of listing a block's taps, and of starting one of them in one pass.
   constexpr size_t kListCost = 8000, kTapCost = 2 * kProductCost;
-  // Reading a weight takes as long as multiplying this many rows by it.
-  constexpr size_t kRowsOfOneWeight = 3;
   const Window& window = convolution_.window;
   const double rows =
       double(convolution_.batches) * double(window.y.TapsInside()) * double(window.x.TapsInside());
   const size_t taps = window.y.LiveTaps().count() * window.x.LiveTaps().count();
   const size_t channels = filters_.channels + convolution_.images.size() * kRowChannels;
-  const size_t block_cost = kListCost + taps * filters_.Panels() * kTapCost;
+  const size_t block_cost = kListCost + taps * filters_.Passes() * kTapCost;
   return std::max(rows, double(taps * kRowsOfOneWeight)) *
              double(channels * ChargedColumns(filters_)) +
          double(CeilDiv(convolution_.Pixels(), kMaxBlockPixels)) * double(block_cost);
 }
 
 void TapByTap::Run(Context& context, double cost) const {
-  const size_t panels = filters_.Panels();
-  const size_t items = QuickCeilDiv(convolution_.Pixels(), block_pixels_) * panels;
-  const size_t grain = cost >= kMinParallelWork ? CeilDiv(items, kMaxTasks) : items;
+  const bool is_parallel = cost >= kMinParallelWork;
+  // The threads need every panel as a task, because the blocks are few.
+  const size_t passes = is_parallel ? filters_.Panels() : filters_.Passes();
+  const size_t items = QuickCeilDiv(convolution_.Pixels(), block_pixels_) * passes;
+  const size_t grain = is_parallel ? CeilDiv(items, kMaxTasks) : items;
   ForEachRange(context, items, grain, [&](size_t begin, size_t end) {
     Block block;
-    size_t index = begin / panels, panel = begin % panels;
+    size_t index = begin / passes, pass = begin % passes;
     for (size_t item = begin; item < end; ++item) {
-      if (item == begin || panel == 0) List(index * block_pixels_, block);
-      Multiply(block, panel);
-      if (++panel == panels) panel = 0, ++index;
+      if (item == begin || pass == 0) List(index * block_pixels_, block);
+      Multiply(block, pass, filters_.ColumnsOfPass(pass, passes));
+      if (++pass == passes) pass = 0, ++index;
     }
   });
 }
@@ -112,10 +112,9 @@ void TapByTap::List(size_t first, Block& block) const {
   }
 }
 
-void TapByTap::Multiply(const Block& block, size_t panel) const {
-  alignas(kCacheLine) float totals[kMaxBlockPixels * kPanelColumns];
-  kernels_.copy({nullptr, 0, totals, 0, block.pixels * kPanelColumns, 1});
-  const size_t columns = filters_.Columns(panel);
+void TapByTap::Multiply(const Block& block, size_t pass, size_t columns) const {
+  alignas(kCacheLine) float totals[kMaxBlockPixels * kMaxPassFilters];
+  kernels_.copy({nullptr, 0, totals, 0, block.pixels * kMaxPassFilters, 1});
   size_t channel = 0;
   for (const ImageSlice& image : convolution_.images) {
     kernels_.multiply_taps({
@@ -125,15 +124,16 @@ void TapByTap::Multiply(const Block& block, size_t panel) const {
         .image = image.data,
         .pixel_stride = image.pixel_stride,
         .channels = image.channels,
-        .weights = filters_.At(panel, 0, channel),
+        .weights = filters_.At(pass, 0, channel),
         .tap_stride = filters_.channels * kPanelColumns,
+        .panel_stride = filters_.PanelFloats(),
         .columns = columns,
         .totals = totals,
     });
     channel += image.channels;
   }
-  convolution_.Finish(kernels_, {totals, kPanelColumns}, {block.first, block.pixels},
-                      panel * kPanelColumns, columns);
+  convolution_.Finish(kernels_, {totals, kMaxPassFilters}, {block.first, block.pixels},
+                      pass * kPanelColumns, columns);
 }
 
 }  // namespace glufuse

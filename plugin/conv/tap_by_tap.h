@@ -22,7 +22,7 @@ class TapByTap {
 
   bool Applies(const ConvLimits& limits) const;
   void List(size_t first, Block& block) const;
-  void Multiply(const Block& block, size_t panel) const;
+  void Multiply(const Block& block, size_t pass, size_t columns) const;
 
   const Filters& filters_;
   const Convolution& convolution_;

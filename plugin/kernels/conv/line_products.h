@@ -32,23 +32,23 @@ GLUFUSE_INLINE void PointAtTaps(const LineProducts& line, const Grid<const float
 template <size_t Rows, size_t Vectors>
 GLUFUSE_INLINE void AddTotals(Floats (&sums)[Rows][Vectors], const float* totals) {
   ForEachSum<Rows, 1>(sums, [=](Floats& sum, size_t row, size_t column) GLUFUSE_INLINE_LAMBDA {
-    sum += Load<Floats>(totals + row * kMaxLineFilters + column);
+    sum += Load<Floats>(totals + row * kMaxPassFilters + column);
   });
 }
 
 template <size_t Rows, size_t Vectors>
 GLUFUSE_INLINE void StoreTotals(Floats (&sums)[Rows][Vectors], float* totals) {
   ForEachSum<Rows, 1>(sums, [=](Floats& sum, size_t row, size_t column) GLUFUSE_INLINE_LAMBDA {
-    Store(sum, totals + row * kMaxLineFilters + column);
+    Store(sum, totals + row * kMaxPassFilters + column);
   });
 }
 
 // Adds the products of `count` channels. `next` is where the next tile's pixels are expected.
-template <size_t Rows, class Tile>
+template <LineKind Kind, size_t Rows, class Tile>
 GLUFUSE_INLINE void AddChannels(Tile& tile, const float* const (&rows)[Rows], size_t count,
                                 const float*& weights, size_t panel_stride, uintptr_t next) {
   tile.Add(rows, count, weights, panel_stride, [&](size_t j) GLUFUSE_INLINE_LAMBDA {
-    if (j > 0 || Rows + 1 < kPixelTileRows) return;
+    if (j > 0 || Kind != LineKind::kStreamed) return;
     Prefetch<1>(next);
     if (Rows > 4) Prefetch<1>(next + kCacheLine);
     next += kPixelTileRows * kUnrolledChannels * sizeof(float);
@@ -68,7 +68,7 @@ GLUFUSE_INLINE const float* WeightsOf(const LineProducts& line, size_t filter) {
 
 // The microkernel for the usual tile, which has little to set up. Its windows lie inside the image,
 // have adjacent taps, and make one chunk.
-template <size_t Rows, size_t Vectors>
+template <size_t Rows, size_t Vectors, LineKind Kind>
 __attribute__((noinline)) void MultiplyPlainTile(const LineProducts& line, size_t pixel,
                                                  size_t filter) {
   const LineSource& source = line.sources[0];
@@ -78,28 +78,30 @@ __attribute__((noinline)) void MultiplyPlainTile(const LineProducts& line, size_
     const float* weights = WeightsOf(line, filter) + y * line.row_stride;
     const float* rows[Rows];
     PointAtTaps(line, source.image, y, line.left + pixel * line.stride, 0, true, rows);
-    AddChannels(tile, rows, count, weights, line.panel_stride,
-                reinterpret_cast<uintptr_t>(rows[Rows - 1] + count));
+    AddChannels<Kind>(tile, rows, count, weights, line.panel_stride,
+                      reinterpret_cast<uintptr_t>(rows[Rows - 1] + count));
   }
   if (line.destination.out)
     return StoreResults<Rows, 1>(tile.Total(), line.destination, pixel, filter);
-  StoreTotals(tile.Total(), line.sums + pixel * kMaxLineFilters + filter);
+  StoreTotals(tile.Total(), line.sums + pixel * kMaxPassFilters + filter);
 }
 
 // The microkernel for any tile: the windows from `pixel` on, and the filters from `filter` on.
-template <size_t Rows, size_t Vectors, bool IsShort>
+template <size_t Rows, size_t Vectors, LineKind Kind>
 __attribute__((noinline)) void MultiplyAnyTile(const LineProducts& line, size_t pixel,
                                                size_t filter) {
   const size_t left = line.left + pixel * line.stride;
-  const bool is_inside = AreInside(line, pixel, Rows);
-  const size_t joined = is_inside && line.has_adjacent_taps ? line.columns : 1;
-  float* const totals = line.sums + pixel * kMaxLineFilters + filter;
-  PixelTile<Rows, Vectors, IsShort> tile;
+  float* const totals = line.sums + pixel * kMaxPassFilters + filter;
+  PixelTile<Rows, Vectors, Kind == LineKind::kShort> tile;
   size_t room = kLineChunk;
   bool has_totals = false;
   for (size_t y = 0; y < line.rows; ++y) {
     const float* weights = WeightsOf(line, filter) + y * line.row_stride;
-    for (size_t x = 0; x < line.columns; x += joined) {
+    for (size_t x = 0, joined; x < line.columns; x += joined) {
+      const size_t first = left + x * line.dilation, last = first + (Rows - 1) * line.stride;
+      const bool is_inside = first < line.width && last < line.width;
+      // Adjacent taps make one product, up to where the last window leaves the image.
+      joined = is_inside && line.has_adjacent_taps ? Min(line.columns - x, line.width - last) : 1;
       for (size_t i = 0; i < line.source_count; ++i) {
         const size_t channels = joined * line.sources[i].channels;
         for (size_t done = 0, count; done < channels; done += count, room -= count) {
@@ -112,11 +114,10 @@ __attribute__((noinline)) void MultiplyAnyTile(const LineProducts& line, size_t 
           }
           count = Min(room, channels - done);
           const float* rows[Rows];
-          PointAtTaps(line, line.sources[i].image, y, left + x * line.dilation, done, is_inside,
-                      rows);
+          PointAtTaps(line, line.sources[i].image, y, first, done, is_inside, rows);
           const size_t ahead = (channels + done * (kPixelTileRows - 1)) * sizeof(float);
-          AddChannels(tile, rows, count, weights, line.panel_stride,
-                      reinterpret_cast<uintptr_t>(rows[Rows - 1]) + ahead);
+          AddChannels<Kind>(tile, rows, count, weights, line.panel_stride,
+                            reinterpret_cast<uintptr_t>(rows[Rows - 1]) + ahead);
         }
       }
     }
@@ -127,32 +128,43 @@ __attribute__((noinline)) void MultiplyAnyTile(const LineProducts& line, size_t 
   StoreResults<Rows, 1>(sums, line.destination, pixel, filter);
 }
 
-template <size_t Rows, size_t Vectors, bool IsShort>
+template <size_t Rows, size_t Vectors, LineKind Kind>
 GLUFUSE_INLINE void MultiplyLineTile(const LineProducts& line, size_t pixel, size_t filter) {
   if constexpr (Rows == kPixelTileRows) {
     const bool is_plain = line.source_count == 1 && (line.has_adjacent_taps || line.columns == 1) &&
                           line.rows &&
                           line.rows * line.columns * line.sources[0].channels <= kLineChunk;
     if (is_plain && AreInside(line, pixel, Rows))
-      return MultiplyPlainTile<Rows, Vectors>(line, pixel, filter);
+      return MultiplyPlainTile<Rows, Vectors, Kind>(line, pixel, filter);
   }
-  MultiplyAnyTile<Rows, Vectors, IsShort>(line, pixel, filter);
+  MultiplyAnyTile<Rows, Vectors, Kind>(line, pixel, filter);
 }
 
-template <size_t Rows, bool IsShort = false>
+template <size_t Rows, LineKind Kind>
 GLUFUSE_INLINE void MultiplyLineWindows(const LineProducts& line, size_t pixel) {
-  if constexpr (Rows <= kMaxShortLine && !IsShort) {
-    if (line.is_short) return MultiplyLineWindows<Rows, true>(line, pixel);
-  }
   // With 16 SIMD lanes, one tile takes all the filters. No tile may pass the end of a half panel.
   if constexpr (kLanes == kHalfPanel) {
-    if (line.filters > kPanelColumns) return MultiplyLineTile<Rows, 3, IsShort>(line, pixel, 0);
-    if (line.filters <= kHalfPanel) return MultiplyLineTile<Rows, 1, IsShort>(line, pixel, 0);
+    if (line.filters > kPanelColumns) return MultiplyLineTile<Rows, 3, Kind>(line, pixel, 0);
+    if (line.filters <= kHalfPanel) return MultiplyLineTile<Rows, 1, Kind>(line, pixel, 0);
   }
   static_assert(kLanes == kHalfPanel ? kTileVectors == 2
                                      : kHalfPanel % (kTileVectors * kLanes) == 0);
   for (size_t filter = 0; filter < line.filters; filter += kTileVectors * kLanes)
-    MultiplyLineTile<Rows, kTileVectors, IsShort>(line, pixel, filter);
+    MultiplyLineTile<Rows, kTileVectors, Kind>(line, pixel, filter);
+}
+
+// Only a small tile can fill a short line, and only a tall one has the time to prefetch.
+template <size_t Rows>
+GLUFUSE_INLINE void MultiplyWindowsOfItsKind(const LineProducts& line, size_t pixel) {
+  if constexpr (Rows <= kMaxShortLine) {
+    if (line.kind == LineKind::kShort)
+      return MultiplyLineWindows<Rows, LineKind::kShort>(line, pixel);
+  }
+  if constexpr (Rows + 1 >= kPixelTileRows) {
+    if (line.kind == LineKind::kStreamed)
+      return MultiplyLineWindows<Rows, LineKind::kStreamed>(line, pixel);
+  }
+  MultiplyLineWindows<Rows, LineKind::kCached>(line, pixel);
 }
 
 // Lets a tile's residual arrive while the tile multiplies. Prefetching the output gains nothing.
@@ -169,7 +181,7 @@ void MultiplyLine(const LineProducts& line) {
   ForEachPixelTile(line.pixels, [&](auto height) GLUFUSE_INLINE_LAMBDA {
     constexpr size_t kRows = decltype(height)::value;
     if (line.residual.data) PrefetchResidual(line, pixel, kRows);
-    MultiplyLineWindows<kRows>(line, pixel);
+    MultiplyWindowsOfItsKind<kRows>(line, pixel);
     pixel += kRows;
   });
 }

@@ -109,7 +109,11 @@ struct LiveTap {
   size_t distance;  // from a window's first tap, in pixels of the input
 };
 
-// totals[pixel][column] += the products of these taps, for one panel and one block of pixels.
+// A pass over some pixels takes a panel of filters, and with it a last one that is at most half
+// full.
+constexpr size_t kHalfPanel = kPanelColumns / 2, kMaxPassFilters = kPanelColumns + kHalfPanel;
+
+// totals[pixel][column] += the products of these taps, for one pass over one block of pixels.
 struct TapProducts {
   const LiveTap* taps;
   size_t tap_count;
@@ -118,16 +122,22 @@ struct TapProducts {
   const size_t* origins;
   const float* image;
   size_t pixel_stride, channels;
-  const float* weights;  // [tap][channel][column]
-  size_t tap_stride, columns;
-  float* totals;
+  const float* weights;             // [tap][channel][column]
+  size_t tap_stride, panel_stride;  // of the weights
+  size_t columns;
+  float* totals;  // [pixel][kMaxPassFilters]
 };
-
-// A line's products take a panel of filters, and with it a last panel that is at most half full.
-constexpr size_t kHalfPanel = kPanelColumns / 2, kMaxLineFilters = kPanelColumns + kHalfPanel;
 
 // A line of up to this many pixels has too few sums to keep the FMA units busy.
 constexpr size_t kMaxShortLine = 3;
+
+enum class LineKind {
+  // The whole line has at most kMaxShortLine pixels. Only then does a tile sum in several chains,
+  // so that a result does not depend on its place in the line.
+  kShort,
+  kCached,    // The input is small enough to be in the cache still.
+  kStreamed,  // A tall tile prefetches the next one's pixels.
+};
 
 // Some channels of the input. The grid starts at the first row that the windows read, and has a
 // line for each row of taps.
@@ -149,10 +159,8 @@ struct LineProducts {
   const float* weights;     // [tap][channel][column], from the first of those taps on
   size_t row_stride, panel_stride;  // of the weights
   size_t filters, pixels;
-  // Whether the whole line has at most kMaxShortLine pixels. Only then does a tile sum in several
-  // chains, so that a result does not depend on its place in the line.
-  bool is_short;
-  float* sums;  // [pixel][kMaxLineFilters]
+  LineKind kind;
+  float* sums;  // [pixel][kMaxPassFilters]
   // If it is set, the results go there and not to `sums`. The filters must then fill half panels.
   Destination destination;
   Grid<const float> residual;  // What to prefetch for the epilogue. Its data may be null.

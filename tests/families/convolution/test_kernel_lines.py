@@ -68,6 +68,17 @@ def test_a_short_strip(kernel, channels):
         assert error(layer, layer.run(kernel, feeds), feeds) < 1e-6
 
 
+@pytest.mark.parametrize("filters", [16, 32, 48])
+def test_tiles_that_overhang_the_image_with_and_without_prefetching(kernel, filters):
+    """Only the tiles of an input above 64 KiB prefetch."""
+    layer = ConvLayer((12,), filters, (2, 9), (1, 2), pads=(0, 7, 1, 8))
+    for width in (23, 24, 27, 30, 41):
+        for batch in (1, 1 + 64 * 1024 // (4 * 12 * 3 * width)):
+            assert_runs_line_by_line(layer, kernel, (3, width), batch)
+            feeds = layer.feeds(3, width, batch)
+            assert error(layer, layer.run(kernel, feeds), feeds) < 1e-6
+
+
 def test_larger_weights_need_more_pixels(kernel):
     layer = ConvLayer((400,), 208, activation="none", residual=True)
     assert layer.run(kernel, layer.feeds(5, 307, batch=1)).peak_scratch

@@ -134,6 +134,27 @@ def test_a_tiny_pointwise_layer_goes_tap_by_tap(kernel):
     assert_runs_tap_by_tap(layer, kernel, layer.feeds(1, 2, batch=1))
 
 
+@pytest.mark.parametrize("channels", [112, 128, 144])
+def test_two_pixels_of_a_medium_layer_are_not_worth_copying(any_kernel, channels):
+    layer = ConvLayer((channels,), channels, (3, 3), pads=SAME)
+    feeds = layer.feeds(1, 2, batch=1)
+    result = layer.run(any_kernel, feeds)
+    assert result.peak_scratch == 0 and error(layer, result, feeds) < 1e-6
+
+
+@pytest.mark.parametrize("filters", [33, 40, 48, 65, 80])
+def test_half_a_panel_joins_the_one_before_in_tiles_of_every_height(kernel, filters):
+    """The windows lie 2 KiB apart, which keeps the method of lines away."""
+    layer = ConvLayer((16,), filters, (3, 3), (1, 32), pads=SAME, residual=True)
+    for height in range(1, 11):
+        assert not assert_runs_tap_by_tap(layer, kernel, layer.feeds(height, 33, batch=1)).tasks
+
+
+def test_half_a_panel_is_a_task_of_its_own_in_a_larger_layer(kernel):
+    layer = ConvLayer((512,), 48, (3, 3), pads=SAME)
+    assert assert_runs_tap_by_tap(layer, kernel, layer.feeds(2, 2, batch=1)).tasks == [2]
+
+
 def test_a_block_of_taps_may_start_and_end_within_a_line(kernel):
     """The windows lie 2 KiB apart, which keeps the method of lines away."""
     layer = ConvLayer((256,), 16, (3, 3), (2, 2), pads=SAME)
