@@ -33,7 +33,7 @@ struct Filters {
   size_t Columns(size_t panel) const {
     return std::min(kPanelColumns, columns - panel * kPanelColumns);
   }
-  // Returns the fewest passes of at most kMaxPassFilters columns.
+  // Each panel has a pass, except that a last one that is at most half full joins the one before.
   size_t Passes() const { return std::max<size_t>(1, CeilDiv(columns, kHalfPanel) / 2); }
   size_t ColumnsOfPass(size_t pass, size_t passes) const {
     return pass + 1 < passes ? kPanelColumns : columns - pass * kPanelColumns;
