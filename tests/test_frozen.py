@@ -24,7 +24,7 @@ NEED_TODAYS_OPS = (
 @pytest.mark.parametrize("path", frozen.PATHS, ids=lambda path: path.stem)
 def test_frozen_model(path, tmp_path):
     model, feeds, expected = frozen.load(path)
-    assert path.stem.split(".")[0] in [node.op_type for node in models.fused_nodes(model)]
+    assert path.stem.split(".")[0] in [node.op_type for node in models.all_nodes(model.graph)]
     tolerance = frozen.tolerance(path, expected)
     forms = [(model, True)]
     # Elsewhere its original did not run either. Under the sanitizers, only our kernels matter.

@@ -18,8 +18,10 @@ from glufuse.fusion.naming import OpNames
 from glufuse.fusion.options import Options
 from glufuse.fusion.replacement import Replacement
 from glufuse.fusion.search import CheckFailures, Search
+from glufuse.fusion.site import Site
 from glufuse.fusion.traces import Traces
 from glufuse.graph import ops
+from glufuse.graph.facts import Facts
 from glufuse.graph.inlining import inline
 from glufuse.graph.refusals import Code, Refused
 from glufuse.progress import Progress
@@ -75,14 +77,33 @@ class Rounds:
         return inlined
 
     def finish(self) -> None:
-        """Records the absorbed constants, and calls the families' `after_pass`.
+        """Records the absorbed constants, fuses the leftovers, and calls each `after_pass`.
 
         Call it once the compound ops are put back.
         """
-        if self._report.sites:
-            self._traces.finish()
-        for family in FAMILIES.with_kinds(self._report.counts):
-            family.after_pass(self._matches.facts, self._original)
+        if not self._report.sites:
+            return
+        self._traces.finish()
+        facts, families = self._matches.facts.renewed(), FAMILIES.with_kinds(self._report.counts)
+        sites = [s for family in families for s in family.match_leftovers(facts, self._original)]
+        self._fuse_leftovers(facts, sites)
+        for family in families:
+            family.after_pass(facts, self._original)
+
+    def _fuse_leftovers(self, facts: Facts, sites: list[Site]) -> None:
+        store = Store(self._model.opset_imports[""], self._options.weights)
+        checker, passed = Checker(facts, FAMILIES), []
+        for site in reversed(sites):
+            replacement = Replacement.of(facts, site, self._options, store)
+            if fault := checker.judge(replacement).fault:
+                self._warn(site, fault)
+            else:
+                passed.append(replacement)
+        apply(self._model, facts, passed)
+
+    def _warn(self, site: Site, fault: str) -> None:
+        place = f"the {site.kind} at '{site.output.name}'"
+        self._report.warnings.append(f"{place} is left alone: {fault}")
 
     def _match(self, store: Store) -> tuple[Matches, Matches]:
         """Returns the model's matches, and those of a copy with all local functions inlined.
@@ -127,8 +148,7 @@ class Rounds:
             site = replacement.site
             try:
                 if verdict.fault:
-                    warning = f"the {site.kind} at '{site.output.name}' is left alone"
-                    self._report.warnings.append(f"{warning}: {verdict.fault}")
+                    self._warn(site, verdict.fault)
                     raise Refused(Code.CHECK, "it did not pass the check")
                 named.append((names.assign(replacement), verdict))
             except Refused as refused:

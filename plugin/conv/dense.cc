@@ -19,6 +19,10 @@ constexpr size_t kTinyCost = 3 * kSetupCost;
 // Winograd's method must win by this factor. Its transforms take many instructions, so it slows
 // down more than the others do when it shares its core with another thread.
 constexpr double kWinogradMargin = 1.07;
+// It also gains less from threads in a small run. Its transforms wait for the pixels that another
+// core holds, while the other methods multiply in the meantime.
+constexpr double kSmallTaskMargin = 1.25;
+constexpr size_t kMaxSmallCost = 16 * kMinParallelConvWork;
 // A node keeps the filters of at most this many tilings, whatever sizes its runs have.
 constexpr size_t kMaxKeptTilings = 6;
 // A row with more multiply-adds than this is worth dividing among threads.
@@ -117,9 +121,11 @@ class DenseConvolver final : public Convolver {
     if (filters_.area == 1) best = by_lines;
     const Direct direct(filters_, convolution, set_);
     best.Consider({Method::kDirect, direct.Cost()});
+    const bool has_small_tasks = best.cost >= kMinParallelConvWork && best.cost < kMaxSmallCost;
+    const double margin = has_small_tasks ? kSmallTaskMargin : kWinogradMargin;
     for (const Cut cut : {Cut::kSquares, Cut::kRows, Cut::kColumns, Cut::kEachRowApart}) {
       if (allows_winograd_ && Suits(cut, convolution.window))
-        best.Consider({Method::kWinograd, kWinogradMargin * CostOf(cut, convolution, direct), cut});
+        best.Consider({Method::kWinograd, margin * CostOf(cut, convolution, direct), cut});
     }
     return best;
   }
@@ -158,8 +164,7 @@ class DenseConvolver final : public Convolver {
         are_short &= part.Work() <= kMaxShortRowWork && !part.NeedsSharedWorkspace();
       });
     }
-    // With its transforms, the method takes about twice as long as its products.
-    const size_t grain = are_short && 2 * work >= kMinParallelWork ? 1 : parts;
+    const size_t grain = are_short && work >= kMinParallelConvWork ? 1 : parts;
     ForEachRange(context, parts, grain, [&](size_t begin, size_t end) {
       ForEachPart(cut, convolution, direct, begin, end,
                   [&](const Winograd& part) { RunPart(context, part, !are_short); });

@@ -8,6 +8,7 @@ void RegisterConv(Registry& registry) {
   registry.AddPool("Convolution", 48, ConvolutionOp());
   registry.AddPool("CausalConv", 4, CausalConvOp());
   registry.AddPool("GroupNorm", 6, GroupNormOp());
+  registry.Add("Reorder", ReorderOp());
   AddPoolingOps(registry);
   registry.AddConstant("conv_max_causal_state", kMaxCausalState);
   registry.AddConstant("conv_max_images", kMaxImages);

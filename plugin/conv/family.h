@@ -17,6 +17,7 @@ using PackFilters = Filters (*)(const Tensor&, const Tensor&, const Window&);
 OpDefinition ConvolutionOp(PackFilters pack = nullptr);
 OpDefinition GroupNormOp();
 OpDefinition CausalConvOp();
+OpDefinition ReorderOp();
 void AddPoolingOps(Registry& registry);
 
 }  // namespace glufuse

@@ -38,6 +38,10 @@ struct Filters {
   size_t ColumnsOfPass(size_t pass, size_t passes) const {
     return pass + 1 < passes ? kPanelColumns : columns - pass * kPanelColumns;
   }
+  // Whether two threads that divide the panels between them would get clearly unequal shares.
+  bool HasUnevenPanels() const {
+    return Panels() < 8 && RoundUp(columns, kHalfPanel) % (2 * kPanelColumns);
+  }
   size_t PaddedK() const { return RoundUp(area * channels, kKStep); }
   size_t PanelFloats() const { return PaddedK() * kPanelColumns; }
   size_t IndexOf(size_t panel, size_t tap, size_t channel) const {

@@ -89,11 +89,14 @@ double LineByLine::Cost(const ConvLimits& limits) const {
                              double(y_.output) * double(starts) * kProductCost);
 }
 
+bool LineByLine::IsParallel() const {
+  const size_t filters = RoundUp(filters_.columns, kHalfPanel);
+  return convolution_.Pixels() * WindowValues() * filters >= kMinParallelConvWork;
+}
+
 void LineByLine::Run(Context& context) const {
   const size_t items = batches_ * y_.output * BlocksInLine() * passes_;
-  const size_t work =
-      convolution_.Pixels() * WindowValues() * RoundUp(filters_.columns, kHalfPanel);
-  if (work < kMinParallelWork) return RunItems(0, items);
+  if (!IsParallel()) return RunItems(0, items);
   // If the blocks are many, a task takes all their filters, so that each core reads other pixels.
   const size_t step = items >= kEnoughBlocks * passes_ ? passes_ : 1;
   ForEachRange(context, items, RoundUp(CeilDiv(items, kMaxTasks), step),
@@ -101,7 +104,10 @@ void LineByLine::Run(Context& context) const {
 }
 
 size_t LineByLine::BlocksInLine() const {
-  return x_.output <= MaxBlockPixels() ? 1 : CeilDiv(x_.output, MaxBlockPixels());
+  if (x_.output > MaxBlockPixels()) return CeilDiv(x_.output, MaxBlockPixels());
+  // The threads divide a single short line, if they cannot divide its panels evenly.
+  const bool is_divisible = batches_ * y_.output == 1 && x_.output > kMaxTilePixels;
+  return is_divisible && filters_.HasUnevenPanels() && IsParallel() ? 2 : 1;
 }
 
 // An item is one pass over one block.

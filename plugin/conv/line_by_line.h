@@ -23,6 +23,7 @@ class LineByLine {
 
   size_t WindowValues() const;
   size_t MaxBlockPixels() const;
+  bool IsParallel() const;
   size_t BlocksInLine() const;
   bool Applies(const ConvLimits& limits) const;
   void RunItems(size_t begin, size_t end) const;

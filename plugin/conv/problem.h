@@ -15,6 +15,9 @@ GLUFUSE_DECLARE_KERNELS(ConvKernels, conv)
 
 constexpr size_t kMaxImages = 8;
 constexpr int64_t kMaxUpsampling = 1024;
+// A convolution with fewer multiply-adds stays on the calling thread. This is less than a product
+// needs, since each thread mostly reads the pixels that it wrote in the layer before.
+constexpr size_t kMinParallelConvWork = 1 << 18;
 
 // Some channels of a tensor, with each pixel repeated `upsampling` times along both sides.
 struct ImageSlice {

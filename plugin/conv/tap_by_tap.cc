@@ -14,6 +14,12 @@ uint64_t Bits(size_t first, size_t count) {
   return count ? ~uint64_t{0} >> (kMaxBlockPixels - count) << first : 0;
 }
 
+// If the panels do not divide evenly between two threads, the blocks do.
+size_t CountBlocks(const Filters& filters, size_t pixels) {
+  const size_t blocks = CeilDiv(pixels, kMaxBlockPixels);
+  return filters.HasUnevenPanels() && pixels >= 2 * kMaxTileRows ? RoundUp(blocks, 2) : blocks;
+}
+
 }  // namespace
 
 // Adjacent pixels of the output.
@@ -31,7 +37,7 @@ TapByTap::TapByTap(const Filters& filters, const Convolution& convolution,
       convolution_(convolution),
       kernels_(ConvKernelsFor(set)),
       block_pixels_(
-          QuickCeilDiv(convolution.Pixels(), CeilDiv(convolution.Pixels(), kMaxBlockPixels))) {}
+          QuickCeilDiv(convolution.Pixels(), CountBlocks(filters, convolution.Pixels()))) {}
 
 bool TapByTap::Applies(const ConvLimits& limits) const {
   for (const ImageSlice& image : convolution_.images) {
@@ -56,10 +62,11 @@ double TapByTap::Cost(const ConvLimits& limits) const {
 }
 
 void TapByTap::Run(Context& context, double cost) const {
-  const bool is_parallel = cost >= kMinParallelWork;
-  // The threads need every panel as a task, because the blocks are few.
-  const size_t passes = is_parallel ? filters_.Panels() : filters_.Passes();
-  const size_t items = QuickCeilDiv(convolution_.Pixels(), block_pixels_) * passes;
+  const bool is_parallel = cost >= kMinParallelConvWork;
+  const size_t blocks = QuickCeilDiv(convolution_.Pixels(), block_pixels_);
+  // With a single block, the threads need every panel as a task.
+  const size_t passes = is_parallel && blocks == 1 ? filters_.Panels() : filters_.Passes();
+  const size_t items = blocks * passes;
   const size_t grain = is_parallel ? CeilDiv(items, kMaxTasks) : items;
   ForEachRange(context, items, grain, [&](size_t begin, size_t end) {
     Block block;

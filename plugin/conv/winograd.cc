@@ -9,6 +9,7 @@ namespace {
 // sets.
 constexpr size_t kSkew = kLineFloats;
 constexpr size_t kWantedTasks = 16, kCachedFilterBytes = 256 << 10;
+constexpr size_t kMinPairedTiles = 16, kMaxPairedTiles = kWantedTasks * kMaxTileRows;
 // Filters beyond this size come from outside the L2 cache, so few blocks should read them.
 constexpr size_t kStreamedFilterBytes = 1 << 20;
 // From this K on, the rows of one product lie together, so that it prefetches the next one's. Below
@@ -68,11 +69,15 @@ size_t Winograd::BlockOf(size_t extra_bytes, bool is_largest) const {
   const size_t room = limits_.worker_bytes - std::min(limits_.worker_bytes, fixed + extra_bytes);
   const size_t max = std::min({room / each, limits_.pixels / tiling_.tile_pixels, kMaxBlockTiles});
   const size_t tiles = tiling_.Tiles(), step = floats_.tile_rows;
-  if (tiles <= max || max == 0) return std::min(tiles, max);
-  if (is_largest || FilterBytes() > kStreamedFilterBytes)
-    return CeilDiv(tiles, CeilDiv(tiles, max));
+  if (max == 0) return 0;
   // Filters that stay in the cache cost little to read again, and a small block stays there too.
   const bool are_cached = FilterBytes() <= kCachedFilterBytes;
+  // A few blocks must be equal and come in pairs, or one thread would wait for another.
+  if (are_cached && IsParallel() && tiles >= kMinPairedTiles && tiles <= kMaxPairedTiles)
+    return CeilDiv(tiles, RoundUp(CeilDiv(tiles, std::min(max, 3 * kMaxTileRows)), 2));
+  if (tiles <= max) return tiles;
+  if (is_largest || FilterBytes() > kStreamedFilterBytes)
+    return CeilDiv(tiles, CeilDiv(tiles, max));
   const size_t share = are_cached ? std::min(tiles / 4, 2 * kMaxTileRows) : tiles / kWantedTasks;
   const size_t wanted = RoundUp(std::max(share, kMaxTileRows), step);
   return std::min(wanted, max < step ? max : max / step * step);
@@ -97,7 +102,7 @@ double Winograd::Cost() const {
 void Winograd::Run(Context& context, const OutlierGuard& guard, const float* kept,
                    bool may_use_threads) const {
   const size_t tiles = tiling_.Tiles(), blocks = CeilDiv(tiles, block_);
-  const bool is_parallel = may_use_threads && Work() >= kMinParallelWork;
+  const bool is_parallel = may_use_threads && IsParallel();
   Scratch shared(context, NeedsSharedWorkspace() ? FilterBytes() : 0);
   if (shared.floats()) TransformAllFilters(context, is_parallel, shared.floats());
   const float* matrices = kept ? kept : shared.floats();
@@ -108,7 +113,10 @@ void Winograd::Run(Context& context, const OutlierGuard& guard, const float* kep
       std::min(tiling_.tile_pixels, limits_.worker_bytes / direct_.PixelBytes());
   WorkerScratch workers(context,
                         std::max(block_bytes + piece_bytes, direct_pixels * direct_.PixelBytes()));
-  const size_t range = is_parallel ? CeilDiv(panels_, CeilDiv(kWantedTasks, blocks)) : panels_;
+  // Threads that share a block each transform it, so a small run keeps its blocks whole.
+  const size_t tasks =
+      blocks > 1 ? std::clamp<size_t>(Work() / kMinParallelWork, 1, kWantedTasks) : kWantedTasks;
+  const size_t range = is_parallel ? CeilDiv(panels_, CeilDiv(tasks, blocks)) : panels_;
   const size_t ranges = CeilDiv(panels_, range), items = blocks * ranges;
 
   // A block without outliers stays in a thread's scratch, under the label index + 1. The thread's

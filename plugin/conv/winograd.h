@@ -46,6 +46,7 @@ class Winograd {
  private:
   struct Block;
 
+  bool IsParallel() const { return Work() >= kMinParallelConvWork; }
   size_t InputFloats(size_t tiles) const;
   // The scratch for a block of tiles: their points, and their sums for one panel.
   // passes/glufuse/families/convolution/plan.py leaves room for it.

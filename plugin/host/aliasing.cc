@@ -56,6 +56,7 @@ class UnaliasedContext final : public Context {
     host_.ParallelFor(tasks, task);
   }
   Conventions conventions() const override { return host_.conventions(); }
+  size_t SpareStackBytes() const override { return host_.SpareStackBytes(); }
 
  private:
   struct Copy {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "host/small_vector.h"
@@ -78,6 +79,10 @@ class Context {
   virtual void Free(void* block) noexcept = 0;
   virtual void ParallelFor(size_t tasks, const std::function<void(size_t)>& task) = 0;
   virtual Conventions conventions() const = 0;
+  // How much scratch a thread of the pool may take from its own stack.
+  virtual size_t SpareStackBytes() const { return 0; }
+
+  const std::thread::id caller = std::this_thread::get_id();  // the thread that runs the node
 };
 
 size_t ElementCount(const Shape& shape, size_t first_axis = 0, size_t end_axis = SIZE_MAX);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <climits>
 #include <thread>
 
 #include "host/host.h"
@@ -34,9 +35,16 @@ class Scratch {
 
 // One block of scratch for each thread that asks. A thread keeps its block from task to task,
 // because a block that moved to another core would miss that core's cache.
+//
+// A thread of the pool takes a small block from its own stack. To allocate one, it would wait for
+// the allocator's state to come from another core, which takes as long as a small task.
 class WorkerScratch {
  public:
-  WorkerScratch(Context& context, size_t bytes) : context_(context), bytes_(bytes) {}
+  WorkerScratch(Context& context, size_t bytes, bool may_use_stack = true)
+      : context_(context),
+        bytes_(bytes),
+        fits_stack_(may_use_stack && bytes <= context.SpareStackBytes()),
+        caller_(context.caller) {}
   ~WorkerScratch() {
     for (Slot& slot : slots_) {
       if (slot.owner.load(std::memory_order_relaxed) == std::thread::id()) break;
@@ -52,12 +60,13 @@ class WorkerScratch {
   }
 
   // Like With, but also passes a label by which a task tells the next one what it left in the
-  // block. The label starts as 0.
+  // block. The label starts as 0, and on the stack it does so for each task.
   template <class Body>
   void WithLabel(Body body) {
     size_t none = 0;
     if (bytes_ == 0) return body(nullptr, none);
     const std::thread::id self = std::this_thread::get_id();
+    if (fits_stack_ && self != caller_) return OnStack(body);
     for (Slot& slot : slots_) {
       std::thread::id owner = slot.owner.load(std::memory_order_relaxed);
       if (owner == std::thread::id() && slot.owner.compare_exchange_strong(owner, self)) {
@@ -71,6 +80,13 @@ class WorkerScratch {
   }
 
  private:
+  // Inlined into a loop, it would keep every block until the loop's function returns.
+  template <class Body>
+  __attribute__((noinline)) void OnStack(Body& body) const {
+    size_t label = 0;
+    body(static_cast<float*>(__builtin_alloca_with_align(bytes_, CHAR_BIT * kCacheLine)), label);
+  }
+
   // The runtime does not number its threads, so each takes the first slot that is free.
   struct Slot {
     std::atomic<std::thread::id> owner{std::thread::id()};
@@ -82,6 +98,8 @@ class WorkerScratch {
 
   Context& context_;
   size_t bytes_;
+  bool fits_stack_;
+  std::thread::id caller_;
   Slot slots_[kSlots];
 };
 

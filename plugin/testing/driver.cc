@@ -167,6 +167,8 @@ class Request : public Attributes, public Context {
   }
 
   Conventions conventions() const override { return {FindInt("host_saturates") == 1, false, true}; }
+  // Scratch on a stack is not counted, so a test must ask for it.
+  size_t SpareStackBytes() const override { return size_t(FindInt("host_stack").value_or(0)); }
 
  private:
   const OpDefinition& FindOp() const {

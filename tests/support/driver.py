@@ -144,7 +144,7 @@ class Driver:
 
     def run(self, model, *arrays, threads=1):
         """Run the model's one fused node. `arrays` are those inputs that are not stored."""
-        (node,) = models.fused_nodes(model)
+        (node,) = models.fused_nodes(model) or models.reorders(model)
         stored = {tensor.name: tensor for tensor in model.graph.initializer}
         given = iter(arrays)
         inputs = [

@@ -48,7 +48,13 @@ def all_nodes(graph):
 
 
 def fused_nodes(model):
-    return [node for node in all_nodes(model.graph) if node.domain == "glufuse"]
+    """Those that replace the original's nodes, which the Reorders at a region's borders do not."""
+    ours = [node for node in all_nodes(model.graph) if node.domain == "glufuse"]
+    return [node for node in ours if node.op_type != "Reorder"]
+
+
+def reorders(model):
+    return [node for node in all_nodes(model.graph) if node.op_type == "Reorder"]
 
 
 def label(node, model):
@@ -117,7 +123,8 @@ def session(model, *, plugin, threads=2, optimized=True):
         del model.functions[:]
         model.functions.extend(kept)
     # Registering the other ops would take longer than most tests.
-    names = [node.op_type for node in fused_nodes(model)] if not model.functions else []
+    ours = [*fused_nodes(model), *reorders(model)]
+    names = [node.op_type for node in ours] if not model.functions else []
     options = library.session_options(plugin=plugin, threads=threads, op_names=names)
     if not optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

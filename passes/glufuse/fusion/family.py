@@ -85,6 +85,14 @@ class Family(ABC):
         """Converts a shape as `plan` takes it to the shape that `bounds` takes."""
         return shape
 
+    def match_leftovers(self, facts: Facts, original: Collection[ir.Node]) -> Iterator[Site]:
+        """Yields sites among the nodes that its own fusions have added, in the graph's order.
+
+        It is called once, after the last round. These sites are planned and checked like any
+        others, but the report does not list them, since the original model has no such place.
+        """
+        return iter(())
+
     # The hooks below may edit the model. Their `facts` date from before the latest edits, so a hook
     # that needs current ones calls `facts.renewed()`.
 

@@ -65,7 +65,7 @@ def substitute(old: ir.Value, new: ir.Value) -> None:
 
 
 def turn_into_copy(node: ir.Node, source: ir.Value) -> None:
-    node.op_type = "Identity"
+    node.domain, node.op_type = "", "Identity"
     node.attributes.clear()
     node.replace_input_with(0, source)
 

@@ -6,6 +6,7 @@
 #include "kernels/conv/sliding.h"
 #include "kernels/conv/tap_products.h"
 #include "kernels/conv/taps.h"
+#include "kernels/conv/transpose.h"
 #include "kernels/conv/windows.h"
 #include "kernels/conv/winograd.h"
 
@@ -31,6 +32,7 @@ extern const ConvKernels GLUFUSE_TABLE(conv) = {
     .add_moments = AddMoments,
     .scale = ScalePixels,
     .sum_taps = SumTaps,
+    .transpose = TransposeMatrix,
 };
 
 }  // namespace glufuse

@@ -225,6 +225,16 @@ struct TapSum {
   float* out;
 };
 
+// to[column][row] = from[row][column]. It may be a part of a larger matrix, but a side that
+// is shorter than a cache line must be whole.
+struct Transposition {
+  const float* from;
+  size_t from_stride;
+  float* to;
+  size_t to_stride;
+  size_t rows, columns;
+};
+
 struct ConvKernels {
   void (*copy)(const PixelCopy&);
   void (*finish)(const Activation&, const PixelEpilogue&);
@@ -260,6 +270,7 @@ struct ConvKernels {
   void (*add_moments)(const PixelMoments&);
   void (*scale)(const PixelScaling&);
   void (*sum_taps)(const Activation&, const TapSum&);
+  void (*transpose)(const Transposition&);
 };
 
 }  // namespace glufuse

@@ -81,7 +81,7 @@ def test_each_spelling_is_one_node_before_its_convolution(spelling, tmp_path):
     norm, x = Norm(spelling=spelling), RANDOM.standard_normal((2, 24, 4, 5), "f4")
     original = norm.model("y = Conv(t, w)", w=np.eye(24, dtype="f4").reshape(24, 24, 1, 1))
     model, report = models.fuse(original)
-    assert models.op_types(model) == ["Transpose", "GroupNorm", "Convolution", "Transpose"]
+    assert models.op_types(model) == ["Reorder", "GroupNorm", "Convolution", "Reorder"]
     restored = models.restored(model, tmp_path)
     assert "Transpose" not in models.op_types(restored) and not report.warnings
     for each, plugin in ((model, True), (model, False), (restored, False)):
@@ -99,6 +99,7 @@ def test_skip_group_norm(skip_shape):
     )
     model, _ = models.fuse(original, everywhere=False)
     assert models.fused_types(model) == ["GroupNorm"] and "Transpose" not in models.op_types(model)
+    assert not models.reorders(model)
     x, skip = (RANDOM.standard_normal(shape, "f4") for shape in ((2, 4, 5, 24), skip_shape))
     total = x + skip.reshape(2, *(skip_shape[1:-1] or (1, 1)), 24) + bias
     normal = group_norms.exact(np.moveaxis(total, 3, 1), 4, gamma, beta)

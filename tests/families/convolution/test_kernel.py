@@ -123,7 +123,7 @@ def assert_outliers_stay_in_their_windows(layer, kernel, feeds, places, value, *
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 20, 45, 70, 300, -1e4, 1e20, 1e37])
 @pytest.mark.parametrize("pads", [SAME, (0, 2, 1, 0), (4, 3, 0, 5)])
 def test_winograd_keeps_an_outlier_in_its_windows(kernel, pads, value):
-    layer = ConvLayer((9, 4), 64, (3, 3), pads=pads, activation="none")
+    layer = ConvLayer((29, 8), 64, (3, 3), pads=pads, activation="none")
     feeds = layer.feeds(11, 13, batch=1)
     assert_runs_winograd(layer, kernel, feeds)
     pixels = [np.s_[:, 8, y, x] for y, x in ((0, 0), (3, 4), (5, 7), (6, 6), (10, 12))]
@@ -145,7 +145,7 @@ def test_only_the_squares_around_an_outlier_are_computed_directly(kernel):
 
 
 def test_a_channel_on_another_scale_hides_no_outlier(kernel):
-    layer = ConvLayer((8,), 25, (3, 3), pads=SAME, activation="none")
+    layer = ConvLayer((24,), 25, (3, 3), pads=SAME, activation="none")
     layer.constants["w"][:, 0] *= 1e-5
     feeds = layer.feeds(12, 12, batch=1)
     feeds["x0"][:, 0] *= 1e5
@@ -156,7 +156,7 @@ def test_a_channel_on_another_scale_hides_no_outlier(kernel):
 @pytest.mark.parametrize(("cause", "width"), [("weights", 17), ("channel", 18)])
 def test_one_large_filter_hides_no_outlier_from_the_others(kernel, cause, width):
     """Each case has its own number of output channels, since equal layers share a cached model."""
-    layer = ConvLayer((8,), width, (3, 3), pads=SAME, activation="none")
+    layer = ConvLayer((24,), width, (3, 3), pads=SAME, activation="none")
     feeds = layer.feeds(12, 12, batch=1)
     if cause == "weights":
         layer.constants["w"][0, 0] *= 1e4

@@ -60,7 +60,7 @@ def test_the_other_methods_on_sequences(kernel, name):
 def test_winograd_keeps_an_outlier_of_a_sequence_in_its_windows(
     kernel, taps, dilation, pads, value
 ):
-    layer = line((40,), 64, taps, dilation, pads, activation="none")
+    layer = line((120,), 96, taps, dilation, pads, activation="none")
     feeds = layer.feeds(1, 203, batch=1)
     assert_runs_winograd(layer, kernel, feeds)
     singles = [np.s_[:, 8, place] for place in (0, 1, 50, 51, 52, 53, 201, 202)]
@@ -288,3 +288,26 @@ def test_float16_weights_stay_in_16_bits(kernel):
     assert report.sites[0].weights.startswith("float16")
     feeds = layer.feeds(9, 11)
     assert error(layer, kernel.run(model, channels_last(feeds["x0"])), feeds) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("channels", "sides", "tasks"),
+    [(48, (1, 100), 2), (32, (16, 16), 2), (48, (2, 2), 0), (16, (8, 8), 0)],
+)
+def test_two_threads_get_equal_shares_of_a_small_layer(any_kernel, channels, sides, tasks):
+    """The last two layers take less time than a call of the thread pool."""
+    layer = ConvLayer((channels,), channels, (3, 3), pads=SAME)
+    feeds = layer.feeds(*sides, batch=1)
+    result = layer.run(any_kernel, feeds, threads=2)
+    assert result.tasks == [tasks] * bool(tasks) and error(layer, result, feeds) < 1e-5
+    assert result.output.tobytes() == layer.run(any_kernel, feeds).output.tobytes()
+
+
+def test_other_threads_take_small_scratch_from_their_stacks(kernel):
+    layer = ConvLayer((16,), 32, (3, 3), pads=SAME)
+    feeds = layer.feeds(96, 96)
+    model, inputs = convolutions.fused(layer), convolutions.inputs_of(feeds)
+    alone = kernel.run(model, *inputs)
+    shared = kernel.run(models.edited(model, host_stack=alone.largest_block), *inputs, threads=4)
+    assert alone.peak_scratch and shared.peak_scratch <= alone.peak_scratch
+    assert shared.output.tobytes() == alone.output.tobytes() and error(layer, shared, feeds) < 1e-5

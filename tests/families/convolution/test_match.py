@@ -39,8 +39,12 @@ def graph(body, outputs="y", dtype="float32", opset=20):
 
 
 def others(model):
-    """Counts the standard nodes that remain, except Constants and the two border Transposes."""
+    """Counts the standard nodes that remain, except Constants and the two border Transposes.
+
+    A Reorder counts as a Transpose.
+    """
     kept = Counter(node.op_type for node in model.graph.node if node.domain != "glufuse")
+    kept["Transpose"] += len(models.reorders(model))
     return dict(kept - Counter(Transpose=2, Constant=99))
 
 

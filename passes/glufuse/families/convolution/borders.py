@@ -21,26 +21,25 @@ from glufuse.graph.body import Body
 from glufuse.graph.editing import Names, bypass, op_name, remove_unused, substitute
 from glufuse.graph.facts import Facts, optional
 
-_PUSHED_THROUGH = {*layouts.POINTWISE, "Concat", "Slice", "Split", "Transpose"}
+PUSHED_THROUGH = {*layouts.POINTWISE, *layouts.TRANSPOSES, "Concat", "Slice", "Split"}
 _NOT_PUSHED_THROUGH = {"Constant", "Conv", "ConvTranspose", "Flatten", "Shape"}
 
 
 def shield_borders(facts: Facts, original: Collection[ir.Node]) -> None:
     """Puts a barrier at each border that could reach a hazard.
 
-    The borders are the Transposes of images that are not among the `original` nodes.
+    The borders are the Transposes of images that are not among the `original` nodes. A Reorder
+    counts as one, because it becomes a Transpose when the library is not loaded.
     """
     model = facts.model
     above_hazard = _reaching_hazards(reversed(facts.nodes), model, is_downward=True)
     below_hazard = _reaching_hazards(facts.nodes, model, is_downward=False)
     names = Names(model)
     for node in facts.nodes:
-        if node in original or op_name(node) != "Transpose":
+        order = layouts.moved_channels(node)
+        if node in original or order is None:
             continue
         if facts.dtype(node.outputs[0]) != ops.FLOAT32:  # it came from an inlined function
-            continue
-        order = tuple(node.attributes.get_ints("perm", ()))
-        if len(order) not in layouts.RANKS:
             continue
         # For a sequence the two are the same Transpose.
         if order == layouts.to_first(len(order)) and node in above_hazard:
@@ -95,7 +94,7 @@ def _leaves_its_graph(value: ir.Value, producer: ir.Node, model: ir.Model) -> bo
 
 
 def _is_hazard(node: ir.Node, reaching: Collection[ir.Node]) -> bool:
-    if op_name(node) in _PUSHED_THROUGH:
+    if op_name(node) in PUSHED_THROUGH:
         return node in reaching
     if node.domain == ops.DOMAIN:
         return node.op_type not in OP_INFOS

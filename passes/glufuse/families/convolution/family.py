@@ -14,6 +14,7 @@ from glufuse.families.convolution.compound_ops import COMPOUND_OPS
 from glufuse.families.convolution.in_place import declare_residuals
 from glufuse.families.convolution.match import Regions
 from glufuse.families.convolution.nodes import OP_INFOS, fused_ranks
+from glufuse.families.convolution.reorder import find_reorderings
 from glufuse.families.convolution.stock_ops import STOCK_OPS
 from glufuse.families.convolution.transposes import Transposes
 from glufuse.fusion.family import Family
@@ -57,6 +58,9 @@ class ConvolutionFamily(Family):
             if has_float16:
                 Casts(facts.renewed(), rank, set(facts.nodes)).run()
             Transposes(facts.renewed(), layouts.to_first(rank)).run()
+
+    def match_leftovers(self, facts: Facts, original: Collection[ir.Node]) -> Iterator[Site]:
+        return find_reorderings(facts, original)
 
     def after_pass(self, facts: Facts, original: Collection[ir.Node]) -> None:
         facts = facts.renewed()

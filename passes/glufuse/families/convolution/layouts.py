@@ -15,6 +15,8 @@ Axes = tuple[int, ...]
 SEQUENCE_RANK, IMAGE_RANK = RANKS = (3, 4)
 
 SWISH = f"{ops.DOMAIN}.Swish"
+REORDER_OP = "Reorder"
+TRANSPOSES = ("Transpose", f"{ops.DOMAIN}.{REORDER_OP}")
 POINTWISE = ops.UNARY_OPS | ops.ARITHMETIC_OPS | {"PRelu", SWISH}
 RESIZE_SCALES, SLICE_AXES = 2, 3  # input indices
 
@@ -29,13 +31,16 @@ def to_first(rank: int) -> Axes:
 
 
 def is_transpose(node: ir.Node | None, axes: Axes) -> bool:
-    if (
-        node is None
-        or op_name(node) != "Transpose"
-        or not len(node.inputs) == len(node.outputs) == 1
-    ):
-        return False
-    return tuple(node.attributes.get_ints("perm", ())) == axes
+    return node is not None and moved_channels(node) == axes
+
+
+def moved_channels(node: ir.Node) -> Axes | None:
+    """Returns the `perm` of a Transpose or a Reorder, if it changes one layout into the other."""
+    if op_name(node) not in TRANSPOSES or not len(node.inputs) == len(node.outputs) == 1:
+        return None
+    perm = tuple(node.attributes.get_ints("perm", ()))
+    rank = len(perm)
+    return perm if rank in RANKS and perm in (to_last(rank), to_first(rank)) else None
 
 
 def images_of(facts: Facts, node: ir.Node, rank: int) -> list[ir.Value]:
@@ -60,12 +65,16 @@ def is_number(facts: Facts, value: ir.Value, rank: int) -> bool:
 
 
 def is_free_to_move(facts: Facts, node: ir.Node, value: ir.Value, axes: Axes) -> bool:
-    """Whether a Transpose by `axes` would leave the elements of a node's operand in their order.
+    return op_name(node) in POINTWISE and keeps_order(facts, value, axes)
+
+
+def keeps_order(facts: Facts, value: ir.Value, axes: Axes) -> bool:
+    """Whether a Transpose by `axes` would leave the value's elements in their order.
 
     That holds for a mask of one channel, and for one number for each channel.
     """
     sizes = facts.shape(value)
-    if op_name(node) not in POINTWISE or sizes is None or len(sizes) > len(axes):
+    if sizes is None or len(sizes) > len(axes):
         return False
     padded = [1] * (len(axes) - len(sizes)) + list(sizes)
     long_axes = [axis for axis in axes if padded[axis] != 1]

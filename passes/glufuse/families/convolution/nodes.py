@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from glufuse.families.activation.site import ignores_gelu_approximation
 from glufuse.families.convolution import causal, conv, group_norm, pooling
-from glufuse.families.convolution.layouts import RANKS
+from glufuse.families.convolution.layouts import RANKS, REORDER_OP, moved_channels
 from glufuse.families.convolution.plan import KIND
 from glufuse.fusion.op_info import OpInfo, Use, pooled_rows, stated_type, unbounded_work
 from glufuse.graph import ops
@@ -47,6 +47,16 @@ def _infer_pool(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
     return [Known(stated_type(node), (None, None, None, (inputs[0].dims or (None,))[-1]))]
 
 
+def _infer_reorder(node: ir.Node, inputs: Sequence[Known]) -> list[Known]:
+    perm = moved_channels(node)
+    if perm is None:
+        return [Known(stated_type(node), None)]
+    dims = inputs[0].dims
+    if dims is None or len(dims) != len(perm):
+        dims = (None,) * len(perm)
+    return [Known(stated_type(node), tuple(dims[axis] for axis in perm))]
+
+
 def upsampled_rows(use: Use, upsampling: int) -> float:
     """Returns the number of pixels in a convolution's result, from that of its first image."""
     rows = use.input_rows[FIRST_IMAGE] if len(use.input_rows) > FIRST_IMAGE else 0
@@ -67,4 +77,8 @@ _IN_REGIONS = {
     **dict.fromkeys(pooling.OP_TYPES.values(), OpInfo(KIND, _infer_pool)),
     pooling.OP_TYPES[pooling.GLOBAL]: OpInfo(KIND, _infer_pool, rows=pooled_rows),
 }
-OP_INFOS = {**_IN_REGIONS, **dict.fromkeys(causal.POOL.names, causal.INFO)}
+OP_INFOS = {
+    **_IN_REGIONS,
+    **dict.fromkeys(causal.POOL.names, causal.INFO),
+    REORDER_OP: OpInfo(KIND, _infer_reorder),
+}
