@@ -7,6 +7,8 @@
 namespace glufuse {
 namespace {
 
+// Rows that lie a multiple of this many floats apart share two sets of the L1 cache.
+constexpr size_t kCollidingStride = 512;
 constexpr size_t kQuadLanes = 4;
 typedef float Quad __attribute__((vector_size(4 * kQuadLanes)));
 
@@ -49,6 +51,27 @@ void TransposeBySquares(const Transposition t) {
   }
 }
 
+// For a target whose rows compete for the same cache sets. It writes one row at a time.
+void TransposeThroughBuffer(const Transposition t) {
+  constexpr size_t kRun = 256, kStride = kRun + 2 * kLanes;
+  alignas(Floats) float buffer[kLanes * kStride];
+  for (size_t left = 0; left < t.columns; left += kLanes) {
+    const size_t column = Min(left, t.columns - kLanes);
+    for (size_t top = 0, count; top < t.rows; top += count) {
+      count = t.rows - top < kRun + kLanes ? t.rows - top : kRun;
+      const float* from = t.from + top * t.from_stride + column;
+      TransposeBySquares<Floats>({from, t.from_stride, buffer, kStride, count, kLanes});
+      for (size_t row = 0; row < kLanes; ++row) {
+        float* to = t.to + (column + row) * t.to_stride + top;
+        for (size_t i = 0; i < count; i += kLanes) {
+          const size_t first = Min(i, count - kLanes);
+          Store(Load<Floats>(buffer + row * kStride + first), to + first);
+        }
+      }
+    }
+  }
+}
+
 // The compiler vectorizes these two loops, since their short side is a constant.
 template <size_t Rows>
 void InterleaveRows(const float* __restrict from, size_t stride, size_t count,
@@ -68,6 +91,8 @@ void DeinterleaveRows(const float* __restrict from, size_t count, float* __restr
 
 void TransposeMatrix(const Transposition& t) {
   const size_t side = Min(t.rows, t.columns);
+  const bool collides = kLanes > kQuadLanes && t.to_stride % kCollidingStride == 0;
+  if (side >= kLanes && collides) return TransposeThroughBuffer(t);
   if (side >= kLanes) return TransposeBySquares<Floats>(t);
   if (side > kQuadLanes) return TransposeBySquares<Quad>(t);
   WithConstant<kQuadLanes, true>(side, [&](auto constant) {

@@ -35,6 +35,14 @@ def test_every_pair_of_sides_around_the_edges_of_its_squares(kernel):
         np.testing.assert_array_equal(kernel(reorder(PERMS[0]), x), x.transpose(0, 2, 1))
 
 
+@pytest.mark.parametrize("rows", [512, 1024, 1536])
+def test_a_target_whose_rows_collide_in_the_cache(kernel, rows):
+    """The tasks cut these rows into runs of many lengths."""
+    for columns in (7, 8, 15, 16, 17, 33, 100, 1601):
+        x = numbered(1, rows, columns)
+        np.testing.assert_array_equal(kernel(reorder(PERMS[0]), x), x.transpose(0, 2, 1))
+
+
 @pytest.mark.parametrize("perm", PERMS[1:])
 @pytest.mark.parametrize(
     "shape",
