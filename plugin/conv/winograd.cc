@@ -45,8 +45,12 @@ Winograd::Winograd(const Tiling& tiling, const Direct& direct, const ConvLimits&
       // Square tiles have so much arithmetic that prefetching costs more than it saves.
       prefetches_(!tiling.IsSquare() && tiling.convolution.PaysToPrefetch()) {
   const bool fits = FilterBytes() <= std::min(limits.shared_bytes, kMaxSharedFilterBytes);
-  shares_filters_ = KeepsFilters() || (fits && tiling.Tiles() > 2 * block_);
-  if (!shares_filters_) block_ = BlockOf(kPatchSide * PieceFloats() * sizeof(float), true);
+  // Shared filters travel between the cores in every run, so a few blocks each transform their own.
+  // That takes longer for square tiles, so fewer blocks of them may do it.
+  const size_t few = tiling.IsSquare() ? 2 : 8;
+  const size_t largest = BlockOf(kPatchSide * PieceFloats() * sizeof(float), true);
+  shares_filters_ = KeepsFilters() || (fits && tiling.Tiles() > few * std::max(block_, largest));
+  if (!shares_filters_) block_ = largest;
   const bool is_by_point = K_ >= kMinKByPoint;
   tile_stride_ = is_by_point ? K_ : points_ * K_ + kSkew;
   point_stride_ = is_by_point ? block_ * K_ + kSkew : K_;
