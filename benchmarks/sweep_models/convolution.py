@@ -22,7 +22,7 @@ class Chain(NamedTuple):
     activation: str = "Swish"
     is_depthwise: bool = False  # whether the second is a depthwise one with windows of 5
     has_norms: bool = False  # whether a group norm comes before each activation
-    pixels: str = "square"  # or a "row", a "sequence", or a batch of "tiny" images
+    pixels: str = "square"  # or a "row", a "sequence", or a batch of "strips" or "tiny" images
     tail: str = ""  # the text that turns x3 into y
 
 
@@ -30,6 +30,8 @@ def _image_sizes(pixels: str, rows: int) -> tuple[int, list[int]]:
     """Returns the batch and the sides of an input that has up to four pixels for each row."""
     if pixels == "tiny":
         return -(-rows // 8), [1 + rows % 6] * 2
+    if pixels == "strips":
+        return -(-rows // 8), [1 + rows % 2, 16 + rows % 17]
     sides = {"square": [math.isqrt(4 * rows)] * 2, "row": [1, 4 * rows], "sequence": [4 * rows]}
     return 1, sides[pixels]
 
@@ -85,6 +87,7 @@ CONVOLUTIONS = {
     "depthwise": Chain(1, is_depthwise=True),
     "3x3 with group norms": Chain(has_norms=True),
     "3x3 on one row": Chain(pixels="row"),
+    "3x3 on short strips": Chain(activation="Relu", pixels="strips"),
     "3x3 on tiny images": Chain(activation="Relu", pixels="tiny"),
     "3x3, then a bilinear Resize": Chain(tail='y = Resize<mode="linear">(x3, , twice)'),
     "3x3, then a ConvTranspose": Chain(tail="y = ConvTranspose<strides=[2,2]>(x3, spread)"),

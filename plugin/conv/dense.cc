@@ -120,7 +120,9 @@ class DenseConvolver final : public Convolver {
     // A 1x1 window has no taps to leave out, so going tap by tap saves it only the setup.
     if (filters_.area == 1) best = by_lines;
     const Direct direct(filters_, convolution, set_);
-    best.Consider({Method::kDirect, direct.Cost()});
+    // On few pixels the direct method uses no threads, although reading the weights takes long.
+    const bool loses_threads = best.cost >= kMinParallelConvWork && !direct.IsParallel();
+    best.Consider({Method::kDirect, (loses_threads ? kSmallTaskMargin : 1) * direct.Cost()});
     const bool has_small_tasks = best.cost >= kMinParallelConvWork && best.cost < kMaxSmallCost;
     const double margin = has_small_tasks ? kSmallTaskMargin : kWinogradMargin;
     for (const Cut cut : {Cut::kSquares, Cut::kRows, Cut::kColumns, Cut::kEachRowApart}) {

@@ -61,6 +61,10 @@ double Direct::Cost() const {
   return double(rows) * double(padded_K_ + kRowChannels) * double(N) + kSetupCost;
 }
 
+bool Direct::IsParallel() const {
+  return convolution_.Pixels() * matrix_.Panels() * kPanelColumns * padded_K_ >= kMinParallelWork;
+}
+
 void Direct::Run(Context& context, const GemmLimits& limits) const {
   const bool is_in_place = IsInPlace();
   const size_t row_bytes = is_in_place ? 0 : row_floats_ * sizeof(float);

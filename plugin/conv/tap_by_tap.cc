@@ -14,6 +14,9 @@ uint64_t Bits(size_t first, size_t count) {
   return count ? ~uint64_t{0} >> (kMaxBlockPixels - count) << first : 0;
 }
 
+// Threads pay sooner on a few pixels, since there is almost nothing for the cores to exchange.
+constexpr size_t kMaxFewPixels = 4, kMinParallelFewCost = kMinParallelConvWork * 7 / 10;
+
 // If the panels do not divide evenly between two threads, the blocks do.
 size_t CountBlocks(const Filters& filters, size_t pixels) {
   const size_t blocks = CeilDiv(pixels, kMaxBlockPixels);
@@ -62,8 +65,9 @@ double TapByTap::Cost(const ConvLimits& limits) const {
 }
 
 void TapByTap::Run(Context& context, double cost) const {
-  const bool is_parallel = cost >= kMinParallelConvWork;
   const size_t blocks = QuickCeilDiv(convolution_.Pixels(), block_pixels_);
+  const bool has_few_pixels = convolution_.Pixels() <= kMaxFewPixels;
+  const bool is_parallel = cost >= (has_few_pixels ? kMinParallelFewCost : kMinParallelConvWork);
   // With a single block, the threads need every panel as a task.
   const size_t passes = is_parallel && blocks == 1 ? filters_.Panels() : filters_.Passes();
   const size_t items = blocks * passes;

@@ -292,7 +292,14 @@ def test_float16_weights_stay_in_16_bits(kernel):
 
 @pytest.mark.parametrize(
     ("channels", "sides", "tasks"),
-    [(48, (1, 100), 2), (32, (16, 16), 2), (48, (2, 2), 0), (16, (8, 8), 0)],
+    [
+        (48, (1, 100), 2),
+        (256, (1, 1), 8),
+        (192, (1, 2), 6),
+        (32, (16, 16), 2),
+        (48, (2, 2), 0),
+        (16, (8, 8), 0),
+    ],
 )
 def test_two_threads_get_equal_shares_of_a_small_layer(any_kernel, channels, sides, tasks):
     """The last two layers take less time than a call of the thread pool."""
@@ -311,3 +318,14 @@ def test_other_threads_take_small_scratch_from_their_stacks(kernel):
     shared = kernel.run(models.edited(model, host_stack=alone.largest_block), *inputs, threads=4)
     assert alone.peak_scratch and shared.peak_scratch <= alone.peak_scratch
     assert shared.output.tobytes() == alone.output.tobytes() and error(layer, shared, feeds) < 1e-5
+
+
+def test_a_few_blocks_transform_their_own_filters(kernel):
+    """The filters are too large to keep. Only a long batch transforms them all into one place."""
+    layer = ConvLayer((160,), 96, (3, 3), pads=SAME)
+    feeds = layer.feeds(1, 32, batch=70)
+    some = {"x0": feeds["x0"][:8]}
+    few, many = layer.run(kernel, some, threads=2), layer.run(kernel, feeds, threads=2)
+    assert_runs_winograd(layer, kernel, some)
+    assert few.largest_block != many.largest_block == 6 * 160 * 96 * 4
+    assert few.output.tobytes() == many.output[:8].tobytes() and error(layer, few, some) < 1e-5
