@@ -84,6 +84,7 @@ add_library(glufuse SHARED ort/entry.cc ort/host.cc ort/shape_inference.cc ort/s
 target_link_libraries(glufuse PRIVATE ${objects})
 set_target_properties(glufuse PROPERTIES PREFIX lib NO_SONAME ON)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  target_link_libraries(glufuse PRIVATE pthread)
   # ort/system.h says why it is never unloaded.
   target_link_options(glufuse PRIVATE LINKER:-z,nodelete LINKER:-z,defs
                       LINKER:--version-script=${PROJECT_SOURCE_DIR}/ort/exports.map)

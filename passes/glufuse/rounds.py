@@ -96,14 +96,11 @@ class Rounds:
         for site in reversed(sites):
             replacement = Replacement.of(facts, site, self._options, store)
             if fault := checker.judge(replacement).fault:
-                self._warn(site, fault)
+                warning = f"a node that the {site.kind} sites need stays a standard op"
+                self._report.warnings.append(f"{warning}: {fault}")
             else:
                 passed.append(replacement)
         apply(self._model, facts, passed)
-
-    def _warn(self, site: Site, fault: str) -> None:
-        place = f"the {site.kind} at '{site.output.name}'"
-        self._report.warnings.append(f"{place} is left alone: {fault}")
 
     def _match(self, store: Store) -> tuple[Matches, Matches]:
         """Returns the model's matches, and those of a copy with all local functions inlined.
@@ -148,7 +145,8 @@ class Rounds:
             site = replacement.site
             try:
                 if verdict.fault:
-                    self._warn(site, verdict.fault)
+                    warning = f"the {site.kind} at '{site.output.name}' is left alone"
+                    self._report.warnings.append(f"{warning}: {verdict.fault}")
                     raise Refused(Code.CHECK, "it did not pass the check")
                 named.append((names.assign(replacement), verdict))
             except Refused as refused:

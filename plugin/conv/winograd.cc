@@ -124,7 +124,7 @@ void Winograd::Run(Context& context, const OutlierGuard& guard, const float* kep
   const size_t ranges = CeilDiv(panels_, range), items = blocks * ranges;
 
   // A block without outliers stays in a thread's scratch, under the label index + 1. The thread's
-  // next range of panels then need not transform it again.
+  // next range of panels then need not transform it again, unless the scratch was on the stack.
   const auto run = [&](size_t item, float* scratch, size_t& label) {
     const size_t index = item / ranges, begin = item % ranges * range;
     const size_t end = std::min(panels_, begin + range);

@@ -66,7 +66,7 @@ class WorkerScratch {
     size_t none = 0;
     if (bytes_ == 0) return body(nullptr, none);
     const std::thread::id self = std::this_thread::get_id();
-    if (fits_stack_ && self != caller_) return OnStack(body);
+    if (fits_stack_ && self != caller_ && HasLargeStack()) return OnStack(body);
     for (Slot& slot : slots_) {
       std::thread::id owner = slot.owner.load(std::memory_order_relaxed);
       if (owner == std::thread::id() && slot.owner.compare_exchange_strong(owner, self)) {

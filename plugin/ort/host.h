@@ -48,13 +48,6 @@ class NodeAttributes : public Attributes {
   Signature types_;
 };
 
-// A thread's default stack has 512 KiB or more, except with musl, where it has 128 KiB.
-#if defined(__linux__) && !defined(__GLIBC__)
-constexpr size_t kSpareStackBytes = 0;
-#else
-constexpr size_t kSpareStackBytes = 128 << 10;
-#endif
-
 class RunContext : public Context {
  public:
   RunContext(const Runtime& runtime, KernelContext* context)
@@ -66,7 +59,7 @@ class RunContext : public Context {
   void Free(void* block) noexcept override;
   void ParallelFor(size_t tasks, const std::function<void(size_t)>& task) override;
   Conventions conventions() const override { return runtime_.conventions; }
-  size_t SpareStackBytes() const override { return kSpareStackBytes; }
+  size_t SpareStackBytes() const override { return kLargeStackBytes / 8; }
 
  private:
   const Value* InputValue(size_t index) const;

@@ -184,3 +184,28 @@ def test_a_scan_keeps_the_rank_that_it_infers(where):
         )
     model, feeds = models.fuse(original)[0], models.draw(original)
     models.assert_close(models.run(model, feeds, plugin=True), models.run(original, feeds), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("condition", "count"),
+    [("Identity(yes)", 1), ("Greater(size, zero)", 1), ("Identity(given)", 2)],
+)
+@pytest.mark.parametrize("site", ["Conv({0}, w)", "MatMul({0}, w)"])
+def test_a_subgraph_within_a_branch_that_the_runtime_inlines(site, condition, count):
+    """Without the library, the inner site would read the values of the outer one's fallback."""
+    shape = "T[2,8,8]"
+    inner = f"""If(given) <then_branch = c () => ({shape} r) {{ r = {site.format("x")} }},
+        else_branch = d () => ({shape} s) {{ s = Neg(q) }}>"""
+    outer = f"q = {site.replace('w', 'v').format('z')} i = {inner}"
+    body = f"""size = Size(x) first = {condition} z = Abs(x) y = If(first) <
+        then_branch = a () => ({shape} i) {{ {outer} }},
+        else_branch = b () => ({shape} n) {{ n = Neg(x) }}>"""
+    random, sides = np.random.default_rng(0), (8, 8, 1) if "Conv" in site else (8, 8)
+    constants = {name: random.standard_normal(sides, "f4") for name in "vw"}
+    constants |= {"yes": np.array(True), "zero": np.int64(0)}
+    original = models.parse(f"({shape} x, bool given) => ({shape} y)", body, constants)
+    fused, report = models.fuse(original)
+    feeds = {"x": random.standard_normal((2, 8, 8), "f4"), "given": np.array(True)}
+    models.assert_same_results(original, fused, feeds)
+    assert len(report.sites) == count
+    assert ("may inline an If" in models.reasons(report)) == (count == 1)

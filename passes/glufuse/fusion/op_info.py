@@ -163,6 +163,8 @@ class OpInfo:
     takes_kept: bool = False
     # Whether only an earlier release writes it, so that it lacks what later options need.
     is_legacy: bool = False
+    # Whether it comes from `Family.match_leftovers`, so that it does not count as a fused site.
+    is_leftover: bool = False
     # Describes a node that is attention without a cache, and has a batch and heads.
     attends: Callable[[ir.Node], AttentionLayout | None] = lambda node: None
     # Whether it takes the number of real tokens of each sequence in place of a mask.

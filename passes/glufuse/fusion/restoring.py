@@ -20,7 +20,7 @@ _PRODUCTS = ("Conv", "MatMul", "MoE", "QMoE")
 
 @reading_a_model()
 def restore_model(model: ir.Model, families: Families, progress: Progress) -> int:
-    """Turns the model's fused nodes back into standard ops, and returns how many there were."""
+    """Turns the model's fused nodes back into standard ops, and counts their sites."""
     versions.complete_imports(model)
     before = list(model.graph.all_nodes())
     if any(node.domain == ops.BLOCKED_LAYOUT for node in before):
@@ -55,7 +55,7 @@ def restore_model(model: ir.Model, families: Families, progress: Progress) -> in
     levels = {node.attributes.get_int("accuracy_level") for node in model.graph.all_nodes()}
     if ops.INTEGER_ACCURACY_LEVEL not in levels:
         records.set_changes(model, records.changes(model) - {records.ROUNDED_ACTIVATIONS})
-    return len(fused)
+    return sum(not (info and info.is_leftover) for info in map(families.info, fused))
 
 
 def _fold(

@@ -122,6 +122,19 @@ class Facts:
         return size
 
     @functools.cached_property
+    def foldable(self) -> set[ir.Value]:
+        """The values that depend on stored tensors and on shapes alone.
+
+        ONNX Runtime may compute them as it loads the model. It computes no others then.
+        """
+        values: set[ir.Value] = set()
+        for node in self.nodes:
+            values.update(value for value in node.inputs if value and value.is_initializer())
+            if op_name(node) in ("Shape", "Size") or values.issuperset(self.data_inputs(node)):
+                values.update(node.outputs)
+        return values
+
+    @functools.cached_property
     def _constant_counts(self) -> Counter[Known]:
         stored = (value for value in self._readers if self.constant(value) is not None)
         return Counter(self._known[value] for value in stored)

@@ -4,7 +4,11 @@ They round differently and need different scratch, which shows which one has run
 test_kernel_lines.py tests the method that goes line by line.
 """
 
+import subprocess
+import sys
+
 import numpy as np
+import onnx
 import pytest
 from families.convolution import convolutions
 from families.convolution.convolutions import ConvLayer, channels_last
@@ -15,6 +19,7 @@ from families.convolution.test_kernel import (
     error,
 )
 from support import models
+from support.driver import SANITIZE
 
 
 def line(channels, filters, taps, dilation=1, pads=None, **others):
@@ -217,12 +222,12 @@ def test_threads_take_one_short_row_each(any_kernel):
     assert result.output.tobytes() == layer.run(any_kernel, feeds).output.tobytes()
 
 
-def test_short_rows_take_turns_if_each_needs_the_shared_workspace(any_kernel):
+def test_short_rows_that_run_at_once_transform_their_filters_by_pieces(any_kernel):
+    """The shared workspace could not hold the filters of both."""
     layer = ConvLayer((88,), 64, (3, 3), pads=SAME)
     feeds = layer.feeds(2, 116, batch=1)
-    assert layer.run(any_kernel, feeds, threads=2).tasks == [2]
     result = layer.run(any_kernel, feeds, threads=2, workspace_budget=210_000)
-    assert len(result.tasks) == 2  # Each row is divided among the threads instead.
+    assert result.tasks == [2] and 0 < result.largest_block <= 210_000
     assert error(layer, result, feeds) < 1e-5
 
 
@@ -301,7 +306,7 @@ def test_float16_weights_stay_in_16_bits(kernel):
         (16, (8, 8), 0),
     ],
 )
-def test_two_threads_get_equal_shares_of_a_small_layer(any_kernel, channels, sides, tasks):
+def test_a_small_layer_has_an_even_number_of_tasks(any_kernel, channels, sides, tasks):
     """The last two layers take less time than a call of the thread pool."""
     layer = ConvLayer((channels,), channels, (3, 3), pads=SAME)
     feeds = layer.feeds(*sides, batch=1)
@@ -329,3 +334,20 @@ def test_a_few_blocks_transform_their_own_filters(kernel):
     assert_runs_winograd(layer, kernel, some)
     assert few.largest_block != many.largest_block == 6 * 160 * 96 * 4
     assert few.output.tobytes() == many.output[:8].tobytes() and error(layer, few, some) < 1e-5
+
+
+@pytest.mark.skipif(SANITIZE or sys.platform != "linux", reason="limits a Linux thread's stack")
+def test_threads_with_small_stacks_allocate_their_scratch(tmp_path):
+    onnx.save(convolutions.fused(ConvLayer((32,), 32, (3, 3), pads=SAME)), tmp_path / "model.onnx")
+    # The limit also holds for the main thread, which needs more, so that one raises its own again.
+    program = """import resource, sys
+_, largest = resource.getrlimit(resource.RLIMIT_STACK)
+resource.setrlimit(resource.RLIMIT_STACK, (8 << 20, largest))
+import numpy as np
+from glufuse import library
+session = library.open_session(sys.argv[1], library.session_options(plugin=True, threads=2))
+for side in [*range(12, 42)] * 30:
+    session.run(None, {"x0": np.ones((1, 32, side, side), "f4")})
+"""
+    limited = ["bash", "-c", 'ulimit -S -s 100 && exec "$@"', "bash", sys.executable]
+    subprocess.run([*limited, "-c", program, tmp_path / "model.onnx"], check=True)

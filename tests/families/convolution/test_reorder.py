@@ -38,6 +38,9 @@ BORDERS = {
         network("c = Conv(x, w) r = Sin(c) y = Transpose<perm=[0,1,3,2]>(r)"),
         [IN],
     ),
+    "an Identity": (network("i = Identity(x) y = Conv(i, w)"), [IN, OUT]),
+    "a shortcut": (network("c = Conv(x, w) y = Add(c, x)"), [IN, OUT]),
+    "a float16 shortcut": (network("c = Conv(x, w) y = Add(c, x)", dtype="float16"), [IN, OUT]),
     "a Transpose above": (network("t = Transpose<perm=[0,1,3,2]>(x) y = Conv(t, w)"), [OUT]),
 }
 
@@ -55,6 +58,13 @@ def test_a_border_gets_one_unless_the_runtime_could_drop_the_transpose(name, tmp
     restored = models.op_types(models.restored(fused, tmp_path))
     assert restored.count("Transpose") == models.op_types(original).count("Transpose")
     assert models.fuse(fused)[0].SerializeToString() == fused.SerializeToString()
+
+
+def test_branches_enter_once_and_the_runtime_may_merge_their_exits():
+    original = network("a = Conv(x, w) b = Conv(x, w) y = Mul(a, b)")
+    fused = models.fuse(original)[0]
+    assert perms_of(fused) == [IN] and models.op_types(fused).count("Transpose") == 2
+    models.assert_same_results(original, fused, {"x": RANDOM.standard_normal((2, 8, 5, 6), "f4")})
 
 
 def test_a_later_pass_cancels_it_against_a_new_region():

@@ -16,7 +16,7 @@ from glufuse.families.convolution.match import Regions
 from glufuse.families.convolution.nodes import OP_INFOS, fused_ranks
 from glufuse.families.convolution.reorder import find_reorderings
 from glufuse.families.convolution.stock_ops import STOCK_OPS
-from glufuse.families.convolution.transposes import Transposes
+from glufuse.families.convolution.transposes import Transposes, share_entries
 from glufuse.fusion.family import Family
 from glufuse.fusion.search import Search, one_op_rule
 from glufuse.fusion.site import Site
@@ -58,6 +58,7 @@ class ConvolutionFamily(Family):
             if has_float16:
                 Casts(facts.renewed(), rank, set(facts.nodes)).run()
             Transposes(facts.renewed(), layouts.to_first(rank)).run()
+        share_entries(facts.renewed())
 
     def match_leftovers(self, facts: Facts, original: Collection[ir.Node]) -> Iterator[Site]:
         return find_reorderings(facts, original)

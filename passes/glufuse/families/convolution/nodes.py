@@ -80,5 +80,5 @@ _IN_REGIONS = {
 OP_INFOS = {
     **_IN_REGIONS,
     **dict.fromkeys(causal.POOL.names, causal.INFO),
-    REORDER_OP: OpInfo(KIND, _infer_reorder),
+    REORDER_OP: OpInfo(KIND, _infer_reorder, is_leftover=True),
 }

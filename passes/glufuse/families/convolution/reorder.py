@@ -5,6 +5,7 @@ ONNX Runtime's Transpose is slow on few channels, and divides even a tiny image 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -20,11 +21,13 @@ from glufuse.fusion.options import Options
 from glufuse.fusion.site import Inputs, NodeSpec, Shape, Site
 from glufuse.graph import ops
 from glufuse.graph.body import Body
-from glufuse.graph.editing import op_name, subgraphs
+from glufuse.graph.editing import op_name
 from glufuse.graph.facts import Facts
 from glufuse.graph.shapes.known import Array
 from glufuse.weights.store import Store
 from glufuse.workspace.plan import Plan
+
+_Test = Callable[[ir.Node], bool]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,44 +73,58 @@ class Reordering(Site):
 
 def find_reorderings(facts: Facts, original: Collection[ir.Node]) -> Iterator[Reordering]:
     """Yields a site for each new Transpose at a border, unless ONNX Runtime could get rid of it."""
-    borders = _linked_to(facts, is_in_region)
-    mergeable = _linked_to(facts, lambda node: op_name(node) == "Transpose")
-    foldable = _foldable(facts)
+    borders = _below(facts, is_in_region) | _above(facts, is_in_region)
+    mergeable = _mergeable(facts)
     for node in facts.nodes:
-        if node in original or op_name(node) != "Transpose" or node not in borders:
+        if node in original or not _is_transpose(node) or node not in borders or node in mergeable:
             continue
-        x, result, perm = node.inputs[0], node.outputs[0], layouts.moved_channels(node)
-        if x is None or perm is None or facts.dtype(result) != ops.FLOAT32:
+        result, perm = node.outputs[0], layouts.moved_channels(node)
+        if perm is None or facts.dtype(result) != ops.FLOAT32:
             continue
-        if node not in mergeable and x not in foldable and not layouts.keeps_order(facts, x, perm):
+        (x,) = facts.data_inputs(node)
+        if x not in facts.foldable and not layouts.keeps_order(facts, x, perm):
             yield Reordering(x, result, perm)
 
 
-def _linked_to(facts: Facts, is_target: Callable[[ir.Node], bool]) -> set[ir.Node]:
-    """Returns the nodes from which a Transpose could be pushed up or down to a target."""
+def _is_transpose(node: ir.Node) -> bool:
+    return op_name(node) == "Transpose"
 
-    def leads_there(node: ir.Node, found: set[ir.Node]) -> bool:
-        return is_target(node) or (node in found and op_name(node) in PUSHED_THROUGH)
 
-    below: set[ir.Node] = set()
+def _mergeable(facts: Facts) -> set[ir.Node]:
+    """Returns the nodes from which a Transpose could be pushed until it meets another one.
+
+    The two may follow each other, or lead to two inputs of one node.
+    """
+    below = _below(facts, _is_transpose)
+
+    @functools.cache
+    def is_meeting(node: ir.Node) -> bool:
+        producers = {value.producer() for value in node.inputs if value}
+        moved = [each for each in producers if each and _leads_to(each, _is_transpose, below)]
+        return _is_transpose(node) or (op_name(node) in PUSHED_THROUGH and len(moved) > 1)
+
+    return below | _above(facts, is_meeting)
+
+
+def _leads_to(node: ir.Node, is_target: _Test, found: Collection[ir.Node]) -> bool:
+    return is_target(node) or (node in found and op_name(node) in PUSHED_THROUGH)
+
+
+def _below(facts: Facts, is_target: _Test) -> set[ir.Node]:
+    """Returns the nodes from which a Transpose could be pushed up to a target."""
+    found: set[ir.Node] = set()
     for node in facts.nodes:
         producers = [value.producer() for value in node.inputs if value]
-        if any(leads_there(producer, below) for producer in producers if producer):
-            below.add(node)
-    above: set[ir.Node] = set()
+        if any(_leads_to(producer, is_target, found) for producer in producers if producer):
+            found.add(node)
+    return found
+
+
+def _above(facts: Facts, is_target: _Test) -> set[ir.Node]:
+    """Returns the nodes from which a Transpose could be pushed down to a target."""
+    found: set[ir.Node] = set()
     for node in reversed(facts.nodes):
-        readers = [reader for value in node.outputs for reader in value.consumers()]
-        if any(leads_there(reader, above) for reader in readers):
-            above.add(node)
-    return below | above
-
-
-def _foldable(facts: Facts) -> set[ir.Value]:
-    """Returns the values that depend on weights and shapes alone, so may be computed at loading."""
-    values: set[ir.Value] = set()
-    for node in facts.nodes:
-        inputs = list(filter(None, node.inputs))
-        values.update(value for value in inputs if value.is_initializer())
-        if op_name(node) == "Shape" or (values.issuperset(inputs) and not subgraphs(node)):
-            values.update(node.outputs)
-    return values
+        readers = {reader for value in node.outputs for reader in value.consumers()}
+        if any(_leads_to(reader, is_target, found) for reader in readers):
+            found.add(node)
+    return found

@@ -7,9 +7,10 @@ import onnx_ir as ir
 
 from glufuse.families.convolution import layouts
 from glufuse.families.convolution.layouts import Axes
+from glufuse.families.convolution.nodes import is_in_region
 from glufuse.families.convolution.sinking import Sinker
 from glufuse.graph.body import Body
-from glufuse.graph.editing import turn_into_copy
+from glufuse.graph.editing import remove_unused, turn_into_copy
 from glufuse.graph.facts import Facts
 
 
@@ -53,3 +54,19 @@ class Transposes(Sinker):
     def redirect_shape(self, op: Body, shape: ir.Node, source: ir.Value) -> None:
         start, end = (shape.attributes.get_int(name) for name in ("start", "end"))
         turn_into_copy(shape, op.Gather(op.Shape(source), op.integers(self._leaving[start:end])))
+
+
+def share_entries(facts: Facts) -> None:
+    """Lets the fused nodes of a graph that read one image from outside share its Transpose."""
+    first: dict[tuple[object, ...], ir.Value] = {}
+    copies: list[ir.Value] = []
+    for node in facts.nodes:
+        perm = layouts.moved_channels(node)
+        if perm is None or not any(map(is_in_region, node.outputs[0].consumers())):
+            continue
+        result = node.outputs[0]
+        shared = first.setdefault((node.graph, perm, *facts.data_inputs(node)), result)
+        if shared is not result and not result.is_graph_output():
+            result.replace_all_uses_with(shared)
+            copies.append(result)
+    remove_unused(facts.model, copies)

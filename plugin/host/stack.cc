@@ -1,0 +1,30 @@
+#include "host/host.h"
+
+#ifdef __linux__
+#include <pthread.h>
+#endif
+
+namespace glufuse {
+namespace {
+
+// Returns 0 if the size is unknown.
+size_t StackBytes() {
+  size_t bytes = 0;
+#ifdef __linux__
+  pthread_attr_t attributes;
+  if (pthread_getattr_np(pthread_self(), &attributes) == 0) {
+    pthread_attr_getstacksize(&attributes, &bytes);
+    pthread_attr_destroy(&attributes);
+  }
+#endif
+  return bytes;
+}
+
+}  // namespace
+
+bool HasLargeStack() {
+  static thread_local const bool is_large = StackBytes() >= kLargeStackBytes;
+  return is_large;
+}
+
+}  // namespace glufuse
