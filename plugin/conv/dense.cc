@@ -22,7 +22,7 @@ constexpr double kWinogradMargin = 1.07;
 // It also gains less from threads in a small run. Its transforms wait for the pixels that another
 // core holds, while the other methods multiply in the meantime.
 constexpr double kSmallTaskMargin = 1.25;
-constexpr size_t kMaxSmallCost = 16 * kMinParallelConvWork;
+constexpr size_t kMaxSmallCost = 5 * kMinParallelConvWork;
 // A node keeps the filters of at most this many tilings, whatever sizes its runs have.
 constexpr size_t kMaxKeptTilings = 6;
 // A row with more multiply-adds than this is worth dividing among threads.

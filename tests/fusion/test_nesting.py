@@ -209,3 +209,17 @@ def test_a_subgraph_within_a_branch_that_the_runtime_inlines(site, condition, co
     models.assert_same_results(original, fused, feeds)
     assert len(report.sites) == count
     assert ("may inline an If" in models.reasons(report)) == (count == 1)
+
+
+def test_a_branch_that_holds_another_if_which_the_runtime_inlines():
+    """ONNX Runtime inlines the inner one first, and may then fail on nodes added after it."""
+    shape = "T[2,8,8]"
+    inner = f"""If(yes) <then_branch = c () => ({shape} r) {{ r = Softmax(x) }},
+        else_branch = d () => ({shape} s) {{ s = Neg(x) }}>"""
+    body = f"""y = If(yes) <then_branch = a () => ({shape} o) {{ i = {inner} o = Conv(i, w) }},
+        else_branch = b () => ({shape} n) {{ n = Neg(x) }}>"""
+    constants = {"w": np.random.default_rng(0).standard_normal((8, 8, 1), "f4")}
+    original = models.parse(f"({shape} x) => ({shape} y)", body, constants | {"yes": np.True_})
+    fused, report = models.fuse(original)
+    models.assert_same_results(original, fused)
+    assert not report.sites and "may inline an If" in models.reasons(report)

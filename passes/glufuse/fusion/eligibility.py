@@ -33,7 +33,7 @@ class Eligibility:
             if op_name(node) == "SequenceMap" or node.graph in self._mapped:
                 self._mapped.update(subgraphs(node))
             self._refuses_functions |= node.graph in self._mapped and _may_expand(facts, node)
-        self._shadowing = _shadowing_graphs(facts)
+        self._misinlined = _misinlined_graphs(facts)
         called = (node for function in facts.functions.values() for node in function.all_nodes())
         self._needs_ranks = any(map(_infers_its_rank, (*facts.nodes, *called)))
 
@@ -89,8 +89,10 @@ class Eligibility:
     def _why_unloadable(self, site: Site) -> str | None:
         if site.output.graph in self._mapped:
             return "ONNX Runtime cannot call its fallback function from inside a SequenceMap"
-        if site.output.graph in self._shadowing:
-            return "ONNX Runtime may inline an If around its subgraph, and then mix up its fallback"
+        if site.output.graph in self._misinlined:
+            return (
+                "ONNX Runtime may inline an If around it, and gets that wrong for nested subgraphs"
+            )
         if self._refuses_functions:
             return "with any function in it, ONNX Runtime may fail to load this model's SequenceMap"
         if self._needs_ranks and not all(map(self._will_state_rank, site.outputs)):
@@ -120,20 +122,23 @@ class Eligibility:
             raise Refused(Code.QUANTIZER, reason)
 
 
-def _shadowing_graphs(facts: Facts) -> set[ir.Graph]:
-    """Returns the subgraphs that lie within a branch of an If whose condition may be constant.
+def _misinlined_graphs(facts: Facts) -> set[ir.Graph | None]:
+    """Returns the graphs that may go wrong when ONNX Runtime inlines an If on a constant condition.
 
-    Two calls of one function define the same names in different graphs. When ONNX Runtime inlines
-    such a branch, a subgraph within it ends up reading the branch's values instead of its own.
+    A subgraph within such a branch would read the values of the branch's fallbacks instead of its
+    own. A branch that holds another such If can fail to load once nodes are added to it.
     """
-    branches: set[ir.Graph] = set()
-    nested: set[ir.Graph] = set()
+    inside: set[ir.Graph] = set()
+    found: set[ir.Graph | None] = set()
     for node in facts.nodes:
-        if node.graph in branches or node.graph in nested:
-            nested.update(subgraphs(node))
-        elif op_name(node) == "If" and optional(node, 0) in facts.foldable:
-            branches.update(subgraphs(node))
-    return nested
+        may_inline = op_name(node) == "If" and optional(node, 0) in facts.foldable
+        if node.graph in inside:
+            found.update(subgraphs(node))
+            if may_inline:
+                found.add(node.graph)
+        if may_inline or node.graph in inside:
+            inside.update(subgraphs(node))
+    return found
 
 
 def _infers_its_rank(node: ir.Node) -> bool:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from glufuse.fusion.replacement import Replacement
 from glufuse.fusion.site import Pool
 from glufuse.graph import ops
+from glufuse.graph.editing import subgraphs
 from glufuse.graph.refusals import Code, Refused
 
 
@@ -16,9 +17,13 @@ class OpNames:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
         self._bodies: dict[str, bytes | None] = {}  # the body of each op name that is taken
+        self._graph_depths: dict[ir.Graph | None, int] = {model.graph: 0}
+        self._depths: dict[str, int] = {}  # how deep in subgraphs each op name is used
         for node in model.graph.all_nodes():
+            depth = self._graph_depths[node.graph]
+            self._graph_depths.update(dict.fromkeys(subgraphs(node), depth + 1))
             if node.domain == ops.DOMAIN:
-                self._bodies[node.op_type] = None
+                self._bodies[node.op_type], self._depths[node.op_type] = None, depth
         for (domain, name, _), function in model.functions.items():
             if domain == ops.DOMAIN:
                 self._bodies[name] = body_of(function)
@@ -26,19 +31,23 @@ class OpNames:
     def assign(self, replacement: Replacement) -> Replacement:
         """Returns the replacement with an op name from its pool, if it has a pool.
 
-        Equal bodies share a name. Raises Refused if the pool has no name left.
+        Equal bodies share a name if they are nested equally deep. ONNX Runtime names the values of
+        a call after its function, and a subgraph's could otherwise hide those that it reads from
+        outside. Raises Refused if the pool has no name left.
         """
         pool = replacement.spec.op
         if not isinstance(pool, Pool):
             return replacement
         body = body_of(replacement.function(self._model))
-        equal = [name for name in pool.names if self._bodies.get(name) == body]
+        depth = self._graph_depths[replacement.site.output.graph]
+        beside = [name for name in pool.names if self._depths.get(name, depth) == depth]
+        equal = [name for name in beside if self._bodies.get(name) == body]
         free = [name for name in pool.names if name not in self._bodies]
         if not equal and not free:
             reason = f"the model already has {pool.size} other forms of {pool.base}, the maximum"
             raise Refused(Code.VARIANT, reason)
         name = (equal or free)[0]
-        self._bodies[name] = body
+        self._bodies[name], self._depths[name] = body, depth
         return dataclasses.replace(replacement, op=name)
 
 

@@ -209,3 +209,22 @@ def test_a_loop_that_reads_an_image_of_a_region():
     fused, report = models.fuse(original)
     assert report.counts == {"Conv": 5}
     models.assert_same_results(original, fused, {"x": random.standard_normal((2, 8, 3, 4), "f4")})
+
+
+@pytest.mark.parametrize("copy", ["Identity(t)", "Cast<to=1>(t)", "Neg(t)"])
+@pytest.mark.parametrize(
+    "branch", ["s = Softmax(u) o = Conv(s, w)", "d = Conv(b, w) e = Softmax(d) o = Add(e, u)"]
+)
+def test_a_branch_that_reads_the_callers_transpose_before_a_region(copy, branch):
+    """Without the library, a fallback holds an equal Transpose, whose name the branch reuses."""
+    image = "T[2,8,8]"
+    body = f"""t = Transpose<perm=[0,2,1]>(x) u = {copy} a = Conv(t, v) b = Softmax(a)
+        y = If(given) <then_branch = p () => ({image} o) {{ {branch} }},
+        else_branch = q () => ({image} n) {{ n = Neg(b) }}>"""
+    random = np.random.default_rng(0)
+    constants = {name: random.standard_normal((8, 8, 1), "f4") for name in "vw"}
+    original = models.parse(f"({image} x, bool given) => ({image} y)", body, constants)
+    fused, report = models.fuse(original)
+    assert report.counts == {"Conv": 2}
+    feeds = {"x": random.standard_normal((2, 8, 8), "f4"), "given": np.array(True)}
+    models.assert_same_results(original, fused, feeds)
