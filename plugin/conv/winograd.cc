@@ -8,7 +8,7 @@ namespace {
 // One cache line of padding keeps the points, and the rows of a product, out of each other's cache
 // sets.
 constexpr size_t kSkew = kLineFloats;
-constexpr size_t kWantedTasks = 16, kCachedFilterBytes = 256 << 10;
+constexpr size_t kWantedTasks = 16, kCachedFilterBytes = 400 << 10;
 constexpr size_t kMinPairedTiles = 16, kMaxPairedTiles = kWantedTasks * kMaxTileRows;
 // Filters beyond this size come from outside the L2 cache, so few blocks should read them.
 constexpr size_t kStreamedFilterBytes = 1 << 20;

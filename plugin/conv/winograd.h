@@ -17,7 +17,7 @@ namespace glufuse {
 constexpr size_t kMaxSharedFilterBytes = 16 << 20;
 
 // A node keeps transformed filters if they take no more than this, for square tiles and for lines.
-constexpr size_t kMaxKeptSquareBytes = 640 << 10, kMaxKeptLineBytes = 256 << 10;
+constexpr size_t kMaxKeptSquareBytes = 640 << 10, kMaxKeptLineBytes = 400 << 10;
 
 // One run of the method.
 class Winograd {
