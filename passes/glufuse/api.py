@@ -164,7 +164,7 @@ def _optimize_member(work: FolderWork, model: Path, options: Options) -> Report:
 def restore(
     source: StrPath, destination: StrPath, *, force: bool = False, progress: Progress = silent
 ) -> int:
-    """Write a model of standard ops with plain weights. Returns how many nodes were expanded.
+    """Write a model of standard ops with plain weights. Returns how many sites were expanded.
 
     In a folder each model is restored, and a folder for onnxruntime-genai also loses the library.
     `force` is as in `optimize`. It warns of each change to the results that stays, as that of

@@ -223,3 +223,26 @@ def test_a_branch_that_holds_another_if_which_the_runtime_inlines():
     fused, report = models.fuse(original)
     models.assert_same_results(original, fused)
     assert not report.sites and "may inline an If" in models.reasons(report)
+
+
+@pytest.mark.parametrize(
+    ("twin", "count"),
+    [
+        ("t = Sigmoid(z)", 1),
+        ("u = Sigmoid(z) t = Identity(u)", 1),
+        ("t = Identity(sp)", 1),
+        ("t = Tanh(z)", 2),
+    ],
+)
+def test_a_branch_reads_a_value_that_a_fallback_computes_too(twin, count):
+    """Without the library, the branch would read the Sigmoid of its own Swish instead."""
+    branch = "sr = Sigmoid(x) r = Mul(x, sr) e = Add(r, t) o = Add(e, p)"
+    body = f"""z = Abs(x) sp = Sigmoid(z) p = Mul(z, sp) {twin} y = If(given) <
+        then_branch = a () => (T[N] o) {{ {branch} }},
+        else_branch = b () => (T[N] n) {{ n = Neg(x) }}>"""
+    original = models.parse("(T[N] x, bool given) => (T[N] y)", body)
+    fused, report = models.fuse(original)
+    feeds = {"x": np.float32([1, -2, -3]), "given": np.array(True)}
+    models.assert_same_results(original, fused, feeds)
+    assert len(report.sites) == count
+    assert models.fuse(fused)[0].SerializeToString() == fused.SerializeToString()

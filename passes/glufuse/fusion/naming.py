@@ -9,7 +9,7 @@ import onnx_ir as ir
 from glufuse.fusion.replacement import Replacement
 from glufuse.fusion.site import Pool
 from glufuse.graph import ops
-from glufuse.graph.editing import subgraphs
+from glufuse.graph.editing import op_name, subgraphs
 from glufuse.graph.refusals import Code, Refused
 
 
@@ -37,6 +37,9 @@ class OpNames:
         """
         pool = replacement.spec.op
         if not isinstance(pool, Pool):
+            if len(self._graph_depths) > 1 and self._subgraph_reads_a_twin(replacement):
+                reason = "a subgraph reads a value that its fallback may compute too"
+                raise Refused(Code.RUNTIME, reason)
             return replacement
         body = body_of(replacement.function(self._model))
         depth = self._graph_depths[replacement.site.output.graph]
@@ -49,6 +52,36 @@ class OpNames:
         name = (equal or free)[0]
         self._bodies[name], self._depths[name] = body, depth
         return dataclasses.replace(replacement, op=name)
+
+    def _subgraph_reads_a_twin(self, replacement: Replacement) -> bool:
+        """Whether a subgraph reads a value that may equal one within the site's fallback.
+
+        ONNX Runtime would merge the two under the fallback's name. An op without a pool has that
+        name at every depth, so a call in the subgraph would hide the value.
+        """
+        site = replacement.site
+        body_ops = {op_name(node) for node in replacement.function(self._model)}
+        twins, pending = set(site.operands), list(site.operands)
+        while pending:
+            value = pending.pop()
+            for node in value.consumers():
+                if node.graph is not site.output.graph:
+                    if value not in site.operands and value.graph is site.output.graph:
+                        return True
+                elif op_name(node) in body_ops and _reads_only(node, twins):
+                    results = set(node.outputs).difference(twins, site.outputs)
+                    twins |= results
+                    pending += results
+        return False
+
+
+def _reads_only(node: ir.Node, values: set[ir.Value]) -> bool:
+    """Constants do not count."""
+    for value in filter(None, node.inputs):
+        is_constant = value.is_initializer() or op_name(value.producer()) == "Constant"
+        if value not in values and not is_constant:
+            return False
+    return True
 
 
 def body_of(function: ir.Function) -> bytes:

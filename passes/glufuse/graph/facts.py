@@ -123,9 +123,10 @@ class Facts:
 
     @functools.cached_property
     def foldable(self) -> set[ir.Value]:
-        """The values that depend on stored tensors and on shapes alone.
+        """The values that ONNX Runtime may be able to compute as it loads the model.
 
-        ONNX Runtime may compute them as it loads the model. It computes no others then.
+        Their nodes' inputs come from stored tensors and shapes alone. What a subgraph reads from
+        outside is not considered, since a branch that reads it may never be taken.
         """
         values: set[ir.Value] = set()
         for node in self.nodes:
