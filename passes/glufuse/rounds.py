@@ -84,9 +84,10 @@ class Rounds:
         if not self._report.sites:
             return
         self._traces.finish()
-        facts, families = self._matches.facts.renewed(), FAMILIES.with_kinds(self._report.counts)
+        facts, families = self._matches.facts, FAMILIES.with_kinds(self._report.counts)
         sites = [s for family in families for s in family.match_leftovers(facts, self._original)]
-        self._fuse_leftovers(facts, sites)
+        if sites:
+            self._fuse_leftovers(facts.renewed(), sites)
         for family in families:
             family.after_pass(facts, self._original)
 

@@ -90,6 +90,7 @@ class Family(ABC):
 
         It is called once, after the last round. These sites are planned and checked like any
         others, but the report does not list them, since the original model has no such place.
+        As in the hooks below, `facts` date from before the latest edits.
         """
         return iter(())
 

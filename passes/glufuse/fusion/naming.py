@@ -76,7 +76,7 @@ class OpNames:
 
 
 def _reads_only(node: ir.Node, values: set[ir.Value]) -> bool:
-    """Constants do not count."""
+    """Whether each input of a node is one of these values, or a constant."""
     for value in filter(None, node.inputs):
         is_constant = value.is_initializer() or op_name(value.producer()) == "Constant"
         if value not in values and not is_constant:

@@ -10,7 +10,7 @@ copies nothing. A Reshape alone would not do, since the optimizer drops it or mo
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import onnx_ir as ir
 
@@ -20,6 +20,8 @@ from glufuse.graph import ops
 from glufuse.graph.body import Body
 from glufuse.graph.editing import Names, bypass, op_name, remove_unused, substitute
 from glufuse.graph.facts import Facts, optional
+
+NodeTest = Callable[[ir.Node], bool]
 
 PUSHED_THROUGH = {*layouts.POINTWISE, *layouts.TRANSPOSES, "Concat", "Slice", "Split"}
 _NOT_PUSHED_THROUGH = {"Constant", "Conv", "ConvTranspose", "Flatten", "Shape"}
@@ -31,9 +33,11 @@ def shield_borders(facts: Facts, original: Collection[ir.Node]) -> None:
     The borders are the Transposes of images that are not among the `original` nodes. A Reorder
     counts as one, because it becomes a Transpose when the library is not loaded.
     """
-    model = facts.model
-    above_hazard = _reaching_hazards(reversed(facts.nodes), model, is_downward=True)
-    below_hazard = _reaching_hazards(facts.nodes, model, is_downward=False)
+    model, exits = facts.model, []
+    for node in facts.nodes:
+        if any(_leaves_its_graph(value, node, model) for value in node.outputs):
+            exits.append(node)
+    above_hazard, below_hazard = above(facts, _is_hazard, exits), below(facts, _is_hazard)
     names = Names(model)
     for node in facts.nodes:
         order = layouts.moved_channels(node)
@@ -63,22 +67,32 @@ def remove_barriers(model: ir.Model) -> list[ir.Node]:
     return [node for node in reshapes if node.graph]
 
 
-def _reaching_hazards(
-    nodes: Iterable[ir.Node], model: ir.Model, *, is_downward: bool
-) -> set[ir.Node]:
-    """Returns the nodes from which a Transpose could be pushed to a hazard.
+def above(facts: Facts, is_target: NodeTest, known: Iterable[ir.Node] = ()) -> set[ir.Node]:
+    """Returns the nodes from which a Transpose could be pushed down to a target.
 
-    `nodes` must be in reverse graph order if `is_downward`, and otherwise in graph order.
+    The `known` nodes count as such nodes from the start.
     """
-    reaching: set[ir.Node] = set()
-    for node in nodes:
-        values = node.outputs if is_downward else list(filter(None, node.inputs))
-        for value in values:
-            neighbours = value.consumers() if is_downward else filter(None, [value.producer()])
-            is_exit = is_downward and _leaves_its_graph(value, node, model)
-            if is_exit or any(_is_hazard(other, reaching) for other in neighbours):
-                reaching.add(node)
-    return reaching
+    found = set(known)
+    for node in reversed(facts.nodes):
+        readers = {reader for value in node.outputs for reader in value.consumers()}
+        if any(leads_to(reader, is_target, found) for reader in readers):
+            found.add(node)
+    return found
+
+
+def below(facts: Facts, is_target: NodeTest) -> set[ir.Node]:
+    """Returns the nodes from which a Transpose could be pushed up to a target."""
+    found: set[ir.Node] = set()
+    for node in facts.nodes:
+        producers = [value.producer() for value in node.inputs if value]
+        if any(leads_to(producer, is_target, found) for producer in producers if producer):
+            found.add(node)
+    return found
+
+
+def leads_to(node: ir.Node, is_target: NodeTest, found: Collection[ir.Node]) -> bool:
+    """Whether a node is a target, or one of the `found` nodes that a Transpose passes through."""
+    return is_target(node) or (node in found and op_name(node) in PUSHED_THROUGH)
 
 
 def _leaves_its_graph(value: ir.Value, producer: ir.Node, model: ir.Model) -> bool:
@@ -93,9 +107,9 @@ def _leaves_its_graph(value: ir.Value, producer: ir.Node, model: ir.Model) -> bo
     return any(reader.graph is not producer.graph for reader in value.consumers())
 
 
-def _is_hazard(node: ir.Node, reaching: Collection[ir.Node]) -> bool:
+def _is_hazard(node: ir.Node) -> bool:
     if op_name(node) in PUSHED_THROUGH:
-        return node in reaching
+        return False
     if node.domain == ops.DOMAIN:
         return node.op_type not in OP_INFOS
     return op_name(node) not in _NOT_PUSHED_THROUGH and not _behind_barrier(node)

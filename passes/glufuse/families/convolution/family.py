@@ -61,7 +61,7 @@ class ConvolutionFamily(Family):
         share_entries(facts.renewed())
 
     def match_leftovers(self, facts: Facts, original: Collection[ir.Node]) -> Iterator[Site]:
-        return find_reorderings(facts, original)
+        return find_reorderings(facts.renewed(), original)
 
     def after_pass(self, facts: Facts, original: Collection[ir.Node]) -> None:
         facts = facts.renewed()

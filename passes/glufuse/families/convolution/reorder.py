@@ -6,14 +6,14 @@ ONNX Runtime's Transpose is slow on few channels, and divides even a tiny image 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from glufuse.families.convolution import layouts
-from glufuse.families.convolution.borders import PUSHED_THROUGH
+from glufuse.families.convolution.borders import PUSHED_THROUGH, above, below, leads_to
 from glufuse.families.convolution.nodes import is_in_region
 from glufuse.families.convolution.plan import KIND
 from glufuse.families.convolution.site import NO_SCRATCH, references
@@ -26,8 +26,6 @@ from glufuse.graph.facts import Facts
 from glufuse.graph.shapes.known import Array
 from glufuse.weights.store import Store
 from glufuse.workspace.plan import Plan
-
-_Test = Callable[[ir.Node], bool]
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +71,7 @@ class Reordering(Site):
 
 def find_reorderings(facts: Facts, original: Collection[ir.Node]) -> Iterator[Reordering]:
     """Yields a site for each new Transpose at a border, unless ONNX Runtime could get rid of it."""
-    borders = _below(facts, is_in_region) | _above(facts, is_in_region)
+    borders = below(facts, is_in_region) | above(facts, is_in_region)
     mergeable = _mergeable(facts)
     for node in facts.nodes:
         if node in original or not _is_transpose(node) or node not in borders or node in mergeable:
@@ -95,36 +93,12 @@ def _mergeable(facts: Facts) -> set[ir.Node]:
 
     The two may follow each other, or lead to two inputs of one node.
     """
-    below = _below(facts, _is_transpose)
+    followers = below(facts, _is_transpose)
 
     @functools.cache
     def is_meeting(node: ir.Node) -> bool:
         producers = {value.producer() for value in node.inputs if value}
-        moved = [each for each in producers if each and _leads_to(each, _is_transpose, below)]
+        moved = [each for each in producers if each and leads_to(each, _is_transpose, followers)]
         return _is_transpose(node) or (op_name(node) in PUSHED_THROUGH and len(moved) > 1)
 
-    return below | _above(facts, is_meeting)
-
-
-def _leads_to(node: ir.Node, is_target: _Test, found: Collection[ir.Node]) -> bool:
-    return is_target(node) or (node in found and op_name(node) in PUSHED_THROUGH)
-
-
-def _below(facts: Facts, is_target: _Test) -> set[ir.Node]:
-    """Returns the nodes from which a Transpose could be pushed up to a target."""
-    found: set[ir.Node] = set()
-    for node in facts.nodes:
-        producers = [value.producer() for value in node.inputs if value]
-        if any(_leads_to(producer, is_target, found) for producer in producers if producer):
-            found.add(node)
-    return found
-
-
-def _above(facts: Facts, is_target: _Test) -> set[ir.Node]:
-    """Returns the nodes from which a Transpose could be pushed down to a target."""
-    found: set[ir.Node] = set()
-    for node in reversed(facts.nodes):
-        readers = {reader for value in node.outputs for reader in value.consumers()}
-        if any(_leads_to(reader, is_target, found) for reader in readers):
-            found.add(node)
-    return found
+    return followers | above(facts, is_meeting)
