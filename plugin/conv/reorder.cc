@@ -1,5 +1,6 @@
 // Turns channels-first images into channels-last ones, or back, at the border of a region.
 #include "conv/family.h"
+#include "host/early_wake.h"
 #include "host/workers.h"
 
 namespace glufuse {
@@ -26,6 +27,7 @@ class Reorder : public Kernel {
     for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] = x.shape[size_t(perm_[axis])];
     float* out = static_cast<float*>(context.Output(shape));
     if (ElementCount(shape) == 0) return;
+    early_wake_.Run(context);
     // Each image is a matrix, whose columns start at the axis that moves to the front.
     const size_t rows = ElementCount(x.shape, 1, size_t(perm_[1]));
     const size_t columns = ElementCount(x.shape, size_t(perm_[1]));
@@ -66,6 +68,7 @@ class Reorder : public Kernel {
   const ConvKernels& kernels_;
   Plan plan_;
   Shape perm_;
+  EarlyWake early_wake_;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "host/aliasing.h"
+#include "host/early_wake.h"
 #include "host/registry.h"
 #include "ort/host.h"
 #include "ort/system.h"
@@ -55,6 +56,7 @@ Status* CreateNode(const CustomOp* self, const Slot*, const KernelInfo* info, vo
 Status* RunNode(void* opaque, KernelContext* kernel_context) {
   const Node& node = *static_cast<const Node*>(opaque);
   return Guard(node.op.runtime, node.op.name, [&] {
+    EarlyWake::NoteNode();
     RunContext context(node.op.runtime, kernel_context);
     RunWithoutAliasing(node.op.definition, node.types, *node.kernel, context);
   });

@@ -3,6 +3,8 @@
 #include <cstdio>
 #include <exception>
 
+#include "host/early_wake.h"
+
 namespace glufuse::ort {
 
 constexpr size_t kMaxValues = 8;  // The maximum length of a list or tensor attribute.
@@ -192,6 +194,7 @@ void RunContext::Free(void* block) noexcept {
 
 // An exception must not unwind through the pool's threads, so it is carried back to this one.
 void RunContext::ParallelFor(size_t tasks, const std::function<void(size_t)>& task) {
+  EarlyWake::NoteParallelStep();
   std::exception_ptr failure;
   auto guarded = [&](size_t index) {
     try {
