@@ -293,8 +293,7 @@ void AttentionDriver::Run(Context& context, const AttentionProblem& problem,
   if (problem.visibility.kept) ClearSkippedQueries(context, problem);
   Scratch shared(context, split.SharedBytes());
   float* partials = shared.floats();
-  // A thread's next task may reuse what its block holds, so the block stays off the stack.
-  WorkerScratch workers(context, split.WorkerBytes(), /*may_use_stack=*/false);
+  WorkerScratch workers(context, split.WorkerBytes());
   const size_t items = split.items();
   ForEachRange(context, items, Grain(items, split.ItemCost(), 1), [&](size_t begin, size_t end) {
     workers.WithLabel([&](float* scratch, size_t& last_unit) {

@@ -123,34 +123,40 @@ void Winograd::Run(Context& context, const OutlierGuard& guard, const float* kep
   const size_t range = is_parallel ? CeilDiv(panels_, CeilDiv(tasks, blocks)) : panels_;
   const size_t ranges = CeilDiv(panels_, range), items = blocks * ranges;
 
-  // A block without outliers stays in a thread's scratch, under the label index + 1. The thread's
-  // next range of panels then need not transform it again, unless the scratch was on the stack.
-  const auto run = [&](size_t item, float* scratch, size_t& label) {
-    const size_t index = item / ranges, begin = item % ranges * range;
-    const size_t end = std::min(panels_, begin + range);
-    const size_t count = std::min(block_, tiles - index * block_);
-    Tile listed[kMaxBlockTiles], outliers[kMaxBlockTiles];
-    tiling_.List(index * block_, count, listed);
-    const size_t allowed =
-        label == index + 1 ? count : TransformInput(listed, count, guard, scratch, outliers);
-    const size_t outlier_count = count - allowed;
-    label = outlier_count ? 0 : index + 1;
-    Tile next[kMaxBlockTiles];
-    const size_t following = index * block_ + count;
-    const size_t next_count =
-        prefetches_ && end == panels_ ? std::min(block_, tiles - following) : 0;
-    if (next_count) tiling_.List(following, next_count, next);
-    RunPanels({listed, allowed, scratch, scratch + InputFloats(block_), matrices,
-               scratch + block_bytes / sizeof(float), next, next_count},
-              begin, end);
-    for (size_t i = 0; i < outlier_count; ++i) {
-      direct_.RunRectangle(tiling_.PixelsOf(outliers[i]), begin, end, scratch, direct_pixels);
+  // A task goes on to those later ranges of its block that no other task has claimed, since it
+  // holds the block's points. Only fewer than kWantedTasks blocks have several ranges.
+  std::atomic<bool> claimed[2 * kWantedTasks] = {};
+  const auto claim = [&](size_t item) {
+    return ranges == 1 || (!claimed[item] && !claimed[item].exchange(true));
+  };
+  const auto run = [&](size_t item, float* scratch) {
+    const size_t first = item / ranges * block_, count = std::min(block_, tiles - first);
+    Tile listed[kMaxBlockTiles], outliers[kMaxBlockTiles], next[kMaxBlockTiles];
+    // A small input often lies in the calling thread's cache, since that thread starts first.
+    const bool fetches_input = !prefetches_ && std::this_thread::get_id() != context.caller;
+    size_t allowed = 0;
+    for (size_t begin = item % ranges * range; begin < panels_; begin += range, ++item) {
+      if (!claim(item)) continue;
+      const size_t end = std::min(panels_, begin + range);
+      if (allowed < count) {  // This is the first range, or outliers have overwritten the points.
+        tiling_.List(first, count, listed);
+        for (size_t i = 0; fetches_input && i < count; ++i) tiling_.PrefetchInput(listed[i]);
+        allowed = TransformInput(listed, count, guard, scratch, outliers);
+      }
+      const size_t next_count =
+          prefetches_ && end == panels_ ? std::min(block_, tiles - first - count) : 0;
+      if (next_count) tiling_.List(first + count, next_count, next);
+      RunPanels({listed, allowed, scratch, scratch + InputFloats(block_), matrices,
+                 scratch + block_bytes / sizeof(float), next, next_count},
+                begin, end);
+      for (size_t i = 0; i < count - allowed; ++i)
+        direct_.RunRectangle(tiling_.PixelsOf(outliers[i]), begin, end, scratch, direct_pixels);
     }
   };
   const size_t grain = is_parallel ? CeilDiv(items, kMaxTasks) : items;
   ForEachRange(context, items, grain, [&](size_t begin, size_t end) {
-    workers.WithLabel([&](float* scratch, size_t& label) {
-      for (size_t item = begin; item < end; ++item) run(item, scratch, label);
+    workers.With([&](float* scratch) {
+      for (size_t item = begin; item < end; ++item) run(item, scratch);
     });
   });
 }

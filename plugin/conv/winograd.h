@@ -16,8 +16,8 @@ namespace glufuse {
 // Transformed filters of up to this size are shared by all of a run's tasks.
 constexpr size_t kMaxSharedFilterBytes = 16 << 20;
 
-// A node keeps transformed filters if they take no more than this, for square tiles and for lines.
-constexpr size_t kMaxKeptSquareBytes = 640 << 10, kMaxKeptLineBytes = 400 << 10;
+// A node keeps transformed filters if they take no more than this.
+constexpr size_t kMaxKeptFilterBytes = 768 << 10;
 
 // One run of the method.
 class Winograd {
@@ -30,9 +30,7 @@ class Winograd {
   // of a method, and with it the rounding, is the same on every processor.
   double Cost() const;
   size_t FilterBytes() const { return panels_ * points_ * MatrixFloats() * sizeof(float); }
-  bool KeepsFilters() const {
-    return FilterBytes() <= (tiling_.IsSquare() ? kMaxKeptSquareBytes : kMaxKeptLineBytes);
-  }
+  bool KeepsFilters() const { return FilterBytes() <= kMaxKeptFilterBytes; }
   FilterKey Key() const { return tiling_.Key(); }
   // Returns how many multiply-adds its products have.
   size_t Work() const { return tiling_.Tiles() * (FilterBytes() / sizeof(float)); }

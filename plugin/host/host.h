@@ -67,10 +67,9 @@ struct Conventions {
   bool lowest_scores_give_zeros = false;
 };
 
-constexpr size_t kLargeStackBytes = 1 << 20;
-// Whether this thread's stack is known to be that large. The program that loads us chooses its
-// size.
-bool HasLargeStack();
+// Whether this thread's stack is known to have room for a block of scratch. The program that loads
+// us chooses its size.
+bool FitsThisStack(size_t bytes);
 
 // One run of one node. Allocate and Free may be called from any task.
 class Context {
@@ -84,7 +83,7 @@ class Context {
   virtual void Free(void* block) noexcept = 0;
   virtual void ParallelFor(size_t tasks, const std::function<void(size_t)>& task) = 0;
   virtual Conventions conventions() const = 0;
-  // How much scratch a thread of the pool may take from its own stack, if that is large.
+  // How much scratch a thread of the pool may take from its own stack, if that has room.
   virtual size_t SpareStackBytes() const { return 0; }
 
   const std::thread::id caller = std::this_thread::get_id();  // the thread that runs the node

@@ -22,9 +22,11 @@ size_t StackBytes() {
 
 }  // namespace
 
-bool HasLargeStack() {
-  static thread_local const bool is_large = StackBytes() >= kLargeStackBytes;
-  return is_large;
+bool FitsThisStack(size_t bytes) {
+  // The kernels' own frames need the rest, and all of a small stack.
+  constexpr size_t kMinStackBytes = 1 << 20, kShares = 4;
+  static thread_local const size_t stack = StackBytes();
+  return stack >= kMinStackBytes && bytes <= stack / kShares;
 }
 
 }  // namespace glufuse

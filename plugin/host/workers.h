@@ -40,10 +40,10 @@ class Scratch {
 // the allocator's state to come from another core, which takes as long as a small task.
 class WorkerScratch {
  public:
-  WorkerScratch(Context& context, size_t bytes, bool may_use_stack = true)
+  WorkerScratch(Context& context, size_t bytes)
       : context_(context),
         bytes_(bytes),
-        fits_stack_(may_use_stack && bytes <= context.SpareStackBytes()),
+        may_use_stack_(bytes && bytes <= context.SpareStackBytes()),
         caller_(context.caller) {}
   ~WorkerScratch() {
     for (Slot& slot : slots_) {
@@ -56,17 +56,18 @@ class WorkerScratch {
   // Calls body with this thread's block.
   template <class Body>
   void With(Body body) {
+    if (may_use_stack_ && std::this_thread::get_id() != caller_ && FitsThisStack(bytes_))
+      return OnStack(body);
     WithLabel([&](float* block, size_t&) { body(block); });
   }
 
   // Like With, but also passes a label by which a task tells the next one what it left in the
-  // block. The label starts as 0, and on the stack it does so for each task.
+  // block. The label starts as 0. Such a block outlives the task, so it is never on the stack.
   template <class Body>
   void WithLabel(Body body) {
     size_t none = 0;
     if (bytes_ == 0) return body(nullptr, none);
     const std::thread::id self = std::this_thread::get_id();
-    if (fits_stack_ && self != caller_ && HasLargeStack()) return OnStack(body);
     for (Slot& slot : slots_) {
       std::thread::id owner = slot.owner.load(std::memory_order_relaxed);
       if (owner == std::thread::id() && slot.owner.compare_exchange_strong(owner, self)) {
@@ -83,8 +84,7 @@ class WorkerScratch {
   // Inlined into a loop, it would keep every block until the loop's function returns.
   template <class Body>
   __attribute__((noinline)) void OnStack(Body& body) const {
-    size_t label = 0;
-    body(static_cast<float*>(__builtin_alloca_with_align(bytes_, CHAR_BIT * kCacheLine)), label);
+    body(static_cast<float*>(__builtin_alloca_with_align(bytes_, CHAR_BIT * kCacheLine)));
   }
 
   // The runtime does not number its threads, so each takes the first slot that is free.
@@ -98,7 +98,7 @@ class WorkerScratch {
 
   Context& context_;
   size_t bytes_;
-  bool fits_stack_;
+  bool may_use_stack_;
   std::thread::id caller_;
   Slot slots_[kSlots];
 };

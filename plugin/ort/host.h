@@ -59,7 +59,8 @@ class RunContext : public Context {
   void Free(void* block) noexcept override;
   void ParallelFor(size_t tasks, const std::function<void(size_t)>& task) override;
   Conventions conventions() const override { return runtime_.conventions; }
-  size_t SpareStackBytes() const override { return kLargeStackBytes / 8; }
+  // A task that needs more takes so long that an allocation does not matter.
+  size_t SpareStackBytes() const override { return 512 << 10; }
 
  private:
   const Value* InputValue(size_t index) const;
