@@ -121,7 +121,8 @@ class DenseConvolver final : public Convolver {
     if (filters_.area == 1) best = by_lines;
     const Direct direct(filters_, convolution, set_);
     // On few pixels the direct method uses no threads, although reading the weights takes long.
-    const bool loses_threads = best.cost >= kMinParallelConvWork && !direct.IsParallel();
+    const bool loses_threads =
+        best.cost >= kMinParallelConvWork && !direct.ProductShape().IsParallel();
     best.Consider({Method::kDirect, (loses_threads ? kSmallTaskMargin : 1) * direct.Cost()});
     const bool has_small_tasks = best.cost >= kMinParallelConvWork && best.cost < kMaxSmallCost;
     const double margin = has_small_tasks ? kSmallTaskMargin : kWinogradMargin;
@@ -157,13 +158,14 @@ class DenseConvolver final : public Convolver {
   void RunWinograd(Context& context, Cut cut, const Convolution& convolution,
                    const Direct& direct) const {
     const size_t parts = PartsOf(cut, convolution.window);
-    // Threads share short rows better if each takes a whole one.
+    // Threads share short rows better if each takes a whole one. Rows that run at once cannot each
+    // transform their filters into the one shared workspace.
     size_t work = 0;
     bool are_short = parts > 1;
     if (are_short) {
       ForEachPart(cut, convolution, direct, 0, parts, [&](const Winograd& part) {
         work += part.Work();
-        are_short &= part.Work() <= kMaxShortRowWork && !part.NeedsSharedWorkspace();
+        are_short &= part.Work() <= kMaxShortRowWork && part.KeepsFilters();
       });
     }
     const size_t grain = are_short && work >= kMinParallelConvWork ? 1 : parts;

@@ -61,15 +61,15 @@ double Direct::Cost() const {
   return double(rows) * double(padded_K_ + kRowChannels) * double(N) + kSetupCost;
 }
 
-bool Direct::IsParallel() const {
-  return convolution_.Pixels() * matrix_.Panels() * kPanelColumns * padded_K_ >= kMinParallelWork;
+GemmShape Direct::ProductShape() const {
+  const size_t row_bytes = IsInPlace() ? 0 : row_floats_ * sizeof(float);
+  const size_t weights = matrix_.Panels() * kPanelColumns * padded_K_;
+  return {convolution_.Pixels(), row_bytes, weights, weights * sizeof(float), K_};
 }
 
 void Direct::Run(Context& context, const GemmLimits& limits) const {
   const bool is_in_place = IsInPlace();
-  const size_t row_bytes = is_in_place ? 0 : row_floats_ * sizeof(float);
-  const size_t weights = matrix_.Panels() * kPanelColumns * padded_K_;
-  const GemmShape shape{convolution_.Pixels(), row_bytes, weights, weights * sizeof(float), K_};
+  const GemmShape shape = ProductShape();
   GemmDriver(context, encoding_, limits, shape).ForEachBlock([&](RowBlock& block) {
     const size_t first = block.first_row();
     const ImageSlice& image = convolution_.images[0];
@@ -79,7 +79,7 @@ void Direct::Run(Context& context, const GemmLimits& limits) const {
       const float* pixels = image.data + first * image.pixel_stride;
       return block.Multiply(Rows::Plain(encoding_, pixels, image.pixel_stride), K_, &job, 1);
     }
-    float* rows = block.Take(row_bytes);
+    float* rows = block.Take(shape.row_bytes);
     block.ForEachRows(CeilDiv(K_, 2), [&](size_t begin, size_t end) {
       Im2Col(first + begin, first + end, rows + begin * row_floats_);
     });

@@ -18,7 +18,7 @@ class Direct {
   size_t PixelBytes() const { return (row_floats_ + kPanelColumns) * sizeof(float); }
   // Estimates the run's time, in multiply-adds.
   double Cost() const;
-  bool IsParallel() const;
+  GemmShape ProductShape() const;
 
   void Run(Context& context, const GemmLimits& limits) const;
 

@@ -107,7 +107,7 @@ void Winograd::Run(Context& context, const OutlierGuard& guard, const float* kep
                    bool may_use_threads) const {
   const size_t tiles = tiling_.Tiles(), blocks = CeilDiv(tiles, block_);
   const bool is_parallel = may_use_threads && IsParallel();
-  Scratch shared(context, NeedsSharedWorkspace() ? FilterBytes() : 0);
+  Scratch shared(context, shares_filters_ && !kept ? FilterBytes() : 0);
   if (shared.floats()) TransformAllFilters(context, is_parallel, shared.floats());
   const float* matrices = kept ? kept : shared.floats();
 

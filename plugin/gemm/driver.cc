@@ -309,8 +309,7 @@ void GemmDriver::ForEachBlock(const std::function<void(RowBlock&)>& body) const 
   if (const size_t rows = RowsOfATask()) {
     const size_t memory_bytes = RoundUp(rows * shape_.row_bytes, kCacheLine);
     WorkerScratch workers(context_, memory_bytes + WantedScratchBytes(rows, shape_.K));
-    const bool is_parallel = shape_.weights * shape_.rows >= kMinParallelWork;
-    const size_t grain = RoundUp(CeilDiv(shape_.rows, is_parallel ? kMaxTasks : 1), rows);
+    const size_t grain = RoundUp(CeilDiv(shape_.rows, shape_.IsParallel() ? kMaxTasks : 1), rows);
     ForEachRange(context_, shape_.rows, grain, [&](size_t begin, size_t end) {
       workers.With([&](float* memory) {
         Scratch own(context_, memory);

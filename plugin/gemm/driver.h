@@ -30,6 +30,8 @@ struct GemmLimits {
 
 // The sizes of all the products in one run of a node.
 struct GemmShape {
+  bool IsParallel() const { return rows * weights >= kMinParallelWork; }
+
   size_t rows;
   size_t row_bytes;  // The memory that each row of a block needs.
   size_t weights, weight_bytes;

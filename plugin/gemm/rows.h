@@ -49,9 +49,8 @@ class Rows {
     return {encoding, const_cast<float*>(data), stride * sizeof(float), sizeof(FloatChunk)};
   }
 
-  // Whether rows that lie this many floats apart fall into too few sets of the L1 cache. Its sets
-  // usually repeat every 4 KiB, so a multiple of 2 KiB uses only two of them.
-  static bool Collide(size_t stride) { return stride * sizeof(float) % 2048 == 0; }
+  // Whether rows that lie this many floats apart fall into too few sets of the L1 cache.
+  static bool Collide(size_t stride) { return stride % kCollidingStride == 0; }
 
   size_t row_stride() const { return row_stride_; }
   size_t chunk_stride() const { return chunk_stride_; }

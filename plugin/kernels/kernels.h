@@ -27,6 +27,9 @@ enum class Type : int {
 };
 
 constexpr size_t kCacheLine = 64;
+// The sets of the L1 cache usually repeat every 4 KiB. Rows that lie a multiple of this many floats
+// apart therefore use only two of them.
+constexpr size_t kCollidingStride = 512;
 
 // Weights are stored in panels of this many columns, whatever the SIMD width.
 constexpr size_t kPanelColumns = 32;

@@ -7,8 +7,6 @@
 namespace glufuse {
 namespace {
 
-// Rows that lie a multiple of this many floats apart share two sets of the L1 cache.
-constexpr size_t kCollidingStride = 512;
 constexpr size_t kQuadLanes = 4;
 typedef float Quad __attribute__((vector_size(4 * kQuadLanes)));
 

@@ -222,15 +222,6 @@ def test_threads_take_one_short_row_each(any_kernel):
     assert result.output.tobytes() == layer.run(any_kernel, feeds).output.tobytes()
 
 
-def test_short_rows_that_run_at_once_transform_their_filters_by_pieces(any_kernel):
-    """The shared workspace could not hold the filters of both."""
-    layer = ConvLayer((136,), 64, (3, 3), pads=SAME)
-    feeds = layer.feeds(2, 76, batch=1)
-    result = layer.run(any_kernel, feeds, threads=2, workspace_budget=300_000)
-    assert result.tasks == [2] and 0 < result.largest_block <= 300_000
-    assert error(layer, result, feeds) < 1e-5
-
-
 def test_a_result_does_not_depend_on_the_sizes_of_earlier_runs():
     layer = ConvLayer((32,), 32, (3, 3), pads=SAME)
     model = convolutions.fused(layer)
@@ -254,7 +245,7 @@ def test_one_session_keeps_the_filters_of_each_tiling_apart():
 @pytest.mark.parametrize("sides", [(4, 8), (7, 8), (8, 12)])
 def test_every_way_to_transform_the_filters_gives_the_same_bits(kernel, sides):
     """Alone an image has few tiles. In a batch they take the filters by pieces, or share them."""
-    layer = ConvLayer((140,), 50, (3, 3), pads=SAME)
+    layer = ConvLayer((172,), 50, (3, 3), pads=SAME)
     feeds = layer.feeds(*sides, batch=70)
     results = []
     for count in (2, 5, 70):
@@ -327,12 +318,12 @@ def test_other_threads_take_small_scratch_from_their_stacks(kernel):
 
 def test_a_few_blocks_transform_their_own_filters(kernel):
     """The filters are too large to keep. Only a long batch transforms them all into one place."""
-    layer = ConvLayer((192,), 96, (3, 3), pads=SAME)
+    layer = ConvLayer((272,), 128, (3, 3), pads=SAME)
     feeds = layer.feeds(1, 32, batch=70)
     some = {"x0": feeds["x0"][:8]}
     few, many = layer.run(kernel, some, threads=2), layer.run(kernel, feeds, threads=2)
     assert_runs_winograd(layer, kernel, some)
-    assert few.largest_block != many.largest_block == 6 * 192 * 96 * 4
+    assert few.largest_block != many.largest_block == 6 * 272 * 128 * 4
     assert few.output.tobytes() == many.output[:8].tobytes() and error(layer, few, some) < 1e-5
 
 
