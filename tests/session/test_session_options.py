@@ -1,5 +1,7 @@
 """Under any SessionOptions, glufuse.InferenceSession gives what ONNX Runtime's gives."""
 
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -96,6 +98,26 @@ def test_ordinary_options_fuse_and_stay_as_they_were(name, tmp_path):
     glufuse.InferenceSession(tmp_path / "in.onnx", options)
     kept = [key for key in [*SETTINGS, "enable_profiling"] if hasattr(options, key)]
     assert [getattr(options, key) for key in kept] == [getattr(make(), key) for key in kept]
+
+
+@pytest.mark.skipif(
+    not hasattr(ort, "set_global_thread_pool_sizes"), reason="this ONNX Runtime has no global pool"
+)
+def test_a_program_with_a_global_thread_pool_fuses(tmp_path):
+    program = """import sys
+import numpy as np, onnxruntime as ort, glufuse
+ort.set_global_thread_pool_sizes(2, 1)
+options = ort.SessionOptions()
+options.use_per_session_threads = False
+session = glufuse.InferenceSession(sys.argv[1], options)
+assert session.report.counts == {"MLP": 1} and not session.report.warnings
+np.save(sys.argv[3], session.run(None, {"x": np.load(sys.argv[2])})[0])
+"""
+    paths = [files.save(tmp_path), tmp_path / "x.npy", tmp_path / "y.npy"]
+    np.save(paths[1], FEEDS["x"])
+    subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", program, *paths], check=True)
+    expected = ort.InferenceSession(paths[0]).run(None, FEEDS)
+    models.assert_close([np.load(paths[2])], expected, 1e-5)
 
 
 @pytest.mark.skipif(not hasattr(ort, "get_ep_devices"), reason="this ONNX Runtime has no policies")
