@@ -100,19 +100,21 @@ def has_providers(options: Any) -> bool:
 
 
 def open_session(model: Path | bytes, options: Any, **keywords: Any) -> Any:
-    source = model if isinstance(model, bytes) else str(model)
-    providers = None if has_providers(options) else ["CPUExecutionProvider"]
+    """Opens a session with options from `session_options`."""
     try:
-        return StockSession(source, options, providers, enable_fallback=0, **keywords)
+        return open_as_given(model, options, **keywords)
     except RuntimeError as error:
         # Once a program has made a global thread pool, no session may have its own.
         if "use_per_session_threads must be false" not in str(error):
             raise
-    options.use_per_session_threads = False
-    try:
-        return StockSession(source, options, providers, enable_fallback=0, **keywords)
-    finally:
-        options.use_per_session_threads = True  # They may be the program's own options.
+    options.use_per_session_threads, options.intra_op_num_threads = False, 0
+    return open_as_given(model, options, **keywords)
+
+
+def open_as_given(model: Path | bytes, options: Any, **keywords: Any) -> Any:
+    source = model if isinstance(model, bytes) else str(model)
+    providers = None if has_providers(options) else ["CPUExecutionProvider"]
+    return StockSession(source, options, providers, enable_fallback=0, **keywords)
 
 
 def ort_value(array: Array) -> Any:

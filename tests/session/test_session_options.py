@@ -115,7 +115,8 @@ np.save(sys.argv[3], session.run(None, {"x": np.load(sys.argv[2])})[0])
 """
     paths = [files.save(tmp_path), tmp_path / "x.npy", tmp_path / "y.npy"]
     np.save(paths[1], FEEDS["x"])
-    subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", program, *paths], check=True)
+    done = subprocess.run([sys.executable, "-c", program, *paths], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
     expected = ort.InferenceSession(paths[0]).run(None, FEEDS)
     models.assert_close([np.load(paths[2])], expected, 1e-5)
 

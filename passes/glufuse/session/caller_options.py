@@ -155,7 +155,7 @@ class CallerOptions:
         ):
             (path := Path(folder, "probe.onnx")).write_bytes(_model(nodes, stored, outputs))
             try:
-                results = library.open_session(path, options).run(None, {})
+                results = library.open_as_given(path, options).run(None, {})
             except Exception as error:  # ONNX Runtime's errors share no base class
                 raise GlufuseError("the options may supply weights from elsewhere") from error
         for name, result in zip(names, results, strict=False):
