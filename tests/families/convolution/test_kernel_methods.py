@@ -222,6 +222,21 @@ def test_threads_take_one_short_row_each(any_kernel):
     assert result.output.tobytes() == layer.run(any_kernel, feeds).output.tobytes()
 
 
+@pytest.mark.parametrize("outlier", [0, 1e4])
+@pytest.mark.parametrize("sides", [(10, 10), (1, 100), (20, 20)])
+def test_a_task_goes_on_to_the_later_filters_of_its_block(any_kernel, sides, outlier):
+    """ONNX Runtime starts the first task first, so that finds the other filters unclaimed."""
+    layer = ConvLayer((96,), 200, (3, 3), pads=SAME, activation="none")
+    feeds = layer.feeds(*sides, batch=1)
+    assert_runs_winograd(layer, any_kernel, feeds)
+    feeds["x0"][0, 8, 0, 1] += outlier
+    model = convolutions.fused(layer)
+    alone = models.run(model, feeds, plugin=True, threads=1)[0]
+    np.testing.assert_allclose(alone, layer.exact(feeds), rtol=1e-4, atol=1e-3)
+    session = models.session(model, plugin=True, threads=4)
+    assert {session.run(None, feeds)[0].tobytes() for _ in range(20)} == {alone.tobytes()}
+
+
 def test_a_result_does_not_depend_on_the_sizes_of_earlier_runs():
     layer = ConvLayer((32,), 32, (3, 3), pads=SAME)
     model = convolutions.fused(layer)

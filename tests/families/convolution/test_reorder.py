@@ -12,6 +12,7 @@ RANDOM = np.random.default_rng(0)
 CONSTANTS = {
     "w": RANDOM.standard_normal((8, 8, 1, 1), "f4"),
     "thin": RANDOM.standard_normal((1, 8, 1, 1), "f4"),
+    "gray": RANDOM.standard_normal((8, 1, 3, 3), "f4"),
     "line": RANDOM.standard_normal((8, 8, 1), "f4"),
     "image": RANDOM.standard_normal((1, 8, 5, 6), "f4"),
 }
@@ -33,6 +34,7 @@ BORDERS = {
     "float16": (network("y = Conv(x, w)", dtype="float16"), [IN, OUT]),
     "a barrier": (network("c = Conv(x, w) y = Softmax<axis=2>(c)"), [IN, OUT]),
     "one channel": (network("y = Conv(x, thin)", y="?,1,?,?"), [IN]),
+    "an entry of one channel": (network("y = Conv(x, gray)", x="?,1,?,?"), [IN, OUT]),
     "a constant residual": (network("c = Conv(x, w) y = Add(c, image)"), [IN, OUT]),
     "a Transpose below": (
         network("c = Conv(x, w) r = Sin(c) y = Transpose<perm=[0,1,3,2]>(r)"),
@@ -52,7 +54,8 @@ def test_a_border_gets_one_unless_the_runtime_could_drop_the_transpose(name, tmp
     assert perms_of(fused) == perms
     assert report.counts == {"Conv": 1} and not report.warnings
     declared = original.graph.input[0].type.tensor_type
-    shape = (2, 8, 8) if len(declared.shape.dim) == 3 else (2, 8, 5, 6)
+    channels = declared.shape.dim[1].dim_value
+    shape = (2, channels, 8) if len(declared.shape.dim) == 3 else (2, channels, 5, 6)
     dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
     models.assert_same_results(original, fused, {"x": RANDOM.standard_normal(shape).astype(dtype)})
     restored = models.op_types(models.restored(fused, tmp_path))

@@ -80,7 +80,9 @@ def find_reorderings(facts: Facts, original: Collection[ir.Node]) -> Iterator[Re
         if perm is None or facts.dtype(result) != ops.FLOAT32:
             continue
         (x,) = facts.data_inputs(node)
-        if x not in facts.foldable and not layouts.keeps_order(facts, x, perm):
+        # A Reorder that moves nothing still wakes the threads for the layers after it.
+        is_entry = any(is_in_region(reader) for reader in result.consumers())
+        if x not in facts.foldable and (is_entry or not layouts.keeps_order(facts, x, perm)):
             yield Reordering(x, result, perm)
 
 
