@@ -69,9 +69,9 @@ def instruction_set() -> str:
     return str(name.decode())
 
 
-def default_threads() -> int:
-    """Returns how many threads ONNX Runtime takes by default, which only a profile tells."""
-    options = session_options(plugin=False)
+def threads_used(threads: int = 0) -> int:
+    """Returns how many threads a session gets if it asks for these, which only a profile tells."""
+    options = session_options(plugin=False, threads=threads)
     with tempfile.TemporaryDirectory() as folder:
         options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
         session = open_session(_relu(ops.OLDEST_OPSET, SAFE_IR_VERSION), options)

@@ -11,6 +11,7 @@ class Reorder : public Kernel {
   Reorder(const Attributes& attributes, const InstructionSet& set)
       : kernels_(ConvKernelsFor(set)),
         plan_(attributes),
+        is_entry_(attributes.Flag("entry")),
         perm_(attributes.FindInts("perm").value_or(Shape{})) {
     if (perm_ != Shape{0, 2, 1} && perm_ != Shape{0, 2, 3, 1} && perm_ != Shape{0, 3, 1, 2}) {
       Fail("attribute 'perm' must move the channels of an image or a sequence");
@@ -18,6 +19,7 @@ class Reorder : public Kernel {
   }
 
   void Run(Context& context) const override {
+    EarlyWake::End();
     const Tensor x = context.Input(0);
     if (x.shape.size() != perm_.size()) {
       Fail("the input has the shape " + Describe(x.shape) + ", but needs rank " +
@@ -27,7 +29,7 @@ class Reorder : public Kernel {
     for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] = x.shape[size_t(perm_[axis])];
     float* out = static_cast<float*>(context.Output(shape));
     if (ElementCount(shape) == 0) return;
-    early_wake_.Run(context);
+    if (is_entry_) early_wake_.Begin(context);
     // Each image is a matrix, whose columns start at the axis that moves to the front.
     const size_t rows = ElementCount(x.shape, 1, size_t(perm_[1]));
     const size_t columns = ElementCount(x.shape, size_t(perm_[1]));
@@ -67,6 +69,7 @@ class Reorder : public Kernel {
 
   const ConvKernels& kernels_;
   Plan plan_;
+  bool is_entry_;
   Shape perm_;
   EarlyWake early_wake_;
 };

@@ -10,7 +10,7 @@ namespace {
 std::atomic<bool> flags[1024];
 std::atomic<size_t> flags_taken;
 
-// The nodes that this thread has started since EarlyWake::Run, while none has used threads.
+// The nodes that this thread has started since EarlyWake::Begin, while none has used threads.
 struct SerialNodes {
   std::atomic<bool>* flag;
   size_t count;
@@ -21,14 +21,16 @@ thread_local SerialNodes serial_nodes;
 
 EarlyWake::EarlyWake() : pays_(flags[flags_taken++ % std::size(flags)]) { pays_ = false; }
 
-void EarlyWake::Run(Context& context) const {
-  serial_nodes = {};
+void EarlyWake::Begin(Context& context) const {
+  End();
   if (pays_) {
     pays_ = false;
     context.ParallelFor(2, [](size_t) {});
   }
   serial_nodes = {&pays_, 0};
 }
+
+void EarlyWake::End() { serial_nodes = {}; }
 
 void EarlyWake::NoteNode() { ++serial_nodes.count; }
 

@@ -14,11 +14,12 @@ class EarlyWake {
  public:
   EarlyWake();
 
-  // Wakes the pool if last time a later node used threads, but the very next one did not. The
-  // nodes count up to the next call of Run on this thread.
-  void Run(Context& context) const;
+  // Starts to watch the fused nodes that this thread runs. It first wakes the pool if one of them
+  // used threads last time, but the very next one did not.
+  void Begin(Context& context) const;
+  static void End();
 
-  // The host calls these at the start of each node, and of each parallel step.
+  // The host calls these at the start of each fused node, and of each parallel step.
   static void NoteNode();
   static void NoteParallelStep();
 

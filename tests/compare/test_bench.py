@@ -50,7 +50,7 @@ def test_the_default_number_of_threads():
     session = library.open_session(LLAMA, library.session_options(plugin=False))
     started = set(Path("/proc/self/task").iterdir()) - before
     del session
-    assert library.default_threads() == 1 + len(started)
+    assert library.threads_used() == 1 + len(started)
 
 
 def test_a_folders_decoder_in_tokens_per_second(tmp_path):

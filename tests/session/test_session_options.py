@@ -111,6 +111,7 @@ options = ort.SessionOptions()
 options.use_per_session_threads = False
 session = glufuse.InferenceSession(sys.argv[1], options)
 assert session.report.counts == {"MLP": 1} and not session.report.warnings
+assert glufuse.library.threads_used(1) == 2
 np.save(sys.argv[3], session.run(None, {"x": np.load(sys.argv[2])})[0])
 """
     paths = [files.save(tmp_path), tmp_path / "x.npy", tmp_path / "y.npy"]

@@ -77,7 +77,7 @@ def bench(
     del a, b, runs
     progress("Measuring memory", 0, 0)
     sizes = [footprint(model.path, feeds, threads) for model in (pair.a, pair.b)]
-    setting = threads or library.default_threads(), library.instruction_set()
+    setting = library.threads_used(threads), library.instruction_set()
     share = padding.share_of(feeds, pair.mask)
     return Measurement(comparison, _shapes(feeds), share, phases, sizes, *setting, warnings)
 

@@ -223,8 +223,10 @@ def test_threads_take_one_short_row_each(any_kernel):
 
 
 @pytest.mark.parametrize("outlier", [0, 1e4])
-@pytest.mark.parametrize("sides", [(10, 10), (1, 100), (20, 20)])
-def test_a_task_goes_on_to_the_later_filters_of_its_block(any_kernel, sides, outlier):
+@pytest.mark.parametrize("sides", [(10, 10), (1, 100), (28, 28), (1, 300)])
+def test_the_result_is_the_same_whichever_task_claims_a_range_of_filters(
+    any_kernel, sides, outlier
+):
     """ONNX Runtime starts the first task first, so that finds the other filters unclaimed."""
     layer = ConvLayer((96,), 200, (3, 3), pads=SAME, activation="none")
     feeds = layer.feeds(*sides, batch=1)

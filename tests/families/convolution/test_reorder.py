@@ -48,7 +48,7 @@ BORDERS = {
 
 
 @pytest.mark.parametrize("name", BORDERS)
-def test_a_border_gets_one_unless_the_runtime_could_drop_the_transpose(name, tmp_path):
+def test_a_border_gets_one_unless_the_runtime_may_do_better(name, tmp_path):
     original, perms = BORDERS[name]
     fused, report = models.fuse(original)
     assert perms_of(fused) == perms

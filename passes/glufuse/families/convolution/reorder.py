@@ -35,6 +35,7 @@ class Reordering(Site):
     x: ir.Value
     result: ir.Value
     perm: layouts.Axes
+    is_entry: bool  # whether it leads into a region
     dtype: ir.DataType = ops.FLOAT32
 
     @property
@@ -50,7 +51,7 @@ class Reordering(Site):
         return (self.result,)
 
     def spec(self, store: Store) -> NodeSpec:
-        return NodeSpec(layouts.REORDER_OP, {"perm": self.perm}, ["x"])
+        return NodeSpec(layouts.REORDER_OP, {"perm": self.perm, "entry": int(self.is_entry)}, ["x"])
 
     def connect(self, op: Body, operands: Sequence[ir.Value]) -> Inputs:
         return {"x": operands[0]}
@@ -70,8 +71,9 @@ class Reordering(Site):
 
 
 def find_reorderings(facts: Facts, original: Collection[ir.Node]) -> Iterator[Reordering]:
-    """Yields a site for each new Transpose at a border, unless ONNX Runtime could get rid of it."""
-    borders = below(facts, is_in_region) | above(facts, is_in_region)
+    """Yields a site for each new Transpose at a border, unless ONNX Runtime may do better."""
+    entries = above(facts, is_in_region)
+    borders = below(facts, is_in_region) | entries
     mergeable = _mergeable(facts)
     for node in facts.nodes:
         if node in original or not _is_transpose(node) or node not in borders or node in mergeable:
@@ -81,9 +83,9 @@ def find_reorderings(facts: Facts, original: Collection[ir.Node]) -> Iterator[Re
             continue
         (x,) = facts.data_inputs(node)
         # A Reorder that moves nothing still wakes the threads for the layers after it.
-        is_entry = any(is_in_region(reader) for reader in result.consumers())
-        if x not in facts.foldable and (is_entry or not layouts.keeps_order(facts, x, perm)):
-            yield Reordering(x, result, perm)
+        wakes = any(is_in_region(reader) for reader in result.consumers())
+        if x not in facts.foldable and (wakes or not layouts.keeps_order(facts, x, perm)):
+            yield Reordering(x, result, perm, node in entries)
 
 
 def _is_transpose(node: ir.Node) -> bool:
