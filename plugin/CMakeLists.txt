@@ -53,6 +53,10 @@ endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   # Processors without PREFETCHW take it as a no-op.
   target_compile_options(ops PRIVATE -mprfchw)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # GCC would clear small structs with REP STOS, whose slow start costs a tiny network 2%.
+    target_compile_options(ops PRIVATE -mmemset-strategy=vector_loop:512:noalign,libcall:-1:noalign)
+  endif()
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_kernels(avx2 avx2 all_kernels ${avx2})

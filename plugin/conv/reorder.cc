@@ -19,17 +19,16 @@ class Reorder : public Kernel {
   }
 
   void Run(Context& context) const override {
-    EarlyWake::End();
     const Tensor x = context.Input(0);
     if (x.shape.size() != perm_.size()) {
       Fail("the input has the shape " + Describe(x.shape) + ", but needs rank " +
            std::to_string(perm_.size()));
     }
-    Shape shape = x.shape;
-    for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] = x.shape[size_t(perm_[axis])];
+    Shape shape;
+    for (const int64_t axis : perm_) shape.push_back(x.shape[size_t(axis)]);
     float* out = static_cast<float*>(context.Output(shape));
+    is_entry_ ? early_wake_.Begin(context) : EarlyWake::End();
     if (ElementCount(shape) == 0) return;
-    if (is_entry_) early_wake_.Begin(context);
     // Each image is a matrix, whose columns start at the axis that moves to the front.
     const size_t rows = ElementCount(x.shape, 1, size_t(perm_[1]));
     const size_t columns = ElementCount(x.shape, size_t(perm_[1]));
@@ -44,6 +43,8 @@ class Reorder : public Kernel {
   // Cuts each image along its longer side, into parts that start on a cache line.
   void Transpose(Context& context, const Transposition& image, size_t batches) const {
     const size_t values = image.rows * image.columns, length = std::max(image.rows, image.columns);
+    // The divisions below would take longer than moving a tiny image.
+    if (batches == 1 && values <= kTaskValues) return kernels_.transpose(image);
     // An even number of tasks gives each of two threads the pixels that it has in a convolution.
     const size_t tasks = std::clamp<size_t>(batches * values / kTaskValues / 2 * 2, 1, kMaxTasks);
     const size_t parts = std::max<size_t>(1, std::min(tasks / batches, length / kLineFloats));

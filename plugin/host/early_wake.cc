@@ -22,8 +22,8 @@ thread_local SerialNodes serial_nodes;
 EarlyWake::EarlyWake() : pays_(flags[flags_taken++ % std::size(flags)]) { pays_ = false; }
 
 void EarlyWake::Begin(Context& context) const {
-  End();
   if (pays_) {
+    End();
     pays_ = false;
     context.ParallelFor(2, [](size_t) {});
   }
