@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.resources
-import json
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -76,9 +75,10 @@ def threads_used(threads: int = 0) -> int:
         options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
         session = open_session(_relu(ops.OLDEST_OPSET, SAFE_IR_VERSION), options)
         session.run(None, {"x": np.zeros(1, np.float32)})
-        events = json.loads(Path(session.end_profiling()).read_bytes())
-    pools = (event["args"].get("thread_scheduling_stats") for event in events)
-    return 1 + max((len(pool["sub_threads"]) for pool in pools if pool), default=0)
+        profile = Path(session.end_profiling()).read_bytes()
+    # Each thread of the pool has a record. Those that have not started yet share one key, so a
+    # JSON parser would keep only one of them.
+    return 1 + profile.count(b'"num_run"')
 
 
 def session_options(*, plugin: bool, threads: int = 0, op_names: Iterable[str] = ()) -> Any:

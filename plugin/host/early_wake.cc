@@ -23,7 +23,7 @@ EarlyWake::EarlyWake() : pays_(flags[flags_taken++ % std::size(flags)]) { pays_ 
 
 void EarlyWake::Begin(Context& context) const {
   if (pays_) {
-    End();
+    End();  // An earlier watch must not count this step.
     pays_ = false;
     context.ParallelFor(2, [](size_t) {});
   }

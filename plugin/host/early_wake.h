@@ -17,6 +17,7 @@ class EarlyWake {
   // Starts to watch the fused nodes that this thread runs. It first wakes the pool if one of them
   // used threads last time, but the very next one did not.
   void Begin(Context& context) const;
+  // Stops watching, so that the nodes of another run or session do not count.
   static void End();
 
   // The host calls these at the start of each fused node, and of each parallel step.

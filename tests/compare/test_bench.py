@@ -53,6 +53,11 @@ def test_the_default_number_of_threads():
     assert library.threads_used() == 1 + len(started)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 16])
+def test_threads_that_have_not_started_yet_are_counted(threads):
+    assert library.threads_used(threads) == threads
+
+
 def test_a_folders_decoder_in_tokens_per_second(tmp_path):
     shutil.copy(decoders.LLAMA, tmp_path / "decoder.onnx")
     onnx.save(Block().model(), tmp_path / "block.onnx")

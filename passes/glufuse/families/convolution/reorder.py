@@ -83,8 +83,8 @@ def find_reorderings(facts: Facts, original: Collection[ir.Node]) -> Iterator[Re
             continue
         (x,) = facts.data_inputs(node)
         # A Reorder that moves nothing still wakes the threads for the layers after it.
-        wakes = any(is_in_region(reader) for reader in result.consumers())
-        if x not in facts.foldable and (wakes or not layouts.keeps_order(facts, x, perm)):
+        feeds_region = any(is_in_region(reader) for reader in result.consumers())
+        if x not in facts.foldable and (feeds_region or not layouts.keeps_order(facts, x, perm)):
             yield Reordering(x, result, perm, node in entries)
 
 
