@@ -158,14 +158,13 @@ class DenseConvolver final : public Convolver {
   void RunWinograd(Context& context, Cut cut, const Convolution& convolution,
                    const Direct& direct) const {
     const size_t parts = PartsOf(cut, convolution.window);
-    // Threads share short rows better if each takes a whole one. A short row keeps its filters or
-    // has only a few tiles, so it does not need the shared workspace.
+    // Threads share short rows better if each takes a whole one.
     size_t work = 0;
     bool are_short = parts > 1;
     if (are_short) {
       ForEachPart(cut, convolution, direct, 0, parts, [&](const Winograd& part) {
         work += part.Work();
-        are_short &= part.Work() <= kMaxShortRowWork;
+        are_short &= part.Work() <= kMaxShortRowWork && !part.NeedsSharedWorkspace();
       });
     }
     const size_t grain = are_short && work >= kMinParallelConvWork ? 1 : parts;

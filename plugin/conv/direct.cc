@@ -68,8 +68,8 @@ GemmShape Direct::ProductShape() const {
 }
 
 void Direct::Run(Context& context, const GemmLimits& limits) const {
-  const bool is_in_place = IsInPlace();
   const GemmShape shape = ProductShape();
+  const bool is_in_place = shape.row_bytes == 0;
   GemmDriver(context, encoding_, limits, shape).ForEachBlock([&](RowBlock& block) {
     const size_t first = block.first_row();
     const ImageSlice& image = convolution_.images[0];

@@ -27,7 +27,11 @@ class Reorder : public Kernel {
     Shape shape;
     for (const int64_t axis : perm_) shape.push_back(x.shape[size_t(axis)]);
     float* out = static_cast<float*>(context.Output(shape));
-    is_entry_ ? early_wake_.Begin(context) : EarlyWake::End();
+    if (is_entry_) {
+      early_wake_.Begin(context);
+    } else {
+      EarlyWake::End();
+    }
     if (ElementCount(shape) == 0) return;
     // Each image is a matrix, whose columns start at the axis that moves to the front.
     const size_t rows = ElementCount(x.shape, 1, size_t(perm_[1]));

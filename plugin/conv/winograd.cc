@@ -107,7 +107,7 @@ void Winograd::Run(Context& context, const OutlierGuard& guard, const float* kep
                    bool may_use_threads) const {
   const size_t tiles = tiling_.Tiles(), blocks = CeilDiv(tiles, block_);
   const bool is_parallel = may_use_threads && IsParallel();
-  Scratch shared(context, shares_filters_ && !kept ? FilterBytes() : 0);
+  Scratch shared(context, NeedsSharedWorkspace() ? FilterBytes() : 0);
   if (shared.floats()) TransformAllFilters(context, is_parallel, shared.floats());
   const float* matrices = kept ? kept : shared.floats();
 
@@ -124,7 +124,7 @@ void Winograd::Run(Context& context, const OutlierGuard& guard, const float* kep
   const size_t ranges = CeilDiv(panels_, range), items = blocks * ranges;
 
   // A task goes on to those later ranges of its block that no other task has claimed, since it
-  // holds the block's points. Only fewer than kWantedTasks blocks have several ranges.
+  // holds the block's points. With several ranges, there are fewer items than flags.
   std::atomic<bool> claimed[2 * kWantedTasks] = {};
   const auto claim = [&](size_t item) {
     return ranges == 1 || (!claimed[item] && !claimed[item].exchange(true));

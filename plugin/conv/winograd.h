@@ -34,6 +34,8 @@ class Winograd {
   FilterKey Key() const { return tiling_.Key(); }
   // Returns how many multiply-adds its products have.
   size_t Work() const { return tiling_.Tiles() * (FilterBytes() / sizeof(float)); }
+  // Whether it transforms the filters into the shared workspace, of which a node has only one.
+  bool NeedsSharedWorkspace() const { return shares_filters_ && !KeepsFilters(); }
   void TransformAllFilters(Context& context, bool is_parallel, float* matrices) const;
   // `kept` holds the result of TransformAllFilters if KeepsFilters(), and is null otherwise.
   void Run(Context& context, const OutlierGuard& guard, const float* kept,

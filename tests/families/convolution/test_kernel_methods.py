@@ -222,6 +222,15 @@ def test_threads_take_one_short_row_each(any_kernel):
     assert result.output.tobytes() == layer.run(any_kernel, feeds).output.tobytes()
 
 
+def test_short_rows_that_run_at_once_stay_within_the_workspace(any_kernel):
+    """The shared workspace could not hold the filters of both."""
+    layer = ConvLayer((136,), 64, (3, 3), pads=SAME)
+    feeds = layer.feeds(2, 76, batch=1)
+    result = layer.run(any_kernel, feeds, threads=2, workspace_budget=300_000)
+    assert result.tasks == [2] and 0 < result.largest_block <= 300_000
+    assert error(layer, result, feeds) < 1e-5
+
+
 @pytest.mark.parametrize("outlier", [0, 1e4])
 @pytest.mark.parametrize("sides", [(10, 10), (1, 100), (28, 28), (1, 300)])
 def test_the_result_is_the_same_whichever_task_claims_a_range_of_filters(
