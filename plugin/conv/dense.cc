@@ -22,7 +22,8 @@ constexpr double kWinogradMargin = 1.07;
 // It also gains less from threads in a small run. Its transforms wait for the pixels that another
 // core holds, while the other methods multiply in the meantime.
 constexpr double kSmallTaskMargin = 1.25;
-constexpr size_t kMaxSmallCost = 5 * kMinParallelConvWork;
+// Below this range the other methods gain little from threads either.
+constexpr size_t kMinSmallCost = 2 * kMinParallelConvWork, kMaxSmallCost = 5 * kMinParallelConvWork;
 // A node keeps the filters of at most this many tilings, whatever sizes its runs have.
 constexpr size_t kMaxKeptTilings = 6;
 // A row with more multiply-adds than this is worth dividing among threads.
@@ -124,7 +125,7 @@ class DenseConvolver final : public Convolver {
     const bool loses_threads =
         best.cost >= kMinParallelConvWork && !direct.ProductShape().IsParallel();
     best.Consider({Method::kDirect, (loses_threads ? kSmallTaskMargin : 1) * direct.Cost()});
-    const bool has_small_tasks = best.cost >= kMinParallelConvWork && best.cost < kMaxSmallCost;
+    const bool has_small_tasks = best.cost >= kMinSmallCost && best.cost < kMaxSmallCost;
     const double margin = has_small_tasks ? kSmallTaskMargin : kWinogradMargin;
     for (const Cut cut : {Cut::kSquares, Cut::kRows, Cut::kColumns, Cut::kEachRowApart}) {
       if (allows_winograd_ && Suits(cut, convolution.window))

@@ -332,6 +332,14 @@ def test_a_small_layer_has_an_even_number_of_tasks(any_kernel, channels, sides, 
     assert result.output.tobytes() == layer.run(any_kernel, feeds).output.tobytes()
 
 
+def test_a_strip_that_barely_needs_threads_takes_winograds_method_instead(any_kernel):
+    layer = ConvLayer((64,), 64, (3, 3), pads=SAME)
+    feeds = layer.feeds(1, 32, batch=1)
+    assert_runs_winograd(layer, any_kernel, feeds)
+    result = layer.run(any_kernel, feeds, threads=2)
+    assert not result.tasks and error(layer, result, feeds) < 1e-5
+
+
 def test_other_threads_take_small_scratch_from_their_stacks(kernel):
     layer = ConvLayer((16,), 32, (3, 3), pads=SAME)
     feeds = layer.feeds(96, 96)
